@@ -1,0 +1,1 @@
+backend: multi_gpu

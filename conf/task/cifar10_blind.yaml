@@ -1,0 +1,3 @@
+# The host sees one pixel at a time, so only seeds can give it a view of shapes.
+host:
+  kernels: [1, 1, 1]

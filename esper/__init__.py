@@ -1,0 +1,33 @@
+"""Esper: networks that grow while they train. The names here are the public API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from esper.config import TrainingConfig
+from esper.errors import ConfigError, EsperError
+
+if TYPE_CHECKING:
+    from esper.api import TrainingResult, train
+    from esper.kasmina.registry import BlueprintRegistry
+
+__all__ = [
+    "BlueprintRegistry",
+    "ConfigError",
+    "EsperError",
+    "TrainingConfig",
+    "TrainingResult",
+    "train",
+]
+
+# These need torch, which takes seconds to load, so they are imported when first used.
+_LAZY = {
+    "BlueprintRegistry": "esper.kasmina.registry",
+    "TrainingResult": "esper.api",
+    "train": "esper.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'esper' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

@@ -1,0 +1,1 @@
+"""The commands. Only this package knows Hydra, and it loads torch as late as it can."""

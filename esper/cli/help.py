@@ -1,0 +1,45 @@
+"""The text of `esper-train --help`, made from the settings themselves."""
+
+from esper.cli.arguments import SETTINGS
+from esper.presets import GROUPS, options
+from esper.schema import spec_of
+
+_INTRODUCTION = """\
+usage: esper-train [key=value ...]
+
+Teach Tamiyo, a recurrent policy, to grow a network while it trains.
+
+  esper-train preset=digits                     about a minute, with nothing to download
+  esper-train preset=cifar10 rounds=50 envs=8   the main job
+  esper-train -m preset=digits seed=1,2,3       a sweep
+
+There are two loops.
+  Inner: an environment trains one fresh host for episode_length steps. A step is one
+    decision by Tamiyo, some minibatches of training, and a validation.
+  Outer: a round runs envs environments to their end, then PPO updates Tamiyo from those
+    envs × episode_length transitions.
+More envs enrich each update without adding updates. Only more rounds add updates.
+"""
+
+_CLOSING = """\
+Later wins: defaults, the preset, config_json, the command line.
+Keys inside a section take a dot, as in task.batch_size=64 or hardware.workers=4.
+
+  --cfg job     print every key and its value, then stop
+  -m            sweep over values that are separated by commas
+  --hydra-help  list Hydra's own flags
+"""
+
+
+def train_help() -> str:
+    groups = {group: ", ".join(options(group)) for group in ("preset", *GROUPS)}
+    keys = {key: spec_of(item).help for key, item in SETTINGS.items() if "." not in key}
+    keys["ppo.*"] = "PPO's own settings, such as ppo.lr."
+    keys["config_json"] = "A JSON file of settings, under TrainingConfig's field names."
+    keys["hydra.run.dir"] = "The run's folder; by default a new one under outputs/."
+    return "\n".join([_INTRODUCTION, _table("Groups", groups), _table("Keys", keys), _CLOSING])
+
+
+def _table(title: str, rows: dict[str, str]) -> str:
+    width = max(map(len, rows))
+    return f"{title}:\n" + "".join(f"  {key:{width}}  {text}\n" for key, text in rows.items())

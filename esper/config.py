@@ -1,0 +1,259 @@
+"""Every setting, with its default, its limits and its meaning. Free of Hydra and of torch."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from esper.errors import ConfigError
+from esper.files import read_json
+from esper.leyline.slots import SLOT_ORDER
+from esper.presets import expand_groups, read_option
+from esper.schema import Settings, setting, spec_of
+
+MAX_TRANSITIONS = 250_000
+
+
+@dataclass
+class HostConfig(Settings):
+    prefix: ClassVar[str] = "task.host."
+    channels: list[int] = setting([8, 16, 32], "Width of each block.", within=(1, 2048))
+    kernels: list[int] = setting([3, 3, 3], "Kernel size of each block.", choices=(1, 3, 5, 7))
+    pools: list[int] = setting([2, 2, 2], "Pooling after each block; 1 is none.", choices=(1, 2))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 3 <= len(self.channels) == len(self.kernels) == len(self.pools) <= 64:
+            raise ConfigError(
+                "task.host.channels, task.host.kernels and task.host.pools must be equally long, "
+                "with one entry for each of 3 to 64 blocks."
+            )
+
+
+@dataclass
+class TaskConfig(Settings):
+    prefix: ClassVar[str] = "task."
+    dataset: str = setting("cifar10", "The data set.", choices=("cifar10", "digits"))
+    data_dir: str | None = setting(
+        None, "Where the data is; null means $ESPER_DATA, else a user cache folder.", path=True
+    )
+    host: HostConfig = field(default_factory=HostConfig)
+    batch_size: int = setting(32, "Examples in a minibatch.", within=(2, 8192))
+    batches_per_step: int | None = setting(
+        32, "Minibatches between two decisions; null is a whole epoch.", within=(1, 100_000)
+    )
+    val_size: int = setting(
+        5000, "Training examples set aside for validation; all score an episode.", within=(1, 10**6)
+    )
+    step_val_size: int = setting(
+        500, "How many of those are also scored after every step.", within=(1, 10**6)
+    )
+    flip: bool = setting(True, "Mirror half of the training images.")
+    shift: int = setting(2, "Move training images by up to this many pixels.", within=(0, 64))
+    lr: float = setting(0.05, "SGD's rate; it decays over the second half.", within=(1e-8, 1e6))
+    momentum: float = setting(0.9, "SGD's momentum.", within=(0, 0.9999))
+
+
+@dataclass
+class PolicyConfig(Settings):
+    prefix: ClassVar[str] = "policy."
+    name: str = setting("lstm", "Who decides.", choices=("lstm", "never", "random"))
+
+
+@dataclass
+class RewardConfig(Settings):
+    prefix: ClassVar[str] = "rewards."
+    family: str = setting("gain", "What a step pays for.", choices=("gain", "contribution", "loss"))
+    mode: str = setting("shaped", "Pay every step, or at the end.", choices=("shaped", "sparse"))
+    measure: str = setting(
+        "loss", "gain: compare with the twin by this.", choices=("loss", "quality")
+    )
+    loss_scale: float = setting(35.0, "gain, loss: points for a nat of loss.", within=(1e-6, 1e6))
+    upkeep: float = setting(0.002, "gain: points a step for each live seed.", within=(0, 100))
+    stage_potential: float = setting(
+        0.1, "contribution: points lent for each stage that a seed passes.", within=(0, 100)
+    )
+    max_fall: float = setting(10.0, "loss: the most that one step can earn.", within=(1e-6, 1e6))
+    rollback_charge: float = setting(5.0, "Points lost when the host diverges.", within=(0, 1e6))
+
+
+@dataclass
+class HardwareConfig(Settings):
+    prefix: ClassVar[str] = "hardware."
+    backend: str = setting(
+        "auto", "Where environments run.", choices=("auto", "cpu", "cuda", "multi_gpu", "ray")
+    )
+    workers: int | None = setting(
+        None, "Worker processes; null is one for each usable core, or GPU.", within=(1, 1024)
+    )
+    devices: list[str] | None = setting(None, "Devices to spread the environments over.")
+    address: str | None = setting(None, "ray: the cluster to join; null starts a local one.")
+    amp: bool = setting(False, "Train hosts in mixed precision.")
+    amp_dtype: str = setting(
+        "auto",
+        "The low precision; auto is float16 on CUDA and bfloat16 on CPU.",
+        choices=("auto", "float16", "bfloat16"),
+    )
+    compile: bool = setting(False, "Pass hosts and Tamiyo's network through torch.compile.")
+
+
+@dataclass
+class PPOConfig(Settings):
+    prefix: ClassVar[str] = "ppo."
+    lr: float = setting(3e-4, "Adam's rate.", within=(1e-8, 1))
+    clip_ratio: float = setting(0.2, "How far from 1 a ratio may pull.", within=(1e-6, 1))
+    value_clip: float = setting(
+        1.0, "How far a value may move, in spreads of the round's returns.", within=(1e-6, 1e6)
+    )
+    value_coef: float = setting(0.5, "Weight of the value loss.", within=(0, 1000))
+    gamma: float = setting(0.995, "Discount.", within=(0, 1))
+    gae_lambda: float = setting(0.98, "GAE's lambda.", within=(0, 1))
+    target_kl: float | None = setting(
+        0.03, "An update stops at 1.5 times this KL; null never stops.", within=(1e-12, 100)
+    )
+    max_grad_norm: float = setting(0.5, "The gradient's norm is cut to this.", within=(1e-8, 1e6))
+    entropy_coef: float = setting(0.05, "Weight of the entropy bonus at first.", within=(0, 100))
+    entropy_coef_end: float = setting(0.005, "Its weight once annealed.", within=(0, 100))
+    entropy_floor: float = setting(
+        0.002, "The least weight that annealing leaves a collapsed policy.", within=(0, 100)
+    )
+
+
+@dataclass
+class TrainingConfig(Settings):
+    """All that a training run depends on."""
+
+    n_episodes: int = setting(
+        100, "Rounds to run. Each ends in one PPO update.", within=(1, 100_000), key="rounds"
+    )
+    n_envs: int = setting(4, "Fresh hosts trained in each round.", within=(1, 4096), key="envs")
+    max_epochs: int = setting(
+        25, "Steps, and so decisions, in a host's life.", within=(1, 10_000), key="episode_length"
+    )
+    ppo_updates_per_batch: int = setting(
+        1, "Passes of PPO over a round's transitions.", within=(1, 1000), key="ppo_epochs"
+    )
+    lstm_hidden_dim: int = setting(
+        128, "Width of Tamiyo's LSTM.", within=(2, 4096), key="memory_size"
+    )
+    entropy_anneal_episodes: int = setting(
+        0,
+        "Rounds over which the entropy bonus shrinks; 0 means none.",
+        within=(0, 100_000),
+        key="entropy_anneal_rounds",
+    )
+    seed: int = setting(42, "Fixes every random choice of the run.", within=(0, 2**32 - 1))
+    group_size: int = setting(
+        8, "Environments that share weights, batches and an ungrown twin.", within=(1, 4096)
+    )
+    slots: list[str] = setting(list(SLOT_ORDER), "Where seeds may grow.", choices=SLOT_ORDER)
+    max_seeds: int | None = setting(
+        None, "Most seeds in a host, fossils included; null is one a slot.", within=(1, 1000)
+    )
+    advance: str = setting(
+        "auto", "Whether seeds pass gates by themselves or by ADVANCE.", choices=("auto", "manual")
+    )
+    gates: str = setting(
+        "permissive",
+        "Whether gates check structure only, or evidence too.",
+        choices=("permissive", "strict"),
+    )
+    use_telemetry: bool = setting(True, "Show Tamiyo 10 more features for each slot.")
+    gradient_telemetry_stride: int = setting(
+        16, "Measure gradients on every n-th minibatch of a step.", within=(1, 100_000)
+    )
+    rent_weight: float = setting(
+        0.5, "Points of score lost for each doubling of parameters.", within=(0, 1000)
+    )
+    task: TaskConfig = field(default_factory=TaskConfig)
+    policy: PolicyConfig = field(default_factory=PolicyConfig)
+    rewards: RewardConfig = field(default_factory=RewardConfig)
+    hardware: HardwareConfig = field(default_factory=HardwareConfig)
+    ppo: PPOConfig = field(default_factory=PPOConfig)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(set(self.slots)) < len(self.slots):
+            raise ConfigError(f"slots must name each slot once; got {self.slots}.")
+        if self.n_envs * self.max_epochs > MAX_TRANSITIONS:
+            raise ConfigError(f"envs × episode_length must be at most {MAX_TRANSITIONS:,}.")
+
+    @property
+    def chunk_length(self) -> int:
+        """Length of PPO's recurrent sequences: always a whole episode."""
+        return self.max_epochs
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**asdict(self), "chunk_length": self.chunk_length}
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """Build from field names. A group may be given by name, as in `"task": "digits"`."""
+        values = with_alias_resolved(values)
+        chunk_length = values.pop("chunk_length", None)
+        config = cls.build(expand_groups(values))
+        if chunk_length not in (None, config.max_epochs):
+            raise ConfigError(
+                f"chunk_length ({chunk_length}) must equal max_epochs ({config.max_epochs}), "
+                "since PPO learns from whole episodes. Leave it out."
+            )
+        return config
+
+    @classmethod
+    def from_json_path(cls, path: str | os.PathLike[str]) -> Self:
+        return cls.from_dict(read_config_json(path))
+
+    @classmethod
+    def for_cifar10(cls) -> Self:
+        return cls._for_preset("cifar10")
+
+    @classmethod
+    def for_cifar10_stable(cls) -> Self:
+        return cls._for_preset("cifar10_stable")
+
+    @classmethod
+    def for_cifar10_deep(cls) -> Self:
+        return cls._for_preset("cifar10_deep")
+
+    @classmethod
+    def for_cifar10_blind(cls) -> Self:
+        return cls._for_preset("cifar10_blind")
+
+    @classmethod
+    def for_digits(cls) -> Self:
+        return cls._for_preset("digits")
+
+    @classmethod
+    def _for_preset(cls, name: str) -> Self:
+        return cls.from_dict(with_field_names(read_option("preset", name)))
+
+
+# The name on the command line, for each top-level field.
+KEY_OF_FIELD = {
+    item.name: (item.metadata and spec_of(item).key) or item.name for item in fields(TrainingConfig)
+}
+FIELD_OF_KEY = {key: name for name, key in KEY_OF_FIELD.items()}
+
+
+def with_field_names(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {FIELD_OF_KEY.get(key, key): value for key, value in values.items()}
+
+
+def with_key_names(config: TrainingConfig) -> dict[str, Any]:
+    return {KEY_OF_FIELD[name]: value for name, value in asdict(config).items()}
+
+
+def with_alias_resolved(values: Any) -> dict[str, Any]:
+    if not isinstance(values, Mapping):
+        raise ConfigError('A config must be a mapping of settings, such as {"n_envs": 8}.')
+    resolved, alias = dict(values), "entropy_anneal_rounds"
+    if alias in resolved:
+        if FIELD_OF_KEY[alias] in resolved:
+            raise ConfigError(f"Cannot specify both {alias} and {FIELD_OF_KEY[alias]}.")
+        resolved[FIELD_OF_KEY[alias]] = resolved.pop(alias)
+    return resolved
+
+
+def read_config_json(path: str | os.PathLike[str]) -> dict[str, Any]:
+    return with_alias_resolved(read_json(Path(path).expanduser()))

@@ -1,0 +1,73 @@
+"""The built-in seeds. Each maps features to features of the same shape."""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+Blueprint = Callable[[int], nn.Module]  # from the slot's width
+
+
+class Residual(nn.Sequential):
+    def forward(self, h: Tensor) -> Tensor:
+        return h + super().forward(h)  # type: ignore[no-any-return]
+
+
+class SqueezeExcite(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        hidden = max(channels // 4, 4)
+        self.excite = nn.Sequential(
+            nn.Linear(channels, hidden), nn.SiLU(), nn.Linear(hidden, channels)
+        )
+
+    def forward(self, h: Tensor) -> Tensor:
+        scale: Tensor = 2 * self.excite(h.mean((2, 3))).sigmoid()  # (B, C), near 1 at first
+        return h * scale[:, :, None, None]
+
+
+def _conv(inputs: int, outputs: int, kernel: int) -> list[nn.Module]:
+    # Not zero-initialised: behind a norm and a ReLU, zeros would never get a gradient.
+    return [
+        nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False),
+        nn.BatchNorm2d(outputs),
+        nn.ReLU(inplace=True),
+    ]
+
+
+def norm(channels: int) -> nn.Module:
+    return nn.GroupNorm(1, channels)
+
+
+def depthwise(channels: int) -> nn.Module:
+    spatial = nn.Conv2d(channels, channels, 3, padding=1, groups=channels, bias=False)
+    return Residual(spatial, *_conv(channels, channels, 1))
+
+
+def bottleneck(channels: int) -> nn.Module:
+    narrow = max(channels // 4, 4)
+    return Residual(
+        *_conv(channels, narrow, 1), *_conv(narrow, narrow, 3), *_conv(narrow, channels, 1)
+    )
+
+
+def conv_small(channels: int) -> nn.Module:
+    return Residual(*_conv(channels, channels, 1))
+
+
+def conv_light(channels: int) -> nn.Module:
+    return Residual(*_conv(channels, channels, 3))
+
+
+def conv_heavy(channels: int) -> nn.Module:
+    return Residual(*_conv(channels, channels, 3), *_conv(channels, channels, 3))
+
+
+CNN_BLUEPRINTS: dict[str, Blueprint] = {
+    "norm": norm,
+    "attention": SqueezeExcite,
+    "depthwise": depthwise,
+    "bottleneck": bottleneck,
+    "conv_small": conv_small,
+    "conv_light": conv_light,
+    "conv_heavy": conv_heavy,
+}

@@ -1,0 +1,39 @@
+"""Blueprints by topology and name: the built-in ones, and those that users add."""
+
+from collections.abc import Callable
+from typing import ClassVar, TypeVar
+
+from esper.errors import ConfigError
+from esper.kasmina.blueprints import CNN_BLUEPRINTS, Blueprint
+
+B = TypeVar("B", bound=Blueprint)
+
+
+class BlueprintRegistry:
+    _blueprints: ClassVar[dict[str, dict[str, Blueprint]]] = {"cnn": dict(CNN_BLUEPRINTS)}
+
+    @classmethod
+    def register(cls, name: str, topology: str = "cnn") -> Callable[[B], B]:
+        """Decorate a function or class that takes a slot's width and returns a module."""
+
+        def add(blueprint: B) -> B:
+            if name in cls.blueprints(topology):
+                raise ConfigError(f"A {topology} blueprint named {name!r} is already registered.")
+            cls._blueprints[topology][name] = blueprint
+            return blueprint
+
+        return add
+
+    @classmethod
+    def unregister(cls, name: str, topology: str = "cnn") -> None:
+        if name not in cls.blueprints(topology):
+            raise ConfigError(f"No {topology} blueprint is named {name!r}.")
+        del cls._blueprints[topology][name]
+
+    @classmethod
+    def blueprints(cls, topology: str = "cnn") -> dict[str, Blueprint]:
+        """A topology's blueprints, in the order of Tamiyo's blueprint head."""
+        if topology not in cls._blueprints:
+            known = ", ".join(cls._blueprints)
+            raise ConfigError(f"topology must be one of {known}; got {topology!r}.")
+        return dict(cls._blueprints[topology])

@@ -1,0 +1,1 @@
+"""Leyline, the lines that join everything: the contracts that the other packages share."""

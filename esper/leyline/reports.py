@@ -1,0 +1,58 @@
+"""What a slot tells the outside about itself."""
+
+import math
+from dataclasses import dataclass, field
+
+from esper.leyline.actions import BlendStyle
+from esper.leyline.stages import SeedStage
+
+
+@dataclass(frozen=True, slots=True)
+class Metrics:
+    loss: float
+    quality: float  # accuracy in points
+
+
+@dataclass(frozen=True, slots=True)
+class SeedMetrics:
+    """None means not measured yet."""
+
+    host_param_count: int = 0
+    seed_param_count: int = 0
+    counterfactual_contribution: float | None = None  # quality lost when alpha is forced to 0
+    loss_contribution: float | None = None  # loss added by the same
+    contribution_change: float = 0.0
+    quality_since_germination: float = 0.0
+    seed_gradient_norm: float | None = None
+    seed_gradient_norm_ratio: float | None = None  # over the host's
+    seed_weight_norm: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class SeedStateReport:
+    slot: str
+    stage: SeedStage = SeedStage.DORMANT
+    width: int = 1  # channels at the slot
+    seed_id: str | None = None
+    blueprint: str | None = None
+    style: BlendStyle | None = None
+    alpha: float = 0.0
+    alpha_target: float = 0.0
+    age: int = 0  # steps since germination
+    steps_in_stage: int = 0
+    gate_open: bool = False  # the gate that leads on from this stage
+    metrics: SeedMetrics = field(default_factory=SeedMetrics)
+
+
+@dataclass(frozen=True, slots=True)
+class StageChange:
+    slot: str
+    seed_id: str
+    blueprint: str
+    before: SeedStage
+    after: SeedStage
+
+
+def rent(params: int, host_params: int, weight: float) -> float:
+    """What growth costs, in points of quality."""
+    return weight * math.log2(params / host_params)

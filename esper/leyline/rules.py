@@ -1,0 +1,41 @@
+"""Which op is possible in which slot. The masks and the model both ask here."""
+
+from collections.abc import Mapping
+
+from esper.leyline.actions import LifecycleOp
+from esper.leyline.reports import SeedStateReport
+from esper.leyline.stages import MIN_PRUNE_AGE, SeedStage
+
+_STAGES_FOR = {
+    LifecycleOp.GERMINATE: (SeedStage.DORMANT,),
+    LifecycleOp.ADVANCE: (SeedStage.GERMINATED, SeedStage.TRAINING, SeedStage.BLENDING),
+    LifecycleOp.SET_ALPHA_TARGET: (SeedStage.BLENDING, SeedStage.HOLDING),
+    LifecycleOp.FOSSILIZE: (SeedStage.HOLDING,),
+    LifecycleOp.PRUNE: tuple(stage for stage in SeedStage if stage.is_live),
+}
+
+
+def refusal(
+    op: LifecycleOp, slot: str, reports: Mapping[str, SeedStateReport], max_seeds: int
+) -> str | None:
+    """Why `op` cannot be carried out in `slot`, or None if it can."""
+    if op is LifecycleOp.WAIT:
+        return None
+    if slot not in reports:
+        return f"there is no slot {slot!r}; the slots are {', '.join(reports)}"
+    report = reports[slot]
+    if report.stage not in _STAGES_FOR[op]:
+        needed = " or ".join(stage.name for stage in _STAGES_FOR[op])
+        return f"slot {slot} is {report.stage.name}, and {op} needs {needed}"
+    if op is LifecycleOp.GERMINATE and seed_count(reports) >= max_seeds:
+        return f"the host has reached max_seeds={max_seeds}"
+    # With advance=auto a seed has already gone through any open gate, so ADVANCE is never legal.
+    if op in (LifecycleOp.ADVANCE, LifecycleOp.FOSSILIZE) and not report.gate_open:
+        return f"the gate out of {report.stage.name} in slot {slot} is shut"
+    if op is LifecycleOp.PRUNE and report.age < MIN_PRUNE_AGE:
+        return f"the seed in slot {slot} is too young to prune"
+    return None
+
+
+def seed_count(reports: Mapping[str, SeedStateReport]) -> int:
+    return sum(report.stage.has_seed for report in reports.values())

@@ -1,0 +1,43 @@
+"""The stages of a seed's life, and the moves between them."""
+
+from enum import IntEnum
+
+
+class InvalidStateMachineError(RuntimeError):
+    """A move was asked for, or a state was reached, that the lifecycle does not allow."""
+
+
+class SeedStage(IntEnum):
+    DORMANT = 0
+    GERMINATED = 1
+    TRAINING = 2
+    BLENDING = 3
+    HOLDING = 4
+    FOSSILIZED = 5
+    PRUNED = 6  # fading out; the module is freed when its alpha reaches 0
+    EMBARGOED = 7
+    RESETTING = 8
+
+    @property
+    def is_live(self) -> bool:
+        return SeedStage.GERMINATED <= self <= SeedStage.HOLDING
+
+    @property
+    def has_seed(self) -> bool:
+        return SeedStage.GERMINATED <= self <= SeedStage.PRUNED
+
+
+TRANSITIONS: dict[SeedStage, tuple[SeedStage, ...]] = {
+    SeedStage.DORMANT: (SeedStage.GERMINATED,),
+    SeedStage.GERMINATED: (SeedStage.TRAINING, SeedStage.PRUNED),
+    SeedStage.TRAINING: (SeedStage.BLENDING, SeedStage.PRUNED),
+    SeedStage.BLENDING: (SeedStage.HOLDING, SeedStage.PRUNED),
+    SeedStage.HOLDING: (SeedStage.FOSSILIZED, SeedStage.BLENDING, SeedStage.PRUNED),
+    SeedStage.FOSSILIZED: (),
+    SeedStage.PRUNED: (SeedStage.EMBARGOED,),
+    SeedStage.EMBARGOED: (SeedStage.RESETTING,),
+    SeedStage.RESETTING: (SeedStage.DORMANT,),
+}
+
+EMBARGO_STEPS = 5
+MIN_PRUNE_AGE = 1

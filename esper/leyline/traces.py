@@ -1,0 +1,60 @@
+"""The record of one episode: all that rewards, PPO and reports are made from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from esper.leyline.actions import TamiyoDecision
+from esper.leyline.reports import Metrics, SeedStateReport, StageChange, rent
+from esper.leyline.signals import TrainingSignals
+
+
+@dataclass(frozen=True, slots=True)
+class HostState:
+    signals: TrainingSignals
+    reports: Mapping[str, SeedStateReport]
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    decision: TamiyoDecision
+    stage_changes: tuple[StageChange, ...]
+    rolled_back: bool
+
+
+@dataclass(frozen=True)
+class EpisodeTrace:
+    states: list[HostState]  # before the first step, then after each
+    steps: list[Step]
+    validation: Metrics  # at the end, on the whole validation split
+    test: Metrics | None
+    train_samples: int
+    device: str
+    stable_at: int | None  # the step at which the stabilisation latch closed
+    host_seconds: float = field(compare=False)  # spent on batches, training and validation
+
+    @property
+    def params(self) -> int:
+        return self.states[-1].signals.metrics.params
+
+    @property
+    def grown(self) -> list[SeedStateReport]:
+        """The seeds that are part of the final model."""
+        return [report for report in self.states[-1].reports.values() if report.alpha > 0]
+
+
+@dataclass(frozen=True)
+class PairedEpisode:
+    """An episode beside its twin: the same weights and batches, never grown."""
+
+    trace: EpisodeTrace
+    twin: EpisodeTrace
+    group: int
+    rent_weight: float
+
+    @property
+    def rent(self) -> float:
+        return rent(self.trace.params, self.twin.params, self.rent_weight)
+
+    @property
+    def gain(self) -> float:
+        return self.trace.validation.quality - self.twin.validation.quality - self.rent

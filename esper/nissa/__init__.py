@@ -1,0 +1,1 @@
+"""Nissa, the senses: what people see of a run."""

@@ -1,0 +1,102 @@
+"""A round's episodes as tensors, and the advantages of their steps."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from esper.leyline.traces import PairedEpisode
+from esper.simic.rewards import leads, loss_lead, quality_lead
+from esper.tamiyo.features import observe
+from esper.tamiyo.masks import action_masks
+from esper.tamiyo.space import ActionSpace
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """One episode of T steps. What describes a state has T + 1 rows."""
+
+    observations: Tensor  # (T + 1, features)
+    twin_leads: Tensor  # (T + 1, 2), for the value head alone
+    legal: Tensor  # (T, ops, slots)
+    actions: Tensor  # (T, heads)
+    log_probs: Tensor  # (T,)
+    rewards: Tensor  # (T,)
+    group: int = 0
+    truncated: bool = False  # cut short, so that its last state still has a value
+
+
+def to_trajectory(
+    episode: PairedEpisode, rewards: Sequence[float], space: ActionSpace, use_telemetry: bool
+) -> Trajectory:
+    states, steps = episode.trace.states, episode.trace.steps
+    last = states[-1].signals.metrics
+    masks = (action_masks(state.reports, last.max_seeds) for state in states[:-1])
+    both_leads = zip(leads(episode, quality_lead), leads(episode, loss_lead), strict=True)
+    return Trajectory(
+        torch.tensor([observe(state.signals, state.reports, use_telemetry) for state in states]),
+        torch.tensor([[math.asinh(quality), math.asinh(10 * loss)] for quality, loss in both_leads]),
+        torch.tensor([space.legal(mask) for mask in masks]),
+        torch.tensor([space.encode(step.decision.action) for step in steps]),
+        torch.tensor([step.decision.log_prob for step in steps]),
+        torch.tensor(rewards),
+        episode.group,
+        truncated=last.step < last.episode_length,
+    )
+
+
+class RolloutBuffer:
+    """Whole episodes, one to a row, padded to the longest.
+
+    A state's value is `offset + scale × the value head`. The offset is what the episode's peers
+    earned in all, less what it has earned so far. That takes the luck of the group's host, and
+    the noise of the latest validation, out of the advantage without either being learned, and
+    leaves the head one question on every task: how many spreads better than its peers will this
+    episode end?
+    """
+
+    def __init__(self, trajectories: Sequence[Trajectory]) -> None:
+        def padded(name: str, filler: float = 0) -> Tensor:
+            rows = [getattr(trajectory, name) for trajectory in trajectories]
+            return pad_sequence(rows, batch_first=True, padding_value=filler)
+
+        self.observations = padded("observations")  # (E, T + 1, features)
+        self.legal = padded("legal", filler=True)
+        self.actions = padded("actions")
+        self.log_probs = padded("log_probs")
+        self.rewards = padded("rewards")  # (E, T)
+        lengths = torch.tensor([len(trajectory.rewards) for trajectory in trajectories])[:, None]
+        truncated = torch.tensor([trajectory.truncated for trajectory in trajectories])[:, None]
+        time = torch.arange(self.rewards.size(1) + 1)
+        self.valid = time[:-1] < lengths  # (E, T)
+        self.has_value = (time < lengths) | ((time == lengths) & truncated)  # (E, T + 1)
+
+        totals = self.rewards.sum(1)
+        expected = _peer_means(totals, torch.tensor([each.group for each in trajectories]))
+        earned = torch.nn.functional.pad(self.rewards.cumsum(1), (1, 0))  # (E, T + 1)
+        self.value_scale = (totals - expected).square().mean().sqrt().clamp(min=1e-3)
+        self.value_offset = expected[:, None] - earned
+        standing = (-self.value_offset / self.value_scale).asinh()
+        self.privileged = torch.cat([padded("twin_leads"), standing[..., None]], -1)
+
+
+def _peer_means(totals: Tensor, groups: Tensor) -> Tensor:
+    """The mean of the others in each one's group; failing that, of all others; failing that, 0."""
+    same_group = groups[:, None] == groups[None, :]
+    alone = same_group.sum(1, keepdim=True) == 1
+    peers = (same_group | alone).fill_diagonal_(False)
+    return (peers * totals).sum(1) / peers.sum(1).clamp(min=1)
+
+
+def generalized_advantages(
+    rewards: Tensor, values: Tensor, valid: Tensor, gamma: float, gae_lambda: float
+) -> Tensor:
+    """GAE along each row. `values` has one more column, and is 0 at a true ending."""
+    errors = (rewards + gamma * values[:, 1:] - values[:, :-1]) * valid
+    advantages = errors.clone()
+    for step in reversed(range(rewards.size(1) - 1)):
+        advantages[:, step] += gamma * gae_lambda * advantages[:, step + 1]
+    return advantages

@@ -1,0 +1,136 @@
+"""Proximal policy optimisation over whole episodes."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from esper.config import PPOConfig
+from esper.simic.buffer import RolloutBuffer, generalized_advantages
+from esper.tamiyo.network import Choice, FactoredRecurrentActorCritic
+from esper.tamiyo.space import HEADS
+
+KL_STOP = 1.5
+
+
+@dataclass(frozen=True)
+class _Targets:
+    """What stays fixed through an update. Values are in the value head's units."""
+
+    advantages: Tensor
+    values: Tensor
+    returns: Tensor
+
+
+@dataclass
+class PPOAgent:
+    network: FactoredRecurrentActorCritic
+    config: PPOConfig
+    epochs: int = 1
+    anneal_rounds: int = 0
+    compile: bool = False
+
+    def __post_init__(self) -> None:
+        self.optimizer = torch.optim.Adam(
+            self.network.parameters(), self.config.lr, eps=1e-5, fused=True
+        )
+        self.rounds_done = 0
+        self._evaluate = torch.compile(_evaluate) if self.compile else _evaluate
+
+    def update(self, buffer: RolloutBuffer) -> dict[str, float]:
+        """Learn from one round, and return its statistics."""
+        valid = buffer.valid
+        with torch.no_grad():
+            choice, values = self._evaluate(self.network, buffer)
+        targets, stats = self._targets(buffer, values)
+        stats |= _entropy_by_head(choice, valid)
+        entropy_coef = self.entropy_coef(stats["entropy/op"])
+        stats |= {"entropy_coef": entropy_coef, "early_stop_epoch": 0}
+
+        for epoch in range(self.epochs):
+            loss, measured = self._loss(buffer, targets, entropy_coef)
+            stats |= measured
+            if self.config.target_kl and measured["kl"] > KL_STOP * self.config.target_kl:
+                stats["early_stop_epoch"] = epoch
+                break
+            self.optimizer.zero_grad()
+            loss.backward()
+            norm = nn.utils.clip_grad_norm_(self.network.parameters(), self.config.max_grad_norm)
+            stats["gradient_norm"] = norm.item()
+            self.optimizer.step()
+
+        # Only now, so that the update saw the observations exactly as the actors did.
+        self.network.normalizer.update(buffer.observations[:, :-1][valid])
+        self.rounds_done += 1
+        return stats
+
+    def entropy_coef(self, op_entropy: float) -> float:
+        """Annealed by round, down to a floor that rises as the choice of op grows certain."""
+        config = self.config
+        if not self.anneal_rounds:
+            return config.entropy_coef
+        progress = min(self.rounds_done / self.anneal_rounds, 1.0)
+        annealed = config.entropy_coef + progress * (config.entropy_coef_end - config.entropy_coef)
+        return max(annealed, config.entropy_floor * (1 - op_entropy))
+
+    def _targets(self, buffer: RolloutBuffer, head: Tensor) -> tuple[_Targets, dict[str, float]]:
+        valid, config = buffer.valid, self.config
+        values = (buffer.value_offset + buffer.value_scale * head) * buffer.has_value
+        advantages, surprises = (
+            generalized_advantages(buffer.rewards, values, valid, config.gamma, gae_lambda)[valid]
+            for gae_lambda in (config.gae_lambda, 1.0)
+        )
+        old = head[:, :-1][valid]
+        normalised = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
+        # Judged against the returns that really followed, not against GAE's own targets.
+        stats = {
+            "explained_variance": _explained(surprises + values[:, :-1][valid], surprises),
+            "explained_variance_head": _explained(surprises + buffer.value_scale * old, surprises),
+        }
+        return _Targets(normalised, old, old + advantages / buffer.value_scale), stats
+
+    def _loss(
+        self, buffer: RolloutBuffer, targets: _Targets, entropy_coef: float
+    ) -> tuple[Tensor, dict[str, float]]:
+        valid, config = buffer.valid, self.config
+        choice, head = self._evaluate(self.network, buffer)
+        log_ratio = (choice.log_probs.sum(-1) - buffer.log_probs)[valid]
+        ratio = log_ratio.exp()
+        clipped = ratio.clamp(1 - config.clip_ratio, 1 + config.clip_ratio)
+        policy_loss = -torch.min(ratio * targets.advantages, clipped * targets.advantages).mean()
+
+        values = head[:, :-1][valid]
+        held = values.clamp(targets.values - config.value_clip, targets.values + config.value_clip)
+        errors = torch.max((values - targets.returns) ** 2, (held - targets.returns) ** 2)
+        value_loss = errors.mean() / 2
+
+        entropy = choice.entropies.sum(-1)[valid].mean()
+        loss = policy_loss + config.value_coef * value_loss - entropy_coef * entropy
+        measured = {
+            "policy_loss": policy_loss,
+            "value_loss": value_loss,
+            "kl": (ratio - 1 - log_ratio).mean(),
+            "clip_fraction": (ratio != clipped).float().mean(),
+            "ratio_mean": ratio.mean(),
+            "ratio_min": ratio.min(),
+            "ratio_max": ratio.max(),
+        }
+        return loss, {name: value.item() for name, value in measured.items()}
+
+
+def _evaluate(network: FactoredRecurrentActorCritic, buffer: RolloutBuffer) -> tuple[Choice, Tensor]:
+    features, _ = network(buffer.observations)  # (E, T + 1, memory); each row starts afresh
+    choice = network.replay(features[:, :-1], buffer.legal, buffer.actions)
+    return choice, network.value(features, buffer.privileged)
+
+
+def _entropy_by_head(choice: Choice, valid: Tensor) -> dict[str, float]:
+    """Each head's mean over the steps where it counted. One that never did is left out."""
+    sums, counts = choice.entropies[valid].sum(0).tolist(), choice.counts[valid].sum(0).tolist()
+    heads = zip(HEADS, sums, counts, strict=True)
+    return {f"entropy/{head}": total / count for head, total, count in heads if count}
+
+
+def _explained(returns: Tensor, errors: Tensor) -> float:
+    variance = returns.var(correction=0).item()
+    return 1 - errors.var(correction=0).item() / variance if variance > 1e-12 else 0.0

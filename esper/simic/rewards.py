@@ -1,0 +1,87 @@
+"""What each step of an episode pays. Every family pays for changes, never for a level or event."""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+from esper.config import RewardConfig
+from esper.leyline.reports import Metrics, rent
+from esper.leyline.stages import SeedStage
+from esper.leyline.traces import EpisodeTrace, HostState, PairedEpisode
+
+
+def episode_rewards(episode: PairedEpisode, config: RewardConfig) -> list[float]:
+    earned = FAMILIES[config.family](episode, config)
+    steps = zip(earned, episode.trace.steps, strict=True)
+    rewards = [reward - config.rollback_charge * step.rolled_back for reward, step in steps]
+    if config.mode == "sparse":
+        return [0.0] * (len(rewards) - 1) + [sum(rewards)]
+    return rewards
+
+
+def leads(episode: PairedEpisode, lead: Callable[[Metrics, Metrics], float]) -> list[float]:
+    """How far the host is ahead of its twin, before the first step and after each."""
+    return list(map(lead, _scores(episode.trace), _scores(episode.twin)))
+
+
+def quality_lead(own: Metrics, twin: Metrics) -> float:
+    return own.quality - twin.quality
+
+
+def loss_lead(own: Metrics, twin: Metrics) -> float:
+    return twin.loss - own.loss
+
+
+def _gain(episode: PairedEpisode, config: RewardConfig) -> list[float]:
+    if config.measure == "loss":
+        ahead = [config.loss_scale * lead for lead in leads(episode, loss_lead)]
+    else:
+        ahead = leads(episode, quality_lead)
+    upkeep = [config.upkeep * len(state.signals.live_slots) for state in episode.trace.states[1:]]
+    return _less(_less(_changes(ahead), _rent_changes(episode)), upkeep)
+
+
+def _contribution(episode: PairedEpisode, config: RewardConfig) -> list[float]:
+    states = episode.trace.states
+    # Capped, since a useless seed that the host has come to depend on also has a contribution.
+    capped = list(map(min, map(_total_contribution, states), leads(episode, quality_lead)))
+    lent = [config.stage_potential * _stages_passed(state) for state in states[:-1]] + [0.0]
+    levels = [level + loan for level, loan in zip(capped, lent, strict=True)]
+    return _less(_changes(levels), _rent_changes(episode))
+
+
+def _loss(episode: PairedEpisode, config: RewardConfig) -> list[float]:
+    falls = _changes([-config.loss_scale * score.loss for score in _scores(episode.trace)])
+    # A rise is never clipped: one large rise and many small falls would then turn a profit.
+    return _less([min(fall, config.max_fall) for fall in falls], _rent_changes(episode))
+
+
+FAMILIES = {"gain": _gain, "contribution": _contribution, "loss": _loss}
+
+
+def _scores(trace: EpisodeTrace) -> list[Metrics]:
+    """Each state's validation. The last is taken on the whole split, as the reported gain is."""
+    measured = (state.signals.metrics for state in trace.states[:-1])
+    return [*(Metrics(each.val_loss, each.val_quality) for each in measured), trace.validation]
+
+
+def _rent_changes(episode: PairedEpisode) -> list[float]:
+    measured = (state.signals.metrics for state in episode.trace.states)
+    return _changes([rent(each.params, each.host_params, episode.rent_weight) for each in measured])
+
+
+def _total_contribution(state: HostState) -> float:
+    kept = (report for report in state.reports.values() if report.stage <= SeedStage.FOSSILIZED)
+    return sum(report.metrics.counterfactual_contribution or 0.0 for report in kept)
+
+
+def _stages_passed(state: HostState) -> int:
+    stages = (report.stage for report in state.reports.values())
+    return sum(stage for stage in stages if stage <= SeedStage.FOSSILIZED)
+
+
+def _changes(levels: list[float]) -> list[float]:
+    return [after - before for before, after in pairwise(levels)]
+
+
+def _less(amounts: list[float], charges: list[float]) -> list[float]:
+    return [amount - charge for amount, charge in zip(amounts, charges, strict=True)]

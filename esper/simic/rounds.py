@@ -1,0 +1,93 @@
+"""Lays a round out as groups with their twins, and shares them among the workers."""
+
+import math
+from collections.abc import Sequence
+from itertools import groupby
+
+from esper.config import TrainingConfig
+from esper.errors import EsperError
+from esper.leyline.traces import EpisodeTrace, PairedEpisode
+from esper.simic.environment import EpisodeSpec
+from esper.simic.seeding import Stream, derive
+from esper.simic.workers.pool import Pending, Pool
+from esper.tamiyo.policy import NeverTamiyo, PolicyFactory
+
+MAX_CPU_JOB = 8  # hosts that one worker trains side by side; more would crowd its cache
+
+Placed = tuple[EpisodeSpec, str]  # an episode and its device
+
+
+def submit_episodes(pool: Pool, episodes: Sequence[Placed]) -> Pending:
+    """Cut the episodes into jobs of neighbours, which are likely to share their batches."""
+    jobs = []
+    for device, run in groupby(episodes, key=lambda placed: placed[1]):
+        specs = [spec for spec, _ in run]
+        count = pool.placement.workers
+        if pool.placement.on_cpu:
+            count *= math.ceil(len(specs) / (count * MAX_CPU_JOB))
+        count = min(count, len(specs))
+        cuts = [len(specs) * job // count for job in range(count + 1)]
+        jobs += [pool.submit(specs[cuts[job] : cuts[job + 1]], device) for job in range(count)]
+    return lambda: [trace for job in jobs for trace in job()]
+
+
+class RoundRunner:
+    def __init__(self, config: TrainingConfig, pool: Pool) -> None:
+        self._config, self._pool = config, pool
+        self._twins_ahead: dict[int, Pending] = {}
+
+    def run(self, number: int, policy: PolicyFactory) -> list[PairedEpisode]:
+        """Play round `number`, counted from 1."""
+        config, placement = self._config, self._pool.placement
+        envs = [self._environment(number, env, policy) for env in range(config.n_envs)]
+        if placement.on_cpu and placement.workers > 1:
+            traces, twins = self._run_with_twins_ahead(number, envs)
+        else:
+            traces, twins = self._run_together(envs, self._twins(number))
+        for twin in twins:
+            check_twin(twin, config)
+        groups = [env // config.group_size for env in range(config.n_envs)]
+        return [
+            PairedEpisode(trace, twins[group], group, config.rent_weight)
+            for trace, group in zip(traces, groups, strict=True)
+        ]
+
+    def _run_together(
+        self, envs: list[Placed], twins: list[Placed]
+    ) -> tuple[list[EpisodeTrace], list[EpisodeTrace]]:
+        """Each twin goes just before its group, on the same batches."""
+        size = self._config.group_size
+        order = [
+            each for n, twin in enumerate(twins) for each in (twin, *envs[n * size : (n + 1) * size])
+        ]
+        traces = submit_episodes(self._pool, order)()
+        twin_traces = traces[:: size + 1]
+        del traces[:: size + 1]
+        return traces, twin_traces
+
+    def _run_with_twins_ahead(
+        self, number: int, envs: list[Placed]
+    ) -> tuple[list[EpisodeTrace], list[EpisodeTrace]]:
+        """A twin needs no policy, so the next round's fill the wait for the slowest worker."""
+        traces = submit_episodes(self._pool, envs)
+        twins = self._twins_ahead.pop(number, None) or submit_episodes(self._pool, self._twins(number))
+        if number < self._config.n_episodes:
+            self._twins_ahead[number + 1] = submit_episodes(self._pool, self._twins(number + 1))
+        return traces(), twins()
+
+    def _twins(self, number: int) -> list[Placed]:
+        leaders = range(0, self._config.n_envs, self._config.group_size)
+        return [self._environment(number, env, NeverTamiyo) for env in leaders]
+
+    def _environment(self, number: int, env: int, policy: PolicyFactory) -> Placed:
+        seed, group = self._config.seed, env // self._config.group_size
+        host_seed = derive(seed, Stream.HOSTS, number, group)
+        own_seed = derive(seed, Stream.ENVIRONMENTS, number, env)
+        return EpisodeSpec(host_seed, own_seed, policy), self._pool.placement.device_of(env)
+
+
+def check_twin(twin: EpisodeTrace, config: TrainingConfig) -> None:
+    if any(step.rolled_back for step in twin.steps):
+        raise EsperError(
+            f"The host diverges even without seeds. Lower task.lr, which is {config.task.lr:g}."
+        )

@@ -1,0 +1,1 @@
+"""Where episodes run: in this process, in processes of their own, or on Ray."""

@@ -1,0 +1,47 @@
+"""The small interface that every kind of worker has."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Protocol
+
+import torch
+
+from esper.leyline.traces import EpisodeTrace
+from esper.simic.environment import EpisodeSpec, World
+from esper.simic.episodes import run_episodes
+
+
+class WorkerLostError(Exception):
+    """The worker is gone, through no fault in the episodes' own code."""
+
+
+class Worker(Protocol):
+    def run(self, specs: Sequence[EpisodeSpec]) -> list[EpisodeTrace]: ...
+
+    def close(self) -> None: ...
+
+
+class InlineWorker:
+    """Runs episodes in the calling process. Every other kind of worker holds one of these."""
+
+    def __init__(self, world: World, device: str) -> None:
+        self._world = replace(world, task=world.task.to(torch.device(device)))
+
+    def run(self, specs: Sequence[EpisodeSpec]) -> list[EpisodeTrace]:
+        with single_thread():
+            return run_episodes(self._world, specs)
+
+    def close(self) -> None:
+        pass
+
+
+@contextmanager
+def single_thread() -> Iterator[None]:
+    """Models this small gain little from threads, and with one the sums come out the same."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

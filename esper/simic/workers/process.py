@@ -1,0 +1,111 @@
+"""Workers in processes of their own.
+
+They are plain subprocesses and not `multiprocessing`'s, so that a user's script needs no
+`if __name__ == "__main__"`, and so that a launcher's own worker can have them too.
+"""
+
+import os
+import pickle
+import queue
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import cloudpickle
+import torch
+
+from esper.errors import EsperError
+from esper.leyline.traces import EpisodeTrace
+from esper.simic.environment import EpisodeSpec, World
+from esper.simic.workers.base import InlineWorker, Worker, WorkerLostError
+
+
+@contextmanager
+def process_workers(world: World) -> Iterator[Callable[[str], Worker]]:
+    """Yield a maker of workers. They all map one file of data, so memory holds it once."""
+    with tempfile.TemporaryDirectory(prefix="esper-") as folder:
+        path = Path(folder) / "world.pt"
+        try:
+            torch.save(world, path, pickle_module=cloudpickle)
+        except (OSError, RuntimeError) as error:
+            raise EsperError(
+                f"Cannot write the workers' data to {folder} ({error}). Free space or set TMPDIR."
+            ) from None
+        yield partial(ProcessWorker, path)
+
+
+class ProcessWorker:
+    def __init__(self, world_path: Path, device: str) -> None:
+        threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, str(world_path), device],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | threads | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            start_new_session=True,  # Ctrl-C is for the parent, which then ends its workers
+        )
+        assert self._process.stdin and self._process.stdout
+        self._requests, self._replies = self._process.stdin, self._process.stdout
+
+    def run(self, specs: Sequence[EpisodeSpec]) -> list[EpisodeTrace]:
+        try:
+            _send(self._requests, specs)
+            reply: list[EpisodeTrace] | Exception = pickle.loads(pickle.load(self._replies))
+        except (OSError, EOFError, ValueError, pickle.UnpicklingError):
+            self._process.kill()
+            raise WorkerLostError(f"its process ended with code {self._process.wait()}") from None
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        for pipe in (self._requests, self._replies):
+            with suppress(OSError):
+                pipe.close()
+
+
+def _send(pipe: IO[bytes], message: Any) -> None:
+    # Wrapped twice, so that reading a message is apart from importing what it needs.
+    pickle.dump(cloudpickle.dumps(message), pipe)
+    pipe.flush()
+
+
+def _listen(requests: "queue.Queue[bytes]", world_path: Path) -> None:
+    """Pass requests on. The pipe closes when the parent dies, however it dies; then leave."""
+    with suppress(EOFError, pickle.UnpicklingError):
+        while True:
+            requests.put(pickle.load(sys.stdin.buffer))
+    shutil.rmtree(world_path.parent, ignore_errors=True)
+    os._exit(0)
+
+
+def _serve(world_path: Path, device: str) -> None:
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # a stray print must not land among the replies
+    requests: queue.Queue[bytes] = queue.Queue()
+    threading.Thread(target=_listen, args=(requests, world_path), daemon=True).start()
+    # The parent wrote this file a moment ago, in a folder that only its user can open.
+    worker = InlineWorker(torch.load(world_path, mmap=True, weights_only=False), device)
+    while True:
+        request = requests.get()
+        try:
+            reply: Any = worker.run(pickle.loads(request))
+        except EsperError as error:
+            reply = error
+        except Exception:
+            reply = RuntimeError(f"An episode failed in a worker:\n{traceback.format_exc()}")
+        _send(replies, reply)
+
+
+if __name__ == "__main__":
+    _serve(Path(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,1 @@
+"""Tamiyo, the strategist: what a policy sees, what it may do, and the policies themselves."""

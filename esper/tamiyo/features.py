@@ -1,0 +1,101 @@
+"""The observation: named features that mean the same on any task. See docs/features.md."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+from esper.leyline.actions import BlendStyle
+from esper.leyline.reports import SeedStateReport
+from esper.leyline.rules import seed_count
+from esper.leyline.signals import TrainingSignals
+from esper.leyline.slots import SLOT_ORDER, ordered_slots
+from esper.leyline.stages import SeedStage
+
+Reports = Mapping[str, SeedStateReport]
+SlotFeatures = dict[str, Callable[[SeedStateReport], float]]
+
+
+def _squash(value: float | None) -> float:
+    """Near the identity around 0, and logarithmic far from it. Unknown reads as 0."""
+    return math.asinh(value or 0.0)
+
+
+def _log(value: float | None) -> float:
+    return 0.0 if value is None else math.log10(max(value, 1e-6))
+
+
+def _change(history: Sequence[float], steps: int) -> float:
+    """The mean change a step over the last `steps`, or as many as there are."""
+    steps = min(steps, len(history) - 1)
+    return (history[-1] - history[-1 - steps]) / steps if steps else 0.0
+
+
+def _of_first_loss(value: float, signals: TrainingSignals) -> float:
+    return value / max(signals.initial_loss, 1e-8)
+
+
+HOST_FEATURES: dict[str, Callable[[TrainingSignals, Reports], float]] = {
+    "progress": lambda s, _: s.metrics.step / s.metrics.episode_length,
+    "steps_left": lambda s, _: math.log1p(s.metrics.episode_length - s.metrics.step),
+    "train_loss": lambda s, _: _squash(_of_first_loss(s.metrics.train_loss, s)),
+    "val_loss": lambda s, _: _squash(_of_first_loss(s.metrics.val_loss, s)),
+    "loss_trend": lambda s, _: _squash(10 * _of_first_loss(_change(s.loss_history, 5), s)),
+    "quality": lambda s, _: s.metrics.val_quality / 100,
+    "quality_change": lambda s, _: _squash(_change(s.quality_history, 1)),
+    "quality_trend": lambda s, _: _squash(_change(s.quality_history, 5)),
+    "below_best": lambda s, _: _squash(s.best_quality - s.metrics.val_quality),
+    "plateau_steps": lambda s, _: math.log1p(s.plateau_steps),
+    "stable": lambda s, _: s.is_stable,
+    "host_size": lambda s, _: math.log10(s.metrics.host_params) / 4,
+    "growth": lambda s, _: math.log2(s.metrics.params / s.metrics.host_params),
+    "seeds_used": lambda s, reports: seed_count(reports) / s.metrics.max_seeds,
+}
+
+SLOT_FEATURES: SlotFeatures = {
+    "dormant": lambda r: r.stage is SeedStage.DORMANT,
+    "germinated": lambda r: r.stage is SeedStage.GERMINATED,
+    "training": lambda r: r.stage is SeedStage.TRAINING,
+    "blending": lambda r: r.stage is SeedStage.BLENDING,
+    "holding": lambda r: r.stage is SeedStage.HOLDING,
+    "fossilized": lambda r: r.stage is SeedStage.FOSSILIZED,
+    "clearing": lambda r: r.stage >= SeedStage.PRUNED,
+    "width": lambda r: math.log2(r.width) / 5,
+    "alpha": lambda r: r.alpha,
+    "alpha_target": lambda r: r.alpha_target,
+    "seed_size": lambda r: math.log1p(r.metrics.seed_param_count / r.width) / 3,
+    "contribution": lambda r: _squash(r.metrics.counterfactual_contribution),
+}
+
+TELEMETRY_FEATURES: SlotFeatures = {
+    "gradient_norm": lambda r: _log(r.metrics.seed_gradient_norm),
+    "gradient_ratio": lambda r: _log(r.metrics.seed_gradient_norm_ratio),
+    "weight_norm": lambda r: _log(r.metrics.seed_weight_norm),
+    "age": lambda r: math.log1p(r.age),
+    "steps_in_stage": lambda r: math.log1p(r.steps_in_stage),
+    "quality_since_germination": lambda r: _squash(r.metrics.quality_since_germination),
+    "contribution_change": lambda r: _squash(r.metrics.contribution_change),
+    "loss_contribution": lambda r: _squash(r.metrics.loss_contribution),
+    "multiplies": lambda r: r.style is BlendStyle.LINEAR_MULTIPLY,
+    "gated": lambda r: r.style is BlendStyle.GATED_GATE,
+}
+
+
+def feature_names(use_telemetry: bool = True) -> list[str]:
+    tables = (SLOT_FEATURES, TELEMETRY_FEATURES) if use_telemetry else (SLOT_FEATURES,)
+    slots = ordered_slots(SLOT_ORDER)
+    return [*HOST_FEATURES, *(f"{s}.{name}" for table in tables for s in slots for name in table)]
+
+
+def observe(signals: TrainingSignals, reports: Reports, use_telemetry: bool = True) -> list[float]:
+    """The values of `feature_names`. A disabled slot is all zeros."""
+    values = [float(feature(signals, reports)) for feature in HOST_FEATURES.values()]
+    slots = [reports.get(slot) for slot in ordered_slots(SLOT_ORDER)]
+    for report in slots:
+        values += _read(SLOT_FEATURES, report)
+    if use_telemetry:
+        for report in slots:
+            values += _read(TELEMETRY_FEATURES, report if report and report.seed_id else None)
+    return values
+
+
+def _read(table: SlotFeatures, report: SeedStateReport | None) -> list[float]:
+    return [float(feature(report)) if report else 0.0 for feature in table.values()]

@@ -1,0 +1,63 @@
+"""The eight heads of an action, and the passage between actions and tensors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from esper.leyline.actions import (
+    ALPHA_SPEEDS,
+    ALPHA_TARGETS,
+    ARGUMENTS,
+    TEMPOS,
+    AlphaCurve,
+    BlendStyle,
+    FactoredAction,
+    LifecycleOp,
+)
+from esper.tamiyo.masks import ActionMasks
+
+HEADS = (
+    "op",
+    "slot",
+    "blueprint",
+    "style",
+    "tempo",
+    "alpha_target",
+    "alpha_speed",
+    "alpha_curve",
+)
+# Whether a head counts, by op and then by head.
+HEAD_COUNTS = [[head in ("op", *ARGUMENTS[op]) for head in HEADS] for op in LifecycleOp]
+
+
+@dataclass(frozen=True)
+class ActionSpace:
+    slots: tuple[str, ...]
+    blueprints: tuple[str, ...]
+
+    @cached_property
+    def values(self) -> dict[str, tuple[Any, ...]]:
+        return {
+            "op": tuple(LifecycleOp),
+            "slot": self.slots,
+            "blueprint": self.blueprints,
+            "style": tuple(BlendStyle),
+            "tempo": TEMPOS,
+            "alpha_target": ALPHA_TARGETS,
+            "alpha_speed": ALPHA_SPEEDS,
+            "alpha_curve": tuple(AlphaCurve),
+        }
+
+    def decode(self, indices: Sequence[int]) -> FactoredAction:
+        """Heads that do not count are ignored, and their parts keep the action's defaults."""
+        heads = zip(HEADS, indices, HEAD_COUNTS[indices[0]], strict=True)
+        return FactoredAction(**{head: self.values[head][i] for head, i, counts in heads if counts})
+
+    def encode(self, action: FactoredAction) -> list[int]:
+        parts = action.to_dict()
+        return [self.values[head].index(parts[head]) if head in parts else 0 for head in HEADS]
+
+    def legal(self, masks: ActionMasks) -> list[list[bool]]:
+        """The masks as a table, (ops, slots)."""
+        return [[slot in masks.slots_for[op] for slot in self.slots] for op in LifecycleOp]

@@ -1,0 +1,71 @@
+"""Turns each step's raw measurements into signals: history, plateau and stability."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from esper.leyline.reports import SeedStateReport
+from esper.leyline.signals import StepMetrics, TrainingSignals
+from esper.leyline.slots import ordered_slots
+from esper.leyline.stages import InvalidStateMachineError
+
+HISTORY = 6
+
+
+@dataclass
+class SignalTracker:
+    plateau_threshold: float = 0.5  # a step that adds fewer points than this is on a plateau
+    stable_threshold: float = 0.03  # a step that cuts the loss by less than this share is calm
+    stable_steps: int = 2  # calm steps in a row that close the latch, for good
+    on_stable: Callable[[int], None] | None = None  # called once, with the step
+    _last: TrainingSignals | None = field(default=None, init=False)
+    _calm_steps: int = field(default=0, init=False)
+
+    def update(
+        self, metrics: StepMetrics, reports: Mapping[str, SeedStateReport]
+    ) -> TrainingSignals:
+        was_stable = self._last is not None and self._last.is_stable
+        signals = self.peek(metrics, reports)
+        self._calm_steps = self._calm_steps_after(metrics)
+        self._last = signals
+        if signals.is_stable and not was_stable and self.on_stable:
+            self.on_stable(metrics.step)
+        return signals
+
+    def peek(self, metrics: StepMetrics, reports: Mapping[str, SeedStateReport]) -> TrainingSignals:
+        """What `update` would return, with nothing changed."""
+        loss, quality, last = metrics.val_loss, metrics.val_quality, self._last
+        live = rank_live_slots(reports)
+        if last is None:
+            return TrainingSignals(metrics, (loss,), (quality,), loss, quality, 0, False, live)
+        flat = quality - last.metrics.val_quality < self.plateau_threshold
+        return TrainingSignals(
+            metrics,
+            loss_history=(*last.loss_history, loss)[-HISTORY:],
+            quality_history=(*last.quality_history, quality)[-HISTORY:],
+            initial_loss=last.initial_loss,
+            best_quality=max(last.best_quality, quality),
+            plateau_steps=last.plateau_steps + 1 if flat else 0,
+            is_stable=last.is_stable or self._calm_steps_after(metrics) >= self.stable_steps,
+            live_slots=live,
+        )
+
+    def _calm_steps_after(self, metrics: StepMetrics) -> int:
+        if self._last is None:
+            return 0
+        before = self._last.metrics.val_loss
+        calm = 0 <= before - metrics.val_loss <= self.stable_threshold * before
+        return self._calm_steps + 1 if calm else 0
+
+
+def rank_live_slots(reports: Mapping[str, SeedStateReport]) -> tuple[str, ...]:
+    """The latest stage first, then the highest alpha, the lowest contribution, and slot order."""
+    ids = [report.seed_id for report in reports.values() if report.seed_id is not None]
+    if len(set(ids)) < len(ids):
+        raise InvalidStateMachineError(f"Duplicate seed id among {ids}.")
+
+    def rank(slot: str) -> tuple[float, ...]:
+        report = reports[slot]
+        return -report.stage, -report.alpha, report.metrics.counterfactual_contribution or 0.0
+
+    live = (slot for slot in ordered_slots(reports) if reports[slot].stage.is_live)
+    return tuple(sorted(live, key=rank))

@@ -1,0 +1,1 @@
+"""Data sets, and the tasks that pair one with a host and a metric."""

@@ -1,0 +1,1 @@
+"""Tolaria, the academy: the inner loop, where a host is trained, validated and rescued."""
