@@ -67,6 +67,14 @@ def read_yaml(path: Path) -> Any:
         raise ConfigError(f"{path}: {error}") from None
 
 
+def check_format(found: Any, newest: int, path: Path) -> None:
+    """Refuse a stored file whose format version this release does not know."""
+    if found not in range(1, newest + 1):
+        newer = isinstance(found, int) and found > newest
+        cause = f"has format {found}; upgrade Esper to open it" if newer else "is not Esper's"
+        raise ConfigError(f"{path} {cause}.")
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     """Replace `path` in one move: a reader, or a crash, finds the old content or the new."""
     partial = path.with_name(path.name + ".partial")

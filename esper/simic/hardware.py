@@ -4,7 +4,8 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -22,6 +23,11 @@ class Placement:
     @property
     def on_cpu(self) -> bool:
         return all(torch.device(device).type == "cpu" for device in self.devices)
+
+    @property
+    def most_workers(self) -> int:
+        """More than one for each of a device's environments, and one for twins, would idle."""
+        return math.ceil(self.envs / len(self.devices)) + 1
 
     def device_of(self, env: int) -> str:
         """Neighbours share a device, so that a group is split as little as can be."""
@@ -47,10 +53,11 @@ def place(hardware: HardwareConfig, envs: int) -> Placement:
         )
     if hardware.address and hardware.backend != "ray":
         raise ConfigError("hardware.address names a Ray cluster, so it needs hardware=ray.")
-    on_cpu = Placement(devices, 1, envs).on_cpu
-    total = hardware.workers or (usable_cores() if on_cpu else len(devices))
-    most = 2 * math.ceil(envs / len(devices))  # one for each environment and each twin
-    return Placement(devices, max(1, min(total // len(devices), most)), envs)
+    if hardware.backend == "ray" and find_spec("ray") is None:
+        raise ConfigError('hardware=ray needs Ray. In Esper\'s clone, run: pip install ".[ray]"')
+    one_each = Placement(devices, 1, envs)
+    total = hardware.workers or (usable_cores() if one_each.on_cpu else len(devices))
+    return replace(one_each, workers=max(1, min(total // len(devices), one_each.most_workers)))
 
 
 def usable_cores(cgroups: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> int:

@@ -11,6 +11,13 @@ from esper.leyline.traces import EpisodeTrace
 from esper.simic.environment import EpisodeSpec, World
 from esper.simic.episodes import run_episodes
 
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+# Every batch allocates and frees the same few megabytes. This has glibc keep them, in huge pages.
+MALLOC = {
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"
+    ":glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=134217728"
+}
+
 
 class WorkerLostError(Exception):
     """The worker is gone, through no fault in the episodes' own code."""

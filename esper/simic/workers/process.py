@@ -25,7 +25,7 @@ import torch
 from esper.errors import EsperError
 from esper.leyline.traces import EpisodeTrace
 from esper.simic.environment import EpisodeSpec, World
-from esper.simic.workers.base import InlineWorker, Worker, WorkerLostError
+from esper.simic.workers.base import MALLOC, ONE_THREAD, InlineWorker, Worker, WorkerLostError
 
 
 @contextmanager
@@ -44,12 +44,12 @@ def process_workers(world: World) -> Iterator[Callable[[str], Worker]]:
 
 class ProcessWorker:
     def __init__(self, world_path: Path, device: str) -> None:
-        threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+        search_path = os.pathsep.join(map(str, sys.path))
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(world_path), device],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | threads | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            env={**MALLOC, **os.environ, **ONE_THREAD, "PYTHONPATH": search_path},
             start_new_session=True,  # Ctrl-C is for the parent, which then ends its workers
         )
         assert self._process.stdin and self._process.stdout

@@ -1,0 +1,85 @@
+"""Workers as Ray actors, on a local instance or on a cluster."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import ray
+
+from esper.errors import EsperError
+from esper.leyline.traces import EpisodeTrace
+from esper.simic.environment import EpisodeSpec, World
+from esper.simic.hardware import Placement
+from esper.simic.workers.base import MALLOC, ONE_THREAD, InlineWorker, Worker, WorkerLostError
+
+
+@contextmanager
+def ray_workers(
+    world: World, placement: Placement
+) -> Iterator[tuple[Callable[[str], Worker], Placement]]:
+    """Yield a maker of workers, and the placement as the cluster's size allows."""
+    hardware, connected = world.config.hardware, ray.is_initialized()
+    if not connected:
+        _connect(hardware.address, placement.workers)
+    try:
+        workers = hardware.workers or int(ray.cluster_resources().get("CPU", 1))
+        placement = replace(placement, workers=min(workers, placement.most_workers))
+        yield partial(RayWorker, ray.put(world)), placement
+    finally:
+        if not connected:
+            ray.shutdown()
+
+
+@contextmanager
+def local_only() -> Iterator[None]:
+    """Start Ray's processes under this, and they stay on loopback and contact nobody.
+
+    With usage statistics off, Ray's API server still asks three clouds' metadata services which
+    of them it is on, and no setting stops that. Esper has no use for that server.
+    """
+    settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    with (
+        mock.patch.dict(os.environ, settings),
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        mock.patch("ray._private.node.Node.start_api_server"),
+    ):
+        yield
+
+
+def _connect(address: str | None, workers: int) -> None:
+    quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    if address is None:
+        with local_only():
+            ray.init("local", num_cpus=workers, include_dashboard=False, **quiet)
+        return
+    try:
+        ray.init(address, **quiet)
+    except (ConnectionError, ValueError) as error:
+        raise EsperError(f"Cannot reach Ray at hardware.address={address}: {error}") from None
+
+
+class RayWorker:
+    def __init__(self, world: "ray.ObjectRef[World]", device: str) -> None:
+        actor: Any = ray.remote(InlineWorker)
+        self._actor = actor.options(
+            num_cpus=0,  # so that a replacement can start on a cluster that has shrunk
+            scheduling_strategy="SPREAD",
+            runtime_env={"env_vars": ONE_THREAD | MALLOC},
+        ).remote(world, device)
+
+    def run(self, specs: Sequence[EpisodeSpec]) -> list[EpisodeTrace]:
+        try:
+            traces: list[EpisodeTrace] = ray.get(self._actor.run.remote(specs))
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause from error
+        except ray.exceptions.RayError as error:
+            raise WorkerLostError(f"Ray reports {type(error).__name__}") from None
+        return traces
+
+    def close(self) -> None:
+        ray.kill(self._actor)
