@@ -7,7 +7,8 @@ from esper.config import TrainingConfig
 from esper.errors import ConfigError, EsperError
 
 if TYPE_CHECKING:
-    from esper.api import TrainingResult, train
+    from esper.api.evaluation import evaluate
+    from esper.api.training import TrainingResult, train
     from esper.kasmina.registry import BlueprintRegistry
 
 __all__ = [
@@ -16,14 +17,16 @@ __all__ = [
     "EsperError",
     "TrainingConfig",
     "TrainingResult",
+    "evaluate",
     "train",
 ]
 
 # These need torch, which takes seconds to load, so they are imported when first used.
 _LAZY = {
     "BlueprintRegistry": "esper.kasmina.registry",
-    "TrainingResult": "esper.api",
-    "train": "esper.api",
+    "TrainingResult": "esper.api.training",
+    "evaluate": "esper.api.evaluation",
+    "train": "esper.api.training",
 }
 
 

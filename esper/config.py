@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 
 from esper.errors import ConfigError
 from esper.files import read_json
+from esper.leyline.actions import TEMPOS
 from esper.leyline.slots import SLOT_ORDER
 from esper.presets import expand_groups, read_option
 from esper.schema import Settings, setting, spec_of
@@ -56,9 +57,63 @@ class TaskConfig(Settings):
 
 
 @dataclass
+class HeuristicConfig(Settings):
+    prefix: ClassVar[str] = "policy.heuristic."
+    blueprints: list[str] = setting(
+        ["conv_light", "conv_heavy", "attention", "norm", "depthwise"], "What it grows, in turn."
+    )
+    tempo: int = setting(3, "Steps to blend a seed in.", choices=TEMPOS)
+    stable_threshold: float = setting(
+        0.3, "A step is calm if the loss falls, by less than this share.", within=(0, 1)
+    )
+    stable_steps: int = setting(1, "Calm steps in a row that make a host stable.", within=(1, 1000))
+    plateau_threshold: float = setting(
+        10.0, "A step that adds fewer points than this is on a plateau.", within=(0, 1000)
+    )
+    plateau_steps: int = setting(1, "Steps on a plateau before it germinates.", within=(1, 1000))
+    last_germination: float = setting(
+        0.5, "It germinates only in this first share of an episode.", within=(0, 1)
+    )
+    min_contribution: float = setting(
+        1.0, "Points that a seed must contribute to be fossilized.", within=(0, 1000)
+    )
+    trend_decay: float = setting(
+        0.5, "Each step is expected to add this share of what the last one did.", within=(0, 1)
+    )
+    ransomware_margin: float = setting(
+        0.0, "Points short of that trend at which a seed is ransomware.", within=(0, 1000)
+    )
+    embargo_steps: int = setting(5, "Steps without germinating after a prune.", within=(0, 1000))
+    penalty_decay: float = setting(
+        0.9, "A prune adds 1 to a blueprint's penalty; a step leaves this share.", within=(0, 1)
+    )
+    penalty_limit: float = setting(
+        0.3, "A blueprint is skipped while its penalty is this high.", within=(1e-6, 1000)
+    )
+
+
+@dataclass
 class PolicyConfig(Settings):
     prefix: ClassVar[str] = "policy."
-    name: str = setting("lstm", "Who decides.", choices=("lstm", "never", "random"))
+    name: str = setting(
+        "lstm",
+        "Who decides.",
+        choices=("lstm", "heuristic", "scripted", "search", "random", "never"),
+    )
+    recipe: str | None = setting(None, "scripted: the YAML recipe to follow.", path=True)
+    init_from: str | None = setting(None, "lstm: start from this run's policy.", path=True)
+    warm_start: str | None = setting(
+        None, "lstm: first clone this policy's decisions.", choices=("heuristic",)
+    )
+    warm_start_rounds: int = setting(2, "Rounds of decisions to clone.", within=(1, 1000))
+    heuristic: HeuristicConfig = field(default_factory=HeuristicConfig)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.name == "scripted") != (self.recipe is not None):
+            raise ConfigError("policy=scripted and policy.recipe=FILE go together; give both.")
+        if self.name != "lstm" and (self.init_from or self.warm_start):
+            raise ConfigError("policy.init_from and policy.warm_start need policy=lstm.")
 
 
 @dataclass
@@ -227,6 +282,19 @@ class TrainingConfig(Settings):
     @classmethod
     def _for_preset(cls, name: str) -> Self:
         return cls.from_dict(with_field_names(read_option("preset", name)))
+
+
+@dataclass
+class EvalConfig(Settings):
+    run: str | None = setting(None, "The folder of the run whose policy is judged.", path=True)
+    episodes: int = setting(30, "Fresh hosts that every policy grows.", within=(2, 10_000))
+    seed: int = setting(
+        0, "Fixes those hosts. None is ever a training host.", within=(0, 2**32 - 1)
+    )
+    deterministic: bool = setting(True, "Take the likeliest actions, and do not sample.")
+    recipe: str | None = setting(None, "A recipe to add to the comparison.", path=True)
+    task: TaskConfig = field(default_factory=TaskConfig)
+    hardware: HardwareConfig = field(default_factory=HardwareConfig)
 
 
 # The name on the command line, for each top-level field.

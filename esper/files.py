@@ -110,7 +110,7 @@ def _unique_keys(pairs: Iterable[tuple[Hashable, Any]]) -> dict[Hashable, Any]:
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        return _unique_keys(self.construct_pairs(node, deep=True))  # type: ignore[no-untyped-call]
+        return _unique_keys(self.construct_pairs(node, deep=True))
 
 
 # YAML 1.1 would read 3e-4 as text.

@@ -4,5 +4,7 @@ ppo_epochs: 8
 ppo:
   lr: 1e-3
   gamma: 1.0
-  gae_lambda: 0.95
+  gae_lambda: 1.0
+  clip_ratio: 0.3
+  target_kl: 0.08
   entropy_coef: 0.01

@@ -1,6 +1,6 @@
-"""The text of `esper-train --help`, made from the settings themselves."""
+"""The commands' help, made from the settings themselves."""
 
-from esper.cli.arguments import SETTINGS
+from esper.cli.arguments import EVAL, TRAIN, Command
 from esper.presets import GROUPS, options
 from esper.schema import spec_of
 
@@ -21,6 +21,13 @@ There are two loops.
 More envs enrich each update without adding updates. Only more rounds add updates.
 """
 
+_EVAL_INTRODUCTION = """\
+usage: esper-eval run=DIR [key=value ...]
+
+Run a saved policy and the baselines on the same fresh hosts, and score them on the test
+split. Prints a table, and writes eval.json and eval.png in the run's folder.
+"""
+
 _CLOSING = """\
 Later wins: defaults, the preset, config_json, the command line.
 Keys inside a section take a dot, as in task.batch_size=64 or hardware.workers=4.
@@ -33,11 +40,22 @@ Keys inside a section take a dot, as in task.batch_size=64 or hardware.workers=4
 
 def train_help() -> str:
     groups = {group: ", ".join(options(group)) for group in ("preset", *GROUPS)}
-    keys = {key: spec_of(item).help for key, item in SETTINGS.items() if "." not in key}
+    keys = _top_level_keys(TRAIN)
     keys["ppo.*"] = "PPO's own settings, such as ppo.lr."
     keys["config_json"] = "A JSON file of settings, under TrainingConfig's field names."
     keys["hydra.run.dir"] = "The run's folder; by default a new one under outputs/."
     return "\n".join([_INTRODUCTION, _table("Groups", groups), _table("Keys", keys), _CLOSING])
+
+
+def eval_help() -> str:
+    keys = _top_level_keys(EVAL)
+    keys["task"] = f"Evaluate on another task: {', '.join(options('task'))}."
+    keys["hardware"] = ", ".join(options("hardware"))
+    return "\n".join([_EVAL_INTRODUCTION, _table("Keys", keys)])
+
+
+def _top_level_keys(command: Command) -> dict[str, str]:
+    return {key: spec_of(item).help for key, item in command.settings.items() if "." not in key}
 
 
 def _table(title: str, rows: dict[str, str]) -> str:

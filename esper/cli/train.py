@@ -9,7 +9,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 import esper
-from esper.cli.arguments import prepare
+from esper.cli.arguments import TRAIN, prepare
 from esper.cli.faults import short_errors
 from esper.cli.help import train_help
 from esper.cli.structured import register, to_training_config
@@ -33,7 +33,7 @@ def main() -> None:
         print(train_help(), end="")
         return
     with short_errors():
-        sys.argv[1:] = prepare(sys.argv[1:])
+        sys.argv[1:] = prepare(sys.argv[1:], TRAIN)
         register()
         hydra.main(str(CONF_DIR), "config", version_base="1.3")(job)()
 

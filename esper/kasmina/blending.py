@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from esper.kasmina.pooling import channel_means
 from esper.leyline.actions import AlphaCurve, BlendStyle
 
 
@@ -20,7 +21,7 @@ class SampleGate(nn.Module):
         nn.init.constant_(self.score.bias, 1.0)
 
     def forward(self, h: Tensor) -> Tensor:
-        return torch.sigmoid(self.score(h.mean((2, 3))))[:, :, None, None]  # (B, 1, 1, 1)
+        return torch.sigmoid(self.score(channel_means(h)))[:, :, None, None]  # (B, 1, 1, 1)
 
 
 def blend(style: BlendStyle, h: Tensor, s: Tensor, alpha: float, gate: nn.Module | None) -> Tensor:
@@ -70,7 +71,9 @@ class AlphaRamp:
     def alpha(self) -> float:
         if self.settled:
             return self.target
-        return self.start + (self.target - self.start) * _ease(self.curve, self.elapsed / self.steps)
+        return self.start + (self.target - self.start) * _ease(
+            self.curve, self.elapsed / self.steps
+        )
 
 
 def _ease(curve: AlphaCurve, progress: float) -> float:

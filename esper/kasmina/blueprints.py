@@ -4,24 +4,34 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
+from esper.kasmina.pooling import channel_means
+
 Blueprint = Callable[[int], nn.Module]  # from the slot's width
 
 
 class Residual(nn.Sequential):
     def forward(self, h: Tensor) -> Tensor:
-        return h + super().forward(h)  # type: ignore[no-any-return]
+        added = h
+        for layer in self:
+            added = layer(added)
+        return h + added
 
 
 class SqueezeExcite(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
-        hidden = max(channels // 4, 4)
+        hidden = max(channels // 2, 8)
         self.excite = nn.Sequential(
-            nn.Linear(channels, hidden), nn.SiLU(), nn.Linear(hidden, channels)
+            nn.BatchNorm1d(
+                channels
+            ),  # channel means differ too little between images to learn from
+            nn.Linear(channels, hidden),
+            nn.ReLU(),
+            nn.Linear(hidden, channels),
         )
 
     def forward(self, h: Tensor) -> Tensor:
-        scale: Tensor = 2 * self.excite(h.mean((2, 3))).sigmoid()  # (B, C), near 1 at first
+        scale: Tensor = 2 * self.excite(channel_means(h)).sigmoid()  # (B, C), near 1 at first
         return h * scale[:, :, None, None]
 
 

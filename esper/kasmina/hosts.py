@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from esper.kasmina.pooling import channel_means, max_pool
 from esper.leyline.slots import SLOT_ORDER
 
 
@@ -26,15 +26,6 @@ class Segmented(Protocol):
     def forward_to_segment(self, slot: str, x: Tensor) -> Tensor: ...
 
     def forward_from_segment(self, slot: str, h: Tensor) -> Tensor: ...
-
-
-def max_pool(h: Tensor) -> Tensor:
-    """Halve the height and width of `h`, (B, C, H, W)."""
-    if torch.is_grad_enabled() or h.size(2) % 2 or h.size(3) % 2:
-        return F.max_pool2d(h, 2)
-    # The same values several times faster, by not noting where each came from.
-    rows = torch.maximum(h[:, :, ::2], h[:, :, 1::2])
-    return torch.maximum(rows[..., ::2], rows[..., 1::2])
 
 
 class ConvBlock(nn.Module):
@@ -62,7 +53,9 @@ class CNNHost(nn.Module):
         pools: Sequence[int],
     ) -> None:
         super().__init__()
-        self.blocks = nn.ModuleList(map(ConvBlock, [in_channels, *channels], channels, kernels, pools))
+        self.blocks = nn.ModuleList(
+            map(ConvBlock, [in_channels, *channels], channels, kernels, pools)
+        )
         self.head = nn.Linear(channels[-1], classes)
         depths = (0, len(channels) // 2, len(channels) - 1)
         self._depth = dict(zip(SLOT_ORDER, depths, strict=True))
@@ -87,5 +80,5 @@ class CNNHost(nn.Module):
         return h
 
     def _classify(self, h: Tensor) -> Tensor:
-        logits: Tensor = self.head(F.adaptive_avg_pool2d(h, 1).flatten(1))  # (B, classes)
+        logits: Tensor = self.head(channel_means(h))  # (B, classes)
         return logits

@@ -91,6 +91,12 @@ class SeedSlot(nn.Module):
             plan = self._life.plan
             self._ramp_to(plan.alpha_target, plan.tempo, first_curve(plan.style))
 
+    def fossilize_at_once(self) -> None:
+        """Skip every gate and ramp, as if the seed had been part of the host from the start."""
+        while self.stage < SeedStage.FOSSILIZED:
+            self._move_to(SeedStage(self.stage + 1))
+        self._ramp_to(self._life.plan.alpha_target, 0, AlphaCurve.LINEAR)
+
     def set_alpha_target(self, action: FactoredAction) -> None:
         self._set_style(action.style)
         moving = action.alpha_target != self.alpha

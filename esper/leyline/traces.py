@@ -57,4 +57,5 @@ class PairedEpisode:
 
     @property
     def gain(self) -> float:
+        """On the validation split."""
         return self.trace.validation.quality - self.twin.validation.quality - self.rent

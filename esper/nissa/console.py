@@ -19,9 +19,9 @@ from esper.leyline.events import (
 from esper.nissa.summaries import what_was_grown
 
 
-def plain_console() -> Console:
+def plain_console(quiet: bool = False) -> Console:
     """Prints text as it is: a path with brackets is no markup, and a long line is not cut."""
-    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet)
 
 
 def progress_bar(console: Console) -> progress.Progress:

@@ -38,7 +38,9 @@ def to_trajectory(
     both_leads = zip(leads(episode, quality_lead), leads(episode, loss_lead), strict=True)
     return Trajectory(
         torch.tensor([observe(state.signals, state.reports, use_telemetry) for state in states]),
-        torch.tensor([[math.asinh(quality), math.asinh(10 * loss)] for quality, loss in both_leads]),
+        torch.tensor(
+            [[math.asinh(quality), math.asinh(10 * loss)] for quality, loss in both_leads]
+        ),
         torch.tensor([space.legal(mask) for mask in masks]),
         torch.tensor([space.encode(step.decision.action) for step in steps]),
         torch.tensor([step.decision.log_prob for step in steps]),

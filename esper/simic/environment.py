@@ -10,7 +10,7 @@ from esper.config import TrainingConfig
 from esper.kasmina.blueprints import Blueprint
 from esper.kasmina.model import LifecycleRules, MorphogeneticModel, seeded
 from esper.kasmina.registry import BlueprintRegistry
-from esper.leyline.actions import TamiyoDecision
+from esper.leyline.actions import FactoredAction, TamiyoDecision
 from esper.leyline.reports import Metrics
 from esper.leyline.signals import StepMetrics
 from esper.leyline.traces import HostState, Step
@@ -48,6 +48,7 @@ class EpisodeSpec:
     own_seed: int  # the policy's draws and the seeds' weights
     policy: PolicyFactory
     score_test: bool = False
+    pregrown: tuple[FactoredAction, ...] = ()  # germinations that are fossils before step 0
 
 
 def build_model(world: World, spec: EpisodeSpec) -> MorphogeneticModel:
@@ -59,9 +60,13 @@ def build_model(world: World, spec: EpisodeSpec) -> MorphogeneticModel:
         compile_submodules(host, [f"blocks.{depth}" for depth in range(len(host.blocks))])
     rules = LifecycleRules(config.max_seeds, config.advance == "auto", config.gates == "strict")
     sites = {slot: host.sites[slot] for slot in config.slots}
-    return MorphogeneticModel(
+    model = MorphogeneticModel(
         host, sites, world.blueprints, rules, derive(spec.own_seed, Stream.SEEDS)
     )
+    for germination in spec.pregrown:
+        model.act(germination)
+        model.slots[germination.slot].fossilize_at_once()
+    return model
 
 
 class Environment:

@@ -60,7 +60,9 @@ def place(hardware: HardwareConfig, envs: int) -> Placement:
     return replace(one_each, workers=max(1, min(total // len(devices), one_each.most_workers)))
 
 
-def usable_cores(cgroups: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> int:
+def usable_cores(
+    cgroups: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")
+) -> int:
     """The cores that this process may run on, within any container's quota."""
     affinity = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, int(min([affinity or 1, *_cpu_quotas(cgroups, own)])))

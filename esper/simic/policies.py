@@ -1,32 +1,25 @@
-"""Builds the policy that a config names, and stores a learned one."""
+"""Builds the policies that settings can name."""
 
-import io
 from functools import partial
 from pathlib import Path
 
-import torch
-
-from esper.config import TrainingConfig
-from esper.files import write_atomically
+from esper.errors import ConfigError
 from esper.kasmina.model import seeded
+from esper.leyline.actions import FactoredAction
+from esper.leyline.rules import refusal
 from esper.leyline.slots import ordered_slots
-from esper.simic.environment import World
+from esper.simic.environment import EpisodeSpec, World, build_model
 from esper.simic.seeding import Stream, derive
 from esper.tamiyo.features import feature_names
+from esper.tamiyo.heuristic import HeuristicTamiyo
 from esper.tamiyo.network import FactoredRecurrentActorCritic
 from esper.tamiyo.policy import NeverTamiyo, PolicyFactory, RandomTamiyo
+from esper.tamiyo.recipes import Recipe, ScriptedTamiyo, impossible_step, load_recipe
 from esper.tamiyo.space import ActionSpace
-
-POLICY_FILE = "policy.pt"
-POLICY_FORMAT = 1
 
 
 def action_space(world: World) -> ActionSpace:
     return ActionSpace(ordered_slots(world.config.slots), tuple(world.blueprints))
-
-
-def fixed_policy(name: str, world: World) -> PolicyFactory:
-    return NeverTamiyo if name == "never" else partial(RandomTamiyo, action_space(world))
 
 
 def new_network(world: World) -> FactoredRecurrentActorCritic:
@@ -36,20 +29,36 @@ def new_network(world: World) -> FactoredRecurrentActorCritic:
         return FactoredRecurrentActorCritic(action_space(world), size, config.lstm_hidden_dim)
 
 
-def save_policy(network: FactoredRecurrentActorCritic, world: World, run_dir: Path) -> None:
-    """The weights and the normaliser, with all that is needed to rebuild the network."""
-    content = io.BytesIO()
-    saved = {"format": POLICY_FORMAT, **_interface(world), "state": network.state_dict()}
-    torch.save(saved, content)
-    write_atomically(run_dir / POLICY_FILE, content.getvalue())
+def baseline(name: str, world: World) -> PolicyFactory:
+    """`heuristic`, `random` or `never`."""
+    if name == "heuristic":
+        factory = partial(HeuristicTamiyo, world.config.policy.heuristic, tuple(world.blueprints))
+        factory(0)  # checks its blueprints' names, before any work
+        return factory
+    return partial(RandomTamiyo, action_space(world)) if name == "random" else NeverTamiyo
 
 
-def _interface(world: World) -> dict[str, object]:
-    config: TrainingConfig = world.config
-    return {
-        "topology": world.task.topology,
-        "slots": list(ordered_slots(config.slots)),
-        "blueprints": list(world.blueprints),
-        "features": feature_names(config.use_telemetry),
-        "memory_size": config.lstm_hidden_dim,
-    }
+def scripted(path: str, world: World) -> PolicyFactory:
+    recipe = load_recipe(Path(path).expanduser(), action_space(world))
+    try:
+        _rehearse(recipe, world)
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+    return partial(ScriptedTamiyo, recipe)
+
+
+def _rehearse(recipe: Recipe, world: World) -> None:
+    """Go through the lifecycle without training, to refuse a recipe before any work."""
+    length = world.config.max_epochs
+    if max(recipe, default=0) >= length:
+        raise impossible_step(max(recipe), f"with episode_length={length} the last is {length - 1}")
+    if world.config.gates == "strict":
+        return  # these gates open on measurements, so only an episode can tell
+    model = build_model(world, EpisodeSpec(0, 0, NeverTamiyo))
+    for step in range(length):
+        action = recipe.get(step, FactoredAction())
+        if reason := refusal(action.op, action.slot, model.get_slot_reports(), model.max_seeds):
+            raise impossible_step(step, reason)
+        model.act(action)
+        model.begin_step()
+        model.end_step()

@@ -118,7 +118,9 @@ class PPOAgent:
         return loss, {name: value.item() for name, value in measured.items()}
 
 
-def _evaluate(network: FactoredRecurrentActorCritic, buffer: RolloutBuffer) -> tuple[Choice, Tensor]:
+def _evaluate(
+    network: FactoredRecurrentActorCritic, buffer: RolloutBuffer
+) -> tuple[Choice, Tensor]:
     features, _ = network(buffer.observations)  # (E, T + 1, memory); each row starts afresh
     choice = network.replay(features[:, :-1], buffer.legal, buffer.actions)
     return choice, network.value(features, buffer.privileged)

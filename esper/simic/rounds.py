@@ -36,10 +36,10 @@ class RoundRunner:
         self._config, self._pool = config, pool
         self._twins_ahead: dict[int, Pending] = {}
 
-    def run(self, number: int, policy: PolicyFactory) -> list[PairedEpisode]:
-        """Play round `number`, counted from 1."""
+    def run(self, number: int, policies: Sequence[PolicyFactory]) -> list[PairedEpisode]:
+        """Play round `number`, counted from 1, with a policy for each environment."""
         config, placement = self._config, self._pool.placement
-        envs = [self._environment(number, env, policy) for env in range(config.n_envs)]
+        envs = [self._environment(number, env, policy) for env, policy in enumerate(policies)]
         if placement.on_cpu and placement.workers > 1:
             traces, twins = self._run_with_twins_ahead(number, envs)
         else:
@@ -58,7 +58,9 @@ class RoundRunner:
         """Each twin goes just before its group, on the same batches."""
         size = self._config.group_size
         order = [
-            each for n, twin in enumerate(twins) for each in (twin, *envs[n * size : (n + 1) * size])
+            each
+            for n, twin in enumerate(twins)
+            for each in (twin, *envs[n * size : (n + 1) * size])
         ]
         traces = submit_episodes(self._pool, order)()
         twin_traces = traces[:: size + 1]
@@ -70,7 +72,9 @@ class RoundRunner:
     ) -> tuple[list[EpisodeTrace], list[EpisodeTrace]]:
         """A twin needs no policy, so the next round's fill the wait for the slowest worker."""
         traces = submit_episodes(self._pool, envs)
-        twins = self._twins_ahead.pop(number, None) or submit_episodes(self._pool, self._twins(number))
+        twins = self._twins_ahead.pop(number, None) or submit_episodes(
+            self._pool, self._twins(number)
+        )
         if number < self._config.n_episodes:
             self._twins_ahead[number + 1] = submit_episodes(self._pool, self._twins(number + 1))
         return traces(), twins()

@@ -13,6 +13,9 @@ class Stream(IntEnum):
     BATCHES = 4
     SEEDS = 5
     POLICY = 6
+    WARM_START = 7
+    SEARCH = 8
+    EVALUATION = 9
 
 
 def derive(seed: int, stream: Stream, *path: int) -> int:

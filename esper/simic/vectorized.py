@@ -10,29 +10,32 @@ from esper.leyline.events import Notice, RoundFinished, RoundRecord, RunFinished
 from esper.leyline.traces import PairedEpisode
 from esper.simic.environment import World
 from esper.simic.hardware import Placement
-from esper.simic.learner import Learner
+from esper.simic.learners import Learner
 from esper.simic.rewards import episode_rewards
 from esper.simic.rounds import RoundRunner
-from esper.simic.run_folder import write_result
+from esper.simic.run_folder import RECIPE_FILE, write_result
 from esper.simic.workers.base import single_thread
 from esper.simic.workers.pool import open_pool
+from esper.tamiyo.recipes import recipe_of, save_recipe
 
 
 def train_ppo_vectorized(
-    world: World, placement: Placement, run_dir: Path, emit: Sink
+    world: World, learner: Learner, placement: Placement, run_dir: Path, emit: Sink
 ) -> list[RoundRecord]:
     config = world.config
     history: list[RoundRecord] = []
     with single_thread(), open_pool(world, placement, lambda text: emit(Notice(text))) as pool:
-        learner, runner = Learner(world), RoundRunner(config, pool)
+        runner = RoundRunner(config, pool)
         write_result(run_dir, config, history)
         emit(RunStarted(with_key_names(config), run_dir, pool.placement.describe()))
+        learner.prepare(pool)
         clock = time.perf_counter()
         for number in range(1, config.n_episodes + 1):
-            episodes = runner.run(number, learner.policy)
+            episodes = runner.run(number, learner.policies(number))
             rewards = [episode_rewards(episode, config.rewards) for episode in episodes]
             update = learner.learn(episodes, rewards)
             learner.save(run_dir)
+            save_recipe(recipe_of(learner.showcase(episodes).trace), run_dir / RECIPE_FILE)
 
             started, clock = clock, time.perf_counter()
             history.append(summarise(number, episodes, clock - started))

@@ -16,7 +16,7 @@ from esper.tasks.digits import load_digits
 from esper.tasks.images import Batch, Images, gather_augmented, hold_out
 
 # On a CPU, scoring is fastest while a batch's features fit in the core's cache.
-SCORING_PIXELS = {"cpu": 100 * 32 * 32, "cuda": 2500 * 32 * 32}
+SCORING_PIXELS = {"cpu": 64 * 32 * 32, "cuda": 2500 * 32 * 32}
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,9 @@ class Task:
     def scoring_batches(self, images: Images) -> Iterator[Batch]:
         _, height, width, _ = images.pixels.shape
         size = max(SCORING_PIXELS[self.device.type] // (height * width), 1)
-        for pixels, labels in zip(images.pixels.split(size), images.labels.split(size), strict=True):
+        for pixels, labels in zip(
+            images.pixels.split(size), images.labels.split(size), strict=True
+        ):
             yield self._normalised(pixels), labels
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:

@@ -86,7 +86,9 @@ class WorkerPool:
             except Exception as error:
                 future.set_exception(error)
 
-    def _run(self, index: int, specs: Sequence[EpisodeSpec], tries: int = TRIES) -> list[EpisodeTrace]:
+    def _run(
+        self, index: int, specs: Sequence[EpisodeSpec], tries: int = TRIES
+    ) -> list[EpisodeTrace]:
         try:
             return self._workers[index].run(specs)
         except WorkerLostError as cause:

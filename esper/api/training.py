@@ -1,4 +1,4 @@
-"""Training from Python. The commands stand on the same functions."""
+"""`esper.train`."""
 
 import os
 from contextlib import ExitStack, closing
@@ -12,6 +12,7 @@ from esper.nissa.console import ConsoleSink
 from esper.nissa.tensorboard import TensorBoardSink
 from esper.simic.environment import load_world
 from esper.simic.hardware import place
+from esper.simic.learners import make_learner
 from esper.simic.run_folder import claim
 from esper.simic.vectorized import train_ppo_vectorized
 
@@ -34,6 +35,7 @@ def train(
     config = TrainingConfig.from_dict(config.to_dict())  # fields may have been set since its check
     placement = place(config.hardware, config.n_envs)
     world = load_world(config)
+    learner = make_learner(world)
     folder = Path(run_dir or f"outputs/{fresh_folder_name()}").expanduser()
     claim(folder, config)
     with ExitStack() as stack:
@@ -45,4 +47,4 @@ def train(
             for sink in sinks:
                 sink(event)
 
-        return TrainingResult(folder, train_ppo_vectorized(world, placement, folder, emit))
+        return TrainingResult(folder, train_ppo_vectorized(world, learner, placement, folder, emit))

@@ -1,0 +1,5 @@
+defaults:
+  - esper_eval_schema
+  - _self_
+  - task: null
+  - hardware: auto

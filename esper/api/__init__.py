@@ -1,0 +1,1 @@
+"""The functions that `esper` exports. The commands stand on the same ones."""

@@ -1,0 +1,78 @@
+"""`esper.evaluate`."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from esper.config import EvalConfig, TrainingConfig
+from esper.files import write_atomically, write_json
+from esper.nissa.comparison import draw_comparison, print_comparison
+from esper.nissa.console import plain_console, progress_bar
+from esper.presets import overlay
+from esper.simic.environment import load_world
+from esper.simic.evaluation import compare, describe_behaviour, play_all
+from esper.simic.hardware import place
+from esper.simic.policies import baseline, scripted
+from esper.simic.policy_file import load_policy
+from esper.simic.run_folder import read_result
+from esper.simic.workers.pool import open_pool
+from esper.tamiyo.learned import LearnedTamiyo
+from esper.tamiyo.policy import PolicyFactory
+
+EVAL_FORMAT = 1
+
+
+def evaluate(
+    run: str | os.PathLike[str],
+    *,
+    episodes: int = EvalConfig.episodes,
+    seed: int = EvalConfig.seed,
+    deterministic: bool = EvalConfig.deterministic,
+    recipe: str | os.PathLike[str] | None = None,
+    task: str | Mapping[str, Any] | None = None,
+    hardware: str | Mapping[str, Any] = "auto",
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """Compare a run's policy with the baselines, and return what is written to its `eval.json`.
+
+    `task` is the name of another task, or settings to lay over the run's own.
+    """
+    given = {"episodes": episodes, "seed": seed, "deterministic": deterministic, "recipe": recipe}
+    options = EvalConfig.build({"run": run, **given})
+    run_dir = Path(run).expanduser()
+    trained = read_result(run_dir)[0].to_dict()
+    changed = overlay({**trained, "hardware": {}}, {"task": task or {}, "hardware": hardware})
+    world = load_world(TrainingConfig.from_dict(changed))
+    placement = place(world.config.hardware, options.episodes)
+    learned = partial(
+        LearnedTamiyo,
+        load_policy(run_dir, world),
+        use_telemetry=world.config.use_telemetry,
+        deterministic=options.deterministic,
+    )
+    policies: dict[str, PolicyFactory] = {"learned": learned}
+    policies |= {name: baseline(name, world) for name in ("heuristic", "random", "never")}
+    if options.recipe:
+        policies["recipe"] = scripted(options.recipe, world)
+
+    console = plain_console(quiet)
+    with open_pool(world, placement, console.print) as pool, progress_bar(console) as bar:
+        advance = partial(bar.advance, bar.add_task("hosts", total=options.episodes))
+        traces = play_all(policies, pool, options.episodes, options.seed, advance)
+    evaluation = {
+        "format": EVAL_FORMAT,
+        "episodes": options.episodes,
+        "seed": options.seed,
+        "mode": "deterministic" if options.deterministic else "sampled",
+        "task": asdict(world.config.task),
+        **compare(traces, world),
+        "behaviour": describe_behaviour(traces["learned"], policies["heuristic"]),
+    }
+    print_comparison(evaluation, console)
+    write_json(run_dir / "eval.json", evaluation)
+    write_atomically(run_dir / "eval.png", draw_comparison(evaluation))
+    console.print(f"Wrote eval.json and eval.png in {run_dir}.")
+    return evaluation

@@ -1,0 +1,19 @@
+"""Pooling of features, (B, C, H, W), in the forms that are quickest when channels come last."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def max_pool(h: Tensor) -> Tensor:
+    """Halve the height and the width."""
+    if torch.is_grad_enabled() or h.size(2) % 2 or h.size(3) % 2:
+        return F.max_pool2d(h, 2)
+    # The same values several times faster, by not noting where each came from.
+    rows = torch.maximum(h[:, :, ::2], h[:, :, 1::2])
+    return torch.maximum(rows[..., ::2], rows[..., 1::2])
+
+
+def channel_means(h: Tensor) -> Tensor:
+    """(B, C). Permuted first, so that the gradient comes back with its channels last too."""
+    return h.permute(0, 2, 3, 1).mean((1, 2))

@@ -1,0 +1,66 @@
+"""Tamiyo's network, taught by PPO."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from esper.leyline.traces import PairedEpisode
+from esper.simic.buffer import RolloutBuffer, to_trajectory
+from esper.simic.cloning import clone_decisions
+from esper.simic.environment import World
+from esper.simic.learners.base import Learner, Rewards
+from esper.simic.policies import baseline, new_network
+from esper.simic.policy_file import load_policy, save_policy
+from esper.simic.ppo import PPOAgent
+from esper.simic.rewards import episode_rewards
+from esper.simic.rounds import RoundRunner
+from esper.simic.seeding import Stream, derive
+from esper.simic.workers.pool import Pool
+from esper.tamiyo.learned import LearnedTamiyo
+from esper.tamiyo.policy import PolicyFactory
+
+
+class PPOLearner(Learner):
+    def __init__(self, world: World) -> None:
+        self._world, config = world, world.config
+        start, teacher = config.policy.init_from, config.policy.warm_start
+        self._teacher = baseline(teacher, world) if teacher else None
+        self.network = load_policy(Path(start).expanduser(), world) if start else new_network(world)
+        self.agent = PPOAgent(
+            self.network,
+            config.ppo,
+            config.ppo_updates_per_batch,
+            config.entropy_anneal_episodes,
+            config.hardware.compile,
+        )
+
+    def prepare(self, pool: Pool) -> None:
+        if self._teacher is None:
+            return
+        config = self._world.config
+        rounds = config.policy.warm_start_rounds
+        lessons = replace(
+            config, seed=derive(config.seed, Stream.WARM_START) % 2**32, n_episodes=rounds
+        )
+        runner, teachers = RoundRunner(lessons, pool), [self._teacher] * config.n_envs
+        episodes = [each for n in range(1, rounds + 1) for each in runner.run(n, teachers)]
+        rewards = [episode_rewards(episode, config.rewards) for episode in episodes]
+        clone_decisions(self.network, self._buffer(episodes, rewards))
+
+    def policies(self, number: int) -> Sequence[PolicyFactory]:
+        config = self._world.config
+        return [
+            partial(LearnedTamiyo, self.network, use_telemetry=config.use_telemetry)
+        ] * config.n_envs
+
+    def learn(self, episodes: Sequence[PairedEpisode], rewards: Rewards) -> dict[str, float]:
+        return self.agent.update(self._buffer(episodes, rewards))
+
+    def save(self, run_dir: Path) -> None:
+        save_policy(self.network, self._world, run_dir)
+
+    def _buffer(self, episodes: Sequence[PairedEpisode], rewards: Rewards) -> RolloutBuffer:
+        space, telemetry = self.network.space, self._world.config.use_telemetry
+        pairs = zip(episodes, rewards, strict=True)
+        return RolloutBuffer([to_trajectory(each, paid, space, telemetry) for each, paid in pairs])

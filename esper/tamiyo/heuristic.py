@@ -1,0 +1,116 @@
+"""A policy of hand-written rules: grow on a plateau, then keep what earns its place."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from esper.config import HeuristicConfig
+from esper.errors import ConfigError
+from esper.leyline.actions import FactoredAction, LifecycleOp, TamiyoDecision
+from esper.leyline.reports import SeedStateReport
+from esper.leyline.signals import TrainingSignals
+from esper.leyline.stages import SeedStage
+from esper.tamiyo.masks import ActionMasks
+from esper.tamiyo.policy import Reports
+from esper.tamiyo.tracker import SignalTracker
+
+# Among several seeds, harm is stopped first. Ties go by the order of `signals.live_slots`.
+URGENCY = (LifecycleOp.PRUNE, LifecycleOp.ADVANCE, LifecycleOp.FOSSILIZE)
+PRUNE_SPEED = 3
+
+
+@dataclass(frozen=True)
+class _Trend:
+    quality: float
+    slope: float  # points a step
+
+    def promise(self, steps: int, decay: float) -> float:
+        """The quality to expect after `steps` more, if each adds `decay` times the last."""
+        return self.quality + self.slope * sum(decay**step for step in range(1, steps + 1))
+
+
+class HeuristicTamiyo:
+    def __init__(self, config: HeuristicConfig, blueprints: Collection[str], seed: int = 0) -> None:
+        if unknown := [name for name in config.blueprints if name not in blueprints]:
+            raise ConfigError(
+                f"policy.heuristic.blueprints must be among {', '.join(blueprints)}; "
+                f"got {unknown[0]!r}."
+            )
+        self._config = config
+        self._tracker = SignalTracker(
+            config.plateau_threshold, config.stable_threshold, config.stable_steps
+        )
+        self._rotation = list(config.blueprints)
+        self._penalties = dict.fromkeys(config.blueprints, 0.0)
+        self._trends: dict[str, _Trend] = {}  # by slot, from just before its seed germinated
+        self._embargo_until = 0
+
+    def decide(
+        self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
+    ) -> TamiyoDecision:
+        signals = self._tracker.update(signals.metrics, reports)  # by this policy's own thresholds
+        for blueprint in self._penalties:
+            self._penalties[blueprint] *= self._config.penalty_decay
+        self._note_trends(signals, reports)
+
+        verdicts = (v for slot in signals.live_slots for v in self._judge(reports[slot], signals))
+        possible = [verdict for verdict in verdicts if masks.allows(verdict.action)]
+        if not possible:
+            return self._consider_growing(signals, reports, masks)
+        decision = min(possible, key=lambda verdict: URGENCY.index(verdict.action.op))
+        if decision.action.op is LifecycleOp.PRUNE:
+            self._embargo_until = signals.metrics.step + 1 + self._config.embargo_steps
+            blueprint = reports[decision.action.slot].blueprint or ""
+            self._penalties[blueprint] = self._penalties.get(blueprint, 0.0) + 1
+        return decision
+
+    def _note_trends(self, signals: TrainingSignals, reports: Reports) -> None:
+        recent = signals.quality_history[-3:]
+        trend = _Trend(recent[-1], max(0.0, (recent[-1] - recent[0]) / max(len(recent) - 1, 1)))
+        for slot, report in reports.items():
+            if report.stage is SeedStage.DORMANT or slot not in self._trends:
+                self._trends[slot] = trend
+
+    def _judge(self, seed: SeedStateReport, signals: TrainingSignals) -> Iterator[TamiyoDecision]:
+        config, contribution = self._config, seed.metrics.counterfactual_contribution
+        prune = FactoredAction(LifecycleOp.PRUNE, seed.slot, alpha_speed=PRUNE_SPEED)
+        if seed.stage is not SeedStage.HOLDING:
+            yield TamiyoDecision(FactoredAction(LifecycleOp.ADVANCE, seed.slot), "its gate is open")
+            return
+        if contribution is None:
+            return
+        promised = self._trends[seed.slot].promise(seed.age, config.trend_decay)
+        if contribution > 0 and signals.metrics.val_quality <= promised - config.ransomware_margin:
+            yield TamiyoDecision(prune, f"ransomware: leaned on, yet short of {promised:.1f}")
+        elif contribution >= config.min_contribution:
+            fossilize = FactoredAction(LifecycleOp.FOSSILIZE, seed.slot)
+            yield TamiyoDecision(fossilize, f"contributes {contribution:.1f} points")
+        else:
+            yield TamiyoDecision(prune, f"contributes only {contribution:.1f} points")
+
+    def _consider_growing(
+        self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
+    ) -> TamiyoDecision:
+        config, metrics = self._config, signals.metrics
+        free = masks.slots_for[LifecycleOp.GERMINATE]
+        reasons_to_wait = {
+            "no slot is free": not free,
+            "too late to grow": metrics.step > config.last_germination * metrics.episode_length,
+            "embargo after a prune": metrics.step < self._embargo_until,
+            "the host is not stable yet": not signals.is_stable,
+            "the host is still improving": signals.plateau_steps < config.plateau_steps,
+        }
+        for reason, holds in reasons_to_wait.items():
+            if holds:
+                return TamiyoDecision(FactoredAction(), reason)
+        widest = max(reversed(free), key=lambda slot: reports[slot].width)  # of equals, the latest
+        action = FactoredAction(
+            LifecycleOp.GERMINATE, widest, self._next_blueprint(), tempo=config.tempo
+        )
+        return TamiyoDecision(action, f"stable, and on a plateau for {signals.plateau_steps} steps")
+
+    def _next_blueprint(self) -> str:
+        """The next in turn that is not penalised; if all are, simply the next."""
+        limit = self._config.penalty_limit
+        turn = next((n for n, b in enumerate(self._rotation) if self._penalties[b] < limit), 0)
+        self._rotation = self._rotation[turn + 1 :] + self._rotation[: turn + 1]
+        return self._rotation[-1]

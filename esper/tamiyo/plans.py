@@ -1,0 +1,41 @@
+"""Plans: what to grow and when. They are what random search draws, and they replay as recipes."""
+
+import random
+from collections.abc import Mapping
+from dataclasses import replace
+
+from esper.leyline.actions import ARGUMENTS, FactoredAction, LifecycleOp, TamiyoDecision
+from esper.leyline.signals import TrainingSignals
+from esper.tamiyo.masks import ActionMasks
+from esper.tamiyo.policy import Reports
+from esper.tamiyo.space import ActionSpace
+
+Plan = Mapping[int, FactoredAction]  # germinations, by step
+
+
+def random_plan(space: ActionSpace, episode_length: int, draw: random.Random) -> Plan:
+    """One seed or more, each of any kind, and mostly early, as a researcher would try them."""
+    plan, step = {}, -1
+    for slot in draw.sample(space.slots, draw.randint(1, len(space.slots))):
+        step += 1 + int(draw.expovariate(12 / episode_length))
+        parts = {head: draw.choice(space.values[head]) for head in ARGUMENTS[LifecycleOp.GERMINATE]}
+        plan[step] = replace(FactoredAction(LifecycleOp.GERMINATE, **parts), slot=slot)
+    return plan
+
+
+class PlannedTamiyo:
+    """Germinates as planned, and moves each seed on as soon as it can."""
+
+    def __init__(self, plan: Plan, seed: int = 0) -> None:
+        self._plan = plan
+
+    def decide(
+        self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
+    ) -> TamiyoDecision:
+        planned = self._plan.get(signals.metrics.step)
+        if planned and masks.allows(planned):
+            return TamiyoDecision(planned, "as planned")
+        for op in (LifecycleOp.ADVANCE, LifecycleOp.FOSSILIZE):
+            for slot in masks.slots_for[op]:
+                return TamiyoDecision(FactoredAction(op, slot), "its gate is open")
+        return TamiyoDecision(FactoredAction(), "nothing is planned")

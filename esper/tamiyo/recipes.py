@@ -1,0 +1,98 @@
+"""Recipes: at this step, this action. They are YAML files, and a policy can follow one."""
+
+import reprlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from esper.errors import ConfigError
+from esper.files import check_format, read_yaml, write_atomically
+from esper.leyline.actions import ARGUMENTS, FactoredAction, LifecycleOp, TamiyoDecision
+from esper.leyline.rules import refusal
+from esper.leyline.signals import TrainingSignals
+from esper.leyline.traces import EpisodeTrace
+from esper.schema import nearest_key
+from esper.tamiyo.masks import ActionMasks
+from esper.tamiyo.policy import Reports
+from esper.tamiyo.space import ActionSpace
+
+RECIPE_FORMAT = 1
+
+Recipe = Mapping[int, FactoredAction]  # by step, counted from 0; any other step waits
+
+
+class ScriptedTamiyo:
+    def __init__(self, recipe: Recipe, seed: int = 0) -> None:
+        self._recipe = recipe
+
+    def decide(
+        self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
+    ) -> TamiyoDecision:
+        step = signals.metrics.step
+        action = self._recipe.get(step, FactoredAction())
+        if reason := refusal(action.op, action.slot, reports, signals.metrics.max_seeds):
+            raise impossible_step(step, reason)
+        return TamiyoDecision(action, "by the recipe")
+
+
+def impossible_step(step: int, reason: str) -> ConfigError:
+    return ConfigError(f"The recipe cannot be carried out at step {step}: {reason}.")
+
+
+def recipe_of(trace: EpisodeTrace) -> Recipe:
+    actions = (step.decision.action for step in trace.steps)
+    return {
+        step: action for step, action in enumerate(actions) if action.op is not LifecycleOp.WAIT
+    }
+
+
+def save_recipe(recipe: Recipe, path: Path) -> None:
+    actions = [{"step": step, **action.to_dict()} for step, action in sorted(recipe.items())]
+    content = {"format": RECIPE_FORMAT, "actions": actions}
+    text = yaml.safe_dump(content, sort_keys=False, default_flow_style=None, width=200)
+    write_atomically(path, text.encode())
+
+
+def load_recipe(path: Path, space: ActionSpace) -> Recipe:
+    content = read_yaml(path)
+    if not isinstance(content, dict) or not isinstance(content.get("actions"), list):
+        raise ConfigError(f"{path} is no recipe: it needs a list under `actions`.")
+    check_format(content.get("format", RECIPE_FORMAT), RECIPE_FORMAT, path)
+    if unknown := content.keys() - {"format", "actions"}:
+        raise ConfigError(f"{path}: unknown key {unknown.pop()!r}. Use `format` and `actions`.")
+    recipe: dict[int, FactoredAction] = {}
+    for number, entry in enumerate(content["actions"], start=1):
+        step = entry.pop("step", None) if isinstance(entry, dict) else None
+        if isinstance(step, bool) or not isinstance(step, int | float) or step < 0 or step % 1:
+            raise ConfigError(f"{path}: action {number} needs a `step`, a whole number from 0.")
+        try:
+            if step in recipe:
+                raise ValueError("a step takes only one action")
+            recipe[int(step)] = _parse_action(entry, space)
+        except ValueError as error:
+            raise ConfigError(f"{path}, step {int(step)}: {error}.") from None
+    return recipe
+
+
+def _parse_action(entry: dict[Any, Any], space: ActionSpace) -> FactoredAction:
+    op = _parse_value("op", entry.pop("op", None), space)
+    for key in entry:
+        if key not in ARGUMENTS[op]:
+            nearest = nearest_key(str(key), ("step", "op", *ARGUMENTS[op]))
+            raise ValueError(f"{op} takes no {key!r}; the nearest key is {nearest!r}")
+    given = (head for head in ARGUMENTS[op] if head in (*entry, "slot", "blueprint"))
+    return FactoredAction(
+        op, **{head: _parse_value(head, entry.get(head), space) for head in given}
+    )
+
+
+def _parse_value(head: str, value: Any, space: ActionSpace) -> Any:
+    for allowed in space.values[head]:
+        if isinstance(value, str) and value.strip().lower() == str(allowed).lower():
+            return allowed
+        if type(value) in (int, float) and value == allowed:
+            return allowed
+    choices = ", ".join(map(str, space.values[head]))
+    raise ValueError(f"{head} must be one of {choices}; got {reprlib.repr(value)}")
