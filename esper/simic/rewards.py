@@ -1,5 +1,6 @@
 """What each step of an episode pays. Every family pays for changes, never for a level or event."""
 
+import math
 from collections.abc import Callable
 from itertools import pairwise
 
@@ -70,8 +71,12 @@ def _rent_changes(episode: PairedEpisode) -> list[float]:
 
 
 def _total_contribution(state: HostState) -> float:
-    kept = (report for report in state.reports.values() if report.stage <= SeedStage.FOSSILIZED)
-    return sum(report.metrics.counterfactual_contribution or 0.0 for report in kept)
+    """A fossil's is no longer measured and goes on growing, so then only the cap binds."""
+    reports = state.reports.values()
+    if any(report.stage is SeedStage.FOSSILIZED for report in reports):
+        return math.inf
+    live = (report for report in reports if report.stage.is_live)
+    return sum(report.metrics.counterfactual_contribution or 0.0 for report in live)
 
 
 def _stages_passed(state: HostState) -> int:

@@ -94,7 +94,8 @@ def observe(signals: TrainingSignals, reports: Reports, use_telemetry: bool = Tr
     if use_telemetry:
         for report in slots:
             values += _read(TELEMETRY_FEATURES, report if report and report.seed_id else None)
-    return values
+    # A seed can overflow while still unseen, with its host in good health.
+    return [value if math.isfinite(value) else 0.0 for value in values]
 
 
 def _read(table: SlotFeatures, report: SeedStateReport | None) -> list[float]:

@@ -1,4 +1,4 @@
-"""A policy of hand-written rules: grow on a plateau, then keep what earns its place."""
+"""A policy of fixed rules: grow on a plateau, then keep what earns its place."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -42,26 +42,31 @@ class HeuristicTamiyo:
         self._rotation = list(config.blueprints)
         self._penalties = dict.fromkeys(config.blueprints, 0.0)
         self._trends: dict[str, _Trend] = {}  # by slot, from just before its seed germinated
+        self._live: dict[str, str] = {}  # blueprints by slot, as of the last step
         self._embargo_until = 0
 
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
     ) -> TamiyoDecision:
         signals = self._tracker.update(signals.metrics, reports)  # by this policy's own thresholds
-        for blueprint in self._penalties:
-            self._penalties[blueprint] *= self._config.penalty_decay
+        self._note_prunes(signals.metrics.step, reports)
         self._note_trends(signals, reports)
 
         verdicts = (v for slot in signals.live_slots for v in self._judge(reports[slot], signals))
         possible = [verdict for verdict in verdicts if masks.allows(verdict.action)]
         if not possible:
             return self._consider_growing(signals, reports, masks)
-        decision = min(possible, key=lambda verdict: URGENCY.index(verdict.action.op))
-        if decision.action.op is LifecycleOp.PRUNE:
-            self._embargo_until = signals.metrics.step + 1 + self._config.embargo_steps
-            blueprint = reports[decision.action.slot].blueprint or ""
-            self._penalties[blueprint] = self._penalties.get(blueprint, 0.0) + 1
-        return decision
+        return min(possible, key=lambda verdict: URGENCY.index(verdict.action.op))
+
+    def _note_prunes(self, step: int, reports: Reports) -> None:
+        """Read from the reports, so that a prune counts whoever ordered it."""
+        for slot, blueprint in self._live.items():
+            if reports[slot].stage >= SeedStage.PRUNED:
+                self._embargo_until = step + self._config.embargo_steps
+                self._penalties[blueprint] = self._penalties.get(blueprint, 0.0) + 1
+        for blueprint in self._penalties:
+            self._penalties[blueprint] *= self._config.penalty_decay
+        self._live = {s: r.blueprint or "" for s, r in reports.items() if r.stage.is_live}
 
     def _note_trends(self, signals: TrainingSignals, reports: Reports) -> None:
         recent = signals.quality_history[-3:]

@@ -1,0 +1,107 @@
+import json
+from dataclasses import replace
+from functools import partial
+from statistics import fmean
+
+import pytest
+
+import esper
+from esper import ConfigError
+from esper.simic import environment
+from esper.simic.evaluation import play_all
+from esper.simic.flops import FlopCounter
+from esper.simic.hardware import place
+from esper.simic.policies import baseline
+from esper.simic.rounds import RoundRunner
+from esper.simic.workers.pool import InlinePool
+from esper.tamiyo.recipes import ScriptedTamiyo
+from tests.support import act, germinate, play, tiny_config, tiny_world
+
+HERE = {"hardware": {"backend": "cpu", "workers": 1}, "episodes": 3}
+
+
+@pytest.fixture(scope="module")
+def run_dir(tmp_path_factory):
+    return esper.train(tiny_config(), run_dir=tmp_path_factory.mktemp("run"), quiet=True).run_dir
+
+
+def test_it_writes_and_prints_the_comparison(run_dir, capsys):
+    policy = (run_dir / "policy.pt").read_bytes()
+    returned = esper.evaluate(run_dir, recipe=run_dir / "recipe.yaml", **HERE)
+    assert returned == json.loads((run_dir / "eval.json").read_text())
+    assert (run_dir / "eval.png").read_bytes().startswith(b"\x89PNG")
+    assert (run_dir / "policy.pt").read_bytes() == policy
+    policies, versus = returned["policies"], returned["versus"]
+    assert set(versus) == {"heuristic", "random", "never", "scratch", "recipe"}
+    assert policies["never"]["gains"] == [0, 0, 0]
+    assert policies["scratch"]["params"] == policies["learned"]["params"]
+    for name, row in policies.items():
+        assert row["ci"][0] <= row["gain"] == fmean(row["gains"]) <= row["ci"][1]
+        if name != "learned":
+            assert versus[name]["diff"] == pytest.approx(policies["learned"]["gain"] - row["gain"])
+    printed = capsys.readouterr().out
+    unclear = sum(row["ci"][0] <= 0 <= row["ci"][1] for row in versus.values())
+    assert printed.count("no clear difference") == unclear > 0
+    assert "deterministic actions" in printed
+
+
+def test_it_scores_on_the_test_split(run_dir, monkeypatch):
+    honest, load_task = esper.evaluate(run_dir, **HERE), environment.load_task
+
+    def with_one_test_label(config):
+        task = load_task(config)
+        return replace(task, test=replace(task.test, labels=task.test.labels * 0))
+
+    monkeypatch.setattr(environment, "load_task", with_one_test_label)
+    scrambled = esper.evaluate(run_dir, **HERE)
+    assert scrambled["policies"]["never"]["quality"] != honest["policies"]["never"]["quality"]
+    assert scrambled["behaviour"] == honest["behaviour"]
+
+
+def test_the_mode_the_hosts_and_the_task_can_be_changed(run_dir):
+    def policies(**options):
+        return esper.evaluate(run_dir, quiet=True, **HERE, **options)["policies"]
+
+    usual = policies()
+    sampled = policies(deterministic=False)
+    assert sampled["learned"] != usual["learned"] and sampled["random"] == usual["random"]
+    assert policies(seed=1)["never"] != usual["never"]
+    assert policies(task="digits")["never"]["train_flops"] > usual["never"]["train_flops"]
+
+
+def test_hosts_are_fresh_and_scratch_has_the_final_seeds_from_step_zero():
+    world = tiny_world(seed=0, max_epochs=8)
+    pool, never = InlinePool(world, place(world.config.hardware, 2)), baseline("never", world)
+    recipe = {0: germinate("late", alpha_target=0.7), 1: germinate(), 3: act("PRUNE")}
+    policies = {"learned": partial(ScriptedTamiyo, recipe), "never": never}
+    traces = play_all(policies, pool, 2, 0, lambda: None)
+    trained_on = [RoundRunner(world.config, pool).run(n, [never] * 2)[0].twin for n in (1, 2)]
+    assert len({trace.validation for trace in trained_on + traces["never"]}) == 4
+    first = traces["scratch"][0].states[0].reports.values()
+    assert [(r.slot, r.blueprint, r.alpha) for r in first if r.seed_id] == [
+        ("late", "conv_light", 0.7)
+    ]
+
+
+def test_flops_count_a_seed_for_as_long_as_it_ran():
+    world = tiny_world()
+    (episode,) = play(world, {1: germinate("mid", "conv_small"), 3: act("PRUNE")})
+    flops = FlopCounter(world)
+    seed = 3 * 2 * 8 * 8 * 4 * 4  # forward and two gradients, of a 1×1 convolution on 8×4×4
+    assert flops.training(episode.trace) - flops.training(episode.twin) == pytest.approx(seed * 128)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "has no result.json"),
+        ("[1", "is damaged"),
+        ("{}", "is damaged"),
+        ('{"format": 9}', "format 9"),
+    ],
+)
+def test_a_folder_that_is_no_run_is_refused(tmp_path, content, message):
+    if content:
+        (tmp_path / "result.json").write_text(content)
+    with pytest.raises(ConfigError, match=message):
+        esper.evaluate(tmp_path)

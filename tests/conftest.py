@@ -1,0 +1,38 @@
+import itertools
+import sys
+
+import pytest
+import torch
+from hypothesis import settings
+
+import esper
+from tests.support import tiny_config
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def train(tmp_path):
+    """Train a tiny config with some changes, in a new folder each time."""
+    folders = (tmp_path / f"run-{number}" for number in itertools.count())
+    return lambda **changes: esper.train(tiny_config(**changes), run_dir=next(folders), quiet=True)
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    """Call a command's `main` in this process, from an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "")
+
+    def call(main, *arguments):
+        monkeypatch.setattr(sys, "argv", ["esper", *map(str, arguments)])
+        main()
+
+    return call

@@ -1,0 +1,128 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from esper.config import PPOConfig
+from esper.simic.buffer import RolloutBuffer, Trajectory, generalized_advantages, to_trajectory
+from esper.simic.learners.lstm import PPOLearner
+from esper.simic.ppo import PPOAgent
+from esper.simic.rewards import episode_rewards
+from esper.tamiyo.network import FactoredRecurrentActorCritic
+from tests.support import SPACE, play, tiny_world
+
+
+def trajectory(rewards, **fields):
+    steps = len(rewards)
+    return Trajectory(
+        torch.zeros(steps + 1, 4),
+        torch.zeros(steps + 1, 2),
+        torch.ones(steps, 6, 3, dtype=torch.bool),
+        torch.zeros(steps, 8, dtype=torch.int64),
+        torch.zeros(steps),
+        torch.tensor(rewards),
+        **fields,
+    )
+
+
+def real_round(learner, world, host):
+    episodes = play(world, *learner.policies(1), host=host)
+    return episodes, [episode_rewards(episode, world.config.rewards) for episode in episodes]
+
+
+def test_gae_against_values_worked_out_by_hand():
+    buffer = RolloutBuffer(
+        [
+            trajectory([1.0, 0.0, 2.0]),
+            trajectory([1.0, 1.0]),
+            trajectory([1.0, 1.0], truncated=True),
+        ]
+    )
+    values = torch.tensor([[1.0, 2.0, 4.0, 8.0]] * 3) * buffer.has_value
+    advantages = generalized_advantages(buffer.rewards, values, buffer.valid, 0.5, 0.5)
+    # Errors: (1, 0, -2), then (1, -1) at a true ending, and (1, 1) where 4 is bootstrapped.
+    assert advantages.tolist() == [[0.875, -0.5, -2], [0.75, -1, 0], [1.25, 1, 0]]
+
+
+def test_a_value_starts_from_what_peers_earned_less_what_is_already_earned():
+    groups = {0: [[1.0, 1.0], [0.0, 4.0]], 1: [[9.0, 0.0]]}
+    buffer = RolloutBuffer([trajectory(r, group=g) for g, rows in groups.items() for r in rows])
+    assert buffer.value_offset.tolist() == [[4, 3, 2], [2, 2, -2], [3, -6, -6]]
+
+
+def test_every_ratio_is_one_before_the_first_gradient_step_of_every_round():
+    world = tiny_world(n_envs=3, ppo_updates_per_batch=1, ppo={"lr": 0.02})
+    learner = PPOLearner(world)
+    for number in range(1, 4):
+        stats = learner.learn(*real_round(learner, world, host=10 * number))
+        assert (stats["ratio_min"], stats["ratio_max"]) == pytest.approx((1, 1), abs=1e-4)
+        assert learner.network.normalizer.count == number * 3 * 6
+
+
+def test_ratios_are_one_beside_episodes_of_other_lengths():
+    world = tiny_world()
+    learner = PPOLearner(world)
+    rows = []
+    for length in (6, 2):
+        for episode, paid in zip(
+            *real_round(learner, tiny_world(max_epochs=length), 0), strict=True
+        ):
+            rows.append(to_trajectory(episode, paid, SPACE, True))
+    assert not any(row.log_probs.requires_grad for row in rows)
+    stats = PPOAgent(learner.network, PPOConfig()).update(RolloutBuffer(rows))
+    assert (stats["ratio_min"], stats["ratio_max"]) == pytest.approx((1, 1), abs=1e-4)
+
+
+@pytest.mark.parametrize(("target_kl", "stopped_at"), [(1e-6, 1), (None, 0)])
+def test_an_update_stops_when_the_kl_is_too_large(target_kl, stopped_at):
+    world = tiny_world(ppo_updates_per_batch=4, ppo={"target_kl": target_kl})
+    learner = PPOLearner(world)
+    assert learner.learn(*real_round(learner, world, 0))["early_stop_epoch"] == stopped_at
+
+
+def test_entropy_anneals_by_round_to_a_floor_that_rises_as_the_policy_collapses():
+    config = PPOConfig(entropy_coef=0.1, entropy_coef_end=0.0, entropy_floor=0.02)
+    agent = PPOAgent(FactoredRecurrentActorCritic(SPACE, 4, 8), config, anneal_rounds=4)
+    coefficients = []
+    for agent.rounds_done in (0, 2, 9):
+        coefficients.append(agent.entropy_coef(op_entropy=1.0))
+    assert coefficients == pytest.approx([0.1, 0.05, 0])
+    assert agent.entropy_coef(op_entropy=0.25) == pytest.approx(0.015)
+    assert replace(agent, anneal_rounds=0).entropy_coef(op_entropy=0.0) == 0.1
+
+
+def recall_round(network, episodes=32, steps=4):
+    """A cue names a slot, then vanishes. Only at the end may one germinate, and never in `mid`."""
+    cues = 2 * torch.randint(2, (episodes,))
+    observations = torch.zeros(episodes, steps + 1, 4)
+    observations[torch.arange(episodes), 0, cues] = 1
+    legal = torch.zeros(episodes, steps, 6, 3, dtype=torch.bool)
+    legal[:, :, 0] = True
+    legal[:, -1, 1, ::2] = True
+    with torch.no_grad():
+        choice = network.choose(network(observations)[0][:, :-1], legal, lambda _, d: d.sample())
+    rewards = torch.zeros(episodes, steps)
+    rewards[:, -1] = (choice.indices[:, -1, 0] == 1) & (choice.indices[:, -1, 1] == cues)
+    leads = torch.zeros(episodes, steps + 1, 2)
+    columns = (observations, leads, legal, choice.indices, choice.log_probs.sum(-1), rewards)
+    return RolloutBuffer(list(map(Trajectory, *columns)))
+
+
+def test_ppo_solves_a_task_that_needs_memory_and_masks():
+    network = FactoredRecurrentActorCritic(SPACE, 4, 32)
+    agent = PPOAgent(network, PPOConfig(lr=3e-3, entropy_coef=0.0), epochs=4)
+    for _ in range(30):
+        agent.update(recall_round(network))
+    assert recall_round(network, episodes=200).rewards.sum(1).mean() > 0.9  # no memory: 0.5
+
+
+@pytest.mark.slow
+def test_a_compiled_network_learns_the_same():
+    def updated(compile):
+        torch.manual_seed(0)
+        agent = PPOAgent(FactoredRecurrentActorCritic(SPACE, 4, 8), PPOConfig(), 3, compile=compile)
+        return agent.update(recall_round(agent.network))
+
+    torch._dynamo.utils.counters.clear()
+    assert updated(True) == pytest.approx(updated(False), abs=1e-3)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0

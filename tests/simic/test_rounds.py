@@ -1,0 +1,60 @@
+from functools import partial
+
+import pytest
+
+from esper.simic.hardware import place
+from esper.simic.policies import baseline
+from esper.simic.rounds import RoundRunner
+from esper.simic.workers.pool import InlinePool
+from esper.tamiyo.recipes import ScriptedTamiyo
+from esper.tasks import task as task_module
+from tests.support import act, germinate, play, tiny_world
+
+
+def run_round(world, policy, number=1):
+    config = world.config
+    runner = RoundRunner(config, InlinePool(world, place(config.hardware, config.n_envs)))
+    return runner.run(number, [policy] * config.n_envs)
+
+
+def test_a_group_shares_its_host_and_batches_with_its_twin_and_with_no_other():
+    world = tiny_world(n_envs=5, group_size=2)
+    episodes = run_round(world, baseline("never", world))
+    assert [episode.group for episode in episodes] == [0, 0, 1, 1, 2]
+    assert all(episode.trace == episode.twin and episode.gain == 0 for episode in episodes)
+    later = run_round(world, baseline("never", world), number=2)
+    assert len({episode.twin.validation for episode in episodes + later}) == 6
+
+
+def test_each_environment_has_its_own_random_stream():
+    first, second = run_round(tiny_world(), partial(ScriptedTamiyo, {0: germinate()}))
+    assert first.twin is second.twin
+    assert first.trace.validation != second.trace.validation
+
+
+def test_batches_are_gathered_once_for_a_group(monkeypatch):
+    calls, gather = [], task_module.gather_augmented
+    monkeypatch.setattr(task_module, "gather_augmented", lambda *a: calls.append(1) or gather(*a))
+    world = tiny_world(n_envs=3)
+    run_round(world, baseline("random", world))
+    assert len(calls) == 6 * 2
+
+
+def test_a_fossil_goes_on_training_and_is_no_longer_ablated():
+    recipe = {0: germinate()}
+    live, fossil = play(tiny_world(max_epochs=8), recipe, recipe | {4: act("FOSSILIZE")})
+
+    def measured(episode, name):
+        return {getattr(state.reports["mid"].metrics, name) for state in episode.trace.states[4:]}
+
+    assert len(measured(live, "loss_contribution")) == 5
+    assert len(measured(fossil, "loss_contribution")) == 1
+    assert len(measured(fossil, "seed_weight_norm")) == 5
+
+
+def test_rent_counts_a_seed_only_once_it_is_blended_in():
+    (episode,) = play(tiny_world(), {0: germinate(blueprint="norm")})
+    sizes = [state.signals.metrics.params - episode.twin.params for state in episode.trace.states]
+    assert sizes == [0, 0, 16, 16, 16, 16, 16]
+    lead = episode.trace.validation.quality - episode.twin.validation.quality
+    assert lead - episode.gain == pytest.approx(0.04, abs=0.005)

@@ -1,0 +1,119 @@
+"""Small, real configs and episodes for the tests to share."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from functools import cache, partial
+
+import torch
+
+from esper import TrainingConfig
+from esper.kasmina.blueprints import CNN_BLUEPRINTS
+from esper.leyline.actions import FactoredAction, LifecycleOp
+from esper.leyline.reports import SeedMetrics, SeedStateReport
+from esper.leyline.signals import StepMetrics
+from esper.leyline.stages import SeedStage
+from esper.leyline.traces import PairedEpisode
+from esper.presets import overlay
+from esper.simic.environment import EpisodeSpec, World, build_model
+from esper.simic.episodes import run_episodes
+from esper.tamiyo.policy import NeverTamiyo
+from esper.tamiyo.recipes import ScriptedTamiyo
+from esper.tamiyo.space import ActionSpace
+from esper.tasks.task import load_task
+
+SPACE = ActionSpace(("early", "mid", "late"), tuple(CNN_BLUEPRINTS))
+TINY = {
+    "n_episodes": 2,
+    "n_envs": 2,
+    "max_epochs": 6,
+    "lstm_hidden_dim": 16,
+    "ppo_updates_per_batch": 2,
+    "task": {"batches_per_step": 2, "step_val_size": 40},
+    "hardware": {"backend": "cpu", "workers": 1},
+}
+TINY_ARGUMENTS = [
+    *("preset=digits", "rounds=2", "envs=2", "episode_length=4", "memory_size=16"),
+    *("hardware=cpu", "hardware.workers=1"),
+]
+
+
+@cache
+def _digits_values():
+    return TrainingConfig.for_digits().to_dict() | {"chunk_length": None}
+
+
+@cache
+def _digits():
+    return load_task(TrainingConfig.for_digits().task)
+
+
+def tiny_config(**changes):
+    return TrainingConfig.from_dict(overlay(overlay(_digits_values(), TINY), changes))
+
+
+def tiny_world(**changes):
+    config = tiny_config(**changes)
+    return World(config, replace(_digits(), config=config.task), dict(CNN_BLUEPRINTS))
+
+
+def tiny_model(**changes):
+    return build_model(tiny_world(**changes), EpisodeSpec(0, 0, NeverTamiyo))
+
+
+def some_digits(count=32):
+    task = tiny_world().task
+    return next(task.scoring_batches(task.train[:count]))
+
+
+def germinate(slot="mid", blueprint="conv_light", **parts):
+    return FactoredAction(LifecycleOp.GERMINATE, slot, blueprint, **{"tempo": 3, **parts})
+
+
+def act(op, slot="mid", **parts):
+    return FactoredAction(LifecycleOp[op], slot, **parts)
+
+
+def pass_steps(model, count):
+    for _ in range(count):
+        model.begin_step()
+        model.end_step()
+
+
+def play(world, *policies, host=0):
+    """Each policy (or recipe) on one host, paired with its twin."""
+    factories = [partial(ScriptedTamiyo, p) if isinstance(p, dict) else p for p in policies]
+    specs = [EpisodeSpec(host, host + n, p) for n, p in enumerate([NeverTamiyo, *factories])]
+    twin, *traces = run_episodes(world, specs)
+    return [PairedEpisode(trace, twin, 0, world.config.rent_weight) for trace in traces]
+
+
+def step_metrics(step=0, loss=1.0, quality=50.0):
+    return StepMetrics(step, 25, loss, loss, quality, 1000, 1000, max_seeds=3)
+
+
+def seed_report(slot, stage, contribution=None, **fields):
+    metrics = SeedMetrics(1000, 100, counterfactual_contribution=contribution)
+    defaults = {"seed_id": f"{slot}-1", "blueprint": "conv_light", "age": 4, "width": 8}
+    gate = {"gate_open": stage is SeedStage.HOLDING}
+    return SeedStateReport(slot, stage, metrics=metrics, **defaults | gate | fields)
+
+
+def reports_with(*seeds):
+    return {slot: SeedStateReport(slot, width=8) for slot in SPACE.slots} | {
+        seed.slot: seed for seed in seeds
+    }
+
+
+def untimed(history):
+    return [replace(record, seconds=0.0) for record in history]
+
+
+def saved_weights(run_dir):
+    state = torch.load(run_dir / "policy.pt", weights_only=True)["state"]
+    return torch.cat([tensor.flatten().float() for tensor in state.values()])
+
+
+def run_python(*arguments, **options):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)

@@ -1,0 +1,177 @@
+"""Every setting, changed alone, changes what a real run does."""
+
+import json
+from functools import reduce
+
+import pytest
+import torch
+
+import esper
+from esper import EsperError, TrainingConfig
+from esper.presets import overlay
+from esper.schema import leaves
+from tests.support import saved_weights, tiny_config, untimed
+
+ANNEALED = {"entropy_anneal_episodes": 1, "ppo.entropy_coef_end": 0.0, "ppo.entropy_floor": 0.0}
+HEURISTIC = {
+    "policy.name": "heuristic",
+    "n_episodes": 1,
+    "max_epochs": 16,
+    "policy.heuristic.last_germination": 1.0,
+}
+PRUNING = HEURISTIC | {
+    "policy.heuristic.blueprints": ["norm", "depthwise"],
+    "policy.heuristic.min_contribution": 1000,
+    "policy.heuristic.embargo_steps": 0,
+    "policy.heuristic.penalty_decay": 1.0,
+    "policy.heuristic.penalty_limit": 0.3,
+    "slots": ["mid", "late"],
+    "max_seeds": 1,
+}
+SKIPPING = PRUNING | {"policy.heuristic.blueprints": ["norm", "norm", "depthwise"]}
+SUSPICIOUS = HEURISTIC | {
+    "policy.heuristic.trend_decay": 1.0,
+    "policy.heuristic.ransomware_margin": 0.0,
+    "policy.heuristic.min_contribution": 0.0,
+    "policy.heuristic.plateau_threshold": 1000,
+    "policy.heuristic.plateau_steps": 7,
+    "policy.heuristic.blueprints": ["conv_heavy"],
+    "task.batches_per_step": 5,
+    "n_envs": 5,
+    "group_size": 1,
+}
+SCRIPTED = {"policy.name": "scripted", "policy.recipe": "idle.yaml"}
+
+# The setting, its new value, and the circumstances in which it is meant to matter.
+CHANGES = {
+    "n_episodes": (1, {}),
+    "n_envs": (3, {}),
+    "max_epochs": (5, {}),
+    "ppo_updates_per_batch": (1, {}),
+    "lstm_hidden_dim": (8, {}),
+    "entropy_anneal_episodes": (1, {}),
+    "seed": (1, {}),
+    "group_size": (1, {}),
+    "slots": (["late"], {}),
+    "max_seeds": (1, {}),
+    "advance": ("manual", {}),
+    "gates": ("strict", {}),
+    "use_telemetry": (False, {}),
+    "gradient_telemetry_stride": (1, {}),
+    "rent_weight": (2, {}),
+    "task.host.channels": ([4, 4, 4], {}),
+    "task.host.kernels": ([5, 1, 1], {}),
+    "task.host.pools": ([1, 1, 1], {}),
+    "task.batch_size": (16, {}),
+    "task.batches_per_step": (3, {}),
+    "task.val_size": (100, {}),
+    "task.step_val_size": (20, {}),
+    "task.flip": (True, {}),
+    "task.shift": (1, {}),
+    "task.lr": (0.01, {}),
+    "task.momentum": (0, {}),
+    "policy.name": ("random", {}),
+    "policy.recipe": ("grow.yaml", SCRIPTED),
+    "policy.init_from": ("earlier", {}),
+    "policy.warm_start": ("heuristic", {}),
+    "policy.warm_start_rounds": (1, {"policy.warm_start": "heuristic"}),
+    "policy.heuristic.blueprints": (["depthwise"], HEURISTIC),
+    "policy.heuristic.tempo": (8, HEURISTIC),
+    "policy.heuristic.stable_threshold": (0, HEURISTIC),
+    "policy.heuristic.stable_steps": (10, HEURISTIC),
+    "policy.heuristic.plateau_threshold": (0, HEURISTIC),
+    "policy.heuristic.plateau_steps": (10, HEURISTIC),
+    "policy.heuristic.last_germination": (0, HEURISTIC),
+    "policy.heuristic.min_contribution": (1000, SUSPICIOUS),
+    "policy.heuristic.trend_decay": (0, SUSPICIOUS),
+    "policy.heuristic.ransomware_margin": (1000, SUSPICIOUS),
+    "policy.heuristic.embargo_steps": (20, PRUNING),
+    "policy.heuristic.penalty_decay": (0, SKIPPING),
+    "policy.heuristic.penalty_limit": (10, SKIPPING),
+    "rewards.family": ("loss", {}),
+    "rewards.mode": ("sparse", {}),
+    "rewards.measure": ("quality", {}),
+    "rewards.loss_scale": (1, {}),
+    "rewards.upkeep": (1, {}),
+    "rewards.stage_potential": (3, {"rewards.family": "contribution"}),
+    "rewards.max_fall": (0.001, {"rewards.family": "loss"}),
+    "hardware.amp": (True, {}),
+    "hardware.amp_dtype": ("float16", {"hardware.amp": True}),
+    "ppo.lr": (0.01, {}),
+    "ppo.clip_ratio": (1e-5, {}),
+    "ppo.value_clip": (1e-5, {}),
+    "ppo.value_coef": (0, {}),
+    "ppo.gamma": (0.5, {}),
+    "ppo.gae_lambda": (0.5, {}),
+    "ppo.target_kl": (1e-9, {}),
+    "ppo.max_grad_norm": (1e-6, {}),
+    "ppo.entropy_coef": (1, {}),
+    "ppo.entropy_coef_end": (1, ANNEALED),
+    "ppo.entropy_floor": (100, ANNEALED),
+}
+
+# These leave a healthy run's numbers alone, or need more than the digits.
+ELSEWHERE = {
+    "task.dataset": "test_the_data_settings_reach_the_loader",
+    "task.data_dir": "test_the_data_settings_reach_the_loader",
+    "hardware.compile": "test_compile_reaches_the_host_and_the_network",
+    "hardware.backend": "simic/test_hardware.py",
+    "hardware.devices": "simic/test_hardware.py",
+    "hardware.workers": "simic/test_workers.py",
+    "hardware.address": "simic/test_ray.py",
+    "rewards.rollback_charge": "tolaria/test_rollback.py",
+}
+
+
+@pytest.fixture(scope="module")
+def outcome(tmp_path_factory):
+    folder, known = tmp_path_factory.mktemp("knobs"), {}
+    (folder / "idle.yaml").write_text("actions: []")
+    (folder / "grow.yaml").write_text(
+        "actions: [{step: 0, op: GERMINATE, slot: mid, blueprint: norm}]"
+    )
+    esper.train(tiny_config(seed=7), run_dir=folder / "earlier", quiet=True)
+
+    def run(dotted):
+        key = json.dumps(dotted)
+        if key not in known:
+            config = tiny_config(**reduce(overlay, map(nested, dotted.items()), {}))
+            result = esper.train(config, run_dir=str(len(known)), quiet=True)
+            learned = config.policy.name == "lstm"
+            known[key] = untimed(result.history), learned and saved_weights(result.run_dir).tolist()
+        return known[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        yield run
+
+
+def nested(setting):
+    name, value = setting
+    return reduce(lambda inner, key: {key: inner}, reversed(name.split(".")), value)
+
+
+def test_no_setting_is_left_out():
+    assert {*CHANGES, *ELSEWHERE} == set(leaves(TrainingConfig))
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_the_setting_changes_the_run(outcome, name):
+    value, circumstances = CHANGES[name]
+    changed = outcome(circumstances | {name: value}) != outcome(circumstances)
+    assert changed
+
+
+def test_the_data_settings_reach_the_loader(train, tmp_path):
+    (tmp_path / "data_batch_1.bin").touch()
+    with pytest.raises(EsperError, match=f"CIFAR-10 is incomplete: {tmp_path}"):
+        train(task={"dataset": "cifar10", "data_dir": tmp_path})
+
+
+def test_compile_reaches_the_host_and_the_network(train, monkeypatch):
+    compiled = set()
+    monkeypatch.setattr(torch, "compile", lambda f, **_: compiled.add(f.__qualname__) or f)
+    train()
+    assert not compiled
+    train(hardware={"compile": True})
+    assert compiled == {"ConvBlock.forward", "_evaluate"}
