@@ -10,10 +10,10 @@ run: $(READY)
 test: $(READY)
 	$(BIN)/pytest -m "not slow"
 
-test-slow: $(READY)-ray
+test-slow: $(READY)-extras
 	$(BIN)/pytest -m slow
 
-lint: $(READY)-ray
+lint: $(READY)-extras
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -27,6 +27,6 @@ $(READY): pyproject.toml
 	$(BIN)/pip install -e ".[dev]"
 	touch $@
 
-$(READY)-ray: $(READY)
-	$(BIN)/pip install -e ".[ray]"
+$(READY)-extras: $(READY)
+	$(BIN)/pip install -e ".[joblib,optuna,ray,slurm]"
 	touch $@

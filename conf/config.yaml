@@ -7,15 +7,22 @@ defaults:
   - rewards: gain
   - hardware: auto
   - preset: cifar10
+  - launcher: null
+  - sweeper: null
+  - experiment: null
   - override hydra/job_logging: none
 
 hydra:
   run:
-    dir: outputs/${fresh_folder_name:}
+    dir: outputs/${esper.run_name:${hydra.overrides.task}}
   sweep:
-    dir: outputs/${fresh_folder_name:}
+    dir: outputs/${esper.run_name:${hydra.overrides.task}}
+    subdir: ${esper.job_name:${hydra.job.num},${hydra.job.override_dirname}}
   # Esper saves the config itself, once it knows that the folder is not another run's.
   output_subdir: null
   job:
     name: esper-train
     chdir: false
+  callbacks:
+    sweep_watch:
+      _target_: esper.cli.sweeps.SweepWatch

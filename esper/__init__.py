@@ -8,7 +8,8 @@ from esper.errors import ConfigError, EsperError
 
 if TYPE_CHECKING:
     from esper.api.evaluation import evaluate
-    from esper.api.training import TrainingResult, train
+    from esper.api.reporting import report
+    from esper.api.training import TrainingResult, resume, train
     from esper.kasmina.registry import BlueprintRegistry
 
 __all__ = [
@@ -18,6 +19,8 @@ __all__ = [
     "TrainingConfig",
     "TrainingResult",
     "evaluate",
+    "report",
+    "resume",
     "train",
 ]
 
@@ -26,6 +29,8 @@ _LAZY = {
     "BlueprintRegistry": "esper.kasmina.registry",
     "TrainingResult": "esper.api.training",
     "evaluate": "esper.api.evaluation",
+    "report": "esper.api.reporting",
+    "resume": "esper.api.training",
     "train": "esper.api.training",
 }
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
+from itertools import permutations
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -14,6 +15,9 @@ from esper.presets import expand_groups, read_option
 from esper.schema import Settings, setting, spec_of
 
 MAX_TRANSITIONS = 250_000
+LEVELS = ("NORMAL", "DEBUG")
+FAMILIES, MODES = ("gain", "contribution", "loss"), ("shaped", "sparse")
+DUALS = [f"{a}-vs-{b}" for kinds in (FAMILIES, MODES) for a, b in permutations(kinds, 2)]
 
 
 @dataclass
@@ -119,8 +123,8 @@ class PolicyConfig(Settings):
 @dataclass
 class RewardConfig(Settings):
     prefix: ClassVar[str] = "rewards."
-    family: str = setting("gain", "What a step pays for.", choices=("gain", "contribution", "loss"))
-    mode: str = setting("shaped", "Pay every step, or at the end.", choices=("shaped", "sparse"))
+    family: str = setting("gain", "What a step pays for.", choices=FAMILIES)
+    mode: str = setting("shaped", "Pay every step, or at the end.", choices=MODES)
     measure: str = setting(
         "loss", "gain: compare with the twin by this.", choices=("loss", "quality")
     )
@@ -151,6 +155,17 @@ class HardwareConfig(Settings):
         choices=("auto", "float16", "bfloat16"),
     )
     compile: bool = setting(False, "Pass hosts and Tamiyo's network through torch.compile.")
+    hang_seconds: float = setting(
+        900.0, "A worker that takes this long over one step is replaced.", within=(1, 1e6)
+    )
+
+
+@dataclass
+class TelemetryConfig(Settings):
+    prefix: ClassVar[str] = "telemetry."
+    level: str = setting("NORMAL", "How much is recorded of an update.", choices=LEVELS)
+    anomaly_level: str = setting("DEBUG", "The level after an anomaly.", choices=LEVELS)
+    anomaly_rounds: int = setting(3, "Rounds for which that lasts.", within=(0, 100_000))
 
 
 @dataclass
@@ -221,16 +236,22 @@ class TrainingConfig(Settings):
     rent_weight: float = setting(
         0.5, "Points of score lost for each doubling of parameters.", within=(0, 1000)
     )
+    dual_ab: str | None = setting(
+        None, "Train two policies side by side, as in gain-vs-loss.", choices=DUALS
+    )
     task: TaskConfig = field(default_factory=TaskConfig)
     policy: PolicyConfig = field(default_factory=PolicyConfig)
     rewards: RewardConfig = field(default_factory=RewardConfig)
     hardware: HardwareConfig = field(default_factory=HardwareConfig)
     ppo: PPOConfig = field(default_factory=PPOConfig)
+    telemetry: TelemetryConfig = field(default_factory=TelemetryConfig)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if len(set(self.slots)) < len(self.slots):
             raise ConfigError(f"slots must name each slot once; got {self.slots}.")
+        if self.dual_ab and self.policy.name != "lstm":
+            raise ConfigError("dual_ab compares rewards, and only policy=lstm learns from them.")
         if self.n_envs * self.max_epochs > MAX_TRANSITIONS:
             raise ConfigError(f"envs × episode_length must be at most {MAX_TRANSITIONS:,}.")
 
@@ -310,6 +331,15 @@ def with_field_names(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def with_key_names(config: TrainingConfig) -> dict[str, Any]:
     return {KEY_OF_FIELD[name]: value for name, value in asdict(config).items()}
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        nested = isinstance(value, Mapping)
+        flat |= flattened(value, f"{prefix}{key}.") if nested else {prefix + key: value}
+    return flat
 
 
 def with_alias_resolved(values: Any) -> dict[str, Any]:

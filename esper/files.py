@@ -1,12 +1,14 @@
 """Reading the files that people write, and writing files that are never seen half done."""
 
 import codecs
+import errno
 import json
 import os
 import re
 import secrets
 import time
 from collections.abc import Hashable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ import yaml
 from esper.errors import ConfigError, EsperError
 
 MAX_TEXT_BYTES = 1 << 20
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def read_text(path: Path) -> str:
@@ -85,8 +88,14 @@ def write_atomically(path: Path, content: bytes) -> None:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        partial.unlink(missing_ok=True)
-        raise EsperError(f"Cannot write {path}: {error.strerror}.") from None
+        with suppress(OSError):
+            partial.unlink()
+        raise cannot_write(path, error) from None
+
+
+def cannot_write(path: Path, error: OSError) -> EsperError:
+    remedy = "Free some space." if error.errno in NO_ROOM else "Check the folder's permissions."
+    return EsperError(f"Cannot write {path}: {error.strerror}. {remedy}")
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -94,9 +103,10 @@ def write_json(path: Path, value: Any) -> None:
     write_atomically(path, f"{text}\n".encode())
 
 
-def fresh_folder_name() -> str:
-    """Sorts by time, and differs even between runs that start in the same second."""
-    return f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}"
+def fresh_folder_name(label: str = "") -> str:
+    """Differs even between runs that start in the same second."""
+    stamp = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}"
+    return f"{label}_{stamp}" if label else stamp
 
 
 def _unique_keys(pairs: Iterable[tuple[Hashable, Any]]) -> dict[Hashable, Any]:

@@ -130,7 +130,9 @@ def main_job(repeats: int) -> Iterator[Row]:
 def gpu(repeats: int) -> Iterator[Row]:
     for envs in (1, 2, 4, 8, 16, 32) if torch.cuda.is_available() else ():
         on, off = (measure("gpu_steps", envs=envs, streams=streams) for streams in (True, False))
-        found = f"median {on['median']:.3f} s; p95 {on['p95']:.3f} s ({off['p95']:.3f} on one stream)"
+        found = (
+            f"median {on['median']:.3f} s; p95 {on['p95']:.3f} s ({off['p95']:.3f} on one stream)"
+        )
         yield f"a step of {envs} environments on the GPU", found, ""
 
 

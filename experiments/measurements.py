@@ -14,12 +14,14 @@ import torch
 from esper import TrainingConfig
 from esper.leyline.actions import FactoredAction, LifecycleOp
 from esper.leyline.events import Event, RoundFinished
+from esper.nissa.event_log import EventLog
 from esper.nissa.tensorboard import TensorBoardSink
 from esper.simic.environment import EpisodeSpec, World, load_world
 from esper.simic.episodes import run_episodes
 from esper.simic.hardware import place
 from esper.simic.learners import make_learner
 from esper.simic.rounds import submit_episodes
+from esper.simic.run import Run
 from esper.simic.vectorized import train_ppo_vectorized
 from esper.simic.workers.pool import Pool, open_pool
 from esper.tamiyo.policy import NeverTamiyo
@@ -53,16 +55,16 @@ def whole_rounds(**shape: object) -> dict[str, float]:
     learner, placement = make_learner(world), place(world.config.hardware, world.config.n_envs)
     learner.prepare = warm_up
     with tempfile.TemporaryDirectory() as folder:
-        tensorboard = TensorBoardSink(Path(folder))
+        sinks = [EventLog(Path(folder)), TensorBoardSink(Path(folder))]
 
-        def emit(event: Event) -> None:
-            tensorboard(event)
+        def note_host_time(event: Event) -> None:
             if isinstance(event, RoundFinished):
                 traces = {id(t): t for each in event.episodes for t in (each.trace, each.twin)}
                 host_seconds.extend(trace.host_seconds for trace in traces.values())
 
-        history = train_ppo_vectorized(world, learner, placement, Path(folder), emit)
-        tensorboard.close()
+        run = Run(world, learner, placement, Path(folder), [*sinks, note_host_time])
+        train_ppo_vectorized(run)
+    history = run.history
     seconds = sum(record.seconds for record in history)
     return {
         "rate": sum(record.train_samples for record in history) / seconds,

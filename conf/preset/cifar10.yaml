@@ -1,10 +1,10 @@
 # @package _global_
-# The other presets start from this one.
+# The other presets start from this one. A round gives few episodes, so PPO makes many small,
+# loosely clipped steps on each, and the value's noisy gradient is kept from shaking the policy.
 ppo_epochs: 8
 ppo:
-  lr: 1e-3
-  gamma: 1.0
-  gae_lambda: 1.0
   clip_ratio: 0.3
   target_kl: 0.08
-  entropy_coef: 0.01
+  gamma: 1.0
+  value_coef: 0.05
+  entropy_coef: 0.02

@@ -6,6 +6,6 @@ defaults:
 
 entropy_anneal_rounds: 60
 ppo:
-  lr: 3e-4
+  lr: 1.5e-4
   clip_ratio: 0.1
-  entropy_coef: 0.03
+  entropy_coef: 0.05

@@ -12,12 +12,12 @@ from esper.files import write_atomically, write_json
 from esper.nissa.comparison import draw_comparison, print_comparison
 from esper.nissa.console import plain_console, progress_bar
 from esper.presets import overlay
+from esper.run_folder import read_result
 from esper.simic.environment import load_world
 from esper.simic.evaluation import compare, describe_behaviour, play_all
 from esper.simic.hardware import place
 from esper.simic.policies import baseline, scripted
 from esper.simic.policy_file import load_policy
-from esper.simic.run_folder import read_result
 from esper.simic.workers.pool import open_pool
 from esper.tamiyo.learned import LearnedTamiyo
 from esper.tamiyo.policy import PolicyFactory

@@ -1,26 +1,46 @@
-"""`esper.train`."""
+"""`esper.train` and `esper.resume`."""
 
 import os
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from esper.config import TrainingConfig
-from esper.files import fresh_folder_name
-from esper.leyline.events import Event, RoundRecord, Sink, final_gain
-from esper.nissa.console import ConsoleSink
+from esper.errors import ConfigError, EsperError
+from esper.files import fresh_folder_name, write_json
+from esper.leyline.events import RoundRecord, final_gain
+from esper.nissa.console import Terminal
+from esper.nissa.duel import judge_duel
+from esper.nissa.event_log import EventLog
 from esper.nissa.tensorboard import TensorBoardSink
+from esper.presets import overlay
+from esper.run_folder import (
+    CONFIG_FILE,
+    FAILURE_FILE,
+    holds_run,
+    locked,
+    read_result,
+    record_failure,
+    resume_command,
+    write_result,
+)
+from esper.simic.checkpoints import load_checkpoint
+from esper.simic.dual import arms_of
 from esper.simic.environment import load_world
 from esper.simic.hardware import place
 from esper.simic.learners import make_learner
-from esper.simic.run_folder import claim
+from esper.simic.run import Run
 from esper.simic.vectorized import train_ppo_vectorized
 
 
 @dataclass(frozen=True)
 class TrainingResult:
     run_dir: Path
-    history: list[RoundRecord]
+    history: list[RoundRecord]  # with dual_ab, the first arm's
+    arms: dict[str, "TrainingResult"] = field(default_factory=dict)  # with dual_ab only
 
     @property
     def gain(self) -> float:
@@ -33,18 +53,102 @@ def train(
 ) -> TrainingResult:
     """Run `config`, and write its files to `run_dir`, by default a new folder under `outputs/`."""
     config = TrainingConfig.from_dict(config.to_dict())  # fields may have been set since its check
-    placement = place(config.hardware, config.n_envs)
-    world = load_world(config)
-    learner = make_learner(world)
     folder = Path(run_dir or f"outputs/{fresh_folder_name()}").expanduser()
-    claim(folder, config)
+    runs = _plan(config, folder)
+    with locked(folder):
+        if holds_run(folder):
+            raise EsperError(
+                f"{folder} already holds a run. Choose another folder, or go on with that run: "
+                f"{resume_command(folder)}"
+            )
+        return _execute(config, folder, runs, Terminal(quiet))
+
+
+def resume(
+    run_dir: str | os.PathLike[str],
+    *,
+    rounds: int | None = None,
+    hardware: str | Mapping[str, Any] | None = None,
+    quiet: bool = False,
+) -> TrainingResult:
+    """Go on from the run's last checkpoint. `hardware` is a group's name, or settings to change."""
+    folder, terminal = Path(run_dir).expanduser(), Terminal(quiet)
+    saved = read_result(folder)[0]
+    changes = {
+        "n_episodes": saved.n_episodes if rounds is None else rounds,
+        "hardware": hardware or {},
+    }
+    config = TrainingConfig.from_dict(overlay(saved.to_dict(), changes))
+    with locked(folder):
+        runs = _plan(config, folder, partial(load_checkpoint, warn=terminal.warn))
+        done = max(len(run.history) for run in runs.values())
+        if config.n_episodes < done:
+            raise ConfigError(f"rounds must be at least {done}, which {folder} has already run.")
+        return _execute(config, folder, runs, terminal)
+
+
+def _plan(
+    config: TrainingConfig,
+    folder: Path,
+    restore: Callable[[Path], dict[str, Any] | None] = lambda _: None,
+) -> dict[str, Run]:
+    """The runs by name: one named "", or the two arms of `dual_ab`. Nothing is written yet."""
+    arms = (
+        arms_of(config) if config.dual_ab else {"": (config, place(config.hardware, config.n_envs))}
+    )
+    world, runs = load_world(config), {}
+    for name, (arm, placement) in arms.items():
+        state = restore(folder / name)
+        own = replace(world, config=arm)
+        runs[name] = Run(own, make_learner(own, fresh=state is None), placement, folder / name)
+        if state:
+            runs[name].load_state_dict(state)
+    return runs
+
+
+def _execute(
+    config: TrainingConfig, folder: Path, runs: dict[str, Run], terminal: Terminal
+) -> TrainingResult:
     with ExitStack() as stack:
-        sinks: list[Sink] = [stack.enter_context(closing(TensorBoardSink(folder)))]
-        if not quiet:
-            sinks.append(stack.enter_context(closing(ConsoleSink())))
+        for name, run in runs.items():
+            if name:
+                stack.enter_context(locked(run.folder))
+            _write_plan(run.folder, run.config, run.history)
+        if config.dual_ab:
+            _write_plan(folder, config, [])
+        stack.enter_context(_explaining_stops(folder, terminal))
+        stack.enter_context(closing(terminal))
+        for name, run in runs.items():
+            for sink in (EventLog(run.folder), TensorBoardSink(run.folder)):
+                run.sinks.append(stack.enter_context(closing(sink)))
+            run.sinks.append(terminal.sink(name))
+        train_ppo_vectorized(*runs.values())
 
-        def emit(event: Event) -> None:
-            for sink in sinks:
-                sink(event)
+    results = {name: TrainingResult(run.folder, run.history) for name, run in runs.items()}
+    if config.dual_ab:
+        duel = judge_duel({name: run.history for name, run in runs.items()})
+        write_json(folder / "dual_ab.json", duel)
+        terminal.say(f"\n{duel['verdict']}")
+    terminal.point_to(folder)
+    first = next(iter(results.values()))
+    return TrainingResult(folder, first.history, results) if config.dual_ab else first
 
-        return TrainingResult(folder, train_ppo_vectorized(world, learner, placement, folder, emit))
+
+def _write_plan(folder: Path, config: TrainingConfig, history: list[RoundRecord]) -> None:
+    write_result(folder, config, history)
+    write_json(folder / CONFIG_FILE, config.to_dict())
+    (folder / FAILURE_FILE).unlink(missing_ok=True)
+
+
+@contextmanager
+def _explaining_stops(folder: Path, terminal: Terminal) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        terminal.say(f"Stopped. To go on from the last finished round:\n  {resume_command(folder)}")
+        raise
+    except Exception as error:
+        record_failure(folder, error)
+        if not isinstance(error, ConfigError):
+            terminal.say(f"Once the fault is mended, go on with:\n  {resume_command(folder)}")
+        raise

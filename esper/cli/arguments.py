@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import Field, dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,14 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
+from esper.cli.experiments import offer_experiment
+from esper.cli.structured import COMMAND_KEYS
+from esper.cli.sweeps import require_plugin
 from esper.config import KEY_OF_FIELD, EvalConfig, TrainingConfig
 from esper.errors import ConfigError
 from esper.schema import checked, leaves, nearest_key, spec_of, unknown_key
+
+SWEEP_GROUPS = ("experiment", "launcher", "sweeper")
 
 
 @dataclass(frozen=True)
@@ -28,12 +34,12 @@ class Command:
     def is_path(self, key: str) -> bool:
         if key in self.settings:
             return spec_of(self.settings[key]).path
-        return key in ("config_json", "hydra.run.dir", "hydra.sweep.dir")
+        return key in (*COMMAND_KEYS, "hydra.run.dir", "hydra.sweep.dir")
 
 
 TRAIN = Command(
     {KEY_OF_FIELD.get(name, name): item for name, item in leaves(TrainingConfig).items()},
-    ("preset", "config_json"),
+    ("preset", *COMMAND_KEYS, *SWEEP_GROUPS),
     takes_hydra_flags=True,
 )
 EVAL = Command(leaves(EvalConfig), (), takes_hydra_flags=False)
@@ -46,7 +52,10 @@ _HYDRA_FLAGS_WITH_VALUE = {
 
 def prepare(arguments: Sequence[str], command: Command) -> list[str]:
     """Refuse what is wrong, and return the rest as Hydra's parser needs it."""
-    sweeping = "-m" in arguments or "--multirun" in arguments
+    sweeping = any(
+        each in ("-m", "--multirun") or each.partition("=")[0] in (*SWEEP_GROUPS, "hydra.mode")
+        for each in arguments
+    )
     flags, overrides = [], []
     remaining = list(arguments)
     while remaining:
@@ -56,10 +65,17 @@ def prepare(arguments: Sequence[str], command: Command) -> list[str]:
             flags.append(argument)
             if argument in _HYDRA_FLAGS_WITH_VALUE and remaining and "=" not in remaining[0]:
                 flags.append(remaining.pop(0))
+        elif argument.startswith("experiment=") and "experiment" in command.keys:
+            overrides.append(f"experiment={offer_experiment(argument.partition('=')[2])}")
         else:
             overrides.append(_quote_path(argument, command, sweeping))
             _check(_parse(overrides[-1]), command, sweeping)
     return overrides + flags
+
+
+def unswept_keys(arguments: Sequence[str]) -> list[str]:
+    overrides = (_parse(each) for each in takewhile(lambda each: each[0] != "-", arguments))
+    return [each.key_or_group for each in overrides if not each.is_sweep_override()]
 
 
 def _check_flag(flag: str, following: Sequence[str], command: Command) -> None:
@@ -94,6 +110,8 @@ def _quote_path(argument: str, command: Command, sweeping: bool) -> str:
 
 def _check(override: Override, command: Command, sweeping: bool) -> None:
     key = override.key_or_group
+    if key.removeprefix("hydra/") in ("launcher", "sweeper") and not override.is_sweep_override():
+        require_plugin(key, str(override.value()))
     if key.startswith("hydra") or override.is_delete():
         return
     if key not in command.keys:

@@ -1,7 +1,9 @@
 """Turns the faults that a user can mend into a line or two and an exit code."""
 
 import os
+import signal
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -19,9 +21,26 @@ def short_errors() -> Iterator[None]:
         yield
     except (EsperError, HydraException, OmegaConfBaseException) as error:
         sys.exit(f"error: {_explain(error)}")
+    except OSError as error:
+        if error.filename is None:
+            raise
+        sys.exit(f"error: Cannot use {error.filename}: {error.strerror}.")
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
         sys.exit(130)
+
+
+@contextmanager
+def stopping_on_sigterm() -> Iterator[None]:
+    """Treat SIGTERM as Ctrl-C, unless a launcher has its own plans for it."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if not in_main_thread or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _explain(error: BaseException) -> str:

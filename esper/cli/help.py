@@ -1,6 +1,7 @@
 """The commands' help, made from the settings themselves."""
 
 from esper.cli.arguments import EVAL, TRAIN, Command
+from esper.cli.experiments import ready_experiments
 from esper.presets import GROUPS, options
 from esper.schema import spec_of
 
@@ -39,9 +40,14 @@ Keys inside a section take a dot, as in task.batch_size=64 or hardware.workers=4
 
 
 def train_help() -> str:
-    groups = {group: ", ".join(options(group)) for group in ("preset", *GROUPS)}
+    groups = {
+        group: ", ".join(options(group)) for group in ("preset", *GROUPS, "launcher", "sweeper")
+    }
+    groups["experiment"] = ", ".join([*ready_experiments(), "or the path of a YAML file"])
     keys = _top_level_keys(TRAIN)
     keys["ppo.*"] = "PPO's own settings, such as ppo.lr."
+    keys["telemetry.*"] = "How much is recorded of an update, usually and after an anomaly."
+    keys["resume"] = "Go on with the run in this folder. Only rounds and hardware may change."
     keys["config_json"] = "A JSON file of settings, under TrainingConfig's field names."
     keys["hydra.run.dir"] = "The run's folder; by default a new one under outputs/."
     return "\n".join([_INTRODUCTION, _table("Groups", groups), _table("Keys", keys), _CLOSING])

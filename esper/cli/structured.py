@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import field, fields, make_dataclass
 from typing import Any
 
+import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
+from esper.cli.naming import register_resolvers
 from esper.config import (
     KEY_OF_FIELD,
     EvalConfig,
@@ -15,8 +17,9 @@ from esper.config import (
     read_config_json,
     with_field_names,
 )
-from esper.files import fresh_folder_name
-from esper.presets import expand_groups, overlay
+from esper.presets import CONF_DIR, expand_groups, overlay
+
+COMMAND_KEYS = ("config_json", "resume")
 
 # The same fields, types and defaults, under their command-line names.
 TrainSchema = make_dataclass(
@@ -29,7 +32,7 @@ TrainSchema = make_dataclass(
         )
         for item in fields(TrainingConfig)
     ]
-    + [("config_json", str | None, None)],
+    + [(key, str | None, None) for key in COMMAND_KEYS],
     namespace={"__module__": __name__},
 )
 
@@ -37,23 +40,31 @@ TrainSchema = make_dataclass(
 def register() -> None:
     ConfigStore.instance().store("esper_schema", TrainSchema)
     ConfigStore.instance().store("esper_eval_schema", EvalConfig)
-    OmegaConf.register_new_resolver(
-        "fresh_folder_name", fresh_folder_name, replace=True, use_cache=True
-    )
+    register_resolvers()
 
 
-def to_training_config(composed: DictConfig, overrides: Sequence[str]) -> TrainingConfig:
-    """Lay any JSON over the defaults and the preset, but under the command line."""
+def compose(name: str, overrides: Sequence[str]) -> dict[str, Any]:
+    """Compose a config without starting a Hydra job, which would make a folder for it."""
+    with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
+        return plain(hydra.compose(name, list(overrides)))
+
+
+def plain(composed: DictConfig) -> dict[str, Any]:
     values: Any = OmegaConf.to_container(composed, resolve=True)
-    json_path = values.pop("config_json")
-    if json_path is None:
-        return TrainingConfig.from_dict(with_field_names(values))
+    return dict(values)
+
+
+def layered_values(composed: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """`TrainingConfig`'s fields, with any JSON over the preset but under the command line."""
+    values = {key: value for key, value in composed.items() if key not in COMMAND_KEYS}
+    if composed["config_json"] is None:
+        return with_field_names(values)
     # A group that the JSON chooses by name replaces the preset's whole.
-    layered = expand_groups(overlay(with_field_names(values), read_config_json(json_path)))
-    typed = with_field_names(typed_values(values, overrides))
+    from_json = read_config_json(composed["config_json"])
+    layered = expand_groups(overlay(with_field_names(values), from_json))
     if layered.get("chunk_length") == layered["max_epochs"]:
         del layered["chunk_length"]  # it follows episode_length, which may yet change
-    return TrainingConfig.from_dict(overlay(layered, typed))
+    return overlay(layered, with_field_names(typed_values(values, overrides)))
 
 
 def typed_values(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:

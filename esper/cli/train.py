@@ -1,41 +1,69 @@
 """The `esper-train` command."""
 
+import multiprocessing
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
 from omegaconf import DictConfig
 
 import esper
-from esper.cli.arguments import TRAIN, prepare
-from esper.cli.faults import short_errors
+from esper.cli.arguments import TRAIN, prepare, unswept_keys
+from esper.cli.faults import short_errors, stopping_on_sigterm
 from esper.cli.help import train_help
-from esper.cli.structured import register, to_training_config
+from esper.cli.resuming import SLURM_FILE, note_slurm_job, resume_from_command, run_before_requeue
+from esper.cli.structured import layered_values, plain, register
+from esper.cli.sweeps import leave_with_parent, naming_failed_jobs, workers_for_a_job
+from esper.config import TrainingConfig
 from esper.presets import CONF_DIR
+from esper.run_folder import holds_run, record_failure
 
 
 def job(composed: DictConfig) -> float:
     """One run. Its validation gain is what a sweeper optimises."""
-    hydra_config = HydraConfig.get()
-    run_dir = Path(hydra_config.runtime.output_dir)
+    runtime = HydraConfig.get()
+    run_dir = Path(runtime.runtime.output_dir)
+    if multiprocessing.parent_process():
+        leave_with_parent()
     try:
-        config = to_training_config(composed, hydra_config.overrides.task)
-        return esper.train(config, run_dir=run_dir).gain
+        config = TrainingConfig.from_dict(layered_values(plain(composed), runtime.overrides.task))
+        if not config.hardware.workers and not config.hardware.devices:
+            config.hardware.workers = workers_for_a_job(runtime.launcher, config.hardware.backend)
+        with stopping_on_sigterm():
+            if earlier := run_before_requeue(run_dir, config):
+                return esper.resume(earlier, hardware=vars(config.hardware)).gain
+            note_slurm_job(run_dir)
+            return esper.train(config, run_dir=run_dir).gain
+    except Exception as error:
+        if runtime.mode is RunMode.MULTIRUN and not holds_run(run_dir):
+            record_failure(run_dir, error)
+        raise
     finally:
-        with suppress(OSError):
-            run_dir.rmdir()  # Hydra made it; a run that was refused leaves it empty
+        if not holds_run(run_dir):  # Hydra made the folder, for a run that was then refused
+            with suppress(OSError):
+                (run_dir / SLURM_FILE).unlink(missing_ok=True)
+                run_dir.rmdir()
 
 
 def main() -> None:
     if {"-h", "--help"} & set(sys.argv[1:]):
         print(train_help(), end="")
         return
-    with short_errors():
-        sys.argv[1:] = prepare(sys.argv[1:], TRAIN)
+    with short_errors(), stopping_on_sigterm():
         register()
-        hydra.main(str(CONF_DIR), "config", version_base="1.3")(job)()
+        arguments = prepare(sys.argv[1:], TRAIN)
+        if any(argument.startswith("resume=") for argument in arguments):
+            resume_from_command(arguments)
+            return
+        naming = (
+            f"hydra.job.config.override_dirname.exclude_keys=[{','.join(unswept_keys(arguments))}]"
+        )
+        sys.argv[1:] = [naming, *arguments]
+        with naming_failed_jobs():
+            hydra.main(str(CONF_DIR), "config", version_base="1.3")(job)()
 
 
 if __name__ == "__main__":

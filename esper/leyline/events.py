@@ -1,11 +1,12 @@
 """The one stream of events that the console, TensorBoard and any other sink read."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from esper.leyline.actions import FactoredAction
 from esper.leyline.traces import PairedEpisode
 
 
@@ -31,18 +32,49 @@ def final_gain(history: Sequence[RoundRecord]) -> float:
 
 
 @dataclass(frozen=True)
+class Transition:
+    env: int
+    step: int
+    action: FactoredAction
+    old_log_prob: float
+    new_log_prob: float
+
+
+@dataclass(frozen=True)
+class RatioExplosionDiagnostic:
+    worst: tuple[Transition, ...] = ()  # those whose probability moved the most, worst first
+
+
+@dataclass(frozen=True)
+class Update:
+    """What PPO did with a round. Empty for a policy that does not learn."""
+
+    stats: Mapping[str, float] = field(default_factory=dict)
+    diagnostic: RatioExplosionDiagnostic = field(default_factory=RatioExplosionDiagnostic)
+
+
+@dataclass(frozen=True)
 class RunStarted:
     settings: Mapping[str, Any]  # under their command-line names
     run_dir: Path
     placement: str
+    history: Sequence[RoundRecord]  # not empty when the run is resumed
 
 
 @dataclass(frozen=True)
 class RoundFinished:
     record: RoundRecord
     episodes: Sequence[PairedEpisode]
-    rewards: Sequence[Sequence[float]]  # by environment, then by step
-    update: Mapping[str, float]  # PPO's statistics; empty for a policy that does not learn
+    rewards: Sequence[Mapping[str, Sequence[float]]]  # by environment, part and step
+    stats: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Anomaly:
+    round: int
+    kind: str  # ratio, not_finite, entropy or explained_variance
+    message: str
+    diagnostic: RatioExplosionDiagnostic | None = None
 
 
 @dataclass(frozen=True)
@@ -56,5 +88,5 @@ class RunFinished:
     run_dir: Path
 
 
-Event = RunStarted | RoundFinished | Notice | RunFinished
+Event = RunStarted | RoundFinished | Anomaly | Notice | RunFinished
 Sink = Callable[[Event], None]

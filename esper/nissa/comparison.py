@@ -1,14 +1,13 @@
 """An evaluation, as a table and as a picture."""
 
-import io
 from collections.abc import Mapping
 from typing import Any
 
-from matplotlib.figure import Figure
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from esper.nissa.figures import new_figure, to_png
 from esper.nissa.intervals import Estimate
 
 
@@ -46,7 +45,7 @@ def print_comparison(evaluation: Mapping[str, Any], console: Console) -> None:
 
 def draw_comparison(evaluation: Mapping[str, Any]) -> bytes:
     """Accuracy against parameters, as a PNG. The bars are the intervals of the gains."""
-    figure = Figure(figsize=(6.4, 4), layout="constrained")
+    figure = new_figure(6.4, 4)
     axes = figure.subplots()
     for (name, row), marker in zip(evaluation["policies"].items(), "osv^DP", strict=False):
         margin = row["ci"][1] - row["gain"]
@@ -55,6 +54,4 @@ def draw_comparison(evaluation: Mapping[str, Any]) -> bytes:
     axes.set_title(f"Means over {evaluation['episodes']} hosts, with paired 95% intervals")
     axes.grid(alpha=0.3)
     figure.legend(loc="outside right center", frameon=False)
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=110)
-    return picture.getvalue()
+    return to_png(figure)

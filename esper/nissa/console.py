@@ -1,18 +1,25 @@
 """The terminal: the config, a progress bar, a line a round, and the result."""
 
+import json
 import shlex
+import textwrap
+from functools import partial
+from pathlib import Path
 from statistics import fmean
+from typing import Any
 
-import yaml
 from rich import progress
 from rich.console import Console
 
+from esper.config import flattened
 from esper.leyline.events import (
+    Anomaly,
     Event,
     Notice,
     RoundFinished,
     RunFinished,
     RunStarted,
+    Sink,
     final_gain,
     last_rounds,
 )
@@ -37,62 +44,98 @@ def progress_bar(console: Console) -> progress.Progress:
         transient=True,
         refresh_per_second=2,
         speed_estimate_period=3600,
-        disable=not console.is_terminal,
+        disable=console.quiet or not console.is_terminal,
     )
 
 
-class ConsoleSink:
-    def __init__(self) -> None:
-        self._console = plain_console()
+class Terminal:
+    """One screen, which the two arms of `dual_ab` share."""
+
+    def __init__(self, quiet: bool = False) -> None:
+        self._console = plain_console(quiet)
         self._bar = progress_bar(self._console)
+        self._tasks: dict[str, progress.TaskID] = {}
         self._rounds = 0
 
-    def __call__(self, event: Event) -> None:
-        match event:
-            case RunStarted():
-                self._start(event)
-            case RoundFinished():
-                self._round(event)
-            case Notice():
-                self._console.print(f"warning: {event.message}", style="yellow")
-            case RunFinished():
-                self._finish(event)
+    def sink(self, name: str = "") -> Sink:
+        return partial(self._show, f"{name}: " if name else "")
+
+    def say(self, text: str, style: str | None = None) -> None:
+        self._console.print(text, style=style)
+
+    def warn(self, message: str) -> None:
+        self.say(f"warning: {message}", "yellow")
+
+    def point_to(self, run_dir: Path) -> None:
+        self.say(f"Results are in {run_dir}. To see the curves:")
+        self.say(f"  tensorboard --logdir {shlex.quote(str(run_dir))}")
 
     def close(self) -> None:
         if self._bar.live.is_started:
             self._bar.stop()
 
-    def _start(self, event: RunStarted) -> None:
+    def _show(self, label: str, event: Event) -> None:
+        match event:
+            case RunStarted():
+                self._start(label, event)
+            case RoundFinished():
+                self._round(label, event)
+            case Anomaly():
+                self.warn(f"{label}round {event.round}: {event.message}.")
+            case Notice():
+                self.warn(label + event.message)
+            case RunFinished():
+                self._finish(label, event)
+
+    def _start(self, label: str, event: RunStarted) -> None:
         sections = {k: v for k, v in event.settings.items() if isinstance(v, dict)}
         top_level = {k: v for k, v in event.settings.items() if k not in sections}
-        for name, values in {"settings": top_level, **sections}.items():
-            text = yaml.safe_dump(
-                values, default_flow_style=True, sort_keys=False, allow_unicode=True, width=88
-            )
-            self._console.print(f"{name}: {text.strip()}", style="dim")
-        self._console.print(f"{event.placement}\nWriting to {event.run_dir}\n")
+        for name, values in {"run": top_level, **sections}.items():
+            if not self._tasks or name == "rewards":  # a second arm differs in nothing else
+                self.say(_as_overrides(name, values), "dim")
+        done = f", from round {len(event.history) + 1}" if event.history else ""
+        self.say(f"{event.placement}\nWriting to {event.run_dir}{done}\n")
         self._rounds = event.settings["rounds"]
-        self._bar.add_task("rounds", total=self._rounds)
+        self._tasks[label] = self._bar.add_task(
+            f"{label}rounds", total=self._rounds, completed=len(event.history)
+        )
         self._bar.start()
 
-    def _round(self, event: RoundFinished) -> None:
+    def _round(self, label: str, event: RoundFinished) -> None:
         record, width = event.record, len(str(self._rounds))
-        self._console.print(
-            f"round {record.round:{width}}/{self._rounds}  gain {record.gain:+6.2f}  "
-            f"accuracy {record.quality:5.1f}%  params {record.params:7,.0f}  "
-            f"{record.seconds:5.1f} s  grew {what_was_grown(event.episodes)}"
+        self.say(
+            f"{label:{max(map(len, self._tasks))}}round {record.round:{width}}/{self._rounds}  "
+            f"gain {record.gain:+6.2f}  accuracy {record.quality:5.1f}%  "
+            f"params {record.params:7,.0f}  {record.seconds:5.1f} s  "
+            f"grew {what_was_grown(event.episodes)}"
         )
-        self._bar.advance(self._bar.task_ids[0])
+        for env, episode in enumerate(event.episodes):
+            if any(step.rolled_back for step in episode.trace.steps):
+                self.warn(f"the host of environment {env} diverged, and was rolled back.")
+        self._bar.advance(self._tasks[label])
 
-    def _finish(self, event: RunFinished) -> None:
+    def _finish(self, label: str, event: RunFinished) -> None:
         self.close()
         last = last_rounds(event.history)
         span = f"the last {len(last)} rounds" if len(last) > 1 else "the last round"
-        self._console.print(
-            f"\nGain over the ungrown host: {final_gain(event.history):+.2f} points in {span} "
-            f"({event.history[0].gain:+.2f} in the first), "
+        self.say(
+            f"\n{label}Gain over the ungrown host: {final_gain(event.history):+.2f} points in "
+            f"{span} ({event.history[0].gain:+.2f} in the first), "
             f"at {fmean(record.quality for record in last):.1f}% validation accuracy.",
-            style="bold",
+            "bold",
         )
-        self._console.print(f"Results are in {event.run_dir}. To see the curves:")
-        self._console.print(f"  tensorboard --logdir {shlex.quote(str(event.run_dir))}")
+
+
+def _as_overrides(name: str, values: dict[str, Any]) -> str:
+    pairs = (
+        f"{key}={json.dumps(value, ensure_ascii=False, separators=(',', ':'))}".replace('"', "")
+        for key, value in flattened(values).items()
+    )
+    return textwrap.fill(
+        " ".join(pairs),
+        width=100,
+        initial_indent=f"{name:10}",
+        subsequent_indent=" " * 10,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

@@ -19,6 +19,7 @@ class Placement:
     devices: tuple[str, ...]
     workers: int  # on each device
     envs: int
+    shared_machine: bool = False  # another run goes on in this process at the same time
 
     @property
     def on_cpu(self) -> bool:
@@ -45,7 +46,7 @@ class Placement:
 
 def place(hardware: HardwareConfig, envs: int) -> Placement:
     """Check the hardware settings against this machine, before any work."""
-    devices = _checked(hardware.devices or _default_devices(hardware.backend), hardware.backend)
+    devices = _checked(hardware.devices or default_devices(hardware.backend), hardware.backend)
     if len(devices) > envs:
         raise ConfigError(
             f"hardware.devices has {len(devices)} devices for envs={envs}, so one would get no "
@@ -88,7 +89,7 @@ def _read(path: Path) -> str:
         return ""
 
 
-def _default_devices(backend: str) -> list[str]:
+def default_devices(backend: str) -> list[str]:
     if backend in ("cpu", "ray") or (backend == "auto" and not torch.cuda.is_available()):
         return ["cpu"]
     if not torch.cuda.is_available():

@@ -1,14 +1,23 @@
 """Proximal policy optimisation over whole episodes."""
 
+import math
+from copy import deepcopy
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from esper.config import PPOConfig
+from esper.leyline.events import Update
 from esper.simic.buffer import RolloutBuffer, generalized_advantages
+from esper.simic.diagnostics import (
+    head_changes,
+    head_means,
+    layer_gradient_norms,
+    worst_transitions,
+)
 from esper.tamiyo.network import Choice, FactoredRecurrentActorCritic
-from esper.tamiyo.space import HEADS
 
 KL_STOP = 1.5
 
@@ -37,32 +46,50 @@ class PPOAgent:
         self.rounds_done = 0
         self._evaluate = torch.compile(_evaluate) if self.compile else _evaluate
 
-    def update(self, buffer: RolloutBuffer) -> dict[str, float]:
-        """Learn from one round, and return its statistics."""
-        valid = buffer.valid
+    def update(self, buffer: RolloutBuffer, debug: bool = False) -> Update:
+        """Learn from one round. An update that is not finite is undone."""
+        valid, before = buffer.valid, deepcopy(self.state_dict())
         with torch.no_grad():
-            choice, values = self._evaluate(self.network, buffer)
+            old, values = self._evaluate(self.network, buffer)
         targets, stats = self._targets(buffer, values)
-        stats |= _entropy_by_head(choice, valid)
-        entropy_coef = self.entropy_coef(stats["entropy/op"])
+        stats |= head_means("entropy", old.entropies, old, valid)
+        entropy_coef = self.entropy_coef(stats.get("entropy/op", 1.0))
         stats |= {"entropy_coef": entropy_coef, "early_stop_epoch": 0}
 
         for epoch in range(self.epochs):
-            loss, measured = self._loss(buffer, targets, entropy_coef)
+            loss, new, measured = self._loss(buffer, targets, entropy_coef)
             stats |= measured
             if self.config.target_kl and measured["kl"] > KL_STOP * self.config.target_kl:
                 stats["early_stop_epoch"] = epoch
                 break
             self.optimizer.zero_grad()
             loss.backward()
+            stats |= layer_gradient_norms(self.network) if debug else {}
             norm = nn.utils.clip_grad_norm_(self.network.parameters(), self.config.max_grad_norm)
             stats["gradient_norm"] = norm.item()
             self.optimizer.step()
 
         # Only now, so that the update saw the observations exactly as the actors did.
         self.network.normalizer.update(buffer.observations[:, :-1][valid])
+        finite = all(tensor.isfinite().all() for tensor in self.network.state_dict().values())
+        stats["discarded"] = not (finite and all(map(math.isfinite, stats.values())))
+        if stats["discarded"]:
+            self.load_state_dict(before)
         self.rounds_done += 1
-        return stats
+        stats |= head_changes(old, new, valid) if debug else {}
+        return Update(stats, worst_transitions(buffer, new, self.network.space))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "network": self.network.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "rounds_done": self.rounds_done,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.network.load_state_dict(state["network"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.rounds_done = state["rounds_done"]
 
     def entropy_coef(self, op_entropy: float) -> float:
         """Annealed by round, down to a floor that rises as the choice of op grows certain."""
@@ -91,7 +118,7 @@ class PPOAgent:
 
     def _loss(
         self, buffer: RolloutBuffer, targets: _Targets, entropy_coef: float
-    ) -> tuple[Tensor, dict[str, float]]:
+    ) -> tuple[Tensor, Choice, dict[str, float]]:
         valid, config = buffer.valid, self.config
         choice, head = self._evaluate(self.network, buffer)
         log_ratio = (choice.log_probs.sum(-1) - buffer.log_probs)[valid]
@@ -115,7 +142,7 @@ class PPOAgent:
             "ratio_min": ratio.min(),
             "ratio_max": ratio.max(),
         }
-        return loss, {name: value.item() for name, value in measured.items()}
+        return loss, choice, {name: value.item() for name, value in measured.items()}
 
 
 def _evaluate(
@@ -124,13 +151,6 @@ def _evaluate(
     features, _ = network(buffer.observations)  # (E, T + 1, memory); each row starts afresh
     choice = network.replay(features[:, :-1], buffer.legal, buffer.actions)
     return choice, network.value(features, buffer.privileged)
-
-
-def _entropy_by_head(choice: Choice, valid: Tensor) -> dict[str, float]:
-    """Each head's mean over the steps where it counted. One that never did is left out."""
-    sums, counts = choice.entropies[valid].sum(0).tolist(), choice.counts[valid].sum(0).tolist()
-    heads = zip(HEADS, sums, counts, strict=True)
-    return {f"entropy/{head}": total / count for head, total, count in heads if count}
 
 
 def _explained(returns: Tensor, errors: Tensor) -> float:

@@ -9,14 +9,19 @@ from esper.leyline.reports import Metrics, rent
 from esper.leyline.stages import SeedStage
 from esper.leyline.traces import EpisodeTrace, HostState, PairedEpisode
 
+Parts = dict[str, list[float]]  # by name, then by step
+
+
+def reward_parts(episode: PairedEpisode, config: RewardConfig) -> Parts:
+    parts = FAMILIES[config.family](episode, config)
+    parts["rollback"] = [-config.rollback_charge * step.rolled_back for step in episode.trace.steps]
+    if config.mode == "sparse":
+        return {name: [0.0] * (len(part) - 1) + [sum(part)] for name, part in parts.items()}
+    return parts
+
 
 def episode_rewards(episode: PairedEpisode, config: RewardConfig) -> list[float]:
-    earned = FAMILIES[config.family](episode, config)
-    steps = zip(earned, episode.trace.steps, strict=True)
-    rewards = [reward - config.rollback_charge * step.rolled_back for reward, step in steps]
-    if config.mode == "sparse":
-        return [0.0] * (len(rewards) - 1) + [sum(rewards)]
-    return rewards
+    return [sum(step) for step in zip(*reward_parts(episode, config).values(), strict=True)]
 
 
 def leads(episode: PairedEpisode, lead: Callable[[Metrics, Metrics], float]) -> list[float]:
@@ -32,28 +37,27 @@ def loss_lead(own: Metrics, twin: Metrics) -> float:
     return twin.loss - own.loss
 
 
-def _gain(episode: PairedEpisode, config: RewardConfig) -> list[float]:
+def _gain(episode: PairedEpisode, config: RewardConfig) -> Parts:
     if config.measure == "loss":
         ahead = [config.loss_scale * lead for lead in leads(episode, loss_lead)]
     else:
         ahead = leads(episode, quality_lead)
-    upkeep = [config.upkeep * len(state.signals.live_slots) for state in episode.trace.states[1:]]
-    return _less(_less(_changes(ahead), _rent_changes(episode)), upkeep)
+    upkeep = [-config.upkeep * len(state.signals.live_slots) for state in episode.trace.states[1:]]
+    return {"lead": _changes(ahead), "rent": _rent(episode), "upkeep": upkeep}
 
 
-def _contribution(episode: PairedEpisode, config: RewardConfig) -> list[float]:
+def _contribution(episode: PairedEpisode, config: RewardConfig) -> Parts:
     states = episode.trace.states
     # Capped, since a useless seed that the host has come to depend on also has a contribution.
     capped = list(map(min, map(_total_contribution, states), leads(episode, quality_lead)))
     lent = [config.stage_potential * _stages_passed(state) for state in states[:-1]] + [0.0]
-    levels = [level + loan for level, loan in zip(capped, lent, strict=True)]
-    return _less(_changes(levels), _rent_changes(episode))
+    return {"contribution": _changes(capped), "rent": _rent(episode), "stages": _changes(lent)}
 
 
-def _loss(episode: PairedEpisode, config: RewardConfig) -> list[float]:
+def _loss(episode: PairedEpisode, config: RewardConfig) -> Parts:
     falls = _changes([-config.loss_scale * score.loss for score in _scores(episode.trace)])
     # A rise is never clipped: one large rise and many small falls would then turn a profit.
-    return _less([min(fall, config.max_fall) for fall in falls], _rent_changes(episode))
+    return {"loss": [min(fall, config.max_fall) for fall in falls], "rent": _rent(episode)}
 
 
 FAMILIES = {"gain": _gain, "contribution": _contribution, "loss": _loss}
@@ -65,9 +69,11 @@ def _scores(trace: EpisodeTrace) -> list[Metrics]:
     return [*(Metrics(each.val_loss, each.val_quality) for each in measured), trace.validation]
 
 
-def _rent_changes(episode: PairedEpisode) -> list[float]:
+def _rent(episode: PairedEpisode) -> list[float]:
     measured = (state.signals.metrics for state in episode.trace.states)
-    return _changes([rent(each.params, each.host_params, episode.rent_weight) for each in measured])
+    return _changes(
+        [-rent(each.params, each.host_params, episode.rent_weight) for each in measured]
+    )
 
 
 def _total_contribution(state: HostState) -> float:
@@ -86,7 +92,3 @@ def _stages_passed(state: HostState) -> int:
 
 def _changes(levels: list[float]) -> list[float]:
     return [after - before for before, after in pairwise(levels)]
-
-
-def _less(amounts: list[float], charges: list[float]) -> list[float]:
-    return [amount - charge for amount, charge in zip(amounts, charges, strict=True)]

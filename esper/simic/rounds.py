@@ -1,7 +1,7 @@
 """Lays a round out as groups with their twins, and shares them among the workers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 
 from esper.config import TrainingConfig
@@ -15,6 +15,7 @@ from esper.tamiyo.policy import NeverTamiyo, PolicyFactory
 MAX_CPU_JOB = 8  # hosts that one worker trains side by side; more would crowd its cache
 
 Placed = tuple[EpisodeSpec, str]  # an episode and its device
+_TracesAndTwins = Callable[[], tuple[list[EpisodeTrace], list[EpisodeTrace]]]
 
 
 def submit_episodes(pool: Pool, episodes: Sequence[Placed]) -> Pending:
@@ -34,50 +35,50 @@ def submit_episodes(pool: Pool, episodes: Sequence[Placed]) -> Pending:
 class RoundRunner:
     def __init__(self, config: TrainingConfig, pool: Pool) -> None:
         self._config, self._pool = config, pool
-        self._twins_ahead: dict[int, Pending] = {}
+        self._twin_jobs: dict[int, Pending] = {}
 
-    def run(self, number: int, policies: Sequence[PolicyFactory]) -> list[PairedEpisode]:
-        """Play round `number`, counted from 1, with a policy for each environment."""
+    def start(
+        self, number: int, policies: Sequence[PolicyFactory]
+    ) -> Callable[[], list[PairedEpisode]]:
+        """Submit round `number`, counted from 1, and return a function that waits for it."""
         config, placement = self._config, self._pool.placement
         envs = [self._environment(number, env, policy) for env, policy in enumerate(policies)]
-        if placement.on_cpu and placement.workers > 1:
-            traces, twins = self._run_with_twins_ahead(number, envs)
-        else:
-            traces, twins = self._run_together(envs, self._twins(number))
-        for twin in twins:
-            check_twin(twin, config)
-        groups = [env // config.group_size for env in range(config.n_envs)]
-        return [
-            PairedEpisode(trace, twins[group], group, config.rent_weight)
-            for trace, group in zip(traces, groups, strict=True)
-        ]
+        ahead = placement.on_cpu and placement.workers > 1
+        pending = (self._submit_with_twins_ahead if ahead else self._submit_together)(number, envs)
 
-    def _run_together(
-        self, envs: list[Placed], twins: list[Placed]
-    ) -> tuple[list[EpisodeTrace], list[EpisodeTrace]]:
+        def wait() -> list[PairedEpisode]:
+            traces, twins = pending()
+            for twin in twins:
+                check_twin(twin, config)
+            groups = [env // config.group_size for env in range(config.n_envs)]
+            return [
+                PairedEpisode(trace, twins[group], group, config.rent_weight)
+                for trace, group in zip(traces, groups, strict=True)
+            ]
+
+        return wait
+
+    def _submit_together(self, number: int, envs: list[Placed]) -> _TracesAndTwins:
         """Each twin goes just before its group, on the same batches."""
-        size = self._config.group_size
-        order = [
-            each
-            for n, twin in enumerate(twins)
-            for each in (twin, *envs[n * size : (n + 1) * size])
-        ]
-        traces = submit_episodes(self._pool, order)()
-        twin_traces = traces[:: size + 1]
-        del traces[:: size + 1]
-        return traces, twin_traces
+        size, order = self._config.group_size, []
+        for group, twin in enumerate(self._twins(number)):
+            order += [twin, *envs[group * size : (group + 1) * size]]
+        pending = submit_episodes(self._pool, order)
 
-    def _run_with_twins_ahead(
-        self, number: int, envs: list[Placed]
-    ) -> tuple[list[EpisodeTrace], list[EpisodeTrace]]:
+        def apart() -> tuple[list[EpisodeTrace], list[EpisodeTrace]]:
+            traces = pending()
+            return [t for n, t in enumerate(traces) if n % (size + 1)], traces[:: size + 1]
+
+        return apart
+
+    def _submit_with_twins_ahead(self, number: int, envs: list[Placed]) -> _TracesAndTwins:
         """A twin needs no policy, so the next round's fill the wait for the slowest worker."""
         traces = submit_episodes(self._pool, envs)
-        twins = self._twins_ahead.pop(number, None) or submit_episodes(
-            self._pool, self._twins(number)
-        )
-        if number < self._config.n_episodes:
-            self._twins_ahead[number + 1] = submit_episodes(self._pool, self._twins(number + 1))
-        return traces(), twins()
+        for upcoming in range(number, min(number + 1, self._config.n_episodes) + 1):
+            if upcoming not in self._twin_jobs:
+                self._twin_jobs[upcoming] = submit_episodes(self._pool, self._twins(upcoming))
+        twins = self._twin_jobs.pop(number)
+        return lambda: (traces(), twins())
 
     def _twins(self, number: int) -> list[Placed]:
         leaders = range(0, self._config.n_envs, self._config.group_size)

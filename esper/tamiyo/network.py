@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from esper.leyline.actions import LifecycleOp
 from esper.tamiyo.distributions import MaskedCategorical
 from esper.tamiyo.normalizer import RunningMeanStd
 from esper.tamiyo.space import HEAD_COUNTS, HEADS, ActionSpace
@@ -14,6 +15,9 @@ from esper.tamiyo.space import HEAD_COUNTS, HEADS, ActionSpace
 Memory = tuple[Tensor, Tensor]
 Pick = Callable[[int, MaskedCategorical], Tensor]  # from a head's number and its distribution
 PRIVILEGED_FEATURES = 3  # what the value head alone is told; see esper.simic.buffer
+# Initial logits. Drawing ops evenly, she would undo nearly every seed before it could show its
+# worth, and spend her first twenty rounds learning not to.
+OP_PRIOR = {LifecycleOp.GERMINATE: 1.0, LifecycleOp.SET_ALPHA_TARGET: -2.5, LifecycleOp.PRUNE: -2.5}
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,7 @@ class Choice:
     indices: Tensor
     log_probs: Tensor
     entropies: Tensor
-    counts: Tensor
+    free: Tensor  # whether the head counted and had more than one legal value
 
 
 def _linear(inputs: int, outputs: int, gain: float) -> nn.Linear:
@@ -77,6 +81,7 @@ class FactoredRecurrentActorCritic(nn.Module):
         sizes = [len(space.values[head]) for head in HEADS]
         ops, slots, *details = sizes
         self.op_head = _linear(memory_size, ops, gain=0.01)
+        self.op_head.bias.data = torch.tensor([OP_PRIOR.get(op, 0.0) for op in LifecycleOp])
         self.slot_head = _Head(memory_size, slots, conditions=ops)
         self.detail_heads = nn.ModuleList(_Head(memory_size, size, slots) for size in details)
         self.value_head = nn.Sequential(
@@ -110,7 +115,8 @@ class FactoredRecurrentActorCritic(nn.Module):
         counts = self.head_counts[op]
         log_probs = torch.stack(list(map(MaskedCategorical.log_prob, distributions, indices)), -1)
         entropies = torch.stack([distribution.entropy() for distribution in distributions], -1)
-        return Choice(torch.stack(indices, -1), log_probs * counts, entropies * counts, counts)
+        free = torch.stack([each.mask.sum(-1) > 1 for each in distributions], -1) & counts
+        return Choice(torch.stack(indices, -1), log_probs * counts, entropies * counts, free)
 
     def replay(self, features: Tensor, legal: Tensor, indices: Tensor) -> Choice:
         return self.choose(features, legal, lambda head, _: indices[..., head])

@@ -48,9 +48,12 @@ def recipe_of(trace: EpisodeTrace) -> Recipe:
     }
 
 
+def recipe_entries(recipe: Recipe) -> list[dict[str, Any]]:
+    return [{"step": step, **action.to_dict()} for step, action in sorted(recipe.items())]
+
+
 def save_recipe(recipe: Recipe, path: Path) -> None:
-    actions = [{"step": step, **action.to_dict()} for step, action in sorted(recipe.items())]
-    content = {"format": RECIPE_FORMAT, "actions": actions}
+    content = {"format": RECIPE_FORMAT, "actions": recipe_entries(recipe)}
     text = yaml.safe_dump(content, sort_keys=False, default_flow_style=None, width=200)
     write_atomically(path, text.encode())
 
@@ -62,25 +65,33 @@ def load_recipe(path: Path, space: ActionSpace) -> Recipe:
     check_format(content.get("format", RECIPE_FORMAT), RECIPE_FORMAT, path)
     if unknown := content.keys() - {"format", "actions"}:
         raise ConfigError(f"{path}: unknown key {unknown.pop()!r}. Use `format` and `actions`.")
+    try:
+        return parse_recipe(content["actions"], space)
+    except ValueError as error:
+        raise ConfigError(f"{path}: {error}.") from None
+
+
+def parse_recipe(entries: list[Any], space: ActionSpace) -> Recipe:
     recipe: dict[int, FactoredAction] = {}
-    for number, entry in enumerate(content["actions"], start=1):
-        step = entry.pop("step", None) if isinstance(entry, dict) else None
+    for number, entry in enumerate(entries, start=1):
+        step = entry.get("step") if isinstance(entry, dict) else None
         if isinstance(step, bool) or not isinstance(step, int | float) or step < 0 or step % 1:
-            raise ConfigError(f"{path}: action {number} needs a `step`, a whole number from 0.")
+            raise ValueError(f"action {number} needs a `step`, a whole number from 0")
         try:
             if step in recipe:
                 raise ValueError("a step takes only one action")
             recipe[int(step)] = _parse_action(entry, space)
         except ValueError as error:
-            raise ConfigError(f"{path}, step {int(step)}: {error}.") from None
+            raise ValueError(f"step {int(step)}: {error}") from None
     return recipe
 
 
 def _parse_action(entry: dict[Any, Any], space: ActionSpace) -> FactoredAction:
-    op = _parse_value("op", entry.pop("op", None), space)
+    op = _parse_value("op", entry.get("op"), space)
+    known = ("step", "op", *ARGUMENTS[op])
     for key in entry:
-        if key not in ARGUMENTS[op]:
-            nearest = nearest_key(str(key), ("step", "op", *ARGUMENTS[op]))
+        if key not in known:
+            nearest = nearest_key(str(key), known)
             raise ValueError(f"{op} takes no {key!r}; the nearest key is {nearest!r}")
     given = (head for head in ARGUMENTS[op] if head in (*entry, "slot", "blueprint"))
     return FactoredAction(

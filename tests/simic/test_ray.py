@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from esper.simic.run_folder import read_result
+from esper.run_folder import read_result
 from tests.simic.ray_scenarios import SHAPE
 from tests.support import untimed
 

@@ -9,10 +9,11 @@ from esper.simic.policies import baseline, scripted
 __all__ = ["Learner", "make_learner"]
 
 
-def make_learner(world: World) -> Learner:
+def make_learner(world: World, fresh: bool = True) -> Learner:
+    """If not `fresh`, a checkpoint is about to be loaded, so no starting policy is read."""
     policy = world.config.policy
     if policy.name == "lstm":
-        return PPOLearner(world)
+        return PPOLearner(world, fresh)
     if policy.name == "search":
         return RecipeSearch(world)
     factory = scripted(policy.recipe, world) if policy.recipe else baseline(policy.name, world)

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
+from esper.leyline.events import Update
 from esper.leyline.traces import PairedEpisode
 from esper.simic.workers.pool import Pool
 from esper.tamiyo.policy import PolicyFactory
-
-Rewards = Sequence[Sequence[float]]  # by environment, then by step
+from esper.tamiyo.recipes import Recipe, recipe_of
 
 
 class Learner(Protocol):
@@ -17,16 +17,22 @@ class Learner(Protocol):
         """Who decides for each environment in round `number`."""
 
     def prepare(self, pool: Pool) -> None:
-        """Any work before the first round."""
+        """Any work before round 1."""
         return None
 
-    def learn(self, episodes: Sequence[PairedEpisode], rewards: Rewards) -> dict[str, float]:
-        """Learn from a round, and return statistics of the update."""
+    def learn(self, episodes: Sequence[PairedEpisode], debug: bool = False) -> Update:
+        return Update()
+
+    def recipe(self, episodes: Sequence[PairedEpisode]) -> Recipe:
+        """The recipe that the run leaves: by default, its latest round's best episode."""
+        return recipe_of(max(episodes, key=lambda episode: episode.gain).trace)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and plain values only."""
         return {}
 
-    def showcase(self, episodes: Sequence[PairedEpisode]) -> PairedEpisode:
-        """The episode of the latest round to keep as a recipe."""
-        return max(episodes, key=lambda episode: episode.gain)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        return None
 
     def save(self, run_dir: Path) -> None:
         """Store what has been learned."""

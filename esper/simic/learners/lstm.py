@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+from esper.leyline.events import Update
 from esper.leyline.traces import PairedEpisode
 from esper.simic.buffer import RolloutBuffer, to_trajectory
 from esper.simic.cloning import clone_decisions
 from esper.simic.environment import World
-from esper.simic.learners.base import Learner, Rewards
+from esper.simic.learners.base import Learner
 from esper.simic.policies import baseline, new_network
-from esper.simic.policy_file import load_policy, save_policy
+from esper.simic.policy_file import check_fit, load_policy, policy_fit, save_policy
 from esper.simic.ppo import PPOAgent
 from esper.simic.rewards import episode_rewards
 from esper.simic.rounds import RoundRunner
@@ -22,9 +24,9 @@ from esper.tamiyo.policy import PolicyFactory
 
 
 class PPOLearner(Learner):
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, fresh: bool = True) -> None:
         self._world, config = world, world.config
-        start, teacher = config.policy.init_from, config.policy.warm_start
+        start, teacher = fresh and config.policy.init_from, config.policy.warm_start
         self._teacher = baseline(teacher, world) if teacher else None
         self.network = load_policy(Path(start).expanduser(), world) if start else new_network(world)
         self.agent = PPOAgent(
@@ -44,9 +46,8 @@ class PPOLearner(Learner):
             config, seed=derive(config.seed, Stream.WARM_START) % 2**32, n_episodes=rounds
         )
         runner, teachers = RoundRunner(lessons, pool), [self._teacher] * config.n_envs
-        episodes = [each for n in range(1, rounds + 1) for each in runner.run(n, teachers)]
-        rewards = [episode_rewards(episode, config.rewards) for episode in episodes]
-        clone_decisions(self.network, self._buffer(episodes, rewards))
+        episodes = [each for n in range(1, rounds + 1) for each in runner.start(n, teachers)()]
+        clone_decisions(self.network, self._buffer(episodes))
 
     def policies(self, number: int) -> Sequence[PolicyFactory]:
         config = self._world.config
@@ -54,13 +55,26 @@ class PPOLearner(Learner):
             partial(LearnedTamiyo, self.network, use_telemetry=config.use_telemetry)
         ] * config.n_envs
 
-    def learn(self, episodes: Sequence[PairedEpisode], rewards: Rewards) -> dict[str, float]:
-        return self.agent.update(self._buffer(episodes, rewards))
+    def learn(self, episodes: Sequence[PairedEpisode], debug: bool = False) -> Update:
+        return self.agent.update(self._buffer(episodes), debug)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"fit": policy_fit(self._world), **self.agent.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        check_fit(state["fit"], self._world, "the checkpoint")
+        self.agent.load_state_dict(state)
 
     def save(self, run_dir: Path) -> None:
         save_policy(self.network, self._world, run_dir)
 
-    def _buffer(self, episodes: Sequence[PairedEpisode], rewards: Rewards) -> RolloutBuffer:
-        space, telemetry = self.network.space, self._world.config.use_telemetry
-        pairs = zip(episodes, rewards, strict=True)
-        return RolloutBuffer([to_trajectory(each, paid, space, telemetry) for each, paid in pairs])
+    def _buffer(self, episodes: Sequence[PairedEpisode]) -> RolloutBuffer:
+        config, space = self._world.config, self.network.space
+        return RolloutBuffer(
+            [
+                to_trajectory(
+                    each, episode_rewards(each, config.rewards), space, config.use_telemetry
+                )
+                for each in episodes
+            ]
+        )

@@ -2,17 +2,29 @@
 
 import random
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from functools import partial
+from typing import Any
 
+from esper.leyline.events import Update
 from esper.leyline.traces import PairedEpisode
 from esper.simic.environment import World
-from esper.simic.learners.base import Learner, Rewards
+from esper.simic.learners.base import Learner
 from esper.simic.policies import action_space
 from esper.simic.seeding import Stream, derive
 from esper.tamiyo.plans import Plan, PlannedTamiyo, random_plan
 from esper.tamiyo.policy import PolicyFactory
+from esper.tamiyo.recipes import Recipe, parse_recipe, recipe_entries, recipe_of
 
 FINALS_SHARE = 0.2
+
+
+@dataclass
+class _Candidate:
+    origin: tuple[int, int]  # the round and the environment that drew its plan
+    gain: float
+    recipe: list[dict[str, Any]]
+    final_gains: float = 0.0
 
 
 class RecipeSearch(Learner):
@@ -24,34 +36,40 @@ class RecipeSearch(Learner):
 
     def __init__(self, world: World) -> None:
         self._config, self._space = world.config, action_space(world)
-        self._first_final = (
-            self._config.n_episodes - int(FINALS_SHARE * self._config.n_episodes) + 1
-        )
-        self._plans: list[Plan] = []
-        self._tried: list[tuple[float, Plan, PairedEpisode]] = []  # the best so far, best first
-        self._final_totals: list[float] = []
+        rounds = self._config.n_episodes
+        self._first_final = rounds - int(FINALS_SHARE * rounds) + 1
+        self._round = 0
+        self._best: list[_Candidate] = []
 
     def policies(self, number: int) -> Sequence[PolicyFactory]:
-        config = self._config
-        if number < self._first_final:
-            draw = random.Random(derive(config.seed, Stream.SEARCH, number))
-            self._plans = [
-                random_plan(self._space, config.max_epochs, draw) for _ in range(config.n_envs)
+        self._round = number
+        origins = [(number, env) for env in range(self._config.n_envs)]
+        if number >= self._first_final:
+            origins = [candidate.origin for candidate in self._best]
+        return [partial(PlannedTamiyo, self._plan(*origin)) for origin in origins]
+
+    def learn(self, episodes: Sequence[PairedEpisode], debug: bool = False) -> Update:
+        if self._round >= self._first_final:
+            for candidate, episode in zip(self._best, episodes, strict=True):
+                candidate.final_gains += episode.gain
+        else:
+            self._best += [
+                _Candidate((self._round, env), each.gain, recipe_entries(recipe_of(each.trace)))
+                for env, each in enumerate(episodes)
             ]
-        elif number == self._first_final:
-            self._plans = [plan for _, plan, _ in self._tried]
-            self._final_totals = [0.0] * config.n_envs
-        return [partial(PlannedTamiyo, plan) for plan in self._plans]
+            self._best = sorted(self._best, key=lambda each: -each.gain)[: len(episodes)]
+        return Update()
 
-    def learn(self, episodes: Sequence[PairedEpisode], rewards: Rewards) -> dict[str, float]:
-        for env, episode in enumerate(episodes):
-            if self._final_totals:
-                self._final_totals[env] += episode.gain
-            else:
-                self._tried.append((episode.gain, self._plans[env], episode))
-        self._tried = sorted(self._tried, key=lambda tried: -tried[0])[: len(episodes)]
-        return {}
+    def recipe(self, episodes: Sequence[PairedEpisode]) -> Recipe:
+        winner = max(self._best, key=lambda each: (each.final_gains, each.gain))
+        return parse_recipe(winner.recipe, self._space)
 
-    def showcase(self, episodes: Sequence[PairedEpisode]) -> PairedEpisode:
-        totals = self._final_totals
-        return episodes[totals.index(max(totals))] if totals else self._tried[0][2]
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": [asdict(candidate) for candidate in self._best]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._best = [_Candidate(**candidate) for candidate in state["best"]]
+
+    def _plan(self, number: int, env: int) -> Plan:
+        draw = random.Random(derive(self._config.seed, Stream.SEARCH, number, env))
+        return random_plan(self._space, self._config.max_epochs, draw)

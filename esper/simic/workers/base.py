@@ -1,6 +1,6 @@
 """The small interface that every kind of worker has."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Protocol
@@ -35,9 +35,11 @@ class InlineWorker:
     def __init__(self, world: World, device: str) -> None:
         self._world = replace(world, task=world.task.to(torch.device(device)))
 
-    def run(self, specs: Sequence[EpisodeSpec]) -> list[EpisodeTrace]:
+    def run(
+        self, specs: Sequence[EpisodeSpec], on_step: Callable[[], None] = lambda: None
+    ) -> list[EpisodeTrace]:
         with single_thread():
-            return run_episodes(self._world, specs)
+            return run_episodes(self._world, specs, on_step=on_step)
 
     def close(self) -> None:
         pass

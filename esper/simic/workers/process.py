@@ -27,6 +27,8 @@ from esper.leyline.traces import EpisodeTrace
 from esper.simic.environment import EpisodeSpec, World
 from esper.simic.workers.base import MALLOC, ONE_THREAD, InlineWorker, Worker, WorkerLostError
 
+HEARTBEAT = "a step is done"
+
 
 @contextmanager
 def process_workers(world: World) -> Iterator[Callable[[str], Worker]]:
@@ -39,11 +41,12 @@ def process_workers(world: World) -> Iterator[Callable[[str], Worker]]:
             raise EsperError(
                 f"Cannot write the workers' data to {folder} ({error}). Free space or set TMPDIR."
             ) from None
-        yield partial(ProcessWorker, path)
+        yield partial(ProcessWorker, path, world.config.hardware.hang_seconds)
 
 
 class ProcessWorker:
-    def __init__(self, world_path: Path, device: str) -> None:
+    def __init__(self, world_path: Path, hang_seconds: float, device: str) -> None:
+        self._hang_seconds, self._hung = hang_seconds, False
         search_path = os.pathsep.join(map(str, sys.path))
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(world_path), device],
@@ -56,15 +59,31 @@ class ProcessWorker:
         self._requests, self._replies = self._process.stdin, self._process.stdout
 
     def run(self, specs: Sequence[EpisodeSpec]) -> list[EpisodeTrace]:
+        done, beat = threading.Event(), threading.Event()
+        threading.Thread(target=self._kill_if_silent, args=(beat, done), daemon=True).start()
         try:
             _send(self._requests, specs)
-            reply: list[EpisodeTrace] | Exception = pickle.loads(pickle.load(self._replies))
+            while (reply := pickle.loads(pickle.load(self._replies))) == HEARTBEAT:
+                beat.set()
         except (OSError, EOFError, ValueError, pickle.UnpicklingError):
             self._process.kill()
-            raise WorkerLostError(f"its process ended with code {self._process.wait()}") from None
+            cause = f"its process ended with code {self._process.wait()}"
+            hang = f"it hung for hardware.hang_seconds={self._hang_seconds:g}"
+            raise WorkerLostError(hang if self._hung else cause) from None
+        finally:
+            done.set()
+            beat.set()
         if isinstance(reply, Exception):
             raise reply
-        return reply
+        return list(reply)
+
+    def _kill_if_silent(self, beat: threading.Event, done: threading.Event) -> None:
+        while not done.is_set():
+            if not beat.wait(self._hang_seconds):
+                self._hung = True
+                self._process.kill()
+                return
+            beat.clear()
 
     def close(self) -> None:
         self._process.kill()
@@ -99,12 +118,13 @@ def _serve(world_path: Path, device: str) -> None:
     while True:
         request = requests.get()
         try:
-            reply: Any = worker.run(pickle.loads(request))
+            reply: Any = worker.run(pickle.loads(request), partial(_send, replies, HEARTBEAT))
         except EsperError as error:
             reply = error
         except Exception:
             reply = RuntimeError(f"An episode failed in a worker:\n{traceback.format_exc()}")
-        _send(replies, reply)
+        with suppress(BrokenPipeError):  # the parent is gone, and `_listen` is about to notice
+            _send(replies, reply)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,8 @@ def ray_workers(
     try:
         workers = hardware.workers or int(ray.cluster_resources().get("CPU", 1))
         placement = replace(placement, workers=min(workers, placement.most_workers))
-        yield partial(RayWorker, ray.put(world)), placement
+        patience = hardware.hang_seconds * world.config.max_epochs  # Ray carries no heartbeats
+        yield partial(RayWorker, ray.put(world), patience), placement
     finally:
         if not connected:
             ray.shutdown()
@@ -64,7 +65,8 @@ def _connect(address: str | None, workers: int) -> None:
 
 
 class RayWorker:
-    def __init__(self, world: "ray.ObjectRef[World]", device: str) -> None:
+    def __init__(self, world: "ray.ObjectRef[World]", patience: float, device: str) -> None:
+        self._patience = patience
         actor: Any = ray.remote(InlineWorker)
         self._actor = actor.options(
             num_cpus=0,  # so that a replacement can start on a cluster that has shrunk
@@ -74,7 +76,9 @@ class RayWorker:
 
     def run(self, specs: Sequence[EpisodeSpec]) -> list[EpisodeTrace]:
         try:
-            traces: list[EpisodeTrace] = ray.get(self._actor.run.remote(specs))
+            traces: list[EpisodeTrace] = ray.get(
+                self._actor.run.remote(specs), timeout=self._patience
+            )
         except ray.exceptions.RayTaskError as error:
             raise error.cause from error
         except ray.exceptions.RayError as error:

@@ -2,33 +2,56 @@
 
 import json
 import platform
-from collections.abc import Sequence
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from esper.config import TrainingConfig
 from esper.errors import ConfigError, EsperError
-from esper.files import check_format, write_json
+from esper.files import check_format, write_atomically, write_json
 from esper.leyline.events import RoundRecord
 
 CONFIG_FILE = "config.json"
+FAILURE_FILE = "failure.txt"
 RECIPE_FILE = "recipe.yaml"
 RESULT_FILE = "result.json"
 RESULT_FORMAT = 1
 
 
-def claim(run_dir: Path, config: TrainingConfig) -> None:
-    """Take the folder for this run, unless another has it."""
+@contextmanager
+def locked(run_dir: Path) -> Iterator[None]:
+    """Keep other processes out of the folder. The system frees the lock however this one ends."""
     try:
         run_dir.mkdir(parents=True, exist_ok=True)
-        (run_dir / CONFIG_FILE).touch(exist_ok=False)  # atomic: of two runs, one wins
+        lock = FileLock(run_dir / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise EsperError(f"Another process is running in {run_dir}. Stop it first.") from None
     except OSError as error:
-        taken = isinstance(error, FileExistsError) and run_dir.is_dir()
-        cause = "it already holds a run" if taken else error.strerror
-        raise EsperError(f"Cannot use {run_dir}: {cause}. Choose another folder.") from None
-    write_json(run_dir / CONFIG_FILE, config.to_dict())
+        raise EsperError(
+            f"Cannot use {run_dir}: {error.strerror}. Choose another folder."
+        ) from None
+    with lock:
+        yield
+
+
+def holds_run(run_dir: Path) -> bool:
+    return (run_dir / RESULT_FILE).exists()
+
+
+def resume_command(run_dir: Path) -> str:
+    return f"esper-train {shlex.quote(f'resume={run_dir}')}"
+
+
+def record_failure(run_dir: Path, error: BaseException) -> None:
+    cause = str(error) if isinstance(error, EsperError) else f"{type(error).__name__}: {error}"
+    with suppress(EsperError):  # the disk may be what failed
+        write_atomically(run_dir / FAILURE_FILE, f"{cause}\n".encode(errors="replace"))
 
 
 def read_result(run_dir: Path) -> tuple[TrainingConfig, list[RoundRecord]]:

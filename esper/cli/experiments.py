@@ -1,0 +1,34 @@
+"""Named experiments: Esper's own, and users' files from anywhere."""
+
+from pathlib import Path
+
+from hydra.core.config_store import ConfigStore
+
+from esper.errors import ConfigError
+from esper.files import read_yaml
+from esper.presets import CONF_DIR
+
+# A wheel carries them inside conf/; a checkout has them alongside it.
+_PACKED = CONF_DIR / "experiment"
+FOLDER = _PACKED if _PACKED.is_dir() else CONF_DIR.parent / "experiments"
+
+
+def ready_experiments() -> list[str]:
+    return sorted(path.stem for path in FOLDER.glob("*.yaml"))
+
+
+def offer_experiment(choice: str) -> str:
+    """Make a name, or a path to a YAML file, known to Hydra, and return its name there."""
+    is_file = choice.lower().endswith((".yaml", ".yml"))
+    if not is_file and choice not in ready_experiments():
+        for name in ready_experiments():  # for Hydra to list, unless --config-dir has the choice
+            offer_experiment(name)
+        return choice
+    path = Path(choice).expanduser() if is_file else FOLDER / f"{choice}.yaml"
+    content = read_yaml(path)
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} is no experiment: it must be a mapping of settings.")
+    name = "".join(c if c.isascii() and c.isalnum() else "_" for c in path.stem)
+    name = f"my_{name}" if is_file else name  # never hidden by a ready one
+    ConfigStore.instance().store(name, content, group="experiment", package="_global_")
+    return name

@@ -1,0 +1,21 @@
+"""The `esper-report` command."""
+
+import argparse
+
+import esper
+from esper.cli.faults import short_errors
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="esper-report",
+        description="Rank the runs under a folder, and write report.csv and report.html there.",
+    )
+    parser.add_argument("folder", metavar="DIR", help="a run, a sweep, or a folder of them")
+    folder = parser.parse_args().folder
+    with short_errors():
+        esper.report(folder)
+
+
+if __name__ == "__main__":
+    main()

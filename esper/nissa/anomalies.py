@@ -1,0 +1,63 @@
+"""Watches PPO's updates, and asks for more telemetry after one that looks wrong."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from esper.config import TelemetryConfig
+from esper.leyline.events import Anomaly, Update
+
+RATIO_LIMITS = (0.1, 5.0)
+COLLAPSED_ENTROPY = 0.001
+LOW_EXPLAINED_VARIANCE = 0.0  # no better than a constant
+WARM_UP_ROUNDS = 10
+LOW_ROUNDS = 10
+
+
+@dataclass
+class AnomalyDetector:
+    """A state that lasts, such as collapsed entropy, is reported once, when it begins."""
+
+    config: TelemetryConfig
+    raised_until: int = 0
+    low_rounds: int = 0
+    collapsed: bool = False
+
+    def level(self, number: int) -> str:
+        """The telemetry level for round `number`."""
+        raised = number <= self.raised_until and self.config.level != "DEBUG"
+        return self.config.anomaly_level if raised else self.config.level
+
+    def check(self, number: int, update: Update) -> list[Anomaly]:
+        anomalies = list(self._find(number, update)) if update.stats else []
+        if anomalies:
+            self.raised_until = number + self.config.anomaly_rounds
+        return anomalies
+
+    def state_dict(self) -> dict[str, int]:
+        return {name: value for name, value in vars(self).items() if name != "config"}
+
+    def _find(self, number: int, update: Update) -> Iterator[Anomaly]:
+        stats = update.stats
+        if stats["discarded"]:
+            yield Anomaly(number, "not_finite", "the update had NaN or infinity, and was discarded")
+            return
+        low, high = stats["ratio_min"], stats["ratio_max"]
+        if low < RATIO_LIMITS[0] or high > RATIO_LIMITS[1]:
+            message = f"ratios ran from {low:.3g} to {high:.3g}; try a lower ppo.lr"
+            yield Anomaly(number, "ratio", message, update.diagnostic)
+
+        # Absent if no step had more than one legal op, and then nothing has collapsed.
+        was_collapsed, self.collapsed = (
+            self.collapsed,
+            stats.get("entropy/op", 1) < COLLAPSED_ENTROPY,
+        )
+        if self.collapsed and not was_collapsed:
+            yield Anomaly(
+                number, "entropy", "the policy has stopped exploring; see ppo.entropy_coef"
+            )
+
+        is_low = number > WARM_UP_ROUNDS and stats["explained_variance"] < LOW_EXPLAINED_VARIANCE
+        self.low_rounds = self.low_rounds + 1 if is_low else 0
+        if self.low_rounds == LOW_ROUNDS:
+            message = f"the value has explained none of the returns for {LOW_ROUNDS} rounds"
+            yield Anomaly(number, "explained_variance", message)

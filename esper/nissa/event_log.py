@@ -1,0 +1,106 @@
+"""`events.jsonl`: every decision, stage change and anomaly of a run. See docs/files.md."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from esper.files import cannot_write
+from esper.leyline.events import Anomaly, Event, Notice, RoundFinished, RunStarted
+from esper.leyline.traces import PairedEpisode
+from esper.nissa.timeline import timeline_of
+
+EVENTS_FILE = "events.jsonl"
+EVENTS_FORMAT = 1
+
+Line = dict[str, Any]
+
+
+def read_events(run_dir: Path) -> Iterator[tuple[int, Line]]:
+    """Each whole line, with its length in bytes. A line cut off by a crash ends the file."""
+    path = run_dir / EVENTS_FILE
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for raw in file:
+            try:
+                line = json.loads(raw)
+            except ValueError:
+                return
+            if not raw.endswith(b"\n"):
+                return
+            yield len(raw), line
+
+
+class EventLog:
+    def __init__(self, run_dir: Path) -> None:
+        self._run_dir, self._round = run_dir, 0
+        self._file = (run_dir / EVENTS_FILE).open("ab", buffering=0)
+
+    def __call__(self, event: Event) -> None:
+        try:
+            lines = (json.dumps(_finite(line), ensure_ascii=False) for line in self._lines(event))
+            unwritten = "".join(f"{line}\n" for line in lines).encode(errors="replace")
+            while unwritten:
+                unwritten = unwritten[self._file.write(unwritten) :]
+        except OSError as error:
+            raise cannot_write(self._run_dir / EVENTS_FILE, error) from None
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _lines(self, event: Event) -> Iterator[Line]:
+        match event:
+            case RunStarted():
+                self._round = len(event.history)
+                if not self._forget_later_rounds():
+                    yield {"event": "run", "round": 0, "format": EVENTS_FORMAT}
+            case RoundFinished():
+                self._round = event.record.round
+                for env, (episode, parts) in enumerate(
+                    zip(event.episodes, event.rewards, strict=True)
+                ):
+                    rewards = [sum(step) for step in zip(*parts.values(), strict=True)]
+                    for kind, fields in _episode_events(episode, rewards):
+                        yield {"event": kind, "round": self._round, "env": env, **fields}
+                sample = timeline_of(event.episodes[0])
+                yield {"event": "timeline", "round": self._round, "env": 0, **sample}
+                yield {"event": "round", **asdict(event.record), "update": event.stats}
+            case Anomaly():
+                worst = event.diagnostic.worst if event.diagnostic else ()
+                transitions = [asdict(each) | {"action": each.action.to_dict()} for each in worst]
+                about = {"kind": event.kind, "message": event.message, "worst": transitions}
+                yield {"event": "anomaly", "round": event.round, **about}
+            case Notice():
+                yield {"event": "warning", "round": self._round + 1, "message": event.message}
+
+    def _forget_later_rounds(self) -> int:
+        """Cut off what a resumed run will play again, and return the bytes that are left."""
+        lines = read_events(self._run_dir)
+        kept = sum(size for size, line in lines if line["round"] <= self._round)
+        return self._file.truncate(kept)
+
+
+def _episode_events(episode: PairedEpisode, rewards: list[float]) -> Iterator[tuple[str, Line]]:
+    for number, (step, reward) in enumerate(zip(episode.trace.steps, rewards, strict=True)):
+        decision = step.decision
+        why = {"reason": decision.reason, "confidence": decision.confidence, "reward": reward}
+        yield "decision", {"step": number, "action": decision.action.to_dict(), **why}
+        for change in step.stage_changes:
+            stages = {"before": change.before.name, "after": change.after.name}
+            yield "stage_change", {"step": number, **asdict(change), **stages}
+        if step.rolled_back:
+            yield "rollback", {"step": number}
+        if episode.trace.stable_at == number + 1:
+            yield "stable", {"step": number}
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: _finite(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_finite(inner) for inner in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,1 @@
+"""`esper-report`: many runs, ranked and drawn."""

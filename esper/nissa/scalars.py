@@ -1,0 +1,66 @@
+"""A round's curves. The numbers in the tags put TensorBoard's sections in reading order."""
+
+from collections import Counter
+from collections.abc import Mapping
+from statistics import fmean
+
+from esper.leyline.events import RoundFinished
+from esper.leyline.stages import SeedStage
+
+_MILESTONES = {
+    SeedStage.GERMINATED: "germinated",
+    SeedStage.FOSSILIZED: "fossilized",
+    SeedStage.PRUNED: "pruned",
+}
+
+
+def round_scalars(event: RoundFinished) -> dict[str, float]:
+    record = event.record
+    twin = fmean(episode.twin.validation.quality for episode in event.episodes)
+    sections: dict[str, Mapping[str, float]] = {
+        "1_result": {
+            "1_gain": record.gain,
+            "2_accuracy_over_twin": record.quality - twin,
+            "3_params": record.params,
+            "4_accuracy": record.quality,
+            "5_twin_accuracy": twin,
+        },
+        "2_ppo": {k: v for k, v in event.stats.items() if not k.startswith("debug/")},
+        "3_reward": _rewards(event),
+        "4_choices": _choices(event),
+        "5_lifecycle": _lifecycle(event),
+        "6_throughput": {
+            "samples_a_second": record.train_samples / record.seconds,
+            "seconds": record.seconds,
+            "train_samples": record.train_samples,
+        },
+    }
+    scalars = {f"{title}/{k}": v for title, values in sections.items() for k, v in values.items()}
+    return scalars | {f"9_{k}": v for k, v in event.stats.items() if k.startswith("debug/")}
+
+
+def _rewards(event: RoundFinished) -> dict[str, float]:
+    """What an episode earned, on average, from each part."""
+    parts = {name: fmean(sum(each[name]) for each in event.rewards) for name in event.rewards[0]}
+    return {"total": sum(parts.values()), **parts}
+
+
+def _choices(event: RoundFinished) -> dict[str, float]:
+    """Each value's share of the decisions in which its head counted."""
+    actions = [step.decision.action.to_dict() for e in event.episodes for step in e.trace.steps]
+    heads = Counter(head for action in actions for head in action)
+    chosen = Counter(choice for action in actions for choice in action.items())
+    return {f"{head}/{value}": count / heads[head] for (head, value), count in chosen.items()}
+
+
+def _lifecycle(event: RoundFinished) -> dict[str, float]:
+    """Counts for an average episode."""
+    counts = Counter(dict.fromkeys([*_MILESTONES.values(), "rollbacks"], 0))
+    for step in (step for episode in event.episodes for step in episode.trace.steps):
+        counts["rollbacks"] += step.rolled_back
+        for change in step.stage_changes:
+            if name := _MILESTONES.get(change.after):
+                counts.update(
+                    [name, f"{name}/blueprint/{change.blueprint}", f"{name}/slot/{change.slot}"]
+                )
+    return {name: count / len(event.episodes) for name, count in counts.items()}

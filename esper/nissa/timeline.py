@@ -1,0 +1,81 @@
+"""One episode over time: as plain data, and as a picture."""
+
+from typing import TYPE_CHECKING, Any
+
+from esper.leyline.traces import EpisodeTrace, PairedEpisode
+from esper.nissa.figures import new_figure
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+Timeline = dict[str, Any]
+
+STAGE_COLOURS = {
+    "GERMINATED": "#f0e442",
+    "TRAINING": "#e69f00",
+    "BLENDING": "#56b4e9",
+    "HOLDING": "#8f9fe8",
+    "FOSSILIZED": "#4cc9a0",
+    "PRUNED": "#ee8866",
+    "EMBARGOED": "#d5d5d5",
+}
+
+
+def timeline_of(episode: PairedEpisode) -> Timeline:
+    """Entry n of each list is the state after step n, counted from 0."""
+
+    def accuracy(trace: EpisodeTrace) -> list[float]:
+        return [state.signals.metrics.val_quality for state in trace.states[1:]]
+
+    states = episode.trace.states[1:]
+    slots = {
+        slot: {
+            "stage": [state.reports[slot].stage.name for state in states],
+            "blueprint": [state.reports[slot].blueprint for state in states],
+            "alpha": [state.reports[slot].alpha for state in states],
+        }
+        for slot in states[0].reports
+    }
+    return {
+        "slots": slots,
+        "quality": accuracy(episode.trace),
+        "twin_quality": accuracy(episode.twin),
+    }
+
+
+def draw_timeline(timeline: Timeline, title: str) -> "Figure":
+    from matplotlib.patches import Patch
+
+    figure, slots = new_figure(8, 4.4), timeline["slots"]
+    top, bottom = figure.subplots(2, sharex=True)
+    for row, slot in enumerate(slots.values()):
+        _draw_slot(top, row, slot)
+    top.set(yticks=[row - 0.45 for row in range(len(slots))], ylim=(len(slots) - 0.95, -0.95))
+    top.set_yticklabels(slots)
+    top.set_title(title, parse_math=False, fontsize=11)
+    stages = [Patch(color=colour, label=stage.lower()) for stage, colour in STAGE_COLOURS.items()]
+    alpha = bottom.plot([], color="black", label="alpha, 0 to 1")
+    beside = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "frameon": False, "fontsize": 9}
+    top.legend(handles=stages + alpha, labelspacing=0.2, **beside)
+
+    ends = range(1, len(timeline["quality"]) + 1)
+    lines = bottom.plot(ends, timeline["quality"], color="#0072b2", label="host")
+    lines += bottom.plot(ends, timeline["twin_quality"], "--", color="grey", label="ungrown twin")
+    bottom.set(xlabel="step", ylabel="validation accuracy (%)", xlim=(0, len(ends)))
+    bottom.legend(handles=lines, **beside)
+    bottom.grid(alpha=0.3)
+    return figure
+
+
+def _draw_slot(axes: "Axes", row: int, slot: dict[str, list[Any]]) -> None:
+    steps = range(len(slot["stage"]))
+    colours = [STAGE_COLOURS.get(stage, "#f7f7f7") for stage in slot["stage"]]
+    axes.broken_barh([(step, 1) for step in steps], (row - 0.9, 0.9), facecolors=colours)
+    heights = [row - 0.05 - 0.8 * alpha for alpha in slot["alpha"]]  # the axis points down
+    axes.stairs(heights, baseline=None, color="black")
+    for step, before, blueprint in zip(
+        steps, [None, *slot["blueprint"]], slot["blueprint"], strict=False
+    ):
+        if blueprint and not before:
+            axes.text(step + 0.1, row - 0.45, blueprint, va="center", fontsize=9, parse_math=False)

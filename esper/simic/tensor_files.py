@@ -1,0 +1,34 @@
+"""Files of tensors and plain values, which load on any device and never run code."""
+
+import io
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from esper.errors import ConfigError
+from esper.files import check_format, write_atomically
+
+
+class DamagedFileError(ConfigError):
+    pass
+
+
+def save_tensors(content: dict[str, Any], *paths: Path) -> None:
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    for path in paths:
+        write_atomically(path, buffer.getvalue())
+
+
+def load_tensors(path: Path, newest_format: int) -> dict[str, Any]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch itself does not look at the checksums
+                raise zipfile.BadZipFile
+        content = dict(torch.load(path, map_location="cpu", weights_only=True))
+    except Exception:  # a broken archive fails in many ways
+        raise DamagedFileError(f"{path} is damaged or is not Esper's.") from None
+    check_format(content.get("format"), newest_format, path)
+    return content

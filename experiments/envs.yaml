@@ -1,0 +1,13 @@
+# @package _global_
+# Do richer updates help, at the same number of them?
+defaults:
+  - override /preset: digits
+
+rounds: 15
+
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      envs: 2,4,8
+      seed: 1,2,3
