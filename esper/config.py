@@ -4,17 +4,15 @@ import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from itertools import permutations
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from esper.errors import ConfigError
-from esper.files import read_json
+from esper.files import full_path, read_json
 from esper.leyline.actions import TEMPOS
 from esper.leyline.slots import SLOT_ORDER
 from esper.presets import expand_groups, read_option
 from esper.schema import Settings, setting, spec_of
 
-MAX_TRANSITIONS = 250_000
 LEVELS = ("NORMAL", "DEBUG")
 FAMILIES, MODES = ("gain", "contribution", "loss"), ("shaped", "sparse")
 DUALS = [f"{a}-vs-{b}" for kinds in (FAMILIES, MODES) for a, b in permutations(kinds, 2)]
@@ -156,7 +154,7 @@ class HardwareConfig(Settings):
     )
     compile: bool = setting(False, "Pass hosts and Tamiyo's network through torch.compile.")
     hang_seconds: float = setting(
-        900.0, "A worker that takes this long over one step is replaced.", within=(1, 1e6)
+        900.0, "A worker process that takes this long over a step is replaced.", within=(1, 1e6)
     )
 
 
@@ -186,7 +184,7 @@ class PPOConfig(Settings):
     entropy_coef: float = setting(0.05, "Weight of the entropy bonus at first.", within=(0, 100))
     entropy_coef_end: float = setting(0.005, "Its weight once annealed.", within=(0, 100))
     entropy_floor: float = setting(
-        0.002, "The least weight that annealing leaves a collapsed policy.", within=(0, 100)
+        0.01, "The least weight that annealing leaves a collapsed policy.", within=(0, 100)
     )
 
 
@@ -252,8 +250,15 @@ class TrainingConfig(Settings):
             raise ConfigError(f"slots must name each slot once; got {self.slots}.")
         if self.dual_ab and self.policy.name != "lstm":
             raise ConfigError("dual_ab compares rewards, and only policy=lstm learns from them.")
-        if self.n_envs * self.max_epochs > MAX_TRANSITIONS:
-            raise ConfigError(f"envs × episode_length must be at most {MAX_TRANSITIONS:,}.")
+        transitions, task = self.n_envs * self.max_epochs, self.task
+        examples = task.batch_size * (task.batches_per_step or 1)
+        for name, size, limit in (
+            ("envs × episode_length", transitions, 250_000),
+            ("envs × episode_length × memory_size", transitions * self.lstm_hidden_dim, 10**8),
+            ("task.batch_size × task.batches_per_step", examples, 10**7),
+        ):
+            if size > limit:
+                raise ConfigError(f"{name} must be at most {limit:,}; got {size:,}.")
 
     @property
     def chunk_length(self) -> int:
@@ -354,4 +359,4 @@ def with_alias_resolved(values: Any) -> dict[str, Any]:
 
 
 def read_config_json(path: str | os.PathLike[str]) -> dict[str, Any]:
-    return with_alias_resolved(read_json(Path(path).expanduser()))
+    return with_alias_resolved(read_json(full_path(path)))

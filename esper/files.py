@@ -20,6 +20,11 @@ MAX_TEXT_BYTES = 1 << 20
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+def full_path(path: str | os.PathLike[str]) -> Path:
+    """Absolute, with `~` expanded, so that it means the same from any folder."""
+    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 (never raises)
+
+
 def read_text(path: Path) -> str:
     """Decode UTF-8 or UTF-16, with or without a byte order mark."""
     try:

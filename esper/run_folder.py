@@ -17,6 +17,10 @@ from esper.errors import ConfigError, EsperError
 from esper.files import check_format, write_atomically, write_json
 from esper.leyline.events import RoundRecord
 
+CHECKPOINTS_FOLDER = "checkpoints"
+EVENTS_FILE = "events.jsonl"
+POLICY_FILE = "policy.pt"
+DUEL_FILE = "dual_ab.json"
 CONFIG_FILE = "config.json"
 FAILURE_FILE = "failure.txt"
 RECIPE_FILE = "recipe.yaml"
@@ -42,6 +46,18 @@ def locked(run_dir: Path) -> Iterator[None]:
 
 def holds_run(run_dir: Path) -> bool:
     return (run_dir / RESULT_FILE).exists()
+
+
+def check_free(run_dir: Path) -> None:
+    """Refuse a folder in which a new run would overwrite something."""
+    if holds_run(run_dir):
+        raise EsperError(
+            f"{run_dir} already holds a run. Choose another folder, or go on with that run: "
+            f"{resume_command(run_dir)}"
+        )
+    for name in (CONFIG_FILE, RECIPE_FILE, POLICY_FILE, EVENTS_FILE, CHECKPOINTS_FOLDER):
+        if (run_dir / name).exists():
+            raise EsperError(f"A run would overwrite {run_dir / name}. Choose another folder.")
 
 
 def resume_command(run_dir: Path) -> str:

@@ -11,6 +11,7 @@ from types import NoneType, UnionType
 from typing import Any, ClassVar, Self, get_args, get_origin
 
 from esper.errors import ConfigError
+from esper.files import full_path
 
 
 @dataclass(frozen=True)
@@ -105,8 +106,8 @@ def _convert(kind: Any, value: Any, spec: Spec) -> Any:
         if not isinstance(value, list | tuple) or not value:
             raise ValueError
         return [_convert(get_args(kind)[0], entry, spec) for entry in value]
-    if spec.path and isinstance(value, os.PathLike):
-        value = os.fspath(value)
+    if spec.path and value and isinstance(value, str | os.PathLike):
+        value = str(full_path(value))
     if kind in (int, float):
         value = _convert_number(kind, value, spec)
     if not isinstance(value, kind) or value == "" or (spec.choices and value not in spec.choices):

@@ -39,7 +39,7 @@ def watched(command: list[str], every: float, on_tick: Callable[[float], None], 
 
 def measure(name: str, memory: bool = False, **arguments: object) -> dict[str, float]:
     command = [sys.executable, "-m", "experiments.measurements", name, json.dumps(arguments)]
-    # One worker runs in the main process. Give it, and the baseline, the workers' allocator too.
+    # The baseline gets the workers' allocator too.
     environment, sizes = MALLOC | os.environ, []
     if memory:
         output = watched(command, 2, sizes.append, env=environment)
@@ -73,9 +73,11 @@ def speed(repeats: int) -> Iterator[Row]:
     ungrown, grown, scaling = [], [], []
     for _ in range(repeats):
         plain = measure("baseline", grown=False, **best[False])["rate"]
-        two = measure("whole_rounds", rounds=2, workers=2)["rate"]
-        scaling.append((two, measure("whole_rounds", workers=1)["rate"]))
-        ungrown.append((two if cores == 2 else measure("whole_rounds", rounds=2)["rate"], plain))
+        two = measure("whole_rounds", sharing=False, rounds=2, workers=2)["rate"]
+        scaling.append((two, measure("whole_rounds", sharing=False, workers=1)["rate"]))
+        ungrown.append(
+            (two if cores == 2 else measure("whole_rounds", sharing=False, rounds=2)["rate"], plain)
+        )
         plain = measure("baseline", grown=True, **best[True])["rate"]
         grown.append((measure("live_seeds")["rate"], plain))
     yield "ungrown host, whole rounds", ratio(ungrown), "4 ×"
@@ -84,7 +86,7 @@ def speed(repeats: int) -> Iterator[Row]:
 
 
 def overhead(repeats: int) -> Iterator[Row]:
-    share = measure("whole_rounds", policy="lstm", rounds=2, workers=1)["other_share"]
+    share = measure("whole_rounds", policy="lstm", workers=1)["other_share"]
     yield "not host training or validation, one worker", f"{share:.1%}", "under 5%"
 
 

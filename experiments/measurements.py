@@ -14,7 +14,9 @@ import torch
 from esper import TrainingConfig
 from esper.leyline.actions import FactoredAction, LifecycleOp
 from esper.leyline.events import Event, RoundFinished
+from esper.leyline.slots import SLOT_ORDER
 from esper.nissa.event_log import EventLog
+from esper.nissa.figures import new_figure, to_png
 from esper.nissa.tensorboard import TensorBoardSink
 from esper.simic.environment import EpisodeSpec, World, load_world
 from esper.simic.episodes import run_episodes
@@ -29,6 +31,13 @@ from esper.tamiyo.recipes import ScriptedTamiyo
 from experiments import plain_loop
 
 SEEDS = ["conv_light"] * 3
+THREE_SEEDS = partial(
+    ScriptedTamiyo,
+    {
+        step: FactoredAction(LifecycleOp.GERMINATE, slot, blueprint, tempo=3)
+        for step, (slot, blueprint) in enumerate(zip(SLOT_ORDER, SEEDS, strict=True))
+    },
+)
 
 
 def cifar(
@@ -41,7 +50,8 @@ def cifar(
 
 
 def warm_up(pool: Pool) -> None:
-    """Have every worker load torch and its kernels, off the clock."""
+    """Load the libraries and the kernels, off the clock."""
+    to_png(new_figure(1, 1))
     submit_episodes(pool, [(EpisodeSpec(0, 0, NeverTamiyo), "cpu")] * pool.placement.workers)()
 
 
@@ -50,9 +60,11 @@ def baseline(grown: bool, loader_workers: int, threads: int) -> dict[str, float]
     return {"rate": plain_loop.samples_a_second(cifar(), seeds, loader_workers, threads)}
 
 
-def whole_rounds(**shape: object) -> dict[str, float]:
+def whole_rounds(sharing: bool = True, **shape: object) -> dict[str, float]:
+    """Without `sharing`, every episode gathers its own batches."""
     world, host_seconds = cifar(**shape), []
     learner, placement = make_learner(world), place(world.config.hardware, world.config.n_envs)
+    placement = replace(placement, own_process=True, cpu_job_size=8 if sharing else 1)
     learner.prepare = warm_up
     with tempfile.TemporaryDirectory() as folder:
         sinks = [EventLog(Path(folder)), TensorBoardSink(Path(folder))]
@@ -76,11 +88,7 @@ def whole_rounds(**shape: object) -> dict[str, float]:
 def live_seeds() -> dict[str, float]:
     """Eight environments and no twin, so that every sample counted went through the seeds."""
     world = cifar()
-    recipe = {
-        step: FactoredAction(LifecycleOp.GERMINATE, slot, blueprint, tempo=3)
-        for step, (slot, blueprint) in enumerate(zip(world.config.slots, SEEDS, strict=True))
-    }
-    episodes = [(EpisodeSpec(1, env, partial(ScriptedTamiyo, recipe)), "cpu") for env in range(8)]
+    episodes = [(EpisodeSpec(1, env, THREE_SEEDS), "cpu") for env in range(8)]
     with open_pool(world, place(world.config.hardware, 8), print) as pool:
         warm_up(pool)
         started = time.perf_counter()

@@ -1,4 +1,5 @@
 import itertools
+import os
 import sys
 
 import pytest
@@ -29,7 +30,8 @@ def train(tmp_path):
 def command(tmp_path, monkeypatch):
     """Call a command's `main` in this process, from an empty folder."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HYDRA_FULL_ERROR", "")
+    for name in ("HYDRA_FULL_ERROR", "ESPER_SWEEP_PID", "ESPER_SWEEP_JOBS"):
+        monkeypatch.setenv(name, str(os.getpid()))  # the commands set these; this undoes it
 
     def call(main, *arguments):
         monkeypatch.setattr(sys, "argv", ["esper", *map(str, arguments)])

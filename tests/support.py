@@ -14,6 +14,7 @@ from esper.leyline.reports import SeedMetrics, SeedStateReport
 from esper.leyline.signals import StepMetrics
 from esper.leyline.stages import SeedStage
 from esper.leyline.traces import PairedEpisode
+from esper.nissa.event_log import read_events
 from esper.presets import overlay
 from esper.simic.environment import EpisodeSpec, World, build_model
 from esper.simic.episodes import run_episodes
@@ -109,8 +110,12 @@ def untimed(history):
     return [replace(record, seconds=0.0) for record in history]
 
 
+def events_of(run_dir, kind):
+    return [line for _, line in read_events(run_dir) if line["event"] == kind]
+
+
 def saved_weights(run_dir):
-    state = torch.load(run_dir / "policy.pt", weights_only=True)["state"]
+    state = torch.load(run_dir / "policy.pt", weights_only=True)["network"]
     return torch.cat([tensor.flatten().float() for tensor in state.values()])
 
 

@@ -10,7 +10,7 @@ import esper
 from esper import EsperError, TrainingConfig
 from esper.presets import overlay
 from esper.schema import leaves
-from tests.support import saved_weights, tiny_config, untimed
+from tests.support import events_of, saved_weights, tiny_config, untimed
 
 ANNEALED = {"entropy_anneal_episodes": 1, "ppo.entropy_coef_end": 0.0, "ppo.entropy_floor": 0.0}
 HEURISTIC = {
@@ -118,6 +118,11 @@ ELSEWHERE = {
     "hardware.backend": "simic/test_hardware.py",
     "hardware.devices": "simic/test_hardware.py",
     "hardware.workers": "simic/test_workers.py",
+    "hardware.hang_seconds": "cli/test_faults.py",
+    "dual_ab": "cli/test_sweeps.py",
+    "telemetry.level": "test_the_telemetry_settings_reach_the_update",
+    "telemetry.anomaly_level": "test_the_telemetry_settings_reach_the_update",
+    "telemetry.anomaly_rounds": "test_the_telemetry_settings_reach_the_update",
     "hardware.address": "simic/test_ray.py",
     "rewards.rollback_charge": "tolaria/test_rollback.py",
 }
@@ -166,6 +171,20 @@ def test_the_data_settings_reach_the_loader(train, tmp_path):
     (tmp_path / "data_batch_1.bin").touch()
     with pytest.raises(EsperError, match=f"CIFAR-10 is incomplete: {tmp_path}"):
         train(task={"dataset": "cifar10", "data_dir": tmp_path})
+
+
+@pytest.mark.parametrize(
+    ("telemetry", "debugged"),
+    [
+        ({}, [False, True]),
+        ({"level": "DEBUG"}, [True, True]),
+        ({"anomaly_level": "NORMAL"}, [False, False]),
+        ({"anomaly_rounds": 0}, [False, False]),
+    ],
+)
+def test_the_telemetry_settings_reach_the_update(train, telemetry, debugged):
+    run_dir = train(telemetry=telemetry, ppo={"lr": 0.5}).run_dir
+    assert ["debug/" in str(line["update"]) for line in events_of(run_dir, "round")] == debugged
 
 
 def test_compile_reaches_the_host_and_the_network(train, monkeypatch):

@@ -4,11 +4,10 @@ import os
 from collections.abc import Mapping
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from esper.config import EvalConfig, TrainingConfig
-from esper.files import write_atomically, write_json
+from esper.files import full_path, write_atomically, write_json
 from esper.nissa.comparison import draw_comparison, print_comparison
 from esper.nissa.console import plain_console, progress_bar
 from esper.presets import overlay
@@ -42,10 +41,12 @@ def evaluate(
     """
     given = {"episodes": episodes, "seed": seed, "deterministic": deterministic, "recipe": recipe}
     options = EvalConfig.build({"run": run, **given})
-    run_dir = Path(run).expanduser()
+    run_dir = full_path(run)
     trained = read_result(run_dir)[0].to_dict()
     changed = overlay({**trained, "hardware": {}}, {"task": task or {}, "hardware": hardware})
-    world = load_world(TrainingConfig.from_dict(changed))
+    config = TrainingConfig.from_dict(changed)
+    config.task.data_dir = config.task.data_dir or trained["task"]["data_dir"]
+    world = load_world(config)
     placement = place(world.config.hardware, options.episodes)
     learned = partial(
         LearnedTamiyo,

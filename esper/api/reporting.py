@@ -6,7 +6,7 @@ from pathlib import Path
 from rich import box
 from rich.table import Column, Table
 
-from esper.files import write_atomically
+from esper.files import full_path, write_atomically
 from esper.nissa.console import plain_console
 from esper.nissa.report.collect import find_groups
 from esper.nissa.report.page import to_html
@@ -15,7 +15,7 @@ from esper.nissa.report.tables import COLUMNS, ranking, to_csv, troubled
 
 def report(folder: str | os.PathLike[str], *, quiet: bool = False) -> Path:
     """Rank the runs under `folder`, write `report.csv` and `report.html`, and return the last."""
-    root, console = Path(folder).expanduser(), plain_console(quiet)
+    root, console = full_path(folder), plain_console(quiet)
     groups = find_groups(root)
     columns = (Column(name, overflow="fold", no_wrap="gain" in name) for name in COLUMNS)
     table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from esper.config import TrainingConfig
-from esper.errors import ConfigError, EsperError
-from esper.files import fresh_folder_name, write_json
+from esper.errors import ConfigError
+from esper.files import fresh_folder_name, full_path, write_json
 from esper.leyline.events import RoundRecord, final_gain
 from esper.nissa.console import Terminal
 from esper.nissa.duel import judge_duel
@@ -19,7 +19,9 @@ from esper.nissa.tensorboard import TensorBoardSink
 from esper.presets import overlay
 from esper.run_folder import (
     CONFIG_FILE,
+    DUEL_FILE,
     FAILURE_FILE,
+    check_free,
     holds_run,
     locked,
     read_result,
@@ -53,14 +55,11 @@ def train(
 ) -> TrainingResult:
     """Run `config`, and write its files to `run_dir`, by default a new folder under `outputs/`."""
     config = TrainingConfig.from_dict(config.to_dict())  # fields may have been set since its check
-    folder = Path(run_dir or f"outputs/{fresh_folder_name()}").expanduser()
+    folder = full_path(run_dir or f"outputs/{fresh_folder_name()}")
     runs = _plan(config, folder)
     with locked(folder):
-        if holds_run(folder):
-            raise EsperError(
-                f"{folder} already holds a run. Choose another folder, or go on with that run: "
-                f"{resume_command(folder)}"
-            )
+        for each in (folder, *(run.folder for run in runs.values())):
+            check_free(each)
         return _execute(config, folder, runs, Terminal(quiet))
 
 
@@ -72,7 +71,7 @@ def resume(
     quiet: bool = False,
 ) -> TrainingResult:
     """Go on from the run's last checkpoint. `hardware` is a group's name, or settings to change."""
-    folder, terminal = Path(run_dir).expanduser(), Terminal(quiet)
+    folder, terminal = full_path(run_dir), Terminal(quiet)
     saved = read_result(folder)[0]
     changes = {
         "n_episodes": saved.n_episodes if rounds is None else rounds,
@@ -82,6 +81,11 @@ def resume(
     with locked(folder):
         runs = _plan(config, folder, partial(load_checkpoint, warn=terminal.warn))
         done = max(len(run.history) for run in runs.values())
+        for run in runs.values():
+            if not run.history and holds_run(run.folder) and read_result(run.folder)[1]:
+                raise ConfigError(
+                    f"{run.folder} has no checkpoint left. Restore one, or start anew."
+                )
         if config.n_episodes < done:
             raise ConfigError(f"rounds must be at least {done}, which {folder} has already run.")
         return _execute(config, folder, runs, terminal)
@@ -116,7 +120,7 @@ def _execute(
             _write_plan(run.folder, run.config, run.history)
         if config.dual_ab:
             _write_plan(folder, config, [])
-        stack.enter_context(_explaining_stops(folder, terminal))
+        stack.enter_context(_explaining_stops(folder, runs, terminal))
         stack.enter_context(closing(terminal))
         for name, run in runs.items():
             for sink in (EventLog(run.folder), TensorBoardSink(run.folder)):
@@ -127,7 +131,7 @@ def _execute(
     results = {name: TrainingResult(run.folder, run.history) for name, run in runs.items()}
     if config.dual_ab:
         duel = judge_duel({name: run.history for name, run in runs.items()})
-        write_json(folder / "dual_ab.json", duel)
+        write_json(folder / DUEL_FILE, duel)
         terminal.say(f"\n{duel['verdict']}")
     terminal.point_to(folder)
     first = next(iter(results.values()))
@@ -141,13 +145,15 @@ def _write_plan(folder: Path, config: TrainingConfig, history: list[RoundRecord]
 
 
 @contextmanager
-def _explaining_stops(folder: Path, terminal: Terminal) -> Iterator[None]:
+def _explaining_stops(folder: Path, runs: dict[str, Run], terminal: Terminal) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
         terminal.say(f"Stopped. To go on from the last finished round:\n  {resume_command(folder)}")
         raise
     except Exception as error:
+        for run in runs.values():
+            record_failure(run.folder, error)
         record_failure(folder, error)
         if not isinstance(error, ConfigError):
             terminal.say(f"Once the fault is mended, go on with:\n  {resume_command(folder)}")

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import Field, dataclass
 from itertools import takewhile
-from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -15,6 +14,7 @@ from esper.cli.structured import COMMAND_KEYS
 from esper.cli.sweeps import require_plugin
 from esper.config import KEY_OF_FIELD, EvalConfig, TrainingConfig
 from esper.errors import ConfigError
+from esper.files import full_path
 from esper.schema import checked, leaves, nearest_key, spec_of, unknown_key
 
 SWEEP_GROUPS = ("experiment", "launcher", "sweeper")
@@ -65,6 +65,8 @@ def prepare(arguments: Sequence[str], command: Command) -> list[str]:
             flags.append(argument)
             if argument in _HYDRA_FLAGS_WITH_VALUE and remaining and "=" not in remaining[0]:
                 flags.append(remaining.pop(0))
+        elif argument.lstrip("+") in ("resume=", "resume=null"):
+            raise ConfigError("resume must be the folder of a run.")
         elif argument.startswith("experiment=") and "experiment" in command.keys:
             overrides.append(f"experiment={offer_experiment(argument.partition('=')[2])}")
         else:
@@ -101,10 +103,15 @@ def _parse(argument: str) -> Override:
 def _quote_path(argument: str, command: Command, sweeping: bool) -> str:
     """Hydra's grammar refuses `~`, accents and `=` in a value unless it is quoted."""
     key, _, value = argument.partition("=")
-    if not command.is_path(key.lstrip("+")) or value in ("", "null") or value[0] in "'\"":
+    if (
+        not command.is_path(key.lstrip("+"))
+        or value in ("", "null")
+        or "${" in value
+        or value[0] in "'\""
+    ):
         return argument
     paths = value.split(",") if sweeping and not key.startswith("hydra.") else [value]
-    quoted = (QuotedString(str(Path(path).expanduser()), Quote.single) for path in paths)
+    quoted = (QuotedString(str(full_path(path)), Quote.single) for path in paths)
     return f"{key}={','.join(path.with_quotes() for path in quoted)}"
 
 

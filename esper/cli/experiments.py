@@ -1,11 +1,9 @@
 """Named experiments: Esper's own, and users' files from anywhere."""
 
-from pathlib import Path
-
 from hydra.core.config_store import ConfigStore
 
 from esper.errors import ConfigError
-from esper.files import read_yaml
+from esper.files import full_path, read_yaml
 from esper.presets import CONF_DIR
 
 # A wheel carries them inside conf/; a checkout has them alongside it.
@@ -24,7 +22,7 @@ def offer_experiment(choice: str) -> str:
         for name in ready_experiments():  # for Hydra to list, unless --config-dir has the choice
             offer_experiment(name)
         return choice
-    path = Path(choice).expanduser() if is_file else FOLDER / f"{choice}.yaml"
+    path = full_path(choice) if is_file else FOLDER / f"{choice}.yaml"
     content = read_yaml(path)
     if not isinstance(content, dict):
         raise ConfigError(f"{path} is no experiment: it must be a mapping of settings.")

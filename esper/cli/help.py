@@ -33,7 +33,7 @@ _CLOSING = """\
 Later wins: defaults, the preset, config_json, the command line.
 Keys inside a section take a dot, as in task.batch_size=64 or hardware.workers=4.
 
-  --cfg job     print every key and its value, then stop
+  --cfg job     print every key and its value (without config_json's), then stop
   -m            sweep over values that are separated by commas
   --hydra-help  list Hydra's own flags
 """

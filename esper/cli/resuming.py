@@ -7,9 +7,9 @@ from typing import Any
 
 import esper
 from esper.cli.structured import compose, layered_values, typed_values
-from esper.config import KEY_OF_FIELD, TrainingConfig, flattened, with_field_names
+from esper.config import KEY_OF_FIELD, TrainingConfig, flattened, read_config_json, with_field_names
 from esper.errors import ConfigError
-from esper.files import write_atomically
+from esper.files import full_path, write_atomically
 from esper.run_folder import holds_run, read_result
 
 SLURM_FILE = ".slurm_job"
@@ -20,11 +20,15 @@ def resume_from_command(overrides: Sequence[str]) -> None:
         raise ConfigError(f"resume goes on in the run's own folder, and takes no {flags[0]}.")
     composed = compose("config", overrides)
     typed = typed_values(composed, overrides)
-    run_dir = Path(typed.pop("resume")).expanduser()
+    run_dir = full_path(typed.pop("resume"))
     rounds, hardware = typed.pop("rounds", None), typed.pop("hardware", None)
     # A preset, an experiment or a JSON file speaks for every key.
     whole = any(each.startswith(("preset=", "experiment=", "config_json=")) for each in overrides)
     asked = layered_values(composed, overrides) if whole else with_field_names(typed)
+    if composed["config_json"]:
+        from_json = read_config_json(composed["config_json"])
+        rounds = asked["n_episodes"] if "n_episodes" in from_json else rounds
+        hardware = asked["hardware"] if "hardware" in from_json else hardware
     saved = flattened(read_result(run_dir)[0].to_dict())
     for name, value in flattened(asked).items():
         if value != saved.get(name) and not name.startswith(("n_episodes", "hardware.")):

@@ -63,7 +63,7 @@ def layered_values(composed: dict[str, Any], overrides: Sequence[str]) -> dict[s
     from_json = read_config_json(composed["config_json"])
     layered = expand_groups(overlay(with_field_names(values), from_json))
     if layered.get("chunk_length") == layered["max_epochs"]:
-        del layered["chunk_length"]  # it follows episode_length, which may yet change
+        layered.pop("chunk_length", None)  # it follows episode_length, which may yet change
     return overlay(layered, with_field_names(typed_values(values, overrides)))
 
 

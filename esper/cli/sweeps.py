@@ -1,19 +1,21 @@
 """What a sweep needs beyond Hydra: shared cores, and an account of the jobs that failed."""
 
+import math
 import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
 
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
 from esper.errors import ConfigError, EsperError
-from esper.run_folder import FAILURE_FILE
+from esper.run_folder import DUEL_FILE, FAILURE_FILE, holds_run, read_result
 
 # By a word in the launcher's or the sweeper's name: its Hydra plugin, and the extra that has it.
 _PLUGINS = {
@@ -33,12 +35,26 @@ def require_plugin(key: str, choice: str) -> None:
 
 
 class SweepWatch(Callback):
-    """Notes where and when the sweep began. Hydra builds it, so the note is on the class."""
+    """Notes what the sweep is. Hydra builds it, so the note is on the class; jobs, which may be
+    other processes, read theirs from the environment."""
 
     sweep: ClassVar[tuple[Path, float] | None] = None
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         SweepWatch.sweep = Path(config.hydra.sweep.dir), time.time()
+        os.environ.update(
+            ESPER_SWEEP_PID=str(os.getpid()), ESPER_SWEEP_JOBS=str(_batch(config.hydra))
+        )
+
+
+def _batch(hydra: DictConfig) -> int:
+    """How many jobs the sweeper hands to the launcher at once."""
+    if "n_jobs" in hydra.sweeper:
+        return int(hydra.sweeper.n_jobs)
+    params = [f"{key}={value}" for key, value in (hydra.sweeper.get("params") or {}).items()]
+    overrides = OverridesParser.create().parse_overrides([*params, *hydra.overrides.task])
+    latest = {each.key_or_group: each for each in overrides}.values()
+    return math.prod(len(list(o.sweep_iterator())) for o in latest if o.is_discrete_sweep())
 
 
 @contextmanager
@@ -57,34 +73,52 @@ def _raise_failures() -> None:
     if SweepWatch.sweep is None:
         return
     folder, began = SweepWatch.sweep
-    notes = [path for path in folder.glob(f"*/{FAILURE_FILE}") if path.stat().st_mtime > began - 2]
-    if notes:
-        causes = (f"  {note.parent}: {note.read_text('utf-8').strip()}" for note in sorted(notes))
+    jobs = (job for job in sorted(folder.glob("*/")) if job.stat().st_mtime > began - 2)
+    if causes := [f"  {job}: {cause}" for job in jobs if (cause := _why_it_failed(job))]:
         raise EsperError(
-            "\n".join([f"{len(notes)} of the sweep's jobs failed:", *causes])
+            "\n".join([f"{len(causes)} of the sweep's jobs failed:", *causes])
         ) from None
 
 
+def _why_it_failed(job: Path) -> str | None:
+    if (job / FAILURE_FILE).exists():
+        return (job / FAILURE_FILE).read_text("utf-8").strip()
+    if not holds_run(job):
+        return None
+    config, history = read_result(job)
+    finished = (job / DUEL_FILE).exists() if config.dual_ab else len(history) == config.n_episodes
+    return None if finished else "its process was killed, perhaps for lack of memory."
+
+
+def _shares_this_machine(launcher: Any) -> bool:
+    return bool(launcher._target_.endswith(("JoblibLauncher", ".LocalLauncher")))
+
+
 def workers_for_a_job(launcher: Any, backend: str) -> int | None:
-    """Under joblib, this job's share of the cores."""
-    if "joblib" not in launcher._target_:
+    """Where jobs run side by side on one machine, this job's share of its cores."""
+    jobs = int(os.environ.get("ESPER_SWEEP_JOBS", 0))
+    if not jobs or not _shares_this_machine(launcher):
         return None
     from esper.simic.hardware import default_devices, usable_cores  # loads torch
 
-    if default_devices(backend) != ["cpu"]:
-        return None
-    cores = usable_cores()
-    jobs = launcher.n_jobs if launcher.n_jobs > 0 else cores + 1 + launcher.n_jobs  # as joblib
-    return max(1, cores // max(int(jobs), 1))
+    cores, at_once = usable_cores(), int(getattr(launcher, "n_jobs", jobs))
+    if at_once < 0:
+        at_once += cores + 1  # as joblib counts
+    return (
+        max(1, cores // max(1, min(jobs, at_once))) if default_devices(backend) == ["cpu"] else None
+    )
 
 
-def leave_with_parent() -> None:
-    """joblib's processes would otherwise train on after their sweep was killed."""
-    parent = os.getppid()
+def leave_with_sweep(launcher: Any) -> None:
+    """A launcher's processes would otherwise train on after their sweep was killed."""
+    sweep = int(os.environ.get("ESPER_SWEEP_PID", os.getpid()))
 
     def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
+        with suppress(OSError):
+            while True:
+                os.kill(sweep, 0)  # sends nothing, but fails once the process is gone
+                time.sleep(0.5)
         os._exit(1)
 
-    threading.Thread(target=watch, daemon=True).start()
+    if os.name == "posix" and sweep != os.getpid() and _shares_this_machine(launcher):
+        threading.Thread(target=watch, daemon=True).start()

@@ -1,6 +1,5 @@
 """The `esper-train` command."""
 
-import multiprocessing
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +15,7 @@ from esper.cli.faults import short_errors, stopping_on_sigterm
 from esper.cli.help import train_help
 from esper.cli.resuming import SLURM_FILE, note_slurm_job, resume_from_command, run_before_requeue
 from esper.cli.structured import layered_values, plain, register
-from esper.cli.sweeps import leave_with_parent, naming_failed_jobs, workers_for_a_job
+from esper.cli.sweeps import leave_with_sweep, naming_failed_jobs, workers_for_a_job
 from esper.config import TrainingConfig
 from esper.presets import CONF_DIR
 from esper.run_folder import holds_run, record_failure
@@ -26,8 +25,7 @@ def job(composed: DictConfig) -> float:
     """One run. Its validation gain is what a sweeper optimises."""
     runtime = HydraConfig.get()
     run_dir = Path(runtime.runtime.output_dir)
-    if multiprocessing.parent_process():
-        leave_with_parent()
+    leave_with_sweep(runtime.launcher)
     try:
         config = TrainingConfig.from_dict(layered_values(plain(composed), runtime.overrides.task))
         if not config.hardware.workers and not config.hardware.devices:
@@ -55,7 +53,7 @@ def main() -> None:
     with short_errors(), stopping_on_sigterm():
         register()
         arguments = prepare(sys.argv[1:], TRAIN)
-        if any(argument.startswith("resume=") for argument in arguments):
+        if any(argument.lstrip("+").startswith("resume=") for argument in arguments):
             resume_from_command(arguments)
             return
         naming = (

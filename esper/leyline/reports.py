@@ -1,6 +1,7 @@
 """What a slot tells the outside about itself."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from esper.leyline.actions import BlendStyle
@@ -42,6 +43,9 @@ class SeedStateReport:
     steps_in_stage: int = 0
     gate_open: bool = False  # the gate that leads on from this stage
     metrics: SeedMetrics = field(default_factory=SeedMetrics)
+
+
+Reports = Mapping[str, SeedStateReport]  # by slot
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,9 +1,7 @@
 """Which op is possible in which slot. The masks and the model both ask here."""
 
-from collections.abc import Mapping
-
 from esper.leyline.actions import LifecycleOp
-from esper.leyline.reports import SeedStateReport
+from esper.leyline.reports import Reports
 from esper.leyline.stages import MIN_PRUNE_AGE, SeedStage
 
 _STAGES_FOR = {
@@ -15,9 +13,7 @@ _STAGES_FOR = {
 }
 
 
-def refusal(
-    op: LifecycleOp, slot: str, reports: Mapping[str, SeedStateReport], max_seeds: int
-) -> str | None:
+def refusal(op: LifecycleOp, slot: str, reports: Reports, max_seeds: int) -> str | None:
     """Why `op` cannot be carried out in `slot`, or None if it can."""
     if op is LifecycleOp.WAIT:
         return None
@@ -37,5 +33,5 @@ def refusal(
     return None
 
 
-def seed_count(reports: Mapping[str, SeedStateReport]) -> int:
+def seed_count(reports: Reports) -> int:
     return sum(report.stage.has_seed for report in reports.values())

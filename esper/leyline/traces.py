@@ -1,17 +1,16 @@
 """The record of one episode: all that rewards, PPO and reports are made from."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from esper.leyline.actions import TamiyoDecision
-from esper.leyline.reports import Metrics, SeedStateReport, StageChange, rent
+from esper.leyline.reports import Metrics, Reports, SeedStateReport, StageChange, rent
 from esper.leyline.signals import TrainingSignals
 
 
 @dataclass(frozen=True, slots=True)
 class HostState:
     signals: TrainingSignals
-    reports: Mapping[str, SeedStateReport]
+    reports: Reports
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,6 +3,8 @@
 import json
 import shlex
 import textwrap
+from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -23,7 +25,7 @@ from esper.leyline.events import (
     final_gain,
     last_rounds,
 )
-from esper.nissa.summaries import what_was_grown
+from esper.leyline.traces import PairedEpisode
 
 
 def plain_console(quiet: bool = False) -> Console:
@@ -107,7 +109,7 @@ class Terminal:
             f"{label:{max(map(len, self._tasks))}}round {record.round:{width}}/{self._rounds}  "
             f"gain {record.gain:+6.2f}  accuracy {record.quality:5.1f}%  "
             f"params {record.params:7,.0f}  {record.seconds:5.1f} s  "
-            f"grew {what_was_grown(event.episodes)}"
+            f"grew {_what_was_grown(event.episodes)}"
         )
         for env, episode in enumerate(event.episodes):
             if any(step.rolled_back for step in episode.trace.steps):
@@ -124,6 +126,15 @@ class Terminal:
             f"at {fmean(record.quality for record in last):.1f}% validation accuracy.",
             "bold",
         )
+
+
+def _what_was_grown(episodes: Sequence[PairedEpisode], most: int = 3) -> str:
+    """The commonest seeds in the final models, such as `norm@early ×5, conv_light@late ×3`."""
+    seeds = Counter(f"{r.blueprint}@{r.slot}" for e in episodes for r in e.trace.grown)
+    phrases = [f"{seed} ×{count}" for seed, count in seeds.most_common(most)]
+    if others := sum(count for _, count in seeds.most_common()[most:]):
+        phrases.append(f"{others} more")
+    return ", ".join(phrases) or "nothing"
 
 
 def _as_overrides(name: str, values: dict[str, Any]) -> str:

@@ -11,8 +11,8 @@ from esper.files import cannot_write
 from esper.leyline.events import Anomaly, Event, Notice, RoundFinished, RunStarted
 from esper.leyline.traces import PairedEpisode
 from esper.nissa.timeline import timeline_of
+from esper.run_folder import EVENTS_FILE
 
-EVENTS_FILE = "events.jsonl"
 EVENTS_FORMAT = 1
 
 Line = dict[str, Any]
@@ -78,8 +78,10 @@ class EventLog:
 
     def _forget_later_rounds(self) -> int:
         """Cut off what a resumed run will play again, and return the bytes that are left."""
-        lines = read_events(self._run_dir)
-        kept = sum(size for size, line in lines if line["round"] <= self._round)
+        end = kept = 0
+        for size, line in read_events(self._run_dir):
+            end += size
+            kept = end if line["round"] <= self._round else kept
         return self._file.truncate(kept)
 
 

@@ -60,7 +60,7 @@ class RolloutBuffer:
     episode end?
     """
 
-    def __init__(self, trajectories: Sequence[Trajectory]) -> None:
+    def __init__(self, trajectories: Sequence[Trajectory], usual_total: float = 0.0) -> None:
         def padded(name: str, filler: float = 0) -> Tensor:
             rows = [getattr(trajectory, name) for trajectory in trajectories]
             return pad_sequence(rows, batch_first=True, padding_value=filler)
@@ -78,6 +78,8 @@ class RolloutBuffer:
 
         totals = self.rewards.sum(1)
         expected = _peer_means(totals, torch.tensor([each.group for each in trajectories]))
+        if len(trajectories) == 1:  # with no peers, earlier rounds stand in
+            expected += usual_total
         earned = torch.nn.functional.pad(self.rewards.cumsum(1), (1, 0))  # (E, T + 1)
         self.value_scale = (totals - expected).square().mean().sqrt().clamp(min=1e-3)
         self.value_offset = expected[:, None] - earned

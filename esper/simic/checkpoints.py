@@ -6,10 +6,10 @@ from typing import Any
 
 from esper.errors import ConfigError
 from esper.files import cannot_write
+from esper.run_folder import CHECKPOINTS_FOLDER
 from esper.simic.tensor_files import DamagedFileError, load_tensors, save_tensors
 
 CHECKPOINT_FORMAT = 1
-FOLDER = "checkpoints"
 
 
 def save_checkpoint(run_dir: Path, state: dict[str, Any], is_best: bool) -> None:
@@ -46,4 +46,4 @@ def load_checkpoint(run_dir: Path, warn: Callable[[str], None]) -> dict[str, Any
 
 
 def _paths(run_dir: Path) -> list[Path]:
-    return [run_dir / FOLDER / f"{name}.pt" for name in ("latest", "previous", "best")]
+    return [run_dir / CHECKPOINTS_FOLDER / f"{name}.pt" for name in ("latest", "previous", "best")]

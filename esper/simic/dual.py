@@ -22,5 +22,5 @@ def arms_of(config: TrainingConfig) -> dict[str, tuple[TrainingConfig, Placement
             half = replace(whole, workers=max(1, whole.workers // 2))
         together = len(whole.devices) * whole.workers > 1
         arm = replace(config, rewards=rewards, dual_ab=None)
-        arms[name] = arm, replace(half, envs=config.n_envs, shared_machine=together)
+        arms[name] = arm, replace(half, envs=config.n_envs, own_process=together)
     return arms

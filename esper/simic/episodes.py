@@ -16,25 +16,30 @@ from esper.tasks.images import Batch
 
 
 class Lane:
-    """An environment, with its own CUDA stream if it is on a GPU."""
+    """An environment with its own global random state and, on a GPU, its own CUDA stream."""
 
     def __init__(self, environment: Environment, device: torch.device, streams: bool) -> None:
         self.environment = environment
+        # For dropout and the like, so that an episode does not depend on those beside it.
+        self._random = torch.Generator().manual_seed(environment.spec.own_seed).get_state()
         self._stream = torch.cuda.Stream(device) if streams and device.type == "cuda" else None
 
     @contextmanager
     def __call__(self, *shared: Tensor) -> Iterator[Environment]:
-        """Work on the lane's stream, once `shared` tensors from the default stream are ready."""
+        """Work in the lane, once `shared` tensors from the default stream are ready."""
+        torch.set_rng_state(self._random)
         if self._stream is None:
             yield self.environment
-            return
-        self._stream.wait_stream(torch.cuda.default_stream(self._stream.device))
-        for tensor in shared:
-            tensor.record_stream(self._stream)
-        with torch.cuda.stream(self._stream):
-            yield self.environment
+        else:
+            self._stream.wait_stream(torch.cuda.default_stream(self._stream.device))
+            for tensor in shared:
+                tensor.record_stream(self._stream)
+            with torch.cuda.stream(self._stream):
+                yield self.environment
+        self._random = torch.get_rng_state()
 
 
+@torch.random.fork_rng(devices=[])
 def run_episodes(
     world: World,
     specs: Sequence[EpisodeSpec],

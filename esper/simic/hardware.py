@@ -19,7 +19,8 @@ class Placement:
     devices: tuple[str, ...]
     workers: int  # on each device
     envs: int
-    shared_machine: bool = False  # another run goes on in this process at the same time
+    own_process: bool = False  # even for a single worker, since this process has other work
+    cpu_job_size: int = 8  # hosts that a worker trains side by side; more would crowd its cache
 
     @property
     def on_cpu(self) -> bool:

@@ -1,9 +1,9 @@
 """Builds the policies that settings can name."""
 
 from functools import partial
-from pathlib import Path
 
 from esper.errors import ConfigError
+from esper.files import full_path
 from esper.kasmina.model import seeded
 from esper.leyline.actions import FactoredAction
 from esper.leyline.rules import refusal
@@ -39,7 +39,7 @@ def baseline(name: str, world: World) -> PolicyFactory:
 
 
 def scripted(path: str, world: World) -> PolicyFactory:
-    recipe = load_recipe(Path(path).expanduser(), action_space(world))
+    recipe = load_recipe(full_path(path), action_space(world))
     try:
         _rehearse(recipe, world)
     except ConfigError as error:

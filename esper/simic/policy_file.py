@@ -5,13 +5,13 @@ from typing import Any
 
 from esper.errors import ConfigError
 from esper.leyline.slots import ordered_slots
+from esper.run_folder import POLICY_FILE
 from esper.simic.environment import World
 from esper.simic.policies import new_network
 from esper.simic.tensor_files import load_tensors, save_tensors
 from esper.tamiyo.features import feature_names
 from esper.tamiyo.network import FactoredRecurrentActorCritic
 
-POLICY_FILE = "policy.pt"
 POLICY_FORMAT = 1
 
 

@@ -44,6 +44,7 @@ class PPOAgent:
             self.network.parameters(), self.config.lr, eps=1e-5, fused=True
         )
         self.rounds_done = 0
+        self.usual_total = 0.0  # a running mean of what an episode earns
         self._evaluate = torch.compile(_evaluate) if self.compile else _evaluate
 
     def update(self, buffer: RolloutBuffer, debug: bool = False) -> Update:
@@ -75,6 +76,9 @@ class PPOAgent:
         stats["discarded"] = not (finite and all(map(math.isfinite, stats.values())))
         if stats["discarded"]:
             self.load_state_dict(before)
+        else:
+            surprise = buffer.rewards.sum(1).mean().item() - self.usual_total
+            self.usual_total += surprise / min(self.rounds_done + 1, 10)
         self.rounds_done += 1
         stats |= head_changes(old, new, valid) if debug else {}
         return Update(stats, worst_transitions(buffer, new, self.network.space))
@@ -84,12 +88,13 @@ class PPOAgent:
             "network": self.network.state_dict(),
             "optimizer": self.optimizer.state_dict(),
             "rounds_done": self.rounds_done,
+            "usual_total": self.usual_total,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.network.load_state_dict(state["network"])
         self.optimizer.load_state_dict(state["optimizer"])
-        self.rounds_done = state["rounds_done"]
+        self.rounds_done, self.usual_total = state["rounds_done"], state["usual_total"]
 
     def entropy_coef(self, op_entropy: float) -> float:
         """Annealed by round, down to a floor that rises as the choice of op grows certain."""
@@ -108,7 +113,10 @@ class PPOAgent:
             for gae_lambda in (config.gae_lambda, 1.0)
         )
         old = head[:, :-1][valid]
-        normalised = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
+        if len(valid) > 1:
+            normalised = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
+        else:  # centring a lone episode would erase whether it went well
+            normalised = advantages / (advantages.square().mean().sqrt() + 1e-8)
         # Judged against the returns that really followed, not against GAE's own targets.
         stats = {
             "explained_variance": _explained(surprises + values[:, :-1][valid], surprises),

@@ -1,6 +1,5 @@
 """What each step of an episode pays. Every family pays for changes, never for a level or event."""
 
-import math
 from collections.abc import Callable
 from itertools import pairwise
 
@@ -48,8 +47,13 @@ def _gain(episode: PairedEpisode, config: RewardConfig) -> Parts:
 
 def _contribution(episode: PairedEpisode, config: RewardConfig) -> Parts:
     states = episode.trace.states
-    # Capped, since a useless seed that the host has come to depend on also has a contribution.
-    capped = list(map(min, map(_total_contribution, states), leads(episode, quality_lead)))
+    capped, lead_before_fossils = [], 0.0
+    for state, lead in zip(states, leads(episode, quality_lead), strict=True):
+        if not any(report.stage is SeedStage.FOSSILIZED for report in state.reports.values()):
+            lead_before_fossils = lead
+        # A fossil is no longer measured, so it is credited with what the lead has done since.
+        credit = _total_contribution(state) + lead - lead_before_fossils
+        capped.append(min(credit, lead))  # a useless seed can have a contribution, but no lead
     lent = [config.stage_potential * _stages_passed(state) for state in states[:-1]] + [0.0]
     return {"contribution": _changes(capped), "rent": _rent(episode), "stages": _changes(lent)}
 
@@ -77,12 +81,8 @@ def _rent(episode: PairedEpisode) -> list[float]:
 
 
 def _total_contribution(state: HostState) -> float:
-    """A fossil's is no longer measured and goes on growing, so then only the cap binds."""
-    reports = state.reports.values()
-    if any(report.stage is SeedStage.FOSSILIZED for report in reports):
-        return math.inf
-    live = (report for report in reports if report.stage.is_live)
-    return sum(report.metrics.counterfactual_contribution or 0.0 for report in live)
+    kept = (report for report in state.reports.values() if report.stage <= SeedStage.FOSSILIZED)
+    return sum(report.metrics.counterfactual_contribution or 0.0 for report in kept)
 
 
 def _stages_passed(state: HostState) -> int:

@@ -5,14 +5,12 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 
 from esper.config import TrainingConfig
-from esper.errors import EsperError
+from esper.errors import ConfigError
 from esper.leyline.traces import EpisodeTrace, PairedEpisode
 from esper.simic.environment import EpisodeSpec
 from esper.simic.seeding import Stream, derive
 from esper.simic.workers.pool import Pending, Pool
 from esper.tamiyo.policy import NeverTamiyo, PolicyFactory
-
-MAX_CPU_JOB = 8  # hosts that one worker trains side by side; more would crowd its cache
 
 Placed = tuple[EpisodeSpec, str]  # an episode and its device
 _TracesAndTwins = Callable[[], tuple[list[EpisodeTrace], list[EpisodeTrace]]]
@@ -25,7 +23,7 @@ def submit_episodes(pool: Pool, episodes: Sequence[Placed]) -> Pending:
         specs = [spec for spec, _ in run]
         count = pool.placement.workers
         if pool.placement.on_cpu:
-            count *= math.ceil(len(specs) / (count * MAX_CPU_JOB))
+            count *= math.ceil(len(specs) / (count * pool.placement.cpu_job_size))
         count = min(count, len(specs))
         cuts = [len(specs) * job // count for job in range(count + 1)]
         jobs += [pool.submit(specs[cuts[job] : cuts[job + 1]], device) for job in range(count)]
@@ -93,6 +91,6 @@ class RoundRunner:
 
 def check_twin(twin: EpisodeTrace, config: TrainingConfig) -> None:
     if any(step.rolled_back for step in twin.steps):
-        raise EsperError(
+        raise ConfigError(
             f"The host diverges even without seeds. Lower task.lr, which is {config.task.lr:g}."
         )

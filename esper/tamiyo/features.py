@@ -1,17 +1,18 @@
 """The observation: named features that mean the same on any task. See docs/features.md."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from esper.leyline.actions import BlendStyle
-from esper.leyline.reports import SeedStateReport
+from esper.leyline.reports import Reports, SeedStateReport
 from esper.leyline.rules import seed_count
 from esper.leyline.signals import TrainingSignals
 from esper.leyline.slots import SLOT_ORDER, ordered_slots
 from esper.leyline.stages import SeedStage
 
-Reports = Mapping[str, SeedStateReport]
 SlotFeatures = dict[str, Callable[[SeedStateReport], float]]
+
+_SLOTS = ordered_slots(SLOT_ORDER)  # all three, enabled or not, in the order of the masks
 
 
 def _squash(value: float | None) -> float:
@@ -81,14 +82,13 @@ TELEMETRY_FEATURES: SlotFeatures = {
 
 def feature_names(use_telemetry: bool = True) -> list[str]:
     tables = (SLOT_FEATURES, TELEMETRY_FEATURES) if use_telemetry else (SLOT_FEATURES,)
-    slots = ordered_slots(SLOT_ORDER)
-    return [*HOST_FEATURES, *(f"{s}.{name}" for table in tables for s in slots for name in table)]
+    return [*HOST_FEATURES, *(f"{s}.{name}" for table in tables for s in _SLOTS for name in table)]
 
 
 def observe(signals: TrainingSignals, reports: Reports, use_telemetry: bool = True) -> list[float]:
     """The values of `feature_names`. A disabled slot is all zeros."""
     values = [float(feature(signals, reports)) for feature in HOST_FEATURES.values()]
-    slots = [reports.get(slot) for slot in ordered_slots(SLOT_ORDER)]
+    slots = [reports.get(slot) for slot in _SLOTS]
     for report in slots:
         values += _read(SLOT_FEATURES, report)
     if use_telemetry:

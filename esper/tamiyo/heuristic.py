@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from esper.config import HeuristicConfig
 from esper.errors import ConfigError
 from esper.leyline.actions import FactoredAction, LifecycleOp, TamiyoDecision
-from esper.leyline.reports import SeedStateReport
+from esper.leyline.reports import Reports, SeedStateReport
 from esper.leyline.signals import TrainingSignals
 from esper.leyline.stages import SeedStage
 from esper.tamiyo.masks import ActionMasks
-from esper.tamiyo.policy import Reports
 from esper.tamiyo.tracker import SignalTracker
 
 # Among several seeds, harm is stopped first. Ties go by the order of `signals.live_slots`.

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from esper.leyline.actions import TamiyoDecision
+from esper.leyline.reports import Reports
 from esper.leyline.signals import TrainingSignals
 from esper.tamiyo.distributions import MaskedCategorical
 from esper.tamiyo.features import observe
 from esper.tamiyo.masks import ActionMasks
 from esper.tamiyo.network import FactoredRecurrentActorCritic, Memory
-from esper.tamiyo.policy import Reports
 
 
 class LearnedTamiyo:

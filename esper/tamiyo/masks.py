@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from esper.leyline.actions import FactoredAction, LifecycleOp
-from esper.leyline.reports import SeedStateReport
+from esper.leyline.reports import Reports
 from esper.leyline.rules import refusal
 from esper.leyline.slots import ordered_slots
 
@@ -17,7 +17,7 @@ class ActionMasks:
         return action.op is LifecycleOp.WAIT or action.slot in self.slots_for[action.op]
 
 
-def action_masks(reports: Mapping[str, SeedStateReport], max_seeds: int) -> ActionMasks:
+def action_masks(reports: Reports, max_seeds: int) -> ActionMasks:
     slots = ordered_slots(reports)
     return ActionMasks(
         {

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from esper.leyline.actions import ARGUMENTS, FactoredAction, LifecycleOp, TamiyoDecision
+from esper.leyline.reports import Reports
 from esper.leyline.signals import TrainingSignals
 from esper.tamiyo.masks import ActionMasks
-from esper.tamiyo.policy import Reports
 from esper.tamiyo.space import ActionSpace
 
 Plan = Mapping[int, FactoredAction]  # germinations, by step

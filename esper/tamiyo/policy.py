@@ -1,16 +1,14 @@
 """The one interface of every policy, and the two baselines that need no thought."""
 
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Protocol
 
 from esper.leyline.actions import ARGUMENTS, FactoredAction, LifecycleOp, TamiyoDecision
-from esper.leyline.reports import SeedStateReport
+from esper.leyline.reports import Reports
 from esper.leyline.signals import TrainingSignals
 from esper.tamiyo.masks import ActionMasks
 from esper.tamiyo.space import ActionSpace
-
-Reports = Mapping[str, SeedStateReport]
 
 
 class TamiyoPolicy(Protocol):

@@ -10,12 +10,12 @@ import yaml
 from esper.errors import ConfigError
 from esper.files import check_format, read_yaml, write_atomically
 from esper.leyline.actions import ARGUMENTS, FactoredAction, LifecycleOp, TamiyoDecision
+from esper.leyline.reports import Reports
 from esper.leyline.rules import refusal
 from esper.leyline.signals import TrainingSignals
 from esper.leyline.traces import EpisodeTrace
 from esper.schema import nearest_key
 from esper.tamiyo.masks import ActionMasks
-from esper.tamiyo.policy import Reports
 from esper.tamiyo.space import ActionSpace
 
 RECIPE_FORMAT = 1
@@ -26,14 +26,23 @@ Recipe = Mapping[int, FactoredAction]  # by step, counted from 0; any other step
 class ScriptedTamiyo:
     def __init__(self, recipe: Recipe, seed: int = 0) -> None:
         self._recipe = recipe
+        self._sown: set[str] = set()  # slots whose seed the recipe has not pruned
+        self._rolled_back = False
 
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
     ) -> TamiyoDecision:
         step = signals.metrics.step
         action = self._recipe.get(step, FactoredAction())
+        self._rolled_back |= any(not reports[slot].stage.has_seed for slot in self._sown)
         if reason := refusal(action.op, action.slot, reports, signals.metrics.max_seeds):
+            if self._rolled_back:  # no fault of the recipe's
+                return TamiyoDecision(FactoredAction(), f"after a rollback, {reason}")
             raise impossible_step(step, reason)
+        if action.op is LifecycleOp.GERMINATE:
+            self._sown.add(action.slot)
+        elif action.op is LifecycleOp.PRUNE:
+            self._sown.discard(action.slot)
         return TamiyoDecision(action, "by the recipe")
 
 

@@ -1,9 +1,9 @@
 """Turns each step's raw measurements into signals: history, plateau and stability."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from esper.leyline.reports import SeedStateReport
+from esper.leyline.reports import Reports
 from esper.leyline.signals import StepMetrics, TrainingSignals
 from esper.leyline.slots import ordered_slots
 from esper.leyline.stages import InvalidStateMachineError
@@ -20,9 +20,7 @@ class SignalTracker:
     _last: TrainingSignals | None = field(default=None, init=False)
     _calm_steps: int = field(default=0, init=False)
 
-    def update(
-        self, metrics: StepMetrics, reports: Mapping[str, SeedStateReport]
-    ) -> TrainingSignals:
+    def update(self, metrics: StepMetrics, reports: Reports) -> TrainingSignals:
         was_stable = self._last is not None and self._last.is_stable
         signals = self.peek(metrics, reports)
         self._calm_steps = self._calm_steps_after(metrics)
@@ -31,7 +29,7 @@ class SignalTracker:
             self.on_stable(metrics.step)
         return signals
 
-    def peek(self, metrics: StepMetrics, reports: Mapping[str, SeedStateReport]) -> TrainingSignals:
+    def peek(self, metrics: StepMetrics, reports: Reports) -> TrainingSignals:
         """What `update` would return, with nothing changed."""
         loss, quality, last = metrics.val_loss, metrics.val_quality, self._last
         live = rank_live_slots(reports)
@@ -57,7 +55,7 @@ class SignalTracker:
         return self._calm_steps + 1 if calm else 0
 
 
-def rank_live_slots(reports: Mapping[str, SeedStateReport]) -> tuple[str, ...]:
+def rank_live_slots(reports: Reports) -> tuple[str, ...]:
     """The latest stage first, then the highest alpha, the lowest contribution, and slot order."""
     ids = [report.seed_id for report in reports.values() if report.seed_id is not None]
     if len(set(ids)) < len(ids):

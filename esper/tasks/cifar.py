@@ -12,9 +12,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from filelock import FileLock
 from numpy.typing import NDArray
 
 from esper.errors import EsperError
+from esper.files import full_path
 from esper.tasks.images import Images
 
 BINARY_FOLDER, PYTHON_FOLDER = "cifar-10-batches-bin", "cifar-10-batches-py"
@@ -27,7 +29,7 @@ Reader = Callable[[Path], tuple[NDArray[Any], NDArray[Any]]]  # pixels (N, 3072)
 
 def data_folder(configured: str | None) -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "esper"
-    return Path(configured or os.environ.get("ESPER_DATA") or cache).expanduser()
+    return full_path(configured or os.environ.get("ESPER_DATA") or cache)
 
 
 def load_cifar10(folder: Path) -> tuple[Images, Images]:
@@ -101,12 +103,16 @@ def _download(folder: Path) -> tuple[list[Path], Reader]:
     from torchvision.datasets import CIFAR10
     from torchvision.datasets.utils import download_and_extract_archive
 
-    print(f"Downloading CIFAR-10 (170 MB) to {folder}", file=sys.stderr)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # Unpacked aside and moved in whole, so that an interrupted try leaves no half of a set.
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".download-") as scratch:
+        with FileLock(folder / ".lock"), tempfile.TemporaryDirectory(dir=folder) as scratch:
+            if found := _find(folder):  # another job of a sweep was first
+                return found
+            print(f"Downloading CIFAR-10 (170 MB) to {folder}", file=sys.stderr)
             download_and_extract_archive(CIFAR10.url, scratch, md5=CIFAR10.tgz_md5)
+            if (folder / PYTHON_FOLDER).exists():  # with none of the images, or they would be found
+                (folder / PYTHON_FOLDER).replace(tempfile.mkdtemp(prefix="leftover-", dir=folder))
             (Path(scratch) / PYTHON_FOLDER).replace(folder / PYTHON_FOLDER)
     except (OSError, RuntimeError, HTTPException, tarfile.TarError) as error:
         raise EsperError(

@@ -95,7 +95,7 @@ def load_task(config: TaskConfig) -> Task:
     side, halvings = min(train.pixels.shape[1:3]), config.host.pools.count(2)
     if 2**halvings > side:
         raise ConfigError(f"task.host.pools halves an image of {side} pixels {halvings} times.")
+    classes = int(train.labels.max()) + 1
     train, validation = hold_out(train, config.val_size)
     sample = train.pixels[:2000].numpy()
-    classes = int(train.labels.max()) + 1
     return Task(config, train, validation, test, classes, float(sample.mean()), float(sample.std()))

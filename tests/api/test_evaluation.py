@@ -75,7 +75,7 @@ def test_hosts_are_fresh_and_scratch_has_the_final_seeds_from_step_zero():
     recipe = {0: germinate("late", alpha_target=0.7), 1: germinate(), 3: act("PRUNE")}
     policies = {"learned": partial(ScriptedTamiyo, recipe), "never": never}
     traces = play_all(policies, pool, 2, 0, lambda: None)
-    trained_on = [RoundRunner(world.config, pool).run(n, [never] * 2)[0].twin for n in (1, 2)]
+    trained_on = [RoundRunner(world.config, pool).start(n, [never] * 2)()[0].twin for n in (1, 2)]
     assert len({trace.validation for trace in trained_on + traces["never"]}) == 4
     first = traces["scratch"][0].states[0].reports.values()
     assert [(r.slot, r.blueprint, r.alpha) for r in first if r.seed_id] == [

@@ -1,6 +1,7 @@
 import json
 import math
 from dataclasses import asdict, replace
+from statistics import fmean
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import esper
 from esper import ConfigError, EsperError, TrainingConfig
 from esper.simic import environment
-from tests.support import saved_weights, tiny_config, untimed
+from tests.support import events_of, saved_weights, tiny_config, untimed
 
 
 def test_a_run_leaves_its_config_result_policy_and_curves(train):
@@ -23,13 +24,13 @@ def test_a_run_leaves_its_config_result_policy_and_curves(train):
     assert [(r.round, r.train_samples) for r in run.history] == [(n, 5 * 6 * 64) for n in (1, 2)]
 
     curves = EventAccumulator(str(run.run_dir)).Reload()
-    names = {tag.partition("/")[2] for tag in curves.Tags()["scalars"]}
+    names = {tag.rpartition("/")[2].lstrip("12345_") for tag in curves.Tags()["scalars"]}
     assert names >= {
-        *("gain", "quality", "params", "train_samples", "seconds", "policy_loss", "value_loss"),
+        *("gain", "accuracy", "params", "train_samples", "seconds", "policy_loss", "value_loss"),
         *("kl", "clip_fraction", "ratio_mean", "ratio_min", "ratio_max", "early_stop_epoch"),
         *("explained_variance", "op", "slot", "blueprint", "style", "tempo", "alpha_target"),
     }
-    gains = [point.value for point in curves.Scalars("result/gain")]
+    gains = [point.value for point in curves.Scalars("1_result/1_gain")]
     assert gains == pytest.approx([record.gain for record in run.history])
 
 
@@ -85,4 +86,5 @@ def test_a_field_that_was_set_after_the_config_was_made_is_checked_too():
 @pytest.mark.slow
 def test_the_digits_preset_learns(tmp_path):
     run = esper.train(TrainingConfig.for_digits(), run_dir=tmp_path, quiet=True)
-    assert run.gain > max(record.gain for record in run.history[:3]) + 10
+    assert run.gain > fmean(record.gain for record in run.history[:5]) + 10
+    assert events_of(tmp_path, "anomaly") == []

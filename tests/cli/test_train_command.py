@@ -91,7 +91,7 @@ def test_a_runs_saved_config_can_be_the_start_of_another(composed, tmp_path):
         ("rounds", "Write key=value"),
         ("rounds=1,2", "Add -m"),
         ("-m rounds=1,0", "rounds (n_episodes) must be"),
-        ("config_json=absent.json", "Cannot read absent.json"),
+        ("config_json=absent.json", "absent.json: No such file"),
         ("hardware.devices=[tpu]", "'tpu' is no device"),
     ],
 )
@@ -119,17 +119,19 @@ def test_help_explains_the_loops_and_every_top_level_key(command, capsys):
     command(main, "--help")
     text = capsys.readouterr().out
     assert "envs × episode_length" in text and "without adding updates" in text
-    assert all(f"\n  {key}" in text for key in [*KEY_OF_FIELD.values(), "preset", "config_json"])
+    assert all(
+        f"\n  {key}" in text for key in [*KEY_OF_FIELD.values(), "preset", "config_json", "resume"]
+    )
 
 
 def test_runs_get_folders_of_their_own_and_print_plain_lines(command, capsys, monkeypatch):
     monkeypatch.setattr("time.strftime", lambda *_: "the-same-second")
     for _ in range(2):
         command(main, *TINY_ARGUMENTS)
-    assert len(list(Path().glob("outputs/the-same-second*/result.json"))) == 2
+    assert len(list(Path().glob("outputs/*the-same-second*/result.json"))) == 2
     text = capsys.readouterr().out
     assert "\x1b" not in text and "\r" not in text
-    assert "rounds: 2, envs: 2" in text and "cpu: environments 0-1" in text
+    assert "rounds=2 envs=2" in text and "cpu: environments 0-1" in text
     line = next(line for line in text.splitlines() if line.startswith("round 2/2"))
     assert all(word in line for word in ("gain", "accuracy", "params", "grew"))
     assert text.splitlines()[-1].startswith("  tensorboard --logdir ")

@@ -9,6 +9,7 @@ from esper.simic.episodes import run_episodes
 from esper.simic.hardware import place
 from esper.simic.learners import make_learner
 from esper.simic.policies import baseline
+from esper.simic.run import Run
 from esper.simic.vectorized import train_ppo_vectorized
 from esper.tolaria.trainer import HostTrainer
 from tests.support import tiny_world
@@ -21,8 +22,9 @@ def needs_gpus(count):
 def devices_used(run_dir, **hardware):
     world, events = tiny_world(n_envs=4, hardware={"workers": None, **hardware}), []
     placement = place(world.config.hardware, envs=4)
-    history = train_ppo_vectorized(world, make_learner(world), placement, run_dir, events.append)
-    assert all(math.isfinite(record.gain) for record in history)
+    run = Run(world, make_learner(world), placement, run_dir, [events.append])
+    train_ppo_vectorized(run)
+    assert all(math.isfinite(record.gain) for record in run.history)
     return [episode.trace.device for episode in events[-2].episodes]
 
 

@@ -9,6 +9,7 @@ from esper.simic.learners.lstm import PPOLearner
 from esper.simic.learners.search import RecipeSearch
 from esper.simic.policies import baseline
 from esper.simic.policy_file import load_policy
+from esper.tamiyo.recipes import recipe_of
 from tests.support import SPACE, play, saved_weights, tiny_world
 
 
@@ -62,9 +63,9 @@ def test_search_retries_its_best_plans_and_keeps_the_best_mean():
         policies = search.policies(number)
         rounds.append(play(world, *policies, host=10 * number))
         plans.append([policy.args[0] for policy in policies])
-        search.learn(rounds[-1], [])
+        search.learn(rounds[-1])
     tried = [(rounds[n][env].gain, plans[n][env]) for n in range(8) for env in range(2)]
     finalists = [plan for _, plan in sorted(tried, key=lambda each: -each[0])[:2]]
     assert plans[8] == plans[9] == finalists
     winner = max(range(2), key=lambda env: fmean(final[env].gain for final in rounds[8:]))
-    assert search.showcase(rounds[-1]) is rounds[-1][winner]
+    assert search.recipe(rounds[-1]) == recipe_of(rounds[-1][winner].trace)

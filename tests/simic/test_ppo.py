@@ -7,7 +7,6 @@ from esper.config import PPOConfig
 from esper.simic.buffer import RolloutBuffer, Trajectory, generalized_advantages, to_trajectory
 from esper.simic.learners.lstm import PPOLearner
 from esper.simic.ppo import PPOAgent
-from esper.simic.rewards import episode_rewards
 from esper.tamiyo.network import FactoredRecurrentActorCritic
 from tests.support import SPACE, play, tiny_world
 
@@ -23,11 +22,6 @@ def trajectory(rewards, **fields):
         torch.tensor(rewards),
         **fields,
     )
-
-
-def real_round(learner, world, host):
-    episodes = play(world, *learner.policies(1), host=host)
-    return episodes, [episode_rewards(episode, world.config.rewards) for episode in episodes]
 
 
 def test_gae_against_values_worked_out_by_hand():
@@ -54,7 +48,7 @@ def test_every_ratio_is_one_before_the_first_gradient_step_of_every_round():
     world = tiny_world(n_envs=3, ppo_updates_per_batch=1, ppo={"lr": 0.02})
     learner = PPOLearner(world)
     for number in range(1, 4):
-        stats = learner.learn(*real_round(learner, world, host=10 * number))
+        stats = learner.learn(play(world, *learner.policies(number), host=10 * number)).stats
         assert (stats["ratio_min"], stats["ratio_max"]) == pytest.approx((1, 1), abs=1e-4)
         assert learner.network.normalizer.count == number * 3 * 6
 
@@ -64,12 +58,10 @@ def test_ratios_are_one_beside_episodes_of_other_lengths():
     learner = PPOLearner(world)
     rows = []
     for length in (6, 2):
-        for episode, paid in zip(
-            *real_round(learner, tiny_world(max_epochs=length), 0), strict=True
-        ):
-            rows.append(to_trajectory(episode, paid, SPACE, True))
+        for episode in play(tiny_world(max_epochs=length), *learner.policies(1)):
+            rows.append(to_trajectory(episode, [1.0] * length, SPACE, True))
     assert not any(row.log_probs.requires_grad for row in rows)
-    stats = PPOAgent(learner.network, PPOConfig()).update(RolloutBuffer(rows))
+    stats = PPOAgent(learner.network, PPOConfig()).update(RolloutBuffer(rows)).stats
     assert (stats["ratio_min"], stats["ratio_max"]) == pytest.approx((1, 1), abs=1e-4)
 
 
@@ -77,7 +69,25 @@ def test_ratios_are_one_beside_episodes_of_other_lengths():
 def test_an_update_stops_when_the_kl_is_too_large(target_kl, stopped_at):
     world = tiny_world(ppo_updates_per_batch=4, ppo={"target_kl": target_kl})
     learner = PPOLearner(world)
-    assert learner.learn(*real_round(learner, world, 0))["early_stop_epoch"] == stopped_at
+    assert learner.learn(play(world, *learner.policies(1))).stats["early_stop_epoch"] == stopped_at
+
+
+@pytest.mark.parametrize("better", [True, False])
+def test_a_lone_episode_is_judged_against_earlier_rounds(better):
+    network = FactoredRecurrentActorCritic(SPACE, 4, 8)
+    network.value_head[-1].weight.data.zero_()
+    episode = trajectory([0.0, 3.0 if better else 1.0])
+
+    def log_probs():
+        return network.replay(
+            network(torch.zeros(1, 2, 4))[0][0], episode.legal, episode.actions
+        ).log_probs
+
+    before = log_probs().sum(-1).detach()
+    PPOAgent(network, PPOConfig(entropy_coef=0)).update(
+        RolloutBuffer([replace(episode, log_probs=before)], 2.0)
+    )
+    assert (log_probs().sum() > before.sum()) == better
 
 
 def test_entropy_anneals_by_round_to_a_floor_that_rises_as_the_policy_collapses():
@@ -121,7 +131,7 @@ def test_a_compiled_network_learns_the_same():
     def updated(compile):
         torch.manual_seed(0)
         agent = PPOAgent(FactoredRecurrentActorCritic(SPACE, 4, 8), PPOConfig(), 3, compile=compile)
-        return agent.update(recall_round(agent.network))
+        return agent.update(recall_round(agent.network)).stats
 
     torch._dynamo.utils.counters.clear()
     assert updated(True) == pytest.approx(updated(False), abs=1e-3)

@@ -1,6 +1,8 @@
 from functools import partial
 
 import pytest
+import torch
+from torch import nn
 
 from esper.simic.hardware import place
 from esper.simic.policies import baseline
@@ -14,7 +16,7 @@ from tests.support import act, germinate, play, tiny_world
 def run_round(world, policy, number=1):
     config = world.config
     runner = RoundRunner(config, InlinePool(world, place(config.hardware, config.n_envs)))
-    return runner.run(number, [policy] * config.n_envs)
+    return runner.start(number, [policy] * config.n_envs)()
 
 
 def test_a_group_shares_its_host_and_batches_with_its_twin_and_with_no_other():
@@ -30,6 +32,14 @@ def test_each_environment_has_its_own_random_stream():
     first, second = run_round(tiny_world(), partial(ScriptedTamiyo, {0: germinate()}))
     assert first.twin is second.twin
     assert first.trace.validation != second.trace.validation
+
+
+def test_a_seed_with_dropout_does_not_depend_on_the_episodes_beside_it():
+    world, recipe = tiny_world(), {0: germinate(blueprint="dropout")}
+    world.blueprints["dropout"] = lambda channels: nn.Dropout(0.5)
+    state = torch.get_rng_state()
+    assert play(world, recipe)[0].trace == play(world, recipe, recipe)[0].trace
+    assert torch.equal(torch.get_rng_state(), state)
 
 
 def test_batches_are_gathered_once_for_a_group(monkeypatch):

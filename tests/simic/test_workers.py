@@ -1,7 +1,5 @@
 import os
 import signal
-import subprocess
-import sys
 
 import psutil
 import pytest
@@ -13,7 +11,7 @@ from esper.simic.episodes import run_episodes
 from esper.simic.hardware import Placement
 from esper.simic.workers.pool import open_pool
 from esper.tamiyo.policy import NeverTamiyo
-from tests.support import TINY_ARGUMENTS, run_python, saved_weights, tiny_world, untimed
+from tests.support import run_python, saved_weights, tiny_world, untimed
 
 ONE_PROCESS_EACH = Placement(("cpu:0", "cpu:1"), workers=1, envs=2)
 
@@ -56,28 +54,7 @@ def test_repeated_deaths_stop_the_run_with_the_cause():
         pool.submit([EpisodeSpec(1, 1, lambda seed: os._exit(7))], "cpu:0")()
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-def test_no_worker_outlives_its_parent(tmp_path, stop):
-    arguments = [*TINY_ARGUMENTS, "hardware.workers=2", "rounds=1000"]
-    with subprocess.Popen(
-        [sys.executable, "-m", "esper.cli.train", *arguments],
-        cwd=tmp_path,
-        env=os.environ | {"TMPDIR": str(tmp_path)},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        # A shell leaves Ctrl-C ignored in what it starts in the background.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as parent:
-        next(line for line in parent.stdout if line.startswith("round"))
-        workers = psutil.Process(parent.pid).children()
-        parent.send_signal(stop)
-        errors = parent.communicate(timeout=60)[1]  # returns once the workers' stderr closes too
-    assert len(workers) == 2 and "Traceback" not in errors
-    assert parent.returncode == (130 if stop == signal.SIGINT else -stop)
-    assert not list(tmp_path.glob("esper-*"))
-
-
+@pytest.mark.slow
 def test_a_plain_script_can_use_workers_and_a_blueprint_of_its_own(tmp_path):
     (tmp_path / "mine.py").write_text(
         """

@@ -90,7 +90,7 @@ def test_a_broken_download_says_what_to_put_where_and_the_next_try_works(
         cifar.load_cifar10(folder)
     mirror.write_bytes(whole)
     assert len(cifar.load_cifar10(folder)[0]) == 5 * COUNT
-    assert [path.name for path in folder.iterdir()] == [cifar.PYTHON_FOLDER]
+    assert [path.name for path in folder.glob("[!.]*")] == [cifar.PYTHON_FOLDER]
 
 
 def test_a_data_folder_that_cannot_be_made_is_named(tmp_path, mirror):

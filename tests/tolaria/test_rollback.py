@@ -9,7 +9,7 @@ from esper.leyline.stages import SeedStage
 from esper.simic.buffer import to_trajectory
 from esper.simic.policies import action_space
 from esper.simic.rewards import episode_rewards
-from tests.support import germinate, play, tiny_world
+from tests.support import act, germinate, play, tiny_world
 
 
 class Poison(nn.Module):
@@ -25,7 +25,11 @@ def test_a_diverged_host_goes_back_a_step_loses_its_seeds_and_pays():
     world = tiny_world()
     world.blueprints["poison"] = Poison
     healthy_recipe = {0: germinate("late")}
-    sick, neighbour = play(world, {0: germinate("late"), 1: germinate("mid", "poison")}, {})
+    sick, neighbour = play(
+        world,
+        {0: germinate("late"), 1: germinate("mid", "poison"), 4: act("FOSSILIZE", "late")},
+        {},
+    )
     steps, states = sick.trace.steps, sick.trace.states
     assert [step.rolled_back for step in steps] == [False, False, True, False, False, False]
     assert {states[3].reports[slot].stage for slot in ("mid", "late")} == {SeedStage.EMBARGOED}

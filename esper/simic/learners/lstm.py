@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from esper.files import full_path
 from esper.leyline.events import Update
 from esper.leyline.traces import PairedEpisode
 from esper.simic.buffer import RolloutBuffer, to_trajectory
@@ -28,7 +29,7 @@ class PPOLearner(Learner):
         self._world, config = world, world.config
         start, teacher = fresh and config.policy.init_from, config.policy.warm_start
         self._teacher = baseline(teacher, world) if teacher else None
-        self.network = load_policy(Path(start).expanduser(), world) if start else new_network(world)
+        self.network = load_policy(full_path(start), world) if start else new_network(world)
         self.agent = PPOAgent(
             self.network,
             config.ppo,
@@ -70,11 +71,8 @@ class PPOLearner(Learner):
 
     def _buffer(self, episodes: Sequence[PairedEpisode]) -> RolloutBuffer:
         config, space = self._world.config, self.network.space
-        return RolloutBuffer(
-            [
-                to_trajectory(
-                    each, episode_rewards(each, config.rewards), space, config.use_telemetry
-                )
-                for each in episodes
-            ]
-        )
+        trajectories = [
+            to_trajectory(each, episode_rewards(each, config.rewards), space, config.use_telemetry)
+            for each in episodes
+        ]
+        return RolloutBuffer(trajectories, self.agent.usual_total)

@@ -53,6 +53,8 @@ class RecipeSearch(Learner):
             for candidate, episode in zip(self._best, episodes, strict=True):
                 candidate.final_gains += episode.gain
         else:
+            for candidate in self._best:
+                candidate.final_gains = 0.0  # if the run was extended, its finals start again
             self._best += [
                 _Candidate((self._round, env), each.gain, recipe_entries(recipe_of(each.trace)))
                 for env, each in enumerate(episodes)

@@ -1,7 +1,7 @@
 """The small interface that every kind of worker has."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Protocol
 
@@ -38,7 +38,8 @@ class InlineWorker:
     def run(
         self, specs: Sequence[EpisodeSpec], on_step: Callable[[], None] = lambda: None
     ) -> list[EpisodeTrace]:
-        with single_thread():
+        device = self._world.task.device
+        with single_thread(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             return run_episodes(self._world, specs, on_step=on_step)
 
     def close(self) -> None:

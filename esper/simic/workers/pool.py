@@ -34,7 +34,7 @@ def open_pool(world: World, placement: Placement, warn: Callable[[str], None]) -
             from esper.simic.workers.ray_actors import ray_workers
 
             new_worker, placement = stack.enter_context(ray_workers(world, placement))
-        elif len(placement.devices) * placement.workers > 1 or placement.shared_machine:
+        elif len(placement.devices) * placement.workers > 1 or placement.own_process:
             new_worker = stack.enter_context(process_workers(world))
         else:
             yield InlinePool(world, placement)

@@ -28,6 +28,7 @@ from esper.simic.environment import EpisodeSpec, World
 from esper.simic.workers.base import MALLOC, ONE_THREAD, InlineWorker, Worker, WorkerLostError
 
 HEARTBEAT = "a step is done"
+START_SECONDS = 120  # more, for a first step that has to load torch
 
 
 @contextmanager
@@ -46,7 +47,8 @@ def process_workers(world: World) -> Iterator[Callable[[str], Worker]]:
 
 class ProcessWorker:
     def __init__(self, world_path: Path, hang_seconds: float, device: str) -> None:
-        self._hang_seconds, self._hung = hang_seconds, False
+        self._hang_seconds = hang_seconds
+        self._warm = self._hung = False
         search_path = os.pathsep.join(map(str, sys.path))
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(world_path), device],
@@ -64,6 +66,7 @@ class ProcessWorker:
         try:
             _send(self._requests, specs)
             while (reply := pickle.loads(pickle.load(self._replies))) == HEARTBEAT:
+                self._warm = True
                 beat.set()
         except (OSError, EOFError, ValueError, pickle.UnpicklingError):
             self._process.kill()
@@ -79,7 +82,7 @@ class ProcessWorker:
 
     def _kill_if_silent(self, beat: threading.Event, done: threading.Event) -> None:
         while not done.is_set():
-            if not beat.wait(self._hang_seconds):
+            if not beat.wait(self._hang_seconds + (0 if self._warm else START_SECONDS)):
                 self._hung = True
                 self._process.kill()
                 return

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -25,7 +26,10 @@ def ray_workers(
     """Yield a maker of workers, and the placement as the cluster's size allows."""
     hardware, connected = world.config.hardware, ray.is_initialized()
     if not connected:
+        on_sigterm = signal.getsignal(signal.SIGTERM)
         _connect(hardware.address, placement.workers)
+        if signal.getsignal(signal.SIGTERM) != on_sigterm:  # Ray's own would exit without a word
+            signal.signal(signal.SIGTERM, on_sigterm)
     try:
         workers = hardware.workers or int(ray.cluster_resources().get("CPU", 1))
         placement = replace(placement, workers=min(workers, placement.most_workers))

@@ -1,0 +1,139 @@
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import esper
+from esper import ConfigError, EsperError
+from esper.leyline.events import final_gain
+from esper.run_folder import locked, read_result
+from esper.simic import run as run_module
+from esper.simic.policy_file import load_policy
+from experiments.kills import what_happened
+from tests.support import saved_weights, tiny_world, untimed
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.fixture
+def interrupted(train, monkeypatch, tmp_path):
+    """A run that stops in a round after writing its events, but before its checkpoint."""
+
+    def run(at_round, **changes):
+        save = run_module.save_checkpoint
+
+        def save_or_stop(run_dir, state, is_best):
+            if len(state["history"]) == at_round:
+                raise KeyboardInterrupt
+            save(run_dir, state, is_best)
+
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(run_module, "save_checkpoint", save_or_stop)
+            train(**changes)
+        return tmp_path / "run-0"
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("at_round", "changes"),
+    [
+        (3, {"entropy_anneal_episodes": 4}),
+        (1, {"policy": {"warm_start": "heuristic", "warm_start_rounds": 1}}),
+        (3, {"policy": {"name": "search"}}),
+        (5, {"policy": {"name": "search"}}),
+    ],
+)
+def test_a_resumed_run_is_the_run_that_was_never_stopped(interrupted, train, at_round, changes):
+    run_dir = interrupted(at_round, n_episodes=5, **changes)
+    with (run_dir / "events.jsonl").open("a") as events:
+        events.write('{"event": "decis')
+    esper.resume(run_dir, quiet=True)
+    calm = train(n_episodes=5, **changes).run_dir
+    assert what_happened(run_dir) == what_happened(calm)
+    assert (run_dir / "recipe.yaml").read_text() == (calm / "recipe.yaml").read_text()
+    curve = EventAccumulator(str(run_dir)).Reload().Scalars("1_result/1_gain")
+    assert [point.step for point in curve] == [1, 2, 3, 4, 5]
+
+
+def test_a_finished_run_can_be_extended_but_not_shortened(train):
+    run_dir, whole = train().run_dir, train(n_episodes=4)
+    assert untimed(esper.resume(run_dir, quiet=True).history) == untimed(whole.history[:2])
+    assert untimed(esper.resume(run_dir, rounds=4, quiet=True).history) == untimed(whole.history)
+    assert torch.equal(saved_weights(run_dir), saved_weights(whole.run_dir))
+    with pytest.raises(ConfigError, match="rounds must be at least 4"):
+        esper.resume(run_dir, rounds=3)
+    assert read_result(run_dir)[0].n_episodes == 4
+
+
+def test_the_latest_and_the_best_checkpoints_load_without_running_code(train):
+    run = train(n_episodes=6)
+    latest, best = (
+        torch.load(run.run_dir / f"checkpoints/{name}.pt", weights_only=True)
+        for name in ("latest", "best")
+    )
+    assert (latest["format"], len(latest["history"])) == (1, 6)
+    assert latest["learner"]["optimizer"]["state"] and latest["random"]["next_round"] == 7
+    assert len(best["history"]) == max(range(1, 7), key=lambda n: final_gain(run.history[:n]))
+    network = load_policy(run.run_dir / "checkpoints/best.pt", tiny_world())
+    assert torch.equal(network.op_head.weight, best["learner"]["network"]["op_head.weight"])
+
+
+class Touch:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+@pytest.mark.parametrize("harm", ["truncated", "a flipped bit", "code"])
+def test_with_a_damaged_checkpoint_the_previous_one_resumes(train, capsys, tmp_path, harm):
+    run = train(n_episodes=3)
+    latest = run.run_dir / "checkpoints/latest.pt"
+    content = bytearray(latest.read_bytes())
+    weight = torch.load(latest)["learner"]["network"]["op_head.weight"]
+    content[content.index(weight.numpy().tobytes())] ^= 1
+    latest.write_bytes(content[:999] if harm == "truncated" else content)
+    if harm == "code":
+        torch.save({"format": 1, "history": Touch(tmp_path / "ran")}, latest)
+    assert untimed(esper.resume(run.run_dir).history) == untimed(run.history)
+    printed = capsys.readouterr().out
+    assert "latest.pt is damaged" in printed and "from round 3" in printed
+    assert not (tmp_path / "ran").exists()
+
+
+def test_with_no_usable_checkpoint_nothing_is_touched(train):
+    run_dir = train().run_dir
+    torch.save({"format": 2}, run_dir / "checkpoints/latest.pt")
+    with pytest.raises(ConfigError, match="format 2; upgrade"):
+        esper.resume(run_dir)
+    for path in run_dir.glob("checkpoints/*"):
+        path.write_bytes(b"")
+    with pytest.raises(ConfigError, match=r"Every checkpoint .* is damaged"):
+        esper.resume(run_dir)
+    shutil.rmtree(run_dir / "checkpoints")
+    with pytest.raises(ConfigError, match="no checkpoint"):
+        esper.resume(run_dir)
+    assert len(read_result(run_dir)[1]) == 2
+
+
+def test_a_live_folder_is_refused(train):
+    run_dir = train().run_dir
+    with locked(run_dir), pytest.raises(EsperError, match="Another process"):
+        esper.resume(run_dir)
+
+
+def test_a_run_of_format_1_still_opens(tmp_path):
+    run_dir = Path(shutil.copytree(FIXTURES / "run-format-1", tmp_path / "run"))
+    stored = read_result(run_dir)[1]
+    options = {"hardware": {"backend": "cpu", "workers": 1}, "quiet": True}
+    compared = esper.evaluate(run_dir, episodes=2, recipe=run_dir / "recipe.yaml", **options)
+    assert "recipe" in compared["versus"]
+    history = esper.resume(run_dir, rounds=3, quiet=True).history
+    assert history[:2] == stored and len(history) == 3
+    rounds = [line["round"] for line in what_happened(run_dir)[1] if line["event"] == "round"]
+    assert rounds == [1, 2, 3]
+    assert "1 finished" in esper.report(run_dir, quiet=True).read_text()

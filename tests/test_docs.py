@@ -1,0 +1,54 @@
+"""The docs list what the code has, and their examples work."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import esper
+from esper import BlueprintRegistry, TrainingConfig
+from esper.config import flattened
+from esper.tamiyo.features import feature_names
+
+ROOT = Path(__file__).parents[1]
+
+
+def page(name):
+    return (ROOT / "docs" / f"{name}.md").read_text()
+
+
+def examples(name, language):
+    return re.findall(rf"```{language}\n(.*?)```", page(name), re.DOTALL)
+
+
+def test_every_feature_and_public_name_is_documented():
+    assert all(f"`{name.rpartition('.')[2]}`" in page("features") for name in feature_names())
+    assert all(f"`{name}" in page("python") for name in esper.__all__)
+
+
+def test_every_setting_is_listed_with_its_default():
+    for name, value in flattened(TrainingConfig().to_dict()).items():
+        default = json.dumps(value, separators=(",", ":")).replace('"', "")
+        if name != "chunk_length":
+            assert re.search(rf"`{name}`\)? \| `{re.escape(default)}`", page("configuration")), name
+
+
+@pytest.mark.parametrize(
+    "source", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name
+)
+def test_links_lead_somewhere(source):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", source.read_text())
+    assert [target for target in targets if not (source.parent / target).exists()] == []
+
+
+def test_the_examples_work(train, tmp_path):
+    assert TrainingConfig.from_dict(json.loads(examples("configuration", "json")[0])).n_envs == 8
+    (tmp_path / "recipe.yaml").write_text(examples("baselines", "yaml")[0])
+    assert train(policy={"name": "scripted", "recipe": tmp_path / "recipe.yaml"}).gain != 0
+    exec(examples("python", "python")[1], {})
+    try:
+        run = train(policy={"name": "heuristic", "heuristic": {"blueprints": ["dilated"]}})
+    finally:
+        BlueprintRegistry.unregister("dilated")
+    assert "dilated" in (run.run_dir / "recipe.yaml").read_text()
