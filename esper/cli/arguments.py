@@ -77,7 +77,8 @@ def prepare(arguments: Sequence[str], command: Command) -> list[str]:
 
 def unswept_keys(arguments: Sequence[str]) -> list[str]:
     overrides = (_parse(each) for each in takewhile(lambda each: each[0] != "-", arguments))
-    return [each.key_or_group for each in overrides if not each.is_sweep_override()]
+    latest = {each.key_or_group: each for each in overrides}
+    return [key for key, each in latest.items() if not each.is_sweep_override()]
 
 
 def _check_flag(flag: str, following: Sequence[str], command: Command) -> None:

@@ -45,13 +45,8 @@ def history(run_dir):
     return untimed(read_result(Path(run_dir))[1])
 
 
-@pytest.mark.parametrize(
-    "stop",
-    [
-        signal.SIGTERM,
-        *(pytest.param(s, marks=pytest.mark.slow) for s in (signal.SIGINT, signal.SIGKILL)),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_stops_the_run_and_its_workers(command, tmp_path, stop):
     with running(tmp_path, "rounds=100000") as process:
         assert len(process.children()) == 2

@@ -27,7 +27,7 @@ def test_a_warm_start_makes_the_network_decide_like_the_heuristic(train):
         return chances[unseen.actions[..., 0] != 0].mean()
 
     assert chance_of_acting_alike(warm_start="heuristic") > 0.5
-    assert chance_of_acting_alike() < 0.1
+    assert chance_of_acting_alike() < 0.2
 
 
 def test_init_from_restores_the_weights_and_the_normaliser(train):

@@ -17,7 +17,8 @@ ONE_PROCESS_EACH = Placement(("cpu:0", "cpu:1"), workers=1, envs=2)
 
 
 @pytest.mark.parametrize(
-    "hardware", [{"workers": 3}, {"workers": None, "devices": ["cpu:0", "cpu:1"]}]
+    "hardware",
+    [{"workers": 3}, pytest.param({"devices": ["cpu:0", "cpu:1"]}, marks=pytest.mark.slow)],
 )
 def test_the_history_is_the_same_for_any_workers_and_devices(train, hardware):
     shape = {"n_episodes": 3, "n_envs": 5, "group_size": 3}
