@@ -79,8 +79,8 @@ def check_format(found: Any, newest: int, path: Path) -> None:
     """Refuse a stored file whose format version this release does not know."""
     if found not in range(1, newest + 1):
         newer = isinstance(found, int) and found > newest
-        cause = f"has format {found}; upgrade Esper to open it" if newer else "is not Esper's"
-        raise ConfigError(f"{path} {cause}.")
+        remedy = "upgrade Esper to open it" if newer else f"Esper's own have the number {newest}"
+        raise ConfigError(f"{path} has format {found!r}; {remedy}.")
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -17,8 +17,10 @@ def report(folder: str | os.PathLike[str], *, quiet: bool = False) -> Path:
     """Rank the runs under `folder`, write `report.csv` and `report.html`, and return the last."""
     root, console = full_path(folder), plain_console(quiet)
     groups = find_groups(root)
-    columns = (Column(name, overflow="fold", no_wrap="gain" in name) for name in COLUMNS)
-    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
+    if not console.is_terminal:
+        console.width = 200  # a pipe has no edge to fold the settings at
+    columns = (Column(name, overflow="fold", no_wrap=name != "settings") for name in COLUMNS)
+    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for row in ranking(groups):
         table.add_row(*row)
     console.print(table, soft_wrap=False)

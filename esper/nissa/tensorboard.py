@@ -67,10 +67,11 @@ class TensorBoardSink:
         self._write(step=len(event.history) + 1, session_log=restart)
         settings = flattened(event.settings)
         simple = {k: v if isinstance(v, int | float) else str(v) for k, v in settings.items()}
-        # In this file: `add_hparams` would make a second run for them.
-        experiment, start, _ = summary.hparams(simple, {OBJECTIVE: 0})
+        # `add_hparams` would make a second run for them, and fix the columns. Left to work the
+        # columns out, TensorBoard puts those in which the runs differ first.
+        _, hparams, _ = summary.hparams(simple, {})
         config = _text("config", yaml.safe_dump(dict(event.settings), sort_keys=False))
-        self._add(len(event.history) + 1, [experiment, start, config])
+        self._add(len(event.history) + 1, [hparams, config])
 
     def _round(self, event: RoundFinished) -> None:
         number = event.record.round
@@ -99,11 +100,12 @@ def _sample_episode(event: RoundFinished) -> list[Summary]:
     figure = draw_timeline(timeline_of(episode), title)
     width, height = (round(100 * side) for side in figure.get_size_inches())
     image = Summary.Image(height=height, width=width, encoded_image_string=to_png(figure))
-    rows = [f"{'step':>4}  {'confidence':>10}  {'action':62}  reason"]
+    rows = [f"{'step':>4}  {'confidence':>10}  {'action':76}  reason"]
     for number, step in enumerate(episode.trace.steps):
-        action = " ".join(map(str, step.decision.action.to_dict().values()))
+        parts = step.decision.action.to_dict().items()
+        action = " ".join(v if isinstance(v, str) else f"{head}={v}" for head, v in parts)
         rows.append(
-            f"{number:4}  {step.decision.confidence:10.2f}  {action:62}  {step.decision.reason}"
+            f"{number:4}  {step.decision.confidence:10.2f}  {action:76}  {step.decision.reason}"
         )
     picture = Summary(value=[Summary.Value(tag="7_sample_episode/timeline", image=image)])
     return [picture, _text("7_sample_episode/decisions", "\n".join(rows))]

@@ -70,7 +70,10 @@ def draw_timeline(timeline: Timeline, title: str) -> "Figure":
 
 def _draw_slot(axes: "Axes", row: int, slot: dict[str, list[Any]]) -> None:
     steps = range(len(slot["stage"]))
-    colours = [STAGE_COLOURS.get(stage, "#f7f7f7") for stage in slot["stage"]]
+    # A seed that is BLENDING at alpha 0 passed its gate as the step ended, and spent it TRAINING.
+    pairs = zip(slot["stage"], slot["alpha"], strict=True)
+    stages = ("TRAINING" if (stage, alpha) == ("BLENDING", 0) else stage for stage, alpha in pairs)
+    colours = [STAGE_COLOURS.get(stage, "#f7f7f7") for stage in stages]
     axes.broken_barh([(step, 1) for step in steps], (row - 0.9, 0.9), facecolors=colours)
     heights = [row - 0.05 - 0.8 * alpha for alpha in slot["alpha"]]  # the axis points down
     axes.stairs(heights, baseline=None, color="black")
@@ -78,4 +81,4 @@ def _draw_slot(axes: "Axes", row: int, slot: dict[str, list[Any]]) -> None:
         steps, [None, *slot["blueprint"]], slot["blueprint"], strict=False
     ):
         if blueprint and not before:
-            axes.text(step + 0.1, row - 0.45, blueprint, va="center", fontsize=9, parse_math=False)
+            axes.text(step + 0.1, row - 0.83, blueprint, va="top", fontsize=9, parse_math=False)
