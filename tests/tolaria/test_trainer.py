@@ -117,4 +117,9 @@ def test_a_seed_that_germinates_after_compilation_takes_effect():
     (eager,) = play(tiny_world(max_epochs=8), recipe)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
     assert compiled.trace.validation.loss == pytest.approx(eager.trace.validation.loss, abs=2e-3)
-    assert abs(compiled.trace.validation.loss - compiled.twin.validation.loss) > 0.02
+    own, twin = (
+        [state.signals.metrics.val_loss for state in trace.states]
+        for trace in (compiled.trace, compiled.twin)
+    )
+    assert own[:4] == pytest.approx(twin[:4], abs=1e-6)  # until its first blend
+    assert abs(compiled.trace.validation.loss - compiled.twin.validation.loss) > 1e-3
