@@ -16,8 +16,11 @@ from esper.leyline.events import last_rounds
 from esper.nissa.event_log import read_events
 from esper.nissa.intervals import Estimate
 from esper.run_folder import holds_run, read_result
+from experiments.tune_heuristic import CANDIDATES
 
 SEEDS = {"cifar10": [42, 1, 2], "cifar10_blind": [42], "digits": [42, 1, 2, 3, 4]}
+# The winner of `tune_heuristic`, where it has been run.
+TUNED = {"digits": CANDIDATES["keeps more"]}
 # Not `never`: its gain is 0, so the lead over it is the gain itself.
 RIVALS = ("heuristic", "random", "scratch", "recipe")
 
@@ -64,6 +67,7 @@ def print_tables(runs: dict[int, Path]) -> None:
 
 def main(preset: str, seeds: list[int] | None, out: Path) -> None:
     config = getattr(TrainingConfig, f"for_{preset}")()
+    config.policy.heuristic = replace(config.policy.heuristic, **TUNED.get(preset, {}))
     if preset != "digits":
         config = replace(config, n_episodes=50, n_envs=8)
     search = trained(replace(config, policy=PolicyConfig("search")), out / preset / "search")
