@@ -6,8 +6,8 @@ from esper.errors import ConfigError
 from esper.files import full_path, read_yaml
 from esper.presets import CONF_DIR
 
-# A wheel carries them inside conf/; a checkout has them alongside it.
-_PACKED = CONF_DIR / "experiment"
+# A wheel carries them inside conf/, though not as a Hydra group; a checkout has them alongside it.
+_PACKED = CONF_DIR / "experiments"
 FOLDER = _PACKED if _PACKED.is_dir() else CONF_DIR.parent / "experiments"
 
 
