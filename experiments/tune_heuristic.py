@@ -13,16 +13,17 @@ from esper.simic.workers.pool import open_pool
 from esper.tamiyo.heuristic import HeuristicTamiyo
 from esper.tamiyo.policy import NeverTamiyo
 
-# Each is a change to the defaults, which are the first.
+KEEPS_MORE = {"min_contribution": 0, "ransomware_margin": 1000}
+KEEPS_LESS = {"min_contribution": 1, "ransomware_margin": 0}
+# Each is a change to the defaults.
 CANDIDATES = {
-    "defaults": {},
-    "waits for a real plateau": {"stable_threshold": 0.03, "plateau_threshold": 0.5},
-    "waits a little": {"stable_threshold": 0.1, "plateau_threshold": 3},
-    "never waits": {"stable_threshold": 1, "plateau_threshold": 1000},
-    "stops growing early": {"last_germination": 0.15},
-    "keeps more": {"min_contribution": 0, "ransomware_margin": 1000},
-    "keeps less": {"min_contribution": 5, "trend_decay": 0.7},
-    "blends slowly": {"tempo": 5},
+    "keeps more": KEEPS_MORE,
+    "keeps less": KEEPS_LESS,
+    "keeps less, stops early": KEEPS_LESS | {"last_germination": 0.1},
+    "keeps more, stops early": KEEPS_MORE | {"last_germination": 0.1},
+    "keeps more, never waits": KEEPS_MORE | {"stable_threshold": 1, "plateau_threshold": 1000},
+    "keeps more, waits a little": KEEPS_MORE | {"stable_threshold": 0.1, "plateau_threshold": 3},
+    "keeps more, waits long": KEEPS_MORE | {"stable_threshold": 0.03, "plateau_threshold": 0.5},
 }
 
 
@@ -50,7 +51,7 @@ def main(preset: str, hosts: int) -> None:
         for traces in by_candidate
     ]
     for name, own in zip(CANDIDATES, gains, strict=True):
-        print(f"{name:26} {estimate(own)}   over the defaults {paired_difference(own, gains[0])}")
+        print(f"{name:26} {estimate(own)}   over the first {paired_difference(own, gains[0])}")
 
 
 if __name__ == "__main__":

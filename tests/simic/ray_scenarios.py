@@ -11,7 +11,7 @@ from pathlib import Path
 import esper
 from tests.support import tiny_config
 
-SHAPE = {"n_episodes": 3, "n_envs": 4, "max_epochs": 10}
+SHAPE = {"n_episodes": 6, "n_envs": 4, "max_epochs": 10}
 
 
 def raise_loopback():
@@ -26,6 +26,7 @@ def local(run_dir):
 
 
 def two_nodes(run_dir):
+    import ray
     from ray.cluster_utils import Cluster
 
     from esper.simic.workers import ray_actors
@@ -33,13 +34,16 @@ def two_nodes(run_dir):
     with ray_actors.local_only():
         cluster = Cluster(True, head_node_args={"num_cpus": 1, "include_dashboard": False})
         doomed = cluster.add_node(num_cpus=1)
-    run, jobs, put, puts = ray_actors.RayWorker.run, [], ray_actors.ray.put, []
+    run, put, jobs_there, puts = ray_actors.RayWorker.run, ray_actors.ray.put, [], []
 
     def run_and_kill_in_round_two(worker, specs):
-        jobs.append(len(specs))
-        if sum(size > 1 for size in jobs) == 3 and len(specs) > 1:
-            threading.Thread(target=cluster.remove_node, args=(doomed, False)).start()
-            time.sleep(0.05)
+        on_actor = worker._actor.__ray_call__.remote
+        node = ray.get(on_actor(lambda _: ray.get_runtime_context().get_node_id()))
+        if node == doomed.node_id and len(specs) > 1:  # a job of one episode is a twin's
+            jobs_there.append(specs)
+            if len(jobs_there) == 2:
+                on_actor(lambda _: time.sleep(600))  # so that the job cannot end before its node
+                threading.Timer(0.5, cluster.remove_node, (doomed, False)).start()
         return run(worker, specs)
 
     ray_actors.RayWorker.run = run_and_kill_in_round_two

@@ -47,5 +47,5 @@ def test_a_local_ray_gives_the_same_history_and_dials_only_loopback(train, tmp_p
 def test_losing_one_of_two_nodes_in_mid_round_leaves_the_history_unchanged(train, tmp_path):
     printed, history = isolated("two_nodes", tmp_path / "ray")
     assert "2 workers" in printed and "puts: 1" in printed
-    assert printed.index("round 1/3") < printed.index("will run again") < printed.index("round 3/3")
+    assert printed.index("round 1/6") < printed.index("will run again") < printed.index("round 6/6")
     assert history == untimed(train(**SHAPE).history)

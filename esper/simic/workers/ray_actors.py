@@ -6,7 +6,7 @@ import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from itertools import chain, repeat
 from typing import Any
 from unittest import mock
 
@@ -34,7 +34,11 @@ def ray_workers(
         workers = hardware.workers or int(ray.cluster_resources().get("CPU", 1))
         placement = replace(placement, workers=min(workers, placement.most_workers))
         patience = hardware.hang_seconds * world.config.max_epochs  # Ray carries no heartbeats
-        yield partial(RayWorker, ray.put(world), patience), placement
+        # An actor that reserves no core lands on a random node, whatever its strategy. So the
+        # first reserve one each, and a replacement none, since the cluster may have shrunk.
+        free = min(placement.workers, int(ray.available_resources().get("CPU", 0)))
+        cores, shared = chain(repeat(1, free), repeat(0)), ray.put(world)
+        yield lambda device: RayWorker(shared, patience, next(cores), device), placement
     finally:
         if not connected:
             ray.shutdown()
@@ -69,11 +73,13 @@ def _connect(address: str | None, workers: int) -> None:
 
 
 class RayWorker:
-    def __init__(self, world: "ray.ObjectRef[World]", patience: float, device: str) -> None:
+    def __init__(
+        self, world: "ray.ObjectRef[World]", patience: float, cores: int, device: str
+    ) -> None:
         self._patience = patience
         actor: Any = ray.remote(InlineWorker)
         self._actor = actor.options(
-            num_cpus=0,  # so that a replacement can start on a cluster that has shrunk
+            num_cpus=cores,
             scheduling_strategy="SPREAD",
             runtime_env={"env_vars": ONE_THREAD | MALLOC},
         ).remote(world, device)
