@@ -7,19 +7,33 @@ from esper.config import TrainingConfig
 from esper.errors import ConfigError, EsperError
 
 if TYPE_CHECKING:
+    from esper.api.attaching import Controller, attach
     from esper.api.evaluation import evaluate
+    from esper.api.growing import grow
+    from esper.api.grown import GrowthResult, restore
     from esper.api.reporting import report
     from esper.api.training import TrainingResult, resume, train
     from esper.kasmina.registry import BlueprintRegistry
+    from esper.simic.rewards import register_reward
+    from esper.tasks.custom import CustomTask
+    from esper.tasks.registry import register_task
 
 __all__ = [
     "BlueprintRegistry",
     "ConfigError",
+    "Controller",
+    "CustomTask",
     "EsperError",
+    "GrowthResult",
     "TrainingConfig",
     "TrainingResult",
+    "attach",
     "evaluate",
+    "grow",
+    "register_reward",
+    "register_task",
     "report",
+    "restore",
     "resume",
     "train",
 ]
@@ -27,9 +41,17 @@ __all__ = [
 # These need torch, which takes seconds to load, so they are imported when first used.
 _LAZY = {
     "BlueprintRegistry": "esper.kasmina.registry",
+    "Controller": "esper.api.attaching",
+    "CustomTask": "esper.tasks.custom",
+    "GrowthResult": "esper.api.grown",
     "TrainingResult": "esper.api.training",
+    "attach": "esper.api.attaching",
     "evaluate": "esper.api.evaluation",
+    "grow": "esper.api.growing",
+    "register_reward": "esper.simic.rewards",
+    "register_task": "esper.tasks.registry",
     "report": "esper.api.reporting",
+    "restore": "esper.api.grown",
     "resume": "esper.api.training",
     "train": "esper.api.training",
 }

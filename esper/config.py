@@ -15,54 +15,107 @@ from esper.schema import Settings, setting, spec_of
 
 LEVELS = ("NORMAL", "DEBUG")
 FAMILIES, MODES = ("gain", "contribution", "loss"), ("shaped", "sparse")
+VISION_SETS = ("CIFAR100", "MNIST", "FashionMNIST", "SVHN")
 DUALS = [f"{a}-vs-{b}" for kinds in (FAMILIES, MODES) for a, b in permutations(kinds, 2)]
 
 
 @dataclass
 class HostConfig(Settings):
     prefix: ClassVar[str] = "task.host."
-    channels: list[int] = setting([8, 16, 32], "Width of each block.", within=(1, 2048))
-    kernels: list[int] = setting([3, 3, 3], "Kernel size of each block.", choices=(1, 3, 5, 7))
-    pools: list[int] = setting([2, 2, 2], "Pooling after each block; 1 is none.", choices=(1, 2))
+    width: int | None = setting(
+        None,
+        "Of the first block; a CNN doubles it up to four times. null is 8, or 32 for text.",
+        within=(1, 2048),
+    )
+    depth: int | None = setting(
+        None, "Blocks; null is the length of the lists below, or 3.", within=(3, 64)
+    )
+    channels: list[int] | None = setting(
+        None, "images: each block's width, instead of the doubling.", within=(1, 2048)
+    )
+    kernels: list[int] | None = setting(
+        None, "images: each block's kernel size; null is 3.", choices=(1, 3, 5, 7)
+    )
+    pools: list[int] | None = setting(
+        None, "images: each block's pooling, 1 for none; null halves down to 4.", choices=(1, 2)
+    )
+    norm: bool = setting(True, "images: put a batch norm in each block.")
+    heads: int = setting(2, "text: attention heads in each block.", within=(1, 256))
+    mlp_ratio: int = setting(4, "text: how much wider a block's MLP is; 0 is none.", within=(0, 64))
+    _target_: str | None = setting(None, "A host of your own, such as my.module.Net.")
+    kwargs: dict[str, Any] | None = setting(None, "_target_: its keyword arguments.")
+    slots: list[str] | None = setting(None, "_target_: the submodules to grow on; null picks.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not 3 <= len(self.channels) == len(self.kernels) == len(self.pools) <= 64:
+        lengths = {len(each) for each in (self.channels, self.kernels, self.pools) if each}
+        if len(lengths | {self.blocks}) > 1 or not 3 <= self.blocks <= 64:
             raise ConfigError(
                 "task.host.channels, task.host.kernels and task.host.pools must be equally long, "
-                "with one entry for each of 3 to 64 blocks."
+                "with one entry for each of task.host.depth blocks, from 3 to 64."
             )
+        if self.width and self.channels:
+            raise ConfigError(
+                "task.host.channels sets the widths, so task.host.width must be null."
+            )
+        if (self.kwargs or self.slots) and not self._target_:
+            raise ConfigError("task.host.kwargs and task.host.slots need task.host._target_.")
+        if self._target_ and not all(map(str.isidentifier, self._target_.split("."))):
+            raise ConfigError(
+                f"task.host._target_ must be a name such as my.module.Net; got {self._target_!r}."
+            )
+
+    @property
+    def blocks(self) -> int:
+        return self.depth or len(self.channels or self.kernels or self.pools or ()) or 3
 
 
 @dataclass
 class TaskConfig(Settings):
     prefix: ClassVar[str] = "task."
-    dataset: str = setting("cifar10", "The data set.", choices=("cifar10", "digits"))
-    data_dir: str | None = setting(
-        None, "Where the data is; null means $ESPER_DATA, else a user cache folder.", path=True
+    dataset: str = setting(
+        "cifar10", "cifar10, digits, images, torchvision, tinystories, text, or a task of your own."
     )
+    data_dir: str | None = setting(
+        None, "Where named data sets are; null means $ESPER_DATA, else a user cache.", path=True
+    )
+    path: str | None = setting(None, "task=images, task=text: your file or folder.", path=True)
+    name: str | None = setting(None, "task=torchvision: the data set.", choices=VISION_SETS)
     host: HostConfig = field(default_factory=HostConfig)
     batch_size: int = setting(32, "Examples in a minibatch.", within=(2, 8192))
     batches_per_step: int | None = setting(
         32, "Minibatches between two decisions; null is a whole epoch.", within=(1, 100_000)
     )
-    val_size: int = setting(
-        5000, "Training examples set aside for validation; all score an episode.", within=(1, 10**6)
+    val_size: int | None = setting(
+        5000, "Validation examples, which score an episode; null suits the set.", within=(1, 10**6)
     )
     step_val_size: int = setting(
         500, "How many of those are also scored after every step.", within=(1, 10**6)
     )
-    flip: bool = setting(True, "Mirror half of the training images.")
-    shift: int = setting(2, "Move training images by up to this many pixels.", within=(0, 64))
-    lr: float = setting(0.05, "SGD's rate; it decays over the second half.", within=(1e-8, 1e6))
-    momentum: float = setting(0.9, "SGD's momentum.", within=(0, 0.9999))
+    image_size: int | None = setting(
+        None, "images: resize to this square; null is the usual size, up to 64.", within=(1, 1024)
+    )
+    flip: bool = setting(True, "images: mirror half of them in training.")
+    shift: int = setting(2, "images: move them by up to this many pixels.", within=(0, 64))
+    vocab_size: int = setting(512, "text: the most tokens in the BPE.", within=(257, 65_535))
+    context: int = setting(32, "text: tokens in an example.", within=(2, 8192))
+    optimizer: str = setting("sgd", "For the host and its seeds.", choices=("sgd", "adamw"))
+    lr: float = setting(0.05, "Its rate, which decays over the second half.", within=(1e-8, 1e6))
+    momentum: float = setting(0.9, "SGD's momentum, or AdamW's first beta.", within=(0, 0.9999))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.path and self.dataset in ("cifar10", "digits", "torchvision", "tinystories"):
+            raise ConfigError("task.path needs task=images or task=text.")
+        if self.name and self.dataset != "torchvision":
+            raise ConfigError("task.name needs task=torchvision.")
 
 
 @dataclass
 class HeuristicConfig(Settings):
     prefix: ClassVar[str] = "policy.heuristic."
-    blueprints: list[str] = setting(
-        ["conv_light", "conv_heavy", "attention", "norm", "depthwise"], "What it grows, in turn."
+    blueprints: list[str] | None = setting(
+        None, "What it grows, in turn; null is a list that suits the host."
     )
     tempo: int = setting(3, "Steps to blend a seed in.", choices=TEMPOS)
     stable_threshold: float = setting(
@@ -121,12 +174,14 @@ class PolicyConfig(Settings):
 @dataclass
 class RewardConfig(Settings):
     prefix: ClassVar[str] = "rewards."
-    family: str = setting("gain", "What a step pays for.", choices=FAMILIES)
+    family: str = setting("gain", "gain, contribution, loss, or a reward of your own.")
     mode: str = setting("shaped", "Pay every step, or at the end.", choices=MODES)
     measure: str = setting(
         "loss", "gain: compare with the twin by this.", choices=("loss", "quality")
     )
-    loss_scale: float = setting(35.0, "gain, loss: points for a nat of loss.", within=(1e-6, 1e6))
+    loss_scale: float | None = setting(
+        None, "gain, loss: points for a nat; null is 35, or 100 for text.", within=(1e-6, 1e6)
+    )
     upkeep: float = setting(0.002, "gain: points a step for each live seed.", within=(0, 100))
     stage_potential: float = setting(
         0.1, "contribution: points lent for each stage that a seed passes.", within=(0, 100)
@@ -215,6 +270,7 @@ class TrainingConfig(Settings):
     group_size: int = setting(
         8, "Environments that share weights, batches and an ungrown twin.", within=(1, 4096)
     )
+    vary_hosts: bool = setting(False, "Draw another host and task for each group.")
     slots: list[str] = setting(list(SLOT_ORDER), "Where seeds may grow.", choices=SLOT_ORDER)
     max_seeds: int | None = setting(
         None, "Most seeds in a host, fossils included; null is one a slot.", within=(1, 1000)
@@ -306,6 +362,18 @@ class TrainingConfig(Settings):
         return cls._for_preset("digits")
 
     @classmethod
+    def for_tinystories(cls) -> Self:
+        return cls._for_preset("tinystories")
+
+    @classmethod
+    def for_generalist(cls) -> Self:
+        return cls._for_preset("generalist")
+
+    @classmethod
+    def for_generalist_transformer(cls) -> Self:
+        return cls._for_preset("generalist_transformer")
+
+    @classmethod
     def _for_preset(cls, name: str) -> Self:
         return cls.from_dict(with_field_names(read_option("preset", name)))
 
@@ -320,7 +388,25 @@ class EvalConfig(Settings):
     deterministic: bool = setting(True, "Take the likeliest actions, and do not sample.")
     recipe: str | None = setting(None, "A recipe to add to the comparison.", path=True)
     task: TaskConfig = field(default_factory=TaskConfig)
+    heuristic: HeuristicConfig = field(default_factory=HeuristicConfig)
     hardware: HardwareConfig = field(default_factory=HardwareConfig)
+
+
+@dataclass
+class GrowConfig(Settings):
+    policy: str = setting(
+        "pretrained", "pretrained, heuristic, random, never, a recipe or a run's folder."
+    )
+    episode_length: int = setting(25, "Steps, and so decisions.", within=(1, 10_000))
+    seed: int = setting(0, "Fixes every random choice.", within=(0, 2**32 - 1))
+    max_params: int | None = setting(
+        None, "The most parameters that the grown model may have.", within=(1, 10**13)
+    )
+    out: str | None = setting(
+        None, "The folder to write to; null is a new one under outputs/.", path=True
+    )
+    device: str | None = setting(None, "Where to train; null is a GPU if there is one.")
+    task: TaskConfig = field(default_factory=TaskConfig)
 
 
 # The name on the command line, for each top-level field.
@@ -342,7 +428,7 @@ def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings under dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        nested = isinstance(value, Mapping)
+        nested = isinstance(value, Mapping) and key != "kwargs"  # those are one setting
         flat |= flattened(value, f"{prefix}{key}.") if nested else {prefix + key: value}
     return flat
 

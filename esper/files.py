@@ -2,21 +2,23 @@
 
 import codecs
 import errno
+import io
 import json
 import os
 import re
 import secrets
 import time
-from collections.abc import Hashable, Iterable
-from contextlib import suppress
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import yaml
 
 from esper.errors import ConfigError, EsperError
 
-MAX_TEXT_BYTES = 1 << 20
+MAX_TEXT_LENGTH = 1 << 20
+LITTER = ("thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir")
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -25,23 +27,49 @@ def full_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 (never raises)
 
 
-def read_text(path: Path) -> str:
-    """Decode UTF-8 or UTF-16, with or without a byte order mark."""
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """UTF-8 or UTF-16, with or without a byte order mark, and with any line ends."""
     try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_TEXT_BYTES + 1)
+        with path.open("rb") as file, io.TextIOWrapper(file, _encoding(file.peek(4096))) as text:
+            yield text
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
-    if len(raw) > MAX_TEXT_BYTES:
-        raise ConfigError(f"{path} is over 1 MB, too large for a file of settings.")
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    else:
-        encoding = {0: "utf-16-be", 1: "utf-16-le"}.get(raw.find(b"\0"), "utf-8-sig")
-    try:
-        return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError:
+    except UnicodeError:
         raise ConfigError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+
+
+def _encoding(start: bytes) -> str:
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    # Without a mark, UTF-16 shows in the zero bytes of its spaces and Latin letters.
+    even, odd = start[::2].count(0), start[1::2].count(0)
+    if even + odd <= len(start) // 50:
+        return "utf-8-sig"
+    return "utf-16-be" if even > odd else "utf-16-le"
+
+
+def read_text(path: Path) -> str:
+    with open_text(path) as file:
+        text = file.read(MAX_TEXT_LENGTH + 1)
+    if len(text) > MAX_TEXT_LENGTH:
+        raise ConfigError(f"{path} is over 1 MB, too large for a file of settings.")
+    return text
+
+
+def visible_files(folder: Path) -> list[Path]:
+    """Every file below `folder`, in order, but for what systems and editors leave there."""
+    found = []
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        here = Path(parent).resolve()
+        inside = (name for name in folders if not here.is_relative_to((here / name).resolve()))
+        folders[:] = [name for name in inside if not is_litter(name)]  # and no link that loops
+        found += [Path(parent, name) for name in names if not is_litter(name)]
+    return sorted(found)
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in LITTER
 
 
 def read_json(path: Path) -> Any:

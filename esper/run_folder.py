@@ -60,6 +60,15 @@ def check_free(run_dir: Path) -> None:
             raise EsperError(f"A run would overwrite {run_dir / name}. Choose another folder.")
 
 
+def check_host_is_named(config: TrainingConfig, named: str | None, in_python: str) -> None:
+    """A file may be a stranger's, so code that it names is imported only if its user names it."""
+    if (target := config.task.host._target_) and target != named:
+        raise ConfigError(
+            f"The saved settings name the host {target}, and Esper imports no code on a file's "
+            f"word. If you trust it, add task.host._target_={target} (in Python, {in_python})."
+        )
+
+
 def resume_command(run_dir: Path) -> str:
     return f"esper-train {shlex.quote(f'resume={run_dir}')}"
 

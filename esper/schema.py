@@ -1,6 +1,7 @@
 """Dataclasses that check their own fields, and say in one line what a field accepts."""
 
 import difflib
+import json
 import os
 import reprlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -106,6 +107,11 @@ def _convert(kind: Any, value: Any, spec: Spec) -> Any:
         if not isinstance(value, list | tuple) or not value:
             raise ValueError
         return [_convert(get_args(kind)[0], entry, spec) for entry in value]
+    if get_origin(kind) is dict:
+        try:
+            return json.loads(json.dumps({**value}, allow_nan=False))  # it is saved as JSON
+        except TypeError:
+            raise ValueError from None
     if spec.path and value and isinstance(value, str | os.PathLike):
         value = str(full_path(value))
     if kind in (int, float):
@@ -130,6 +136,8 @@ def _describe(kind: Any, spec: Spec) -> str:
         return f"{_describe(_without_none(kind), spec)}, or null"
     if get_origin(kind) is list:
         return f"a list of one or more items, each {_describe(get_args(kind)[0], spec)}"
+    if get_origin(kind) is dict:
+        return "a mapping of plain values"
     if spec.choices:
         return "one of " + ", ".join(map(str, spec.choices))
     if spec.within:

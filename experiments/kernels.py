@@ -6,8 +6,8 @@ from collections import Counter
 import torch
 from torch.profiler import profile
 
-from esper.simic.environment import EpisodeSpec
 from esper.simic.episodes import run_episodes
+from esper.simic.world import EpisodeSpec
 from esper.tamiyo.policy import NeverTamiyo
 from experiments.measurements import THREE_SEEDS, cifar
 

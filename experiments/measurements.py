@@ -18,7 +18,6 @@ from esper.leyline.slots import SLOT_ORDER
 from esper.nissa.event_log import EventLog
 from esper.nissa.figures import new_figure, to_png
 from esper.nissa.tensorboard import TensorBoardSink
-from esper.simic.environment import EpisodeSpec, World, load_world
 from esper.simic.episodes import run_episodes
 from esper.simic.hardware import place
 from esper.simic.learners import make_learner
@@ -26,6 +25,7 @@ from esper.simic.rounds import submit_episodes
 from esper.simic.run import Run
 from esper.simic.vectorized import train_ppo_vectorized
 from esper.simic.workers.pool import Pool, open_pool
+from esper.simic.world import EpisodeSpec, World, load_world
 from esper.tamiyo.policy import NeverTamiyo
 from esper.tamiyo.recipes import ScriptedTamiyo
 from experiments import plain_loop

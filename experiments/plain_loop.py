@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
-from esper.simic.environment import World
-from esper.tasks.images import Images
+from esper.simic.world import World
+from esper.tasks.images.data import Images
 from esper.tolaria.trainer import lr_factor
 
 

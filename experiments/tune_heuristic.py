@@ -7,9 +7,9 @@ from functools import partial
 from esper import TrainingConfig
 from esper.leyline.traces import PairedEpisode
 from esper.nissa.intervals import estimate, paired_difference
-from esper.simic.environment import EpisodeSpec, load_world
 from esper.simic.hardware import place
 from esper.simic.workers.pool import open_pool
+from esper.simic.world import EpisodeSpec, load_world
 from esper.tamiyo.heuristic import HeuristicTamiyo
 from esper.tamiyo.policy import NeverTamiyo
 

@@ -1,6 +1,7 @@
 import itertools
 import os
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,16 @@ from tests.support import tiny_config
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    """Tokens are cached there. Hugging Face's models stay where they are."""
+    with pytest.MonkeyPatch.context() as patch:
+        usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME") or str(usual / "huggingface"))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ from functools import cache, partial
 import torch
 
 from esper import TrainingConfig
-from esper.kasmina.blueprints import CNN_BLUEPRINTS
+from esper.kasmina.cnn_blueprints import CNN_BLUEPRINTS
 from esper.leyline.actions import FactoredAction, LifecycleOp
 from esper.leyline.reports import SeedMetrics, SeedStateReport
 from esper.leyline.signals import StepMetrics
@@ -16,12 +16,13 @@ from esper.leyline.stages import SeedStage
 from esper.leyline.traces import PairedEpisode
 from esper.nissa.event_log import read_events
 from esper.presets import overlay
-from esper.simic.environment import EpisodeSpec, World, build_model
+from esper.simic.environment import build_model
 from esper.simic.episodes import run_episodes
+from esper.simic.world import EpisodeSpec, World
 from esper.tamiyo.policy import NeverTamiyo
 from esper.tamiyo.recipes import ScriptedTamiyo
 from esper.tamiyo.space import ActionSpace
-from esper.tasks.task import load_task
+from esper.tasks.registry import load_task
 
 SPACE = ActionSpace(("early", "mid", "late"), tuple(CNN_BLUEPRINTS))
 TINY = {

@@ -22,6 +22,7 @@ from esper.run_folder import (
     DUEL_FILE,
     FAILURE_FILE,
     check_free,
+    check_host_is_named,
     holds_run,
     locked,
     read_result,
@@ -31,11 +32,12 @@ from esper.run_folder import (
 )
 from esper.simic.checkpoints import load_checkpoint
 from esper.simic.dual import arms_of
-from esper.simic.environment import load_world
 from esper.simic.hardware import place
 from esper.simic.learners import make_learner
+from esper.simic.rewards import check_reward
 from esper.simic.run import Run
 from esper.simic.vectorized import train_ppo_vectorized
+from esper.simic.world import load_world
 
 
 @dataclass(frozen=True)
@@ -68,11 +70,16 @@ def resume(
     *,
     rounds: int | None = None,
     hardware: str | Mapping[str, Any] | None = None,
+    host_target: str | None = None,
     quiet: bool = False,
 ) -> TrainingResult:
-    """Go on from the run's last checkpoint. `hardware` is a group's name, or settings to change."""
+    """Go on from the run's last checkpoint. `hardware` is a group's name, or settings to change.
+
+    A run with `task.host._target_` needs that name again, as `host_target`.
+    """
     folder, terminal = full_path(run_dir), Terminal(quiet)
     saved = read_result(folder)[0]
+    check_host_is_named(saved, host_target, "host_target=")
     changes = {
         "n_episodes": saved.n_episodes if rounds is None else rounds,
         "hardware": hardware or {},
@@ -100,6 +107,7 @@ def _plan(
     arms = (
         arms_of(config) if config.dual_ab else {"": (config, place(config.hardware, config.n_envs))}
     )
+    check_reward(config.rewards)
     world, runs = load_world(config), {}
     for name, (arm, placement) in arms.items():
         state = restore(folder / name)
@@ -152,9 +160,8 @@ def _explaining_stops(folder: Path, runs: dict[str, Run], terminal: Terminal) ->
         terminal.say(f"Stopped. To go on from the last finished round:\n  {resume_command(folder)}")
         raise
     except Exception as error:
-        for run in runs.values():
-            record_failure(run.folder, error)
-        record_failure(folder, error)
+        for each in {folder, *(run.folder for run in runs.values())}:
+            record_failure(each, error)
         if not isinstance(error, ConfigError):
             terminal.say(f"Once the fault is mended, go on with:\n  {resume_command(folder)}")
         raise

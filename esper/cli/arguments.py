@@ -12,7 +12,7 @@ from hydra.errors import HydraException
 from esper.cli.experiments import offer_experiment
 from esper.cli.structured import COMMAND_KEYS
 from esper.cli.sweeps import require_plugin
-from esper.config import KEY_OF_FIELD, EvalConfig, TrainingConfig
+from esper.config import KEY_OF_FIELD, EvalConfig, GrowConfig, TrainingConfig
 from esper.errors import ConfigError
 from esper.files import full_path
 from esper.schema import checked, leaves, nearest_key, spec_of, unknown_key
@@ -39,10 +39,11 @@ class Command:
 
 TRAIN = Command(
     {KEY_OF_FIELD.get(name, name): item for name, item in leaves(TrainingConfig).items()},
-    ("preset", *COMMAND_KEYS, *SWEEP_GROUPS),
+    ("preset", "plugins", *COMMAND_KEYS, *SWEEP_GROUPS),
     takes_hydra_flags=True,
 )
-EVAL = Command(leaves(EvalConfig), (), takes_hydra_flags=False)
+EVAL = Command(leaves(EvalConfig), ("plugins",), takes_hydra_flags=False)
+GROW = Command(leaves(GrowConfig), ("plugins",), takes_hydra_flags=False)
 
 _HYDRA_FLAGS_WITH_VALUE = {
     *("--cfg", "--package", "--info", "--config-path", "--config-name", "--config-dir"),

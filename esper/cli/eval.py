@@ -6,6 +6,7 @@ import esper
 from esper.cli.arguments import EVAL, prepare
 from esper.cli.faults import short_errors
 from esper.cli.help import eval_help
+from esper.cli.plugins import load_plugins, split_off
 from esper.cli.structured import compose, register, typed_values
 from esper.errors import ConfigError
 
@@ -15,8 +16,10 @@ def main() -> None:
         print(eval_help(), end="")
         return
     with short_errors():
-        overrides = prepare(sys.argv[1:], EVAL)
+        plugins, arguments = split_off("plugins", sys.argv[1:])
+        overrides = prepare(arguments, EVAL)
         register()
+        load_plugins(plugins)
         typed = typed_values(compose("eval", overrides), overrides)
         if not typed.get("run"):
             raise ConfigError("Name the run to evaluate: esper-eval run=DIR.")

@@ -1,6 +1,6 @@
 """The commands' help, made from the settings themselves."""
 
-from esper.cli.arguments import EVAL, TRAIN, Command
+from esper.cli.arguments import EVAL, GROW, TRAIN, Command
 from esper.cli.experiments import ready_experiments
 from esper.presets import GROUPS, options
 from esper.schema import spec_of
@@ -12,6 +12,7 @@ Teach Tamiyo, a recurrent policy, to grow a network while it trains.
 
   esper-train preset=digits                     about a minute, with nothing to download
   esper-train preset=cifar10 rounds=50 envs=8   the main job
+  esper-train task=images task.path=photos      on your own images
   esper-train -m preset=digits seed=1,2,3       a sweep
 
 There are two loops.
@@ -28,6 +29,19 @@ usage: esper-eval run=DIR [key=value ...]
 Run a saved policy and the baselines on the same fresh hosts, and score them on the test
 split. Prints a table, and writes eval.json and eval.png in the run's folder.
 """
+
+_GROW_INTRODUCTION = """\
+usage: esper-grow [key=value ...]
+
+Train one model while a policy that is already trained grows it. Prints how good it was
+before and after, and writes grown.pt2, which runs without Esper.
+
+  esper-grow task=digits
+  esper-grow task=images task.path=photos
+  esper-grow task=text task.path=notes.txt task.host._target_=my.module.Net
+"""
+
+_PLUGINS = "Modules or .py files that register tasks, blueprints or rewards of your own."
 
 _CLOSING = """\
 Later wins: defaults, the preset, config_json, the command line.
@@ -49,6 +63,7 @@ def train_help() -> str:
     keys["telemetry.*"] = "How much is recorded of an update, usually and after an anomaly."
     keys["resume"] = "Go on with the run in this folder. Only rounds and hardware may change."
     keys["config_json"] = "A JSON file of settings, under TrainingConfig's field names."
+    keys["plugins"] = _PLUGINS
     keys["hydra.run.dir"] = "The run's folder; by default a new one under outputs/."
     return "\n".join([_INTRODUCTION, _table("Groups", groups), _table("Keys", keys), _CLOSING])
 
@@ -56,8 +71,18 @@ def train_help() -> str:
 def eval_help() -> str:
     keys = _top_level_keys(EVAL)
     keys["task"] = f"Evaluate on another task: {', '.join(options('task'))}."
+    keys["heuristic.*"] = "Change the run's policy.heuristic.* for this comparison."
+    keys["plugins"] = _PLUGINS
     keys["hardware"] = ", ".join(options("hardware"))
     return "\n".join([_EVAL_INTRODUCTION, _table("Keys", keys)])
+
+
+def grow_help() -> str:
+    keys = _top_level_keys(GROW)
+    keys["task"] = ", ".join(options("task"))
+    keys["task.*"] = "The data, the host and its training, such as task.path or task.host.width."
+    keys["plugins"] = _PLUGINS
+    return "\n".join([_GROW_INTRODUCTION, _table("Keys", keys)])
 
 
 def _top_level_keys(command: Command) -> dict[str, str]:

@@ -36,7 +36,8 @@ def resume_from_command(overrides: Sequence[str]) -> None:
                 f"{KEY_OF_FIELD.get(name, name)}={value} conflicts with {saved.get(name)} in "
                 f"{run_dir}. A resume may change only rounds and hardware."
             )
-    esper.resume(run_dir, rounds=rounds, hardware=hardware)
+    target = composed["task"]["host"]["_target_"]
+    esper.resume(run_dir, rounds=rounds, hardware=hardware, host_target=target)
 
 
 def note_slurm_job(run_dir: Path) -> None:

@@ -13,6 +13,7 @@ from esper.cli.naming import register_resolvers
 from esper.config import (
     KEY_OF_FIELD,
     EvalConfig,
+    GrowConfig,
     TrainingConfig,
     read_config_json,
     with_field_names,
@@ -40,6 +41,7 @@ TrainSchema = make_dataclass(
 def register() -> None:
     ConfigStore.instance().store("esper_schema", TrainSchema)
     ConfigStore.instance().store("esper_eval_schema", EvalConfig)
+    ConfigStore.instance().store("esper_grow_schema", GrowConfig)
     register_resolvers()
 
 

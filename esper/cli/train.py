@@ -13,26 +13,32 @@ import esper
 from esper.cli.arguments import TRAIN, prepare, unswept_keys
 from esper.cli.faults import short_errors, stopping_on_sigterm
 from esper.cli.help import train_help
+from esper.cli.plugins import load_plugins, split_off
 from esper.cli.resuming import SLURM_FILE, note_slurm_job, resume_from_command, run_before_requeue
 from esper.cli.structured import layered_values, plain, register
 from esper.cli.sweeps import leave_with_sweep, naming_failed_jobs, workers_for_a_job
 from esper.config import TrainingConfig
 from esper.presets import CONF_DIR
-from esper.run_folder import holds_run, record_failure
+from esper.run_folder import check_host_is_named, holds_run, record_failure
 
 
-def job(composed: DictConfig) -> float:
+def job(plugins: str | None, composed: DictConfig) -> float:
     """One run. Its validation gain is what a sweeper optimises."""
     runtime = HydraConfig.get()
     run_dir = Path(runtime.runtime.output_dir)
     leave_with_sweep(runtime.launcher)
     try:
+        load_plugins(plugins)  # again, since a launcher's process is a new one
         config = TrainingConfig.from_dict(layered_values(plain(composed), runtime.overrides.task))
+        target = composed.task.host._target_  # the command's, and not that of config_json
+        check_host_is_named(config, target, "TrainingConfig.from_json_path")
         if not config.hardware.workers and not config.hardware.devices:
             config.hardware.workers = workers_for_a_job(runtime.launcher, config.hardware.backend)
         with stopping_on_sigterm():
             if earlier := run_before_requeue(run_dir, config):
-                return esper.resume(earlier, hardware=vars(config.hardware)).gain
+                return esper.resume(
+                    earlier, hardware=vars(config.hardware), host_target=target
+                ).gain
             note_slurm_job(run_dir)
             return esper.train(config, run_dir=run_dir).gain
     except Exception as error:
@@ -52,7 +58,9 @@ def main() -> None:
         return
     with short_errors(), stopping_on_sigterm():
         register()
-        arguments = prepare(sys.argv[1:], TRAIN)
+        plugins, arguments = split_off("plugins", sys.argv[1:])
+        arguments = prepare(arguments, TRAIN)
+        load_plugins(plugins)
         if any(argument.lstrip("+").startswith("resume=") for argument in arguments):
             resume_from_command(arguments)
             return
@@ -61,7 +69,9 @@ def main() -> None:
         )
         sys.argv[1:] = [naming, *arguments]
         with naming_failed_jobs():
-            hydra.main(str(CONF_DIR), "config", version_base="1.3")(job)()
+            hydra.main(str(CONF_DIR), "config", version_base="1.3")(
+                lambda config: job(plugins, config)
+            )()
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from esper.leyline.actions import AlphaCurve, BlendStyle
 
 
 class SampleGate(nn.Module):
-    """One learned number between 0 and 1 for each sample."""
+    """One learned number between 0 and 1 for each image, or for each token."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -21,6 +21,8 @@ class SampleGate(nn.Module):
         nn.init.constant_(self.score.bias, 1.0)
 
     def forward(self, h: Tensor) -> Tensor:
+        if h.dim() == 3:  # pooling over the tokens would let each see later ones
+            return torch.sigmoid(self.score(h))  # (B, T, 1)
         return torch.sigmoid(self.score(channel_means(h)))[:, :, None, None]  # (B, 1, 1, 1)
 
 

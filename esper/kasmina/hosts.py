@@ -1,39 +1,62 @@
-"""The built-in hosts."""
+"""The built-in hosts: a row of blocks, with slots after the first, the middle and the last."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from esper.kasmina.layers import CausalAttention, Residual, mlp
 from esper.kasmina.pooling import channel_means, max_pool
+from esper.kasmina.sites import SlotSite
 from esper.leyline.slots import SLOT_ORDER
 
 
-@dataclass(frozen=True)
-class SlotSite:
-    """Where a slot sits: on the output of this submodule, which has this many channels."""
+class SegmentedHost(nn.Module, ABC):
+    """It can run up to a slot, or on from one. The two compose to `forward`."""
 
-    submodule: str
-    width: int
+    def __init__(self, blocks: Iterable[nn.Module], widths: Sequence[int], topology: str) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(blocks)
+        depths = (0, len(widths) // 2, len(widths) - 1)
+        self._depth = dict(zip(SLOT_ORDER, depths, strict=True))
+        self.sites = {
+            slot: SlotSite(f"blocks.{depth}", widths[depth], topology)
+            for slot, depth in self._depth.items()
+        }
 
+    def forward(self, x: Tensor) -> Tensor:
+        return self._logits(self._through_blocks(self._embed(x), 0, None))
 
-@runtime_checkable
-class Segmented(Protocol):
-    """A host that can run up to a slot, or on from one. The two compose to `forward`."""
+    def forward_to_segment(self, slot: str, x: Tensor) -> Tensor:
+        """The features that leave `slot`, its seed included."""
+        return self._through_blocks(self._embed(x), 0, self._depth[slot] + 1)
 
-    def forward_to_segment(self, slot: str, x: Tensor) -> Tensor: ...
+    def forward_from_segment(self, slot: str, h: Tensor) -> Tensor:
+        return self._logits(self._through_blocks(h, self._depth[slot] + 1, None))
 
-    def forward_from_segment(self, slot: str, h: Tensor) -> Tensor: ...
+    def _through_blocks(self, h: Tensor, start: int, stop: int | None) -> Tensor:
+        for block in list(self.blocks)[start:stop]:
+            h = block(h)
+        return h
+
+    def _embed(self, x: Tensor) -> Tensor:
+        return x
+
+    @abstractmethod
+    def _logits(self, h: Tensor) -> Tensor: ...
 
 
 class ConvBlock(nn.Module):
-    def __init__(self, inputs: int, outputs: int, kernel: int, pool: int) -> None:
+    def __init__(self, inputs: int, outputs: int, kernel: int, pool: int, norm: bool) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False)
-        self.norm = nn.BatchNorm2d(outputs)
+        self.conv = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=not norm)
+        self.norm = nn.BatchNorm2d(outputs) if norm else nn.Identity()
         self.pools = pool == 2
+        if not norm:  # the default's signal would fade from block to block
+            nn.init.kaiming_normal_(self.conv.weight)
 
     def forward(self, x: Tensor) -> Tensor:
         h = self.conv(x)
@@ -41,8 +64,8 @@ class ConvBlock(nn.Module):
         return torch.relu_(self.norm(max_pool(h) if self.pools else h))
 
 
-class CNNHost(nn.Module):
-    """Conv blocks, a global average and a linear layer, with slots after three of the blocks."""
+class CNNHost(SegmentedHost):
+    """Conv blocks, a global average and a linear layer."""
 
     def __init__(
         self,
@@ -51,34 +74,42 @@ class CNNHost(nn.Module):
         channels: Sequence[int],
         kernels: Sequence[int],
         pools: Sequence[int],
+        norm: bool = True,
     ) -> None:
-        super().__init__()
-        self.blocks = nn.ModuleList(
-            map(ConvBlock, [in_channels, *channels], channels, kernels, pools)
-        )
+        block = partial(ConvBlock, norm=norm)
+        blocks = map(block, [in_channels, *channels], channels, kernels, pools)
+        super().__init__(blocks, channels, "cnn")
         self.head = nn.Linear(channels[-1], classes)
-        depths = (0, len(channels) // 2, len(channels) - 1)
-        self._depth = dict(zip(SLOT_ORDER, depths, strict=True))
-        self.sites = {
-            slot: SlotSite(f"blocks.{depth}", channels[depth])
-            for slot, depth in self._depth.items()
-        }
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self._classify(self._through_blocks(x, 0, None))
-
-    def forward_to_segment(self, slot: str, x: Tensor) -> Tensor:
-        """The features that leave `slot`, its seed included."""
-        return self._through_blocks(x, 0, self._depth[slot] + 1)
-
-    def forward_from_segment(self, slot: str, h: Tensor) -> Tensor:
-        return self._classify(self._through_blocks(h, self._depth[slot] + 1, None))
-
-    def _through_blocks(self, h: Tensor, start: int, stop: int | None) -> Tensor:
-        for block in list(self.blocks)[start:stop]:
-            h = block(h)
-        return h
-
-    def _classify(self, h: Tensor) -> Tensor:
+    def _logits(self, h: Tensor) -> Tensor:
         logits: Tensor = self.head(channel_means(h))  # (B, classes)
         return logits
+
+
+class TransformerBlock(nn.Sequential):
+    def __init__(self, width: int, heads: int, mlp_ratio: int) -> None:
+        super().__init__(Residual(nn.LayerNorm(width), CausalAttention(width, heads)))
+        if mlp_ratio:
+            self.append(Residual(nn.LayerNorm(width), *mlp(width, mlp_ratio * width)))
+
+
+class TransformerHost(SegmentedHost):
+    """A causal language model, whose embedding is also its output layer."""
+
+    def __init__(
+        self, vocab_size: int, context: int, width: int, depth: int, heads: int, mlp_ratio: int = 4
+    ) -> None:
+        blocks = (TransformerBlock(width, heads, mlp_ratio) for _ in range(depth))
+        super().__init__(blocks, [width] * depth, "transformer")
+        self.tokens = nn.Embedding(vocab_size, width)
+        self.positions = nn.Embedding(context, width)
+        self.norm = nn.LayerNorm(width)
+        for embedding in (self.tokens, self.positions):
+            nn.init.normal_(embedding.weight, std=0.5 / width**0.5)
+
+    def _embed(self, x: Tensor) -> Tensor:
+        h: Tensor = self.tokens(x) + self.positions.weight[: x.size(1)]  # (B, T, width)
+        return h
+
+    def _logits(self, h: Tensor) -> Tensor:
+        return F.linear(self.norm(h), self.tokens.weight)  # (B, T, vocabulary)

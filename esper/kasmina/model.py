@@ -4,12 +4,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from esper.kasmina.blueprints import Blueprint
-from esper.kasmina.hosts import Segmented, SlotSite
+from esper.errors import ConfigError
+from esper.kasmina.blending import SampleGate
+from esper.kasmina.calls import Inputs, call, features_of, with_features
+from esper.kasmina.grown import Graft, GrownModel, bare_host
+from esper.kasmina.hosts import CNNHost, SegmentedHost
+from esper.kasmina.layers import Blueprint
+from esper.kasmina.sites import SlotSite
 from esper.kasmina.slot import SeedSlot, count_params
 from esper.leyline.actions import FactoredAction, LifecycleOp
 from esper.leyline.reports import SeedStateReport, StageChange
@@ -31,6 +37,7 @@ class LifecycleRules:
     max_seeds: int | None = None
     auto_advance: bool = True
     strict_gates: bool = False
+    max_params: int | None = None  # the host's and every seed's together
 
 
 class MorphogeneticModel(nn.Module):
@@ -45,10 +52,15 @@ class MorphogeneticModel(nn.Module):
         seed: int = 0,
     ) -> None:
         super().__init__()
-        self.host = host
+        self.host, self.sites = host, dict(sites)
         self.host_params = count_params(host)
         self.blueprints = blueprints
         self.rules = rules or LifecycleRules()
+        if self.rules.max_params and self.rules.max_params < self.host_params:
+            raise ConfigError(
+                f"max_params counts the whole model, which already has {self.host_params:,} "
+                f"parameters; got {self.rules.max_params:,}."
+            )
         self.max_seeds = self.rules.max_seeds or len(sites)
         self.slots = {
             name: SeedSlot(name, sites[name].width, self.host_params, self.rules.strict_gates)
@@ -57,27 +69,32 @@ class MorphogeneticModel(nn.Module):
         self.slot_modules = nn.ModuleList(self.slots.values())
         self._stream = torch.Generator().manual_seed(seed)
         self._slot_inputs: dict[str, Tensor] | None = None
-        for name, site in sites.items():
-            host.get_submodule(site.submodule).register_forward_hook(partial(self._grow, name))
+        self._segmented = isinstance(host, SegmentedHost) and sites.items() <= host.sites.items()
+        self._costs: dict[tuple[str, str], int] = {}
+        submodule = bare_host(host).get_submodule
+        self._hooks = [
+            submodule(site.submodule).register_forward_hook(partial(self._grow, name))
+            for name, site in sites.items()
+        ]
 
-    def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = self.host(x)
-        return output
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.host(*args, **kwargs)
 
-    def forward_with_ablations(self, x: Tensor, slots: Sequence[str]) -> list[Tensor]:
+    def forward_with_ablations(self, x: Inputs, slots: Sequence[str]) -> list[Any]:
         """The output, and then the output with each of `slots` in turn at alpha 0."""
         inputs: dict[str, Tensor] = {}
         self._slot_inputs = inputs
         try:
-            outputs = [self(x)]
+            outputs = [call(self, x)]
         finally:
             self._slot_inputs = None
         for name in slots:
-            if isinstance(self.host, Segmented):  # all that comes before the slot is unchanged
+            if self._segmented:  # all that comes before the slot is unchanged
+                assert isinstance(self.host, SegmentedHost)
                 outputs.append(self.host.forward_from_segment(name, inputs[name]))
             else:
                 with self.force_alpha(name, 0.0):
-                    outputs.append(self(x))
+                    outputs.append(call(self, x))
         return outputs
 
     def force_alpha(self, slot: str, alpha: float) -> AbstractContextManager[None]:
@@ -91,10 +108,34 @@ class MorphogeneticModel(nn.Module):
         blended = (slot for slot in self.slots.values() if slot.alpha > 0)
         return self.host_params + sum(slot.metrics.seed_param_count for slot in blended)
 
-    def trainable_parts(self) -> list[nn.Module]:
-        """The host, then every seed and sample gate. Each gets an optimizer of its own."""
-        return [self.host, *(part for slot in self.slots.values() for part in slot.children())]
+    def within_budget(self) -> dict[str, dict[str, bool]] | None:
+        """By slot and blueprint, whether a new seed would leave the model within `max_params`.
 
+        Room is kept for a sample gate beside every seed, since its style may change.
+        """
+        if self.rules.max_params is None:
+            return None
+        reports = self.get_slot_reports().values()
+        spent = sum(self._cost(each.slot, each.blueprint) for each in reports if each.blueprint)
+        room = self.rules.max_params - self.host_params - spent
+        return {s: {b: self._cost(s, b) <= room for b in self.blueprints} for s in self.slots}
+
+    def detach(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def harvest(self) -> GrownModel:
+        """Turn into a plain model, with the seeds whose alpha is above 0. This one is used up."""
+        self.detach()
+        grown = self.host if isinstance(self.host, GrownModel) else GrownModel(self.host)
+        for name, slot in self.slots.items():
+            seed = slot.report()
+            if seed.alpha > 0 and seed.blueprint and seed.style and slot.seed is not None:
+                site, gate = self.sites[name], slot.sample_gate
+                grown.add(Graft(site, seed.blueprint, seed.style, seed.alpha, slot.seed, gate))
+        return grown
+
+    @torch.inference_mode(False)  # a seed that was made during a validation could never learn
     def act(self, action: FactoredAction) -> None:
         if action.op is LifecycleOp.WAIT:
             return
@@ -111,8 +152,7 @@ class MorphogeneticModel(nn.Module):
                     slot.set_alpha_target(action)
                 case LifecycleOp.PRUNE:
                     slot.prune(action.alpha_speed, action.alpha_curve)
-        device = next(self.host.parameters()).device
-        slot.to(device, memory_format=torch.channels_last).train(self.training)  # type: ignore[call-overload]
+        match_host(slot, self.host)
         self.pass_open_gates()
 
     def begin_step(self) -> None:
@@ -143,7 +183,37 @@ class MorphogeneticModel(nn.Module):
             raise InvalidStateMachineError(f"No blueprint is named {blueprint!r}; use {known}.")
         return self.blueprints[blueprint](width)
 
-    def _grow(self, name: str, _submodule: nn.Module, _inputs: object, h: Tensor) -> Tensor:
+    def _cost(self, slot: str, blueprint: str) -> int:
+        if (slot, blueprint) not in self._costs:
+            width = self.slots[slot].width
+            with seeded(0):
+                parts = self._build_seed(blueprint, width), SampleGate(width)
+            self._costs[slot, blueprint] = sum(map(count_params, parts))
+        return self._costs[slot, blueprint]
+
+    def _grow(self, name: str, _submodule: nn.Module, _inputs: object, output: Any) -> Any:
+        slot, h = self.slots[name], features_of(output)
+        if slot.training != self.host.training:  # a user's own loop sets the mode of the host only
+            slot.train(self.host.training)
         if self._slot_inputs is not None:
             self._slot_inputs[name] = h
-        return self.slots[name].forward(h)
+        return with_features(output, slot.forward(h))
+
+
+def match_host(part: nn.Module, host: nn.Module) -> None:
+    """Give a new part the host's device, precision, layout and mode."""
+    weight = next(host.parameters())
+    part.to(weight.device, weight.dtype).train(host.training)
+    if isinstance(host, CNNHost):  # other hosts may rely on `view`, which needs the usual layout
+        part.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def check_host(host: object) -> None:
+    if not isinstance(host, nn.Module):
+        raise ConfigError(f"The model must be a torch.nn.Module; got {type(host).__name__}.")
+    if next(host.parameters(), None) is None:
+        raise ConfigError("The model has no parameters.")
+    hooks = (hook for module in host.modules() for hook in module._forward_hooks.values())
+    owners = (getattr(getattr(hook, "func", None), "__self__", None) for hook in hooks)
+    if any(isinstance(owner, MorphogeneticModel) for owner in owners):
+        raise ConfigError("This model is already attached. Call that controller's detach() first.")

@@ -4,13 +4,18 @@ from collections.abc import Callable
 from typing import ClassVar, TypeVar
 
 from esper.errors import ConfigError
-from esper.kasmina.blueprints import CNN_BLUEPRINTS, Blueprint
+from esper.kasmina.cnn_blueprints import CNN_BLUEPRINTS
+from esper.kasmina.layers import Blueprint
+from esper.kasmina.transformer_blueprints import TRANSFORMER_BLUEPRINTS
 
 B = TypeVar("B", bound=Blueprint)
 
 
 class BlueprintRegistry:
-    _blueprints: ClassVar[dict[str, dict[str, Blueprint]]] = {"cnn": dict(CNN_BLUEPRINTS)}
+    _blueprints: ClassVar[dict[str, dict[str, Blueprint]]] = {
+        "cnn": dict(CNN_BLUEPRINTS),
+        "transformer": dict(TRANSFORMER_BLUEPRINTS),
+    }
 
     @classmethod
     def register(cls, name: str, topology: str = "cnn") -> Callable[[B], B]:

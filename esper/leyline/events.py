@@ -20,6 +20,7 @@ class RoundRecord:
     params: float
     train_samples: int
     seconds: float
+    measure: str = "accuracy"  # what `quality` is; see Measure
 
 
 def last_rounds(history: Sequence[RoundRecord]) -> Sequence[RoundRecord]:
@@ -57,6 +58,7 @@ class Update:
 class RunStarted:
     settings: Mapping[str, Any]  # under their command-line names
     run_dir: Path
+    data: str  # what was found
     placement: str
     history: Sequence[RoundRecord]  # not empty when the run is resumed
 

@@ -11,7 +11,7 @@ from esper.leyline.stages import SeedStage
 @dataclass(frozen=True, slots=True)
 class Metrics:
     loss: float
-    quality: float  # accuracy in points
+    quality: float  # in points; see Measure
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from esper.leyline.actions import TamiyoDecision
+from esper.leyline.measures import Measure
 from esper.leyline.reports import Metrics, Reports, SeedStateReport, StageChange, rent
 from esper.leyline.signals import TrainingSignals
 
@@ -26,10 +27,12 @@ class EpisodeTrace:
     steps: list[Step]
     validation: Metrics  # at the end, on the whole validation split
     test: Metrics | None
+    measure: Measure
     train_samples: int
     device: str
     stable_at: int | None  # the step at which the stabilisation latch closed
     host_seconds: float = field(compare=False)  # spent on batches, training and validation
+    sample: str | None = field(default=None, compare=False)  # what a language model wrote
 
     @property
     def params(self) -> int:

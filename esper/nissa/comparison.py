@@ -7,6 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from esper.leyline.measures import Measure
 from esper.nissa.figures import new_figure, to_png
 from esper.nissa.intervals import Estimate
 
@@ -19,13 +20,14 @@ def verdict(versus: Mapping[str, Any]) -> str:
 
 
 def print_comparison(evaluation: Mapping[str, Any], console: Console) -> None:
+    measure = Measure(evaluation["measure"])
     table = Table("policy", box=box.SIMPLE_HEAD, pad_edge=False)
-    for title in ("gain [95%]", "accuracy", "params", "train GFLOP"):
+    for title in ("gain [95%]", measure.heading, "params", "train GFLOP"):
         table.add_column(title, justify="right", no_wrap=True)
     for name, row in evaluation["policies"].items():
         gain, cost = Estimate(row["gain"], *row["ci"]), row["train_flops"] / 1e9
         table.add_row(
-            name, str(gain), f"{row['quality']:.1f}%", f"{row['params']:,.0f}", f"{cost:,.2f}"
+            name, str(gain), measure.cell(row["quality"]), f"{row['params']:,.0f}", f"{cost:,.2f}"
         )
     console.print(
         f"Test split, {evaluation['episodes']} fresh hosts, {evaluation['mode']} actions."
@@ -44,13 +46,16 @@ def print_comparison(evaluation: Mapping[str, Any], console: Console) -> None:
 
 
 def draw_comparison(evaluation: Mapping[str, Any]) -> bytes:
-    """Accuracy against parameters, as a PNG. The bars are the intervals of the gains."""
-    figure = new_figure(6.4, 4)
+    """Quality against parameters, as a PNG. The bars are the intervals of the gains."""
+    figure, measure = new_figure(6.4, 4), Measure(evaluation["measure"])
     axes = figure.subplots()
     for (name, row), marker in zip(evaluation["policies"].items(), "osv^DP", strict=False):
-        margin = row["ci"][1] - row["gain"]
-        axes.errorbar(row["params"], row["quality"], margin, fmt=marker, capsize=3, label=name)
-    axes.set(xlabel="parameters", ylabel="test accuracy (%)")
+        height, margin = (
+            measure.plotted(row["quality"]),
+            abs(measure.plotted(row["ci"][1] - row["gain"])),
+        )
+        axes.errorbar(row["params"], height, margin, fmt=marker, capsize=3, label=name)
+    axes.set(xlabel="parameters", ylabel=f"test {measure.axis}")
     axes.set_title(f"Means over {evaluation['episodes']} hosts, with paired 95% intervals")
     axes.grid(alpha=0.3)
     figure.legend(loc="outside right center", frameon=False)

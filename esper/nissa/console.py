@@ -25,6 +25,7 @@ from esper.leyline.events import (
     final_gain,
     last_rounds,
 )
+from esper.leyline.measures import Measure
 from esper.leyline.traces import PairedEpisode
 
 
@@ -96,7 +97,7 @@ class Terminal:
             if not self._tasks or name == "rewards":  # a second arm differs in nothing else
                 self.say(_as_overrides(name, values), "dim")
         done = f", from round {len(event.history) + 1}" if event.history else ""
-        self.say(f"{event.placement}\nWriting to {event.run_dir}{done}\n")
+        self.say(f"data: {event.data}\n{event.placement}\nWriting to {event.run_dir}{done}\n")
         self._rounds = event.settings["rounds"]
         self._tasks[label] = self._bar.add_task(
             f"{label}rounds", total=self._rounds, completed=len(event.history)
@@ -107,7 +108,7 @@ class Terminal:
         record, width = event.record, len(str(self._rounds))
         self.say(
             f"{label:{max(map(len, self._tasks))}}round {record.round:{width}}/{self._rounds}  "
-            f"gain {record.gain:+6.2f}  accuracy {record.quality:5.1f}%  "
+            f"gain {record.gain:+6.2f}  {Measure(record.measure).describe(record.quality)}  "
             f"params {record.params:7,.0f}  {record.seconds:5.1f} s  "
             f"grew {_what_was_grown(event.episodes)}"
         )
@@ -119,11 +120,12 @@ class Terminal:
     def _finish(self, label: str, event: RunFinished) -> None:
         self.close()
         last = last_rounds(event.history)
+        reached = Measure(last[0].measure).describe(fmean(record.quality for record in last))
         span = f"the last {len(last)} rounds" if len(last) > 1 else "the last round"
         self.say(
             f"\n{label}Gain over the ungrown host: {final_gain(event.history):+.2f} points in "
             f"{span} ({event.history[0].gain:+.2f} in the first), "
-            f"at {fmean(record.quality for record in last):.1f}% validation accuracy.",
+            f"at validation {reached}.",
             "bold",
         )
 

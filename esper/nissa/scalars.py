@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from statistics import fmean
 
 from esper.leyline.events import RoundFinished
+from esper.leyline.measures import Measure
 from esper.leyline.stages import SeedStage
 
 _MILESTONES = {
@@ -17,13 +18,16 @@ _MILESTONES = {
 def round_scalars(event: RoundFinished) -> dict[str, float]:
     record = event.record
     twin = fmean(episode.twin.validation.quality for episode in event.episodes)
+    measure = Measure(record.measure)
+    own, twins = measure.readings(record.quality), measure.readings(twin)
+    first = next(iter(own))
     sections: dict[str, Mapping[str, float]] = {
         "1_result": {
             "1_gain": record.gain,
-            "2_accuracy_over_twin": record.quality - twin,
+            f"2_{first}_over_twin": own[first] - twins[first],
             "3_params": record.params,
-            "4_accuracy": record.quality,
-            "5_twin_accuracy": twin,
+            **{f"4_{name}": value for name, value in own.items()},
+            **{f"5_twin_{name}": value for name, value in twins.items()},
         },
         "2_ppo": {k: v for k, v in event.stats.items() if not k.startswith("debug/")},
         "3_reward": _rewards(event),

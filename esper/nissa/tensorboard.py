@@ -108,7 +108,8 @@ def _sample_episode(event: RoundFinished) -> list[Summary]:
             f"{number:4}  {step.decision.confidence:10.2f}  {action:76}  {step.decision.reason}"
         )
     picture = Summary(value=[Summary.Value(tag="7_sample_episode/timeline", image=image)])
-    return [picture, _text("7_sample_episode/decisions", "\n".join(rows))]
+    texts = {"decisions": "\n".join(rows), "generated_text": episode.trace.sample}
+    return [picture, *(_text(f"7_sample_episode/{k}", text) for k, text in texts.items() if text)]
 
 
 def _text(tag: str, text: str) -> Summary:

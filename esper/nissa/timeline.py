@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from esper.leyline.measures import Measure
 from esper.leyline.traces import EpisodeTrace, PairedEpisode
 from esper.nissa.figures import new_figure
 
@@ -25,7 +26,7 @@ STAGE_COLOURS = {
 def timeline_of(episode: PairedEpisode) -> Timeline:
     """Entry n of each list is the state after step n, counted from 0."""
 
-    def accuracy(trace: EpisodeTrace) -> list[float]:
+    def quality(trace: EpisodeTrace) -> list[float]:
         return [state.signals.metrics.val_quality for state in trace.states[1:]]
 
     states = episode.trace.states[1:]
@@ -39,8 +40,9 @@ def timeline_of(episode: PairedEpisode) -> Timeline:
     }
     return {
         "slots": slots,
-        "quality": accuracy(episode.trace),
-        "twin_quality": accuracy(episode.twin),
+        "measure": episode.trace.measure.value,
+        "quality": quality(episode.trace),
+        "twin_quality": quality(episode.twin),
     }
 
 
@@ -60,9 +62,11 @@ def draw_timeline(timeline: Timeline, title: str) -> "Figure":
     top.legend(handles=stages + alpha, labelspacing=0.2, **beside)
 
     ends = range(1, len(timeline["quality"]) + 1)
-    lines = bottom.plot(ends, timeline["quality"], color="#0072b2", label="host")
-    lines += bottom.plot(ends, timeline["twin_quality"], "--", color="grey", label="ungrown twin")
-    bottom.set(xlabel="step", ylabel="validation accuracy (%)", xlim=(0, len(ends)))
+    measure = Measure(timeline.get("measure", Measure.ACCURACY))
+    own, twin = (list(map(measure.plotted, timeline[k])) for k in ("quality", "twin_quality"))
+    lines = bottom.plot(ends, own, color="#0072b2", label="host")
+    lines += bottom.plot(ends, twin, "--", color="grey", label="ungrown twin")
+    bottom.set(xlabel="step", ylabel=f"validation {measure.axis}", xlim=(0, len(ends)))
     bottom.legend(handles=lines, **beside)
     bottom.grid(alpha=0.3)
     return figure

@@ -77,11 +77,12 @@ class RolloutBuffer:
         self.has_value = (time < lengths) | ((time == lengths) & truncated)  # (E, T + 1)
 
         totals = self.rewards.sum(1)
-        expected = _peer_means(totals, torch.tensor([each.group for each in trajectories]))
+        groups = torch.tensor([each.group for each in trajectories])
+        expected = _peer_means(totals, groups)
         if len(trajectories) == 1:  # with no peers, earlier rounds stand in
             expected += usual_total
         earned = torch.nn.functional.pad(self.rewards.cumsum(1), (1, 0))  # (E, T + 1)
-        self.value_scale = (totals - expected).square().mean().sqrt().clamp(min=1e-3)
+        self.value_scale = _spreads(totals - expected, groups)[:, None]  # (E, 1)
         self.value_offset = expected[:, None] - earned
         standing = (-self.value_offset / self.value_scale).asinh()
         self.privileged = torch.cat([padded("twin_leads"), standing[..., None]], -1)
@@ -93,6 +94,18 @@ def _peer_means(totals: Tensor, groups: Tensor) -> Tensor:
     alone = same_group.sum(1, keepdim=True) == 1
     peers = (same_group | alone).fill_diagonal_(False)
     return (peers * totals).sum(1) / peers.sum(1).clamp(min=1)
+
+
+def _spreads(surprises: Tensor, groups: Tensor) -> Tensor:
+    """That of each one's group, since growth is worth 40 points on one host and 1 on the next.
+
+    It is held above a tenth of the round's, and one that is alone in its group takes the round's.
+    """
+    overall, spreads = surprises.square().mean().sqrt(), torch.empty_like(surprises)
+    for group in groups.unique():
+        own = surprises[groups == group]
+        spreads[groups == group] = own.square().mean().sqrt() if len(own) > 1 else overall
+    return spreads.clamp(min=overall / 10).clamp(min=1e-3)
 
 
 def generalized_advantages(

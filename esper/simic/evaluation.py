@@ -10,35 +10,37 @@ from esper.leyline.actions import BlendStyle, FactoredAction, LifecycleOp
 from esper.leyline.reports import rent
 from esper.leyline.traces import EpisodeTrace
 from esper.nissa.intervals import estimate, paired_difference
-from esper.simic.environment import EpisodeSpec, World
 from esper.simic.flops import FlopCounter
 from esper.simic.rounds import check_twin
 from esper.simic.seeding import Stream, derive
 from esper.simic.workers.pool import Pool
+from esper.simic.world import EpisodeSpec, World
 from esper.tamiyo.masks import action_masks
 from esper.tamiyo.policy import NeverTamiyo, PolicyFactory
 
 Traces = dict[str, list[EpisodeTrace]]  # by policy, then by host
 
 
-def play_all(
-    policies: Mapping[str, PolicyFactory],
-    pool: Pool,
-    episodes: int,
-    seed: int,
-    on_host_done: Callable[[], None],
-) -> Traces:
-    """Each policy on each host; then, as `scratch`, what `learned` ended with, trained whole."""
-    hosts = [
+def fresh_hosts(count: int, seed: int) -> list[EpisodeSpec]:
+    return [
         EpisodeSpec(
             derive(seed, Stream.EVALUATION, Stream.HOSTS, host),
             derive(seed, Stream.EVALUATION, Stream.ENVIRONMENTS, host),
             NeverTamiyo,
             score_test=True,
         )
-        for host in range(episodes)
+        for host in range(count)
     ]
-    devices = [pool.placement.device_of(host) for host in range(episodes)]
+
+
+def play_all(
+    policies: Mapping[str, PolicyFactory],
+    pool: Pool,
+    hosts: Sequence[EpisodeSpec],
+    on_host_done: Callable[[], None],
+) -> Traces:
+    """Each policy on each host; then, as `scratch`, what `learned` ended with, trained whole."""
+    devices = [pool.placement.device_of(host) for host in range(len(hosts))]
     jobs = [
         pool.submit([replace(spec, policy=policy) for policy in policies.values()], device)
         for spec, device in zip(hosts, devices, strict=True)
@@ -54,24 +56,33 @@ def play_all(
     return traces | {"scratch": [job()[0] for job in scratch_jobs]}
 
 
-def compare(traces: Traces, world: World) -> dict[str, Any]:
+def gains_on_test(
+    traces: Sequence[EpisodeTrace], twins: Sequence[EpisodeTrace], rent_weight: float
+) -> list[float]:
+    return [
+        _test_quality(trace) - _test_quality(twin) - rent(trace.params, twin.params, rent_weight)
+        for trace, twin in zip(traces, twins, strict=True)
+    ]
+
+
+def compare(traces: Traces, world: World, hosts: Sequence[EpisodeSpec]) -> dict[str, Any]:
     """The `policies` and `versus` of eval.json."""
     for twin in traces["never"]:
         check_twin(twin, world.config)
-    flops, weight = FlopCounter(world), world.config.rent_weight
+    if world.mix:
+        flops = [FlopCounter(world.for_host(host)) for host in hosts]
+    else:
+        flops = [FlopCounter(world)] * len(hosts)
     policies: dict[str, dict[str, Any]] = {}
     for name, own in traces.items():
-        gains = [
-            _test_quality(trace) - _test_quality(twin) - rent(trace.params, twin.params, weight)
-            for trace, twin in zip(own, traces["never"], strict=True)
-        ]
+        gains = gains_on_test(own, traces["never"], world.config.rent_weight)
         gain = estimate(gains)
         policies[name] = {
             "gain": gain.mean,
             "ci": [gain.low, gain.high],
             "quality": fmean(map(_test_quality, own)),
             "params": fmean(trace.params for trace in own),
-            "train_flops": fmean(map(flops.training, own)),
+            "train_flops": fmean(map(FlopCounter.training, flops, own)),
             "gains": gains,
         }
     versus = {}

@@ -1,18 +1,33 @@
 """A learned policy on disk: its weights and normaliser, and what it was made to read and choose."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from esper.errors import ConfigError
-from esper.leyline.slots import ordered_slots
+from esper.kasmina.model import seeded
 from esper.run_folder import POLICY_FILE
-from esper.simic.environment import World
-from esper.simic.policies import new_network
 from esper.simic.tensor_files import load_tensors, save_tensors
+from esper.simic.world import World
 from esper.tamiyo.features import feature_names
 from esper.tamiyo.network import FactoredRecurrentActorCritic
+from esper.tamiyo.space import ActionSpace
 
 POLICY_FORMAT = 1
+PRETRAINED = Path(__file__).parents[1] / "pretrained"  # a policy for each topology
+
+
+@dataclass(frozen=True)
+class SavedPolicy:
+    network: FactoredRecurrentActorCritic
+    fit: dict[str, Any]
+    path: Path
+
+
+def new_network(fit: dict[str, Any], seed: int = 0) -> FactoredRecurrentActorCritic:
+    space = ActionSpace(tuple(fit["slots"]), tuple(fit["blueprints"]))
+    with seeded(seed):
+        return FactoredRecurrentActorCritic(space, len(fit["features"]), fit["memory_size"])
 
 
 def save_policy(network: FactoredRecurrentActorCritic, world: World, run_dir: Path) -> None:
@@ -20,21 +35,27 @@ def save_policy(network: FactoredRecurrentActorCritic, world: World, run_dir: Pa
     save_tensors(saved, run_dir / POLICY_FILE)
 
 
-def load_policy(source: Path, world: World) -> FactoredRecurrentActorCritic:
+def read_policy(source: Path) -> SavedPolicy:
     """From a run's folder, or from a policy or checkpoint file."""
     path = source if source.is_file() else source / POLICY_FILE
     if not path.is_file():
         raise ConfigError(
             f"There is no {path}. Name the folder of a run with policy=lstm that finished a round."
         )
-    saved, network = load_tensors(path, POLICY_FORMAT), new_network(world)
+    saved = load_tensors(path, POLICY_FORMAT)
     policy = saved.get("learner", saved)
     try:
-        check_fit(policy["fit"], world, str(path))
+        network = new_network(policy["fit"])
         network.load_state_dict(policy["network"])
     except (KeyError, TypeError, RuntimeError):
         raise ConfigError(f"{path} holds no learned policy.") from None
-    return network
+    return SavedPolicy(network, policy["fit"], path)
+
+
+def load_policy(source: Path, world: World) -> FactoredRecurrentActorCritic:
+    saved = read_policy(source)
+    check_fit(saved.fit, world, str(saved.path))
+    return saved.network
 
 
 def check_fit(saved: dict[str, Any], world: World, source: str) -> None:
@@ -47,7 +68,7 @@ def policy_fit(world: World) -> dict[str, Any]:
     config = world.config
     return {
         "topology": world.task.topology,
-        "slots": list(ordered_slots(config.slots)),
+        "slots": list(world.space.slots),
         "blueprints": list(world.blueprints),
         "features": feature_names(config.use_telemetry),
         "memory_size": config.lstm_hidden_dim,

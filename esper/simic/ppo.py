@@ -112,7 +112,9 @@ class PPOAgent:
             generalized_advantages(buffer.rewards, values, valid, config.gamma, gae_lambda)[valid]
             for gae_lambda in (config.gae_lambda, 1.0)
         )
-        old = head[:, :-1][valid]
+        old, scale = head[:, :-1][valid], buffer.value_scale.expand_as(valid)[valid]
+        returns = old + advantages / scale
+        advantages = advantages * (scale.max() / scale)  # so that every group weighs the same
         if len(valid) > 1:
             normalised = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
         else:  # centring a lone episode would erase whether it went well
@@ -120,9 +122,9 @@ class PPOAgent:
         # Judged against the returns that really followed, not against GAE's own targets.
         stats = {
             "explained_variance": _explained(surprises + values[:, :-1][valid], surprises),
-            "explained_variance_head": _explained(surprises + buffer.value_scale * old, surprises),
+            "explained_variance_head": _explained(surprises + scale * old, surprises),
         }
-        return _Targets(normalised, old, old + advantages / buffer.value_scale), stats
+        return _Targets(normalised, old, returns), stats
 
     def _loss(
         self, buffer: RolloutBuffer, targets: _Targets, entropy_coef: float

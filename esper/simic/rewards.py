@@ -1,18 +1,44 @@
 """What each step of an episode pays. Every family pays for changes, never for a level or event."""
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import pairwise
+from typing import TypeVar
 
 from esper.config import RewardConfig
+from esper.errors import ConfigError, not_registered
 from esper.leyline.reports import Metrics, rent
+from esper.leyline.signals import StepMetrics
 from esper.leyline.stages import SeedStage
 from esper.leyline.traces import EpisodeTrace, HostState, PairedEpisode
 
 Parts = dict[str, list[float]]  # by name, then by step
+Score = Callable[[StepMetrics, StepMetrics], float]  # of a host beside its twin
+S = TypeVar("S", bound=Score)
+
+USERS_REWARDS: dict[str, Score] = {}
+
+
+def register_reward(name: str) -> Callable[[S], S]:
+    """Decorate a function that scores a host beside its twin. A step pays the score's change."""
+
+    def add(score: S) -> S:
+        if name in FAMILIES:
+            raise ConfigError(f"{name!r} is a built-in reward. Choose another name.")
+        USERS_REWARDS[name] = score
+        return score
+
+    return add
+
+
+def check_reward(config: RewardConfig) -> None:
+    if config.family not in (known := [*FAMILIES, *USERS_REWARDS]):
+        raise not_registered("rewards.family", config.family, known)
 
 
 def reward_parts(episode: PairedEpisode, config: RewardConfig) -> Parts:
-    parts = FAMILIES[config.family](episode, config)
+    parts = FAMILIES.get(config.family, _users)(episode, config)
     parts["rollback"] = [-config.rollback_charge * step.rolled_back for step in episode.trace.steps]
     if config.mode == "sparse":
         return {name: [0.0] * (len(part) - 1) + [sum(part)] for name, part in parts.items()}
@@ -38,7 +64,7 @@ def loss_lead(own: Metrics, twin: Metrics) -> float:
 
 def _gain(episode: PairedEpisode, config: RewardConfig) -> Parts:
     if config.measure == "loss":
-        ahead = [config.loss_scale * lead for lead in leads(episode, loss_lead)]
+        ahead = [_loss_scale(episode, config) * lead for lead in leads(episode, loss_lead)]
     else:
         ahead = leads(episode, quality_lead)
     upkeep = [-config.upkeep * len(state.signals.live_slots) for state in episode.trace.states[1:]]
@@ -59,18 +85,36 @@ def _contribution(episode: PairedEpisode, config: RewardConfig) -> Parts:
 
 
 def _loss(episode: PairedEpisode, config: RewardConfig) -> Parts:
-    falls = _changes([-config.loss_scale * score.loss for score in _scores(episode.trace)])
+    scale = _loss_scale(episode, config)
+    falls = _changes([-scale * score.loss for score in _scores(episode.trace)])
     # A rise is never clipped: one large rise and many small falls would then turn a profit.
     return {"loss": [min(fall, config.max_fall) for fall in falls], "rent": _rent(episode)}
+
+
+def _users(episode: PairedEpisode, config: RewardConfig) -> Parts:
+    pairs = zip(_measurements(episode.trace), _measurements(episode.twin), strict=True)
+    scores = [float(USERS_REWARDS[config.family](*pair)) for pair in pairs]
+    if not all(map(math.isfinite, scores)):
+        raise ConfigError(f"The reward {config.family} gave a score that is not finite.")
+    return {"score": _changes(scores)}
 
 
 FAMILIES = {"gain": _gain, "contribution": _contribution, "loss": _loss}
 
 
+def _loss_scale(episode: PairedEpisode, config: RewardConfig) -> float:
+    return config.loss_scale or episode.trace.measure.loss_scale
+
+
+def _measurements(trace: EpisodeTrace) -> list[StepMetrics]:
+    """Each state's. The last is taken on the whole validation split, as the reported gain is."""
+    *earlier, last = (state.signals.metrics for state in trace.states)
+    whole = trace.validation
+    return [*earlier, replace(last, val_loss=whole.loss, val_quality=whole.quality)]
+
+
 def _scores(trace: EpisodeTrace) -> list[Metrics]:
-    """Each state's validation. The last is taken on the whole split, as the reported gain is."""
-    measured = (state.signals.metrics for state in trace.states[:-1])
-    return [*(Metrics(each.val_loss, each.val_quality) for each in measured), trace.validation]
+    return [Metrics(each.val_loss, each.val_quality) for each in _measurements(trace)]
 
 
 def _rent(episode: PairedEpisode) -> list[float]:

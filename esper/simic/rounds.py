@@ -7,9 +7,9 @@ from itertools import groupby
 from esper.config import TrainingConfig
 from esper.errors import ConfigError
 from esper.leyline.traces import EpisodeTrace, PairedEpisode
-from esper.simic.environment import EpisodeSpec
 from esper.simic.seeding import Stream, derive
 from esper.simic.workers.pool import Pending, Pool
+from esper.simic.world import EpisodeSpec
 from esper.tamiyo.policy import NeverTamiyo, PolicyFactory
 
 Placed = tuple[EpisodeSpec, str]  # an episode and its device
@@ -86,7 +86,8 @@ class RoundRunner:
         seed, group = self._config.seed, env // self._config.group_size
         host_seed = derive(seed, Stream.HOSTS, number, group)
         own_seed = derive(seed, Stream.ENVIRONMENTS, number, env)
-        return EpisodeSpec(host_seed, own_seed, policy), self._pool.placement.device_of(env)
+        spec = EpisodeSpec(host_seed, own_seed, policy, writes_sample=env == 0)
+        return spec, self._pool.placement.device_of(env)
 
 
 def check_twin(twin: EpisodeTrace, config: TrainingConfig) -> None:

@@ -23,12 +23,12 @@ from esper.leyline.traces import PairedEpisode
 from esper.nissa.anomalies import AnomalyDetector
 from esper.run_folder import RECIPE_FILE, write_result
 from esper.simic.checkpoints import save_checkpoint
-from esper.simic.environment import World
 from esper.simic.hardware import Placement
 from esper.simic.learners import Learner
 from esper.simic.rewards import reward_parts
 from esper.simic.rounds import RoundRunner
 from esper.simic.workers.pool import open_pool
+from esper.simic.world import World
 from esper.tamiyo.recipes import save_recipe
 
 
@@ -58,7 +58,7 @@ class Run:
     def started(self) -> Iterator[RoundRunner]:
         with open_pool(self.world, self.placement, self.warn) as pool:
             settings, where = with_key_names(self.config), pool.placement.describe()
-            self.emit(RunStarted(settings, self.folder, where, self.history))
+            self.emit(RunStarted(settings, self.folder, self.world.summary, where, self.history))
             if self.history:
                 self.learner.save(self.folder)  # the file may be a round ahead of the checkpoint
             else:
@@ -114,4 +114,5 @@ def _summarise(number: int, episodes: Sequence[PairedEpisode], seconds: float) -
         params=fmean(trace.params for trace in traces),
         train_samples=sum(trace.train_samples for trace in (*traces, *twins.values())),
         seconds=seconds,
+        measure=traces[0].measure.value,
     )

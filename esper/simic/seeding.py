@@ -16,6 +16,7 @@ class Stream(IntEnum):
     WARM_START = 7
     SEARCH = 8
     EVALUATION = 9
+    VARIANTS = 10
 
 
 def derive(seed: int, stream: Stream, *path: int) -> int:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from esper.leyline.actions import BlendStyle
+from esper.leyline.measures import POINTS_PER_NAT
 from esper.leyline.reports import Reports, SeedStateReport
 from esper.leyline.rules import seed_count
 from esper.leyline.signals import TrainingSignals
@@ -30,8 +31,13 @@ def _change(history: Sequence[float], steps: int) -> float:
     return (history[-1] - history[-1 - steps]) / steps if steps else 0.0
 
 
+def _share_right(quality: float) -> float:
+    """From 0 to 1: the accuracy or, where quality is a loss, the right token's typical chance."""
+    return quality / 100 if quality >= 0 else math.exp(quality / POINTS_PER_NAT)
+
+
 def _of_first_loss(value: float, signals: TrainingSignals) -> float:
-    return value / max(signals.initial_loss, 1e-8)
+    return value / max(abs(signals.initial_loss), 1e-8)
 
 
 HOST_FEATURES: dict[str, Callable[[TrainingSignals, Reports], float]] = {
@@ -40,7 +46,7 @@ HOST_FEATURES: dict[str, Callable[[TrainingSignals, Reports], float]] = {
     "train_loss": lambda s, _: _squash(_of_first_loss(s.metrics.train_loss, s)),
     "val_loss": lambda s, _: _squash(_of_first_loss(s.metrics.val_loss, s)),
     "loss_trend": lambda s, _: _squash(10 * _of_first_loss(_change(s.loss_history, 5), s)),
-    "quality": lambda s, _: s.metrics.val_quality / 100,
+    "quality": lambda s, _: _share_right(s.metrics.val_quality),
     "quality_change": lambda s, _: _squash(_change(s.quality_history, 1)),
     "quality_trend": lambda s, _: _squash(_change(s.quality_history, 5)),
     "below_best": lambda s, _: _squash(s.best_quality - s.metrics.val_quality),

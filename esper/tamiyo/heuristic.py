@@ -1,7 +1,8 @@
 """A policy of fixed rules: grow on a plateau, then keep what earns its place."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from esper.config import HeuristicConfig
 from esper.errors import ConfigError
@@ -15,6 +16,10 @@ from esper.tamiyo.tracker import SignalTracker
 # Among several seeds, harm is stopped first. Ties go by the order of `signals.live_slots`.
 URGENCY = (LifecycleOp.PRUNE, LifecycleOp.ADVANCE, LifecycleOp.FOSSILIZE)
 PRUNE_SPEED = 3
+ROTATIONS = {  # by topology, unless the settings give one
+    "cnn": ["conv_light", "conv_heavy", "attention", "norm", "depthwise"],
+    "transformer": ["mlp", "attention", "mlp_small", "lora_large", "norm"],
+}
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,8 @@ class _Trend:
 
 class HeuristicTamiyo:
     def __init__(self, config: HeuristicConfig, blueprints: Collection[str], seed: int = 0) -> None:
-        if unknown := [name for name in config.blueprints if name not in blueprints]:
+        self._rotation = list(config.blueprints or ROTATIONS["cnn"])
+        if unknown := [name for name in self._rotation if name not in blueprints]:
             raise ConfigError(
                 f"policy.heuristic.blueprints must be among {', '.join(blueprints)}; "
                 f"got {unknown[0]!r}."
@@ -38,8 +44,7 @@ class HeuristicTamiyo:
         self._tracker = SignalTracker(
             config.plateau_threshold, config.stable_threshold, config.stable_steps
         )
-        self._rotation = list(config.blueprints)
-        self._penalties = dict.fromkeys(config.blueprints, 0.0)
+        self._penalties = dict.fromkeys(self._rotation, 0.0)
         self._trends: dict[str, _Trend] = {}  # by slot, from just before its seed germinated
         self._live: dict[str, str] = {}  # blueprints by slot, as of the last step
         self._embargo_until = 0
@@ -95,7 +100,11 @@ class HeuristicTamiyo:
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
     ) -> TamiyoDecision:
         config, metrics = self._config, signals.metrics
-        free = masks.slots_for[LifecycleOp.GERMINATE]
+        free = [
+            slot
+            for slot in masks.slots_for[LifecycleOp.GERMINATE]
+            if any(masks.affords(slot, blueprint) for blueprint in self._rotation)
+        ]
         reasons_to_wait = {
             "no slot is free": not free,
             "too late to grow": metrics.step > config.last_germination * metrics.episode_length,
@@ -107,14 +116,14 @@ class HeuristicTamiyo:
             if holds:
                 return TamiyoDecision(FactoredAction(), reason)
         widest = max(reversed(free), key=lambda slot: reports[slot].width)  # of equals, the latest
-        action = FactoredAction(
-            LifecycleOp.GERMINATE, widest, self._next_blueprint(), tempo=config.tempo
-        )
+        blueprint = self._next_blueprint(partial(masks.affords, widest))
+        action = FactoredAction(LifecycleOp.GERMINATE, widest, blueprint, tempo=config.tempo)
         return TamiyoDecision(action, f"stable, and on a plateau for {signals.plateau_steps} steps")
 
-    def _next_blueprint(self) -> str:
-        """The next in turn that is not penalised; if all are, simply the next."""
+    def _next_blueprint(self, affords: Callable[[str], bool]) -> str:
+        """The next affordable one in turn that is not penalised; if all are, simply the next."""
         limit = self._config.penalty_limit
-        turn = next((n for n, b in enumerate(self._rotation) if self._penalties[b] < limit), 0)
+        turns = [n for n, blueprint in enumerate(self._rotation) if affords(blueprint)]
+        turn = next((n for n in turns if self._penalties[self._rotation[n]] < limit), turns[0])
         self._rotation = self._rotation[turn + 1 :] + self._rotation[: turn + 1]
         return self._rotation[-1]

@@ -34,7 +34,9 @@ class LearnedTamiyo:
         space = self._network.space
         observation = torch.tensor([[observe(signals, reports, self._use_telemetry)]])
         features, self._memory = self._network(observation, self._memory)
-        choice = self._network.choose(features[0, 0], torch.tensor(space.legal(masks)), self._pick)
+        legal = torch.tensor(space.legal(masks))
+        affordable = torch.tensor(space.affordable(masks)) if masks.over_budget else None
+        choice = self._network.choose(features[0, 0], legal, self._pick, affordable)
         log_probs = choice.log_probs.tolist()
         return TamiyoDecision(
             space.decode(choice.indices.tolist()),

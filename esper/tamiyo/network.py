@@ -100,17 +100,24 @@ class FactoredRecurrentActorCritic(nn.Module):
         value: Tensor = self.value_head(torch.cat([features, privileged], -1))
         return value.squeeze(-1)
 
-    def choose(self, features: Tensor, legal: Tensor, pick: Pick) -> Choice:
+    def choose(
+        self, features: Tensor, legal: Tensor, pick: Pick, affordable: Tensor | None = None
+    ) -> Choice:
         """Op, then a slot where that op is legal, then the rest for that slot.
 
-        `legal` is (..., ops, slots). `pick` samples, takes the mode, or replays recorded indices,
-        so acting and learning cannot disagree about an action's probability.
+        `legal` is (..., ops, slots), and `affordable`, under a budget, (..., slots, blueprints).
+        `pick` samples, takes the mode, or replays recorded indices, so acting and learning cannot
+        disagree about an action's probability.
         """
         distributions = [MaskedCategorical(self.op_head(features), legal.any(-1))]
         op = pick(0, distributions[0])
         distributions.append(MaskedCategorical(self.slot_head(features, op), _row(legal, op)))
         slot = pick(1, distributions[1])
-        distributions += [MaskedCategorical(head(features, slot)) for head in self.detail_heads]
+        blueprint, *others = (head(features, slot) for head in self.detail_heads)
+        within = None if affordable is None else _row(affordable, slot)
+        # Unchecked, since a slot where nothing is affordable still takes the other ops.
+        distributions.append(MaskedCategorical(blueprint, within, check=False))
+        distributions += map(MaskedCategorical, others)
         indices = [op, slot, *(pick(n, distributions[n]) for n in range(2, len(HEADS)))]
         counts = self.head_counts[op]
         log_probs = torch.stack(list(map(MaskedCategorical.log_prob, distributions, indices)), -1)

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from esper.leyline.actions import ARGUMENTS, FactoredAction, LifecycleOp, TamiyoDecision
 from esper.leyline.reports import Reports
@@ -44,5 +44,10 @@ class RandomTamiyo:
         ops = [op for op in LifecycleOp if masks.slots_for[op]]
         op = self._random.choice(ops)
         values = {**self._space.values, "slot": masks.slots_for[op]}
-        parts = {head: self._random.choice(values[head]) for head in ARGUMENTS[op]}
+        parts: dict[str, Any] = {}
+        for head in ARGUMENTS[op]:
+            legal = (
+                v for v in values[head] if head != "blueprint" or masks.affords(parts["slot"], v)
+            )
+            parts[head] = self._random.choice(list(legal))
         return TamiyoDecision(FactoredAction(op, **parts), "by chance", 1 / len(ops))

@@ -24,8 +24,9 @@ Recipe = Mapping[int, FactoredAction]  # by step, counted from 0; any other step
 
 
 class ScriptedTamiyo:
-    def __init__(self, recipe: Recipe, seed: int = 0) -> None:
-        self._recipe = recipe
+    def __init__(self, recipe: Recipe, seed: int = 0, lenient: bool = False) -> None:
+        """If `lenient`, it passes over what a host cannot do, as on hosts with fewer slots."""
+        self._recipe, self._lenient = recipe, lenient
         self._sown: set[str] = set()  # slots whose seed the recipe has not pruned
         self._rolled_back = False
 
@@ -36,9 +37,12 @@ class ScriptedTamiyo:
         action = self._recipe.get(step, FactoredAction())
         self._rolled_back |= any(not reports[slot].stage.has_seed for slot in self._sown)
         if reason := refusal(action.op, action.slot, reports, signals.metrics.max_seeds):
-            if self._rolled_back:  # no fault of the recipe's
-                return TamiyoDecision(FactoredAction(), f"after a rollback, {reason}")
+            if self._rolled_back or self._lenient:  # no fault of the recipe's
+                why = "after a rollback" if self._rolled_back else "on this host"
+                return TamiyoDecision(FactoredAction(), f"{why}, {reason}")
             raise impossible_step(step, reason)
+        if not masks.allows(action):
+            raise impossible_step(step, f"{action.blueprint} there would exceed max_params")
         if action.op is LifecycleOp.GERMINATE:
             self._sown.add(action.slot)
         elif action.op is LifecycleOp.PRUNE:
@@ -67,13 +71,17 @@ def save_recipe(recipe: Recipe, path: Path) -> None:
     write_atomically(path, text.encode())
 
 
-def load_recipe(path: Path, space: ActionSpace) -> Recipe:
+def load_recipe(path: Path, space: ActionSpace, aliases: Mapping[str, str] | None = None) -> Recipe:
+    """`aliases` are other names for the slots: those of their submodules."""
     content = read_yaml(path)
     if not isinstance(content, dict) or not isinstance(content.get("actions"), list):
         raise ConfigError(f"{path} is no recipe: it needs a list under `actions`.")
     check_format(content.get("format", RECIPE_FORMAT), RECIPE_FORMAT, path)
     if unknown := content.keys() - {"format", "actions"}:
         raise ConfigError(f"{path}: unknown key {unknown.pop()!r}. Use `format` and `actions`.")
+    for entry in content["actions"]:
+        if isinstance(entry, dict) and (name := str(entry.get("slot"))) not in space.slots:
+            entry |= {"slot": aliases[name]} if aliases and name in aliases else {}
     try:
         return parse_recipe(content["actions"], space)
     except ValueError as error:

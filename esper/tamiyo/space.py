@@ -60,4 +60,11 @@ class ActionSpace:
 
     def legal(self, masks: ActionMasks) -> list[list[bool]]:
         """The masks as a table, (ops, slots)."""
-        return [[slot in masks.slots_for[op] for slot in self.slots] for op in LifecycleOp]
+        table = {op: [slot in masks.slots_for[op] for slot in self.slots] for op in LifecycleOp}
+        pairs = zip(table[LifecycleOp.GERMINATE], self.affordable(masks), strict=True)
+        table[LifecycleOp.GERMINATE] = [free and any(fits) for free, fits in pairs]
+        return list(table.values())
+
+    def affordable(self, masks: ActionMasks) -> list[list[bool]]:
+        """(slots, blueprints)."""
+        return [[masks.affords(slot, name) for name in self.blueprints] for slot in self.slots]

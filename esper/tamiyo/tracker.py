@@ -51,7 +51,7 @@ class SignalTracker:
         if self._last is None:
             return 0
         before = self._last.metrics.val_loss
-        calm = 0 <= before - metrics.val_loss <= self.stable_threshold * before
+        calm = 0 <= before - metrics.val_loss <= self.stable_threshold * abs(before)
         return self._calm_steps + 1 if calm else 0
 
 

@@ -1,31 +1,32 @@
 """One stream of training batches, gathered once for all the hosts that share it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from esper.tasks.images import Batch
-from esper.tasks.task import Task
+B = TypeVar("B")
 
 
-class SharedBatchIterator:
-    """Walks the training split in shuffled epochs. The same seed gives the same batches."""
+class SharedBatchIterator(Iterator[Iterator[B]]):
+    """Walks `size` examples in shuffled epochs, and yields the batches of one step at a time."""
 
-    def __init__(self, task: Task, seed: int) -> None:
-        self._task = task
+    def __init__(
+        self,
+        size: int,
+        shape: tuple[int, int],  # batches in a step, and examples in a batch
+        gather: Callable[[Tensor, torch.Generator], Iterator[B]],
+        seed: int,
+    ) -> None:
+        self._size, self._shape, self._gather = size, shape, gather
         self._stream = torch.Generator().manual_seed(seed)
         self._unseen = torch.empty(0, dtype=torch.int64)
 
-    def next_step(self) -> Iterator[Batch]:
-        task = self._task
-        index = self._take(task.batches_per_step * task.batch_size).view(-1, task.batch_size)
-        return task.training_batches(index, self._stream)
-
-    def _take(self, count: int) -> Tensor:
-        size = len(self._task.train)
-        epochs = range(len(self._unseen), count, size)
-        fresh = [torch.randperm(size, generator=self._stream) for _ in epochs]
-        order = torch.cat([self._unseen, *fresh])
-        self._unseen = order[count:]
-        return order[:count]
+    def __next__(self) -> Iterator[B]:
+        count = self._shape[0] * self._shape[1]
+        if epochs := range(len(self._unseen), count, self._size):
+            fresh = [torch.randperm(self._size, generator=self._stream) for _ in epochs]
+            self._unseen = torch.cat([self._unseen, *fresh])
+        index, self._unseen = self._unseen[:count], self._unseen[count:]
+        return self._gather(index.view(self._shape), self._stream)

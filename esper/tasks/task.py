@@ -1,38 +1,119 @@
 """A task: data, the host that learns it, and the measure of how well it does."""
 
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from functools import cached_property, partial
+from typing import Any, Generic, Literal, Protocol, Self, TypeVar
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from esper.config import TaskConfig
-from esper.errors import ConfigError
-from esper.kasmina.hosts import CNNHost
-from esper.tasks.cifar import data_folder, load_cifar10
-from esper.tasks.digits import load_digits
-from esper.tasks.images import Batch, Images, gather_augmented, hold_out
+from esper.kasmina.calls import Inputs
+from esper.kasmina.hosts import SegmentedHost
+from esper.kasmina.model import seeded
+from esper.kasmina.sites import Sites, find_sites, topology_of
+from esper.tasks.batches import SharedBatchIterator
+from esper.tasks.objective import Objective
+from esper.tasks.optimizers import NewOptimizer, new_optimizer
 
-# On a CPU, scoring is fastest while a batch's features fit in the core's cache.
-SCORING_PIXELS = {"cpu": 64 * 32 * 32, "cuda": 2500 * 32 * 32}
+Batch = tuple[Inputs, Tensor]  # inputs, targets
+CPU = torch.device("cpu")
 
 
-@dataclass(frozen=True)
-class Task:
-    topology: ClassVar[str] = "cnn"
+@dataclass(frozen=True, kw_only=True)
+class Task(ABC):
+    """All that an episode needs of its data."""
+
     config: TaskConfig
-    train: Images
-    validation: Images
-    test: Images
-    classes: int
-    mean: float
-    std: float
+    objective: Objective
+    summary: str = ""  # what was found, for people
+    device: torch.device = CPU
+
+    @abstractmethod
+    def build_host(self) -> nn.Module: ...
 
     @property
-    def device(self) -> torch.device:
-        return self.train.pixels.device
+    @abstractmethod
+    def sites(self) -> Sites: ...
+
+    @abstractmethod
+    def steps(self, seed: int) -> Iterator[Iterable[Batch]]:
+        """Each step's training batches, without end. The same seed gives the same ones."""
+
+    @abstractmethod
+    def scoring(self, split: Literal["step", "validation", "test"]) -> Iterable[Batch]:
+        """For "step", the part of the validation split that follows every step; it is reused."""
+
+    @property
+    def topology(self) -> str:
+        return topology_of(self.sites)
+
+    @property
+    def optimizers(self) -> tuple[NewOptimizer, NewOptimizer]:
+        """For the host, and for each seed."""
+        config = self.config
+        both = partial(new_optimizer, config.optimizer, config.lr, config.momentum)
+        return both, both
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, device=device)
+
+    def sample(self, model: nn.Module) -> str | None:
+        """Something that the model wrote, if it is of a kind that writes."""
+        return None
+
+
+class Split(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: slice) -> Self: ...
+
+    def to(self, device: torch.device) -> Self: ...
+
+
+S = TypeVar("S", bound=Split)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredTask(Task, Generic[S]):
+    """A task whose examples can be picked by their numbers."""
+
+    train: S
+    validation: S
+    test: S
+    own_host: Callable[[], nn.Module] | None = None  # the user's, instead of the built-in one
+    slot_names: Sequence[str] | None = None  # submodules of that
+
+    @abstractmethod
+    def builtin_host(self) -> nn.Module: ...
+
+    @abstractmethod
+    def training_batches(self, index: Tensor, stream: torch.Generator) -> Iterator[Batch]:
+        """Batches of the training examples in `index`, (batches, B)."""
+
+    @abstractmethod
+    def scoring_batches(self, split: S) -> Iterator[Batch]: ...
+
+    def host_arguments(self) -> dict[str, int]:
+        """What a user's host may need to know of the data, by the usual names."""
+        return {}
+
+    def files_for_use(self) -> dict[str, Any]:
+        """By file name, the JSON that it takes to feed a trained model and to read its outputs."""
+        return {}
+
+    def build_host(self) -> nn.Module:
+        return (self.own_host or self.builtin_host)()
+
+    @cached_property
+    def sites(self) -> Sites:
+        with seeded(0):
+            host = self.build_host()
+        if isinstance(host, SegmentedHost) and not self.slot_names:
+            return host.sites
+        return find_sites(host.to(self.device), self.example()[0], self.slot_names)
 
     @property
     def batch_size(self) -> int:
@@ -43,59 +124,21 @@ class Task:
         return self.config.batches_per_step or len(self.train) // self.batch_size
 
     @property
-    def step_validation(self) -> Images:
+    def step_validation(self) -> S:
         return self.validation[: self.config.step_val_size]
 
-    def to(self, device: torch.device) -> "Task":
-        train, validation = self.train.to(device), self.validation.to(device)
-        return replace(self, train=train, validation=validation, test=self.test.to(device))
+    def example(self) -> Batch:
+        return next(self.scoring_batches(self.train[:2]))
 
-    def build_host(self) -> CNNHost:
-        host, in_channels = self.config.host, self.train.pixels.size(3)
-        return CNNHost(in_channels, self.classes, host.channels, host.kernels, host.pools)
+    def steps(self, seed: int) -> Iterator[Iterable[Batch]]:
+        shape = self.batches_per_step, self.batch_size
+        return SharedBatchIterator(len(self.train), shape, self.training_batches, seed)
 
-    def training_batches(self, index: Tensor, stream: torch.Generator) -> Iterator[Batch]:
-        """Augmented batches of the training images in `index`, (batches, B)."""
-        shift = self.config.shift
-        offsets = torch.randint(-shift, shift + 1, (*index.shape, 2), generator=stream)
-        mirrored = torch.rand(index.shape, generator=stream) < (0.5 if self.config.flip else 0)
-        # Drawn on the CPU, so that every device sees the same batches.
-        draws = (draw.to(self.device, non_blocking=True) for draw in (index, offsets, mirrored))
-        for rows, offset, mirror in zip(*draws, strict=True):
-            pixels = gather_augmented(self.train.pixels, rows, offset, mirror)
-            yield self._normalised(pixels), self.train.labels[rows]
+    def scoring(self, split: Literal["step", "validation", "test"]) -> Iterable[Batch]:
+        if split == "step":
+            return list(self.scoring_batches(self.step_validation))
+        return self.scoring_batches(getattr(self, split))
 
-    def scoring_batches(self, images: Images) -> Iterator[Batch]:
-        _, height, width, _ = images.pixels.shape
-        size = max(SCORING_PIXELS[self.device.type] // (height * width), 1)
-        for pixels, labels in zip(
-            images.pixels.split(size), images.labels.split(size), strict=True
-        ):
-            yield self._normalised(pixels), labels
-
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(outputs, targets)
-
-    def tally(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """A batch's summed loss, its summed quality and its size, (3,)."""
-        loss = F.cross_entropy(outputs.float(), targets, reduction="sum").double()
-        points = 100 * (outputs.argmax(1) == targets).sum(dtype=torch.float64)
-        return torch.stack([loss, points, torch.full_like(loss, len(targets))])
-
-    def _normalised(self, pixels: Tensor) -> Tensor:
-        scaled = pixels.float().sub_(self.mean).mul_(1 / self.std)
-        return scaled.permute(0, 3, 1, 2)  # (B, C, H, W), laid out channels last
-
-
-def load_task(config: TaskConfig) -> Task:
-    if config.dataset == "digits":
-        train, test = load_digits()
-    else:
-        train, test = load_cifar10(data_folder(config.data_dir))
-    side, halvings = min(train.pixels.shape[1:3]), config.host.pools.count(2)
-    if 2**halvings > side:
-        raise ConfigError(f"task.host.pools halves an image of {side} pixels {halvings} times.")
-    classes = int(train.labels.max()) + 1
-    train, validation = hold_out(train, config.val_size)
-    sample = train.pixels[:2000].numpy()
-    return Task(config, train, validation, test, classes, float(sample.mean()), float(sample.std()))
+    def to(self, device: torch.device) -> Self:
+        train, validation, test = (s.to(device) for s in (self.train, self.validation, self.test))
+        return replace(self, device=device, train=train, validation=validation, test=test)

@@ -1,5 +1,7 @@
 """Takes a host that has diverged back to its last healthy step."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -7,14 +9,16 @@ from esper.leyline.stages import SeedStage
 from esper.tolaria.trainer import HostTrainer
 
 DIVERGED_LOSS_RATIO = 20
+LEAST_INITIAL_LOSS = 0.5  # a host that is already trained may start near 0
 
 
 def is_healthy(losses: list[float], initial_loss: float) -> bool:
-    return all(loss <= DIVERGED_LOSS_RATIO * initial_loss for loss in losses)  # NaN fails too
+    limit = DIVERGED_LOSS_RATIO * max(abs(initial_loss), LEAST_INITIAL_LOSS)
+    return all(math.isfinite(loss) and loss <= limit for loss in losses)
 
 
 class Snapshot:
-    """The weights, norm statistics and momentum of every part, as they are now."""
+    """The weights, norm statistics and optimizer state of every part, as they are now."""
 
     def __init__(self, trainer: HostTrainer) -> None:
         self._trainer = trainer
@@ -26,14 +30,17 @@ class Snapshot:
         for slot in self._trainer.model.slots.values():
             if slot.seed is not None and slot.stage is not SeedStage.FOSSILIZED:
                 slot.prune()
-        for tensor in self._tensors():
-            if tensor in self._copies:
-                tensor.copy_(self._copies[tensor])
-            else:  # momentum that did not exist yet
-                tensor.zero_()
+        for tensor in self._optimizer_state():  # some of it may not have existed yet
+            tensor.zero_()
+        for tensor, copy in self._copies.items():
+            tensor.copy_(copy)
 
     def _tensors(self) -> list[Tensor]:
-        model, optimizers = self._trainer.model, self._trainer.optimizers.values()
+        model = self._trainer.model
+        trainable = (each for each in model.parameters() if each.requires_grad)
+        return [*trainable, *model.buffers(), *self._optimizer_state()]
+
+    def _optimizer_state(self) -> list[Tensor]:
+        optimizers = (*self._trainer.optimizers.values(), *self._trainer.seeds.optimizers.values())
         states = (state for optimizer in optimizers for state in optimizer.state.values())
-        momentum = (state["momentum_buffer"] for state in states)
-        return [*model.parameters(), *model.buffers(), *momentum]
+        return [each for state in states for each in state.values() if isinstance(each, Tensor)]

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from esper.kasmina.model import MorphogeneticModel
 from esper.leyline.reports import Metrics
-from esper.tasks.images import Batch
-from esper.tasks.task import Task
+from esper.tasks.objective import Objective
+from esper.tasks.task import Batch
 
 
 def slots_to_ablate(model: MorphogeneticModel) -> list[str]:
@@ -16,16 +16,19 @@ def slots_to_ablate(model: MorphogeneticModel) -> list[str]:
     return [name for name, slot in model.slots.items() if slot.stage.is_live and slot.alpha > 0]
 
 
-@torch.inference_mode()
+@torch.no_grad()  # not inference mode, since a host may cache a tensor that training then uses
 def tally(
-    model: MorphogeneticModel, task: Task, batches: Iterable[Batch], ablate: Sequence[str] = ()
+    model: MorphogeneticModel,
+    objective: Objective,
+    batches: Iterable[Batch],
+    ablate: Sequence[str] = (),
 ) -> Tensor:
     """Sums for the model, then for it without each of `ablate`: (1 + ablations, 3), on device."""
     model.eval()
     sums = []
     for inputs, targets in batches:
         outputs = model.forward_with_ablations(inputs, ablate)
-        sums.append(torch.stack([task.tally(output, targets) for output in outputs]))
+        sums.append(torch.stack([objective.tally(output, targets) for output in outputs]))
     return torch.stack(sums).sum(0)
 
 

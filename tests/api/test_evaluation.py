@@ -11,7 +11,7 @@ from esper.simic import environment
 from esper.simic.evaluation import play_all
 from esper.simic.flops import FlopCounter
 from esper.simic.hardware import place
-from esper.simic.policies import baseline
+from esper.simic.policies import policies_in
 from esper.simic.rounds import RoundRunner
 from esper.simic.workers.pool import InlinePool
 from esper.tamiyo.recipes import ScriptedTamiyo
@@ -71,7 +71,10 @@ def test_the_mode_the_hosts_and_the_task_can_be_changed(run_dir):
 
 def test_hosts_are_fresh_and_scratch_has_the_final_seeds_from_step_zero():
     world = tiny_world(seed=0, max_epochs=8)
-    pool, never = InlinePool(world, place(world.config.hardware, 2)), baseline("never", world)
+    pool, never = (
+        InlinePool(world, place(world.config.hardware, 2)),
+        policies_in(world).baseline("never"),
+    )
     recipe = {0: germinate("late", alpha_target=0.7), 1: germinate(), 3: act("PRUNE")}
     policies = {"learned": partial(ScriptedTamiyo, recipe), "never": never}
     traces = play_all(policies, pool, 2, 0, lambda: None)

@@ -4,13 +4,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from esper.simic.environment import Environment, EpisodeSpec
+from esper.simic.environment import Environment
 from esper.simic.episodes import run_episodes
 from esper.simic.hardware import place
 from esper.simic.learners import make_learner
-from esper.simic.policies import baseline
+from esper.simic.policies import policies_in
 from esper.simic.run import Run
 from esper.simic.vectorized import train_ppo_vectorized
+from esper.simic.world import EpisodeSpec
 from esper.tolaria.trainer import HostTrainer
 from tests.support import tiny_world
 
@@ -56,5 +57,5 @@ def test_training_and_validation_never_wait_for_the_gpu(monkeypatch):
     monkeypatch.setattr(Environment, "validate", strictly(Environment.validate))
     world = tiny_world()
     world = replace(world, task=world.task.to(torch.device("cuda:0")))
-    (trace,) = run_episodes(world, [EpisodeSpec(0, 0, baseline("random", world))])
+    (trace,) = run_episodes(world, [EpisodeSpec(0, 0, policies_in(world).baseline("random"))])
     assert trace.device == "cuda:0"

@@ -5,7 +5,7 @@ from torch import nn
 
 from esper import BlueprintRegistry, ConfigError, TrainingConfig
 from esper.kasmina.blending import SampleGate, blend
-from esper.kasmina.blueprints import CNN_BLUEPRINTS
+from esper.kasmina.cnn_blueprints import CNN_BLUEPRINTS
 from esper.kasmina.hosts import CNNHost, SlotSite
 from esper.kasmina.model import MorphogeneticModel
 from esper.kasmina.pooling import max_pool

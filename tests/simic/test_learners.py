@@ -7,7 +7,7 @@ from esper import ConfigError
 from esper.simic.buffer import RolloutBuffer, to_trajectory
 from esper.simic.learners.lstm import PPOLearner
 from esper.simic.learners.search import RecipeSearch
-from esper.simic.policies import baseline
+from esper.simic.policies import policies_in
 from esper.simic.policy_file import load_policy
 from esper.tamiyo.recipes import recipe_of
 from tests.support import SPACE, play, saved_weights, tiny_world
@@ -16,7 +16,9 @@ from tests.support import SPACE, play, saved_weights, tiny_world
 def test_a_warm_start_makes_the_network_decide_like_the_heuristic(train):
     shape = {"n_envs": 4, "group_size": 1, "max_epochs": 12, "lstm_hidden_dim": 32}
     world = tiny_world(**shape)
-    lessons = [play(world, baseline("heuristic", world), host=host)[0] for host in range(3)]
+    lessons = [
+        play(world, policies_in(world).baseline("heuristic"), host=host)[0] for host in range(3)
+    ]
     unseen = RolloutBuffer([to_trajectory(each, [0.0] * 12, SPACE, True) for each in lessons])
 
     def chance_of_acting_alike(**policy):

@@ -9,7 +9,7 @@ from torch import nn
 from esper.config import RewardConfig
 from esper.leyline.reports import Metrics
 from esper.nissa.intervals import paired_difference
-from esper.simic.policies import baseline
+from esper.simic.policies import policies_in
 from esper.simic.rewards import episode_rewards
 from tests.support import act, germinate, play, tiny_world
 
@@ -101,7 +101,7 @@ def test_only_a_fall_in_loss_is_clipped(episodes, change, paid):
 @given(st.integers(0, 10_000), st.floats(0, 1), st.sampled_from(["shaped", "sparse"]))
 def test_gain_rewards_sum_to_the_final_gain_less_upkeep(host, upkeep, mode):
     world = tiny_world(max_epochs=10)
-    (episode,) = play(world, baseline("random", world), host=host)
+    (episode,) = play(world, policies_in(world).baseline("random"), host=host)
     reports = (report for state in episode.trace.states for report in state.reports.values())
     charged = upkeep * sum(report.stage.is_live for report in reports)
     by_loss = 35 * (episode.twin.validation.loss - episode.trace.validation.loss) - episode.rent

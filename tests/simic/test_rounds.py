@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from esper.simic.hardware import place
-from esper.simic.policies import baseline
+from esper.simic.policies import policies_in
 from esper.simic.rounds import RoundRunner
 from esper.simic.workers.pool import InlinePool
 from esper.tamiyo.recipes import ScriptedTamiyo
@@ -21,10 +21,10 @@ def run_round(world, policy, number=1):
 
 def test_a_group_shares_its_host_and_batches_with_its_twin_and_with_no_other():
     world = tiny_world(n_envs=5, group_size=2)
-    episodes = run_round(world, baseline("never", world))
+    episodes = run_round(world, policies_in(world).baseline("never"))
     assert [episode.group for episode in episodes] == [0, 0, 1, 1, 2]
     assert all(episode.trace == episode.twin and episode.gain == 0 for episode in episodes)
-    later = run_round(world, baseline("never", world), number=2)
+    later = run_round(world, policies_in(world).baseline("never"), number=2)
     assert len({episode.twin.validation for episode in episodes + later}) == 6
 
 
@@ -46,7 +46,7 @@ def test_batches_are_gathered_once_for_a_group(monkeypatch):
     calls, gather = [], task_module.gather_augmented
     monkeypatch.setattr(task_module, "gather_augmented", lambda *a: calls.append(1) or gather(*a))
     world = tiny_world(n_envs=3)
-    run_round(world, baseline("random", world))
+    run_round(world, policies_in(world).baseline("random"))
     assert len(calls) == 6 * 2
 
 

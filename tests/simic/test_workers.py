@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from esper import EsperError
-from esper.simic.environment import EpisodeSpec
 from esper.simic.episodes import run_episodes
 from esper.simic.hardware import Placement
 from esper.simic.workers.pool import open_pool
+from esper.simic.world import EpisodeSpec
 from esper.tamiyo.policy import NeverTamiyo
 from tests.support import run_python, saved_weights, tiny_world, untimed
 

@@ -3,7 +3,7 @@ import pytest
 from esper import ConfigError
 from esper.config import HeuristicConfig
 from esper.leyline.stages import SeedStage
-from esper.simic.policies import baseline
+from esper.simic.policies import policies_in
 from esper.tamiyo.heuristic import HeuristicTamiyo
 from esper.tamiyo.masks import action_masks
 from esper.tamiyo.tracker import SignalTracker
@@ -106,6 +106,6 @@ def test_it_checks_its_blueprints_when_built():
 @pytest.mark.parametrize("advance", ["auto", "manual"])
 def test_it_grows_every_enabled_slot_of_a_real_host(advance):
     world = tiny_world(advance=advance, slots=["early", "late"], max_epochs=20)
-    (episode,) = play(world, baseline("heuristic", world))
+    (episode,) = play(world, policies_in(world).baseline("heuristic"))
     changes = [change for step in episode.trace.steps for change in step.stage_changes]
     assert {each.slot for each in changes if each.after is SeedStage.HOLDING} == {"early", "late"}

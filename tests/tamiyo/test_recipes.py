@@ -1,7 +1,7 @@
 import pytest
 
 from esper import ConfigError
-from esper.simic.policies import baseline
+from esper.simic.policies import policies_in
 from esper.tamiyo.recipes import load_recipe, recipe_of, save_recipe
 from tests.support import SPACE, act, germinate, play, tiny_world, untimed
 
@@ -16,7 +16,7 @@ def recipe_file(tmp_path, *actions, encoding="utf-8"):
 
 def test_an_episode_saved_as_a_recipe_replays_exactly(tmp_path):
     world = tiny_world(max_epochs=20)
-    (original,) = play(world, baseline("random", world))
+    (original,) = play(world, policies_in(world).baseline("random"))
     save_recipe(recipe_of(original.trace), tmp_path / "recipe.yaml")
     recipe = load_recipe(tmp_path / "recipe.yaml", SPACE)
     assert len(recipe) > 5

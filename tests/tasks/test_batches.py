@@ -4,8 +4,8 @@ from torchvision.transforms import functional as transforms
 
 from esper import ConfigError
 from esper.tasks.batches import SharedBatchIterator
-from esper.tasks.images import gather_augmented
-from esper.tasks.task import load_task
+from esper.tasks.images.data import gather_augmented
+from esper.tasks.registry import load_task
 from tests.support import tiny_config, tiny_world
 
 

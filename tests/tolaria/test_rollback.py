@@ -7,7 +7,6 @@ from torch import nn
 from esper import EsperError
 from esper.leyline.stages import SeedStage
 from esper.simic.buffer import to_trajectory
-from esper.simic.policies import action_space
 from esper.simic.rewards import episode_rewards
 from tests.support import act, germinate, play, tiny_world
 
@@ -45,7 +44,7 @@ def test_a_diverged_host_goes_back_a_step_loses_its_seeds_and_pays():
     rewards = episode_rewards(sick, world.config.rewards)
     world.config.rewards.rollback_charge = 0
     assert sum(episode_rewards(sick, world.config.rewards)) - sum(rewards) == pytest.approx(5)
-    assert to_trajectory(sick, rewards, action_space(world), True).observations.isfinite().all()
+    assert to_trajectory(sick, rewards, world.space, True).observations.isfinite().all()
 
 
 def test_when_the_twin_diverges_too_the_learning_rate_is_blamed(train):

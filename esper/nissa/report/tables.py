@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from esper.leyline.measures import Measure
 from esper.nissa.report.collect import FoundRun, Group
 
 REPORT_FORMAT = 1
-COLUMNS = ("rank", "settings", "gain [95%]", "accuracy", "params", "runs")
+COLUMNS = ("rank", "settings", "gain [95%]", "validation", "params", "runs")
 
 
 def ranking(groups: Sequence[Group]) -> list[list[str]]:
@@ -21,8 +22,10 @@ def ranking(groups: Sequence[Group]) -> list[list[str]]:
             rows.append(["", group.label, "", "", "", runs])
             continue
         gain = str(group.interval or f"{group.figure('gain'):+.2f}")
-        quality, params = f"{group.figure('quality'):.1f}%", f"{group.figure('params'):,.0f}"
-        rows.append([str(rank), group.label, gain, quality, params, runs])
+        quality = Measure(group.finished[0].history[0].measure).describe(
+            group.figure("quality") or 0
+        )
+        rows.append([str(rank), group.label, gain, quality, f"{group.figure('params'):,.0f}", runs])
     return rows
 
 

@@ -1,10 +1,10 @@
 """The learning side of a run: who decides in the next round, and what a round teaches them."""
 
-from esper.simic.environment import World
 from esper.simic.learners.base import FixedLearner, Learner
 from esper.simic.learners.lstm import PPOLearner
 from esper.simic.learners.search import RecipeSearch
-from esper.simic.policies import baseline, scripted
+from esper.simic.policies import policies_in
+from esper.simic.world import World
 
 __all__ = ["Learner", "make_learner"]
 
@@ -16,5 +16,9 @@ def make_learner(world: World, fresh: bool = True) -> Learner:
         return PPOLearner(world, fresh)
     if policy.name == "search":
         return RecipeSearch(world)
-    factory = scripted(policy.recipe, world) if policy.recipe else baseline(policy.name, world)
+    factory = (
+        policies_in(world).scripted(policy.recipe)
+        if policy.recipe
+        else policies_in(world).baseline(policy.name)
+    )
     return FixedLearner([factory] * world.config.n_envs)

@@ -11,15 +11,15 @@ from esper.leyline.events import Update
 from esper.leyline.traces import PairedEpisode
 from esper.simic.buffer import RolloutBuffer, to_trajectory
 from esper.simic.cloning import clone_decisions
-from esper.simic.environment import World
 from esper.simic.learners.base import Learner
-from esper.simic.policies import baseline, new_network
-from esper.simic.policy_file import check_fit, load_policy, policy_fit, save_policy
+from esper.simic.policies import policies_in
+from esper.simic.policy_file import check_fit, load_policy, new_network, policy_fit, save_policy
 from esper.simic.ppo import PPOAgent
 from esper.simic.rewards import episode_rewards
 from esper.simic.rounds import RoundRunner
 from esper.simic.seeding import Stream, derive
 from esper.simic.workers.pool import Pool
+from esper.simic.world import World
 from esper.tamiyo.learned import LearnedTamiyo
 from esper.tamiyo.policy import PolicyFactory
 
@@ -28,8 +28,11 @@ class PPOLearner(Learner):
     def __init__(self, world: World, fresh: bool = True) -> None:
         self._world, config = world, world.config
         start, teacher = fresh and config.policy.init_from, config.policy.warm_start
-        self._teacher = baseline(teacher, world) if teacher else None
-        self.network = load_policy(full_path(start), world) if start else new_network(world)
+        self._teacher = policies_in(world).baseline(teacher) if teacher else None
+        if start:
+            self.network = load_policy(full_path(start), world)
+        else:
+            self.network = new_network(policy_fit(world), derive(config.seed, Stream.NETWORK))
         self.agent = PPOAgent(
             self.network,
             config.ppo,

@@ -8,10 +8,9 @@ from typing import Any
 
 from esper.leyline.events import Update
 from esper.leyline.traces import PairedEpisode
-from esper.simic.environment import World
 from esper.simic.learners.base import Learner
-from esper.simic.policies import action_space
 from esper.simic.seeding import Stream, derive
+from esper.simic.world import World
 from esper.tamiyo.plans import Plan, PlannedTamiyo, random_plan
 from esper.tamiyo.policy import PolicyFactory
 from esper.tamiyo.recipes import Recipe, parse_recipe, recipe_entries, recipe_of
@@ -35,7 +34,7 @@ class RecipeSearch(Learner):
     """
 
     def __init__(self, world: World) -> None:
-        self._config, self._space = world.config, action_space(world)
+        self._config, self._space = world.config, world.space
         rounds = self._config.n_episodes
         self._first_final = rounds - int(FINALS_SHARE * rounds) + 1
         self._round = 0

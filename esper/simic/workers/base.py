@@ -8,8 +8,8 @@ from typing import Protocol
 import torch
 
 from esper.leyline.traces import EpisodeTrace
-from esper.simic.environment import EpisodeSpec, World
 from esper.simic.episodes import run_episodes
+from esper.simic.world import EpisodeSpec, World
 
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 # Every batch allocates and frees the same few megabytes. This has glibc keep them, in huge pages.

@@ -10,10 +10,10 @@ from typing import Protocol
 
 from esper.errors import EsperError
 from esper.leyline.traces import EpisodeTrace
-from esper.simic.environment import EpisodeSpec, World
 from esper.simic.hardware import Placement
 from esper.simic.workers.base import InlineWorker, Worker, WorkerLostError
 from esper.simic.workers.process import process_workers
+from esper.simic.world import EpisodeSpec, World
 
 TRIES = 3
 

@@ -24,8 +24,8 @@ import torch
 
 from esper.errors import EsperError
 from esper.leyline.traces import EpisodeTrace
-from esper.simic.environment import EpisodeSpec, World
 from esper.simic.workers.base import MALLOC, ONE_THREAD, InlineWorker, Worker, WorkerLostError
+from esper.simic.world import EpisodeSpec, World
 
 HEARTBEAT = "a step is done"
 START_SECONDS = 120  # more, for a first step that has to load torch

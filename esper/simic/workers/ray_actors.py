@@ -14,9 +14,9 @@ import ray
 
 from esper.errors import EsperError
 from esper.leyline.traces import EpisodeTrace
-from esper.simic.environment import EpisodeSpec, World
 from esper.simic.hardware import Placement
 from esper.simic.workers.base import MALLOC, ONE_THREAD, InlineWorker, Worker, WorkerLostError
+from esper.simic.world import EpisodeSpec, World
 
 
 @contextmanager

@@ -1,20 +1,22 @@
-"""The built-in seeds. Each maps features to features of the same shape."""
+"""The built-in seeds for feature maps, (B, C, H, W)."""
 
-from collections.abc import Callable
-
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from esper.kasmina.layers import Blueprint, Residual
 from esper.kasmina.pooling import channel_means
 
-Blueprint = Callable[[int], nn.Module]  # from the slot's width
 
+class BatchNorm(nn.modules.batchnorm._BatchNorm):
+    """Over (B, C, ...). A loader's last batch may hold one value, which has no statistics."""
 
-class Residual(nn.Sequential):
     def forward(self, h: Tensor) -> Tensor:
-        added = h
-        for layer in self:
-            added = layer(added)
-        return h + added
+        if self.training and h.numel() == self.num_features:
+            return F.batch_norm(h, self.running_mean, self.running_var, self.weight, self.bias)
+        return super().forward(h)
+
+    def _check_input_dim(self, h: Tensor) -> None:
+        pass
 
 
 class SqueezeExcite(nn.Module):
@@ -22,9 +24,7 @@ class SqueezeExcite(nn.Module):
         super().__init__()
         hidden = max(channels // 2, 8)
         self.excite = nn.Sequential(
-            nn.BatchNorm1d(
-                channels
-            ),  # channel means differ too little between images to learn from
+            BatchNorm(channels),  # channel means differ too little between images to learn from
             nn.Linear(channels, hidden),
             nn.ReLU(),
             nn.Linear(hidden, channels),
@@ -39,7 +39,7 @@ def _conv(inputs: int, outputs: int, kernel: int) -> list[nn.Module]:
     # Not zero-initialised: behind a norm and a ReLU, zeros would never get a gradient.
     return [
         nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False),
-        nn.BatchNorm2d(outputs),
+        BatchNorm(outputs),
         nn.ReLU(inplace=True),
     ]
 

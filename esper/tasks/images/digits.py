@@ -2,7 +2,7 @@
 
 import torch
 
-from esper.tasks.images import Images, hold_out
+from esper.tasks.images.data import Images, hold_out
 
 TEST_SIZE = 360
 

@@ -1,6 +1,5 @@
 """CIFAR-10 from disk, in its binary or its Python layout, downloaded if it is absent."""
 
-import os
 import pickle
 import sys
 import tarfile
@@ -16,20 +15,15 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from esper.errors import EsperError
-from esper.files import full_path
-from esper.tasks.images import Images
+from esper.tasks.images.data import Images
 
 BINARY_FOLDER, PYTHON_FOLDER = "cifar-10-batches-bin", "cifar-10-batches-py"
 FILES = (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch")
+CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 IMAGES_PER_FILE = 10_000
 IMAGE_BYTES = 3 * 32 * 32
 
 Reader = Callable[[Path], tuple[NDArray[Any], NDArray[Any]]]  # pixels (N, 3072), labels (N,)
-
-
-def data_folder(configured: str | None) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "esper"
-    return full_path(configured or os.environ.get("ESPER_DATA") or cache)
 
 
 def load_cifar10(folder: Path) -> tuple[Images, Images]:

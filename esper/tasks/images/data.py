@@ -1,4 +1,4 @@
-"""Labelled images held once, as bytes, and turned into batches without per-image Python."""
+"""Labelled images held once, and turned into batches without per-image Python."""
 
 from dataclasses import dataclass
 
@@ -7,12 +7,10 @@ from torch import Tensor
 
 from esper.errors import ConfigError
 
-Batch = tuple[Tensor, Tensor]  # inputs, targets
-
 
 @dataclass(frozen=True)
 class Images:
-    pixels: Tensor  # (N, H, W, C), uint8
+    pixels: Tensor  # (N, H, W, C), uint8 or float32
     labels: Tensor  # (N,), int64
 
     def __len__(self) -> int:

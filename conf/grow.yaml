@@ -1,0 +1,4 @@
+defaults:
+  - esper_grow_schema
+  - _self_
+  - task: cifar10

@@ -1,0 +1,50 @@
+"""What a task's quality is, and how people read it."""
+
+import math
+from enum import StrEnum
+
+POINTS_PER_NAT = 100
+
+
+class Measure(StrEnum):
+    """Quality is accuracy in points. Without one, it is 100 times the negative loss."""
+
+    ACCURACY = "accuracy"
+    PERPLEXITY = "perplexity"  # the loss is in nats a token
+    LOSS = "loss"
+
+    @property
+    def loss_scale(self) -> float:
+        """The points of quality that go with a nat of loss; for accuracy, roughly."""
+        return 35.0 if self is Measure.ACCURACY else POINTS_PER_NAT
+
+    @property
+    def heading(self) -> str:
+        return "loss (perplexity)" if self is Measure.PERPLEXITY else self.value
+
+    @property
+    def axis(self) -> str:
+        """The label for what `plotted` gives."""
+        units = {Measure.ACCURACY: "accuracy (%)", Measure.PERPLEXITY: "loss (nats a token)"}
+        return units.get(self, "loss")
+
+    def plotted(self, quality: float) -> float:
+        return quality if self is Measure.ACCURACY else -quality / POINTS_PER_NAT
+
+    def readings(self, quality: float) -> dict[str, float]:
+        value = self.plotted(quality)
+        if self is Measure.PERPLEXITY:
+            return {"loss": value, "perplexity": math.exp(min(value, 700))}
+        return {self.value: value}
+
+    def cell(self, quality: float) -> str:
+        """As it stands under `heading`."""
+        first, *others = self._texts(quality).values()
+        return " ".join([first, *(f"({other})" for other in others)])
+
+    def describe(self, quality: float) -> str:
+        return ", ".join(f"{name} {text}" for name, text in self._texts(quality).items())
+
+    def _texts(self, quality: float) -> dict[str, str]:
+        formats = {"accuracy": "{:.1f}%", "loss": "{:.3f}", "perplexity": "{:.1f}"}
+        return {name: formats[name].format(v) for name, v in self.readings(quality).items()}

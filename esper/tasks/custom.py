@@ -1,0 +1,90 @@
+"""A task of the user's own: three splits of tensors, and a host."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from esper.config import TaskConfig
+from esper.errors import ConfigError
+from esper.kasmina.model import check_host, seeded
+from esper.tasks.objective import Loss, infer_objective
+from esper.tasks.task import Batch, StoredTask
+
+
+@dataclass(frozen=True, kw_only=True)
+class CustomTask:
+    """What a function under `register_task` returns. Each split is its inputs and its targets."""
+
+    build_host: Callable[[], nn.Module]
+    train: tuple[Tensor, Tensor]
+    validation: tuple[Tensor, Tensor]
+    test: tuple[Tensor, Tensor]
+    loss: Loss | None = None
+    slots: Sequence[str] | None = None
+
+
+@dataclass(frozen=True)
+class Pairs:
+    inputs: Tensor
+    targets: Tensor
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def __getitem__(self, index: slice | Tensor) -> "Pairs":
+        return Pairs(self.inputs[index], self.targets[index])
+
+    def to(self, device: torch.device) -> "Pairs":
+        return Pairs(self.inputs.to(device), self.targets.to(device))
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorTask(StoredTask[Pairs]):
+    new_host: Callable[[], nn.Module]
+
+    def builtin_host(self) -> nn.Module:
+        return self.new_host()
+
+    def training_batches(self, index: Tensor, stream: torch.Generator) -> Iterator[Batch]:
+        for rows in index.to(self.device, non_blocking=True):
+            yield self.train.inputs[rows], self.train.targets[rows]
+
+    def scoring_batches(self, split: Pairs) -> Iterator[Batch]:
+        size = 4 * self.batch_size
+        return zip(split.inputs.split(size), split.targets.split(size), strict=True)
+
+
+def tensor_task(given: object, config: TaskConfig) -> TensorTask:
+    if not isinstance(given, CustomTask):
+        raise ConfigError(f"The task {config.dataset} must return an esper.CustomTask.")
+    names = ("train", "validation", "test")
+    train, validation, test = (_pairs(getattr(given, name), name, config) for name in names)
+    with seeded(0), torch.no_grad():
+        host = given.build_host()
+        check_host(host)
+        objective = infer_objective(host.eval()(train.inputs[:2]), train.targets[:2], given.loss)
+        # Shuffled, since only its first part is scored after each step.
+        validation = validation[torch.randperm(len(validation))[: config.val_size]]
+    return TensorTask(
+        config=config,
+        objective=objective,
+        summary=f"{len(train):,} training, {len(validation):,} validation and {len(test):,} test "
+        f"examples of shape {tuple(train.inputs.shape[1:])}",
+        train=train,
+        validation=validation,
+        test=test,
+        new_host=given.build_host,
+        slot_names=given.slots,
+    )
+
+
+def _pairs(split: tuple[Tensor, Tensor], name: str, config: TaskConfig) -> Pairs:
+    inputs, targets = map(torch.as_tensor, split)
+    if not len(inputs) == len(targets) > 0:
+        raise ConfigError(
+            f"The task {config.dataset} has {len(inputs):,} inputs and {len(targets):,} targets "
+            f"in {name}. It needs as many of each, and at least one."
+        )
+    return Pairs(inputs, targets)

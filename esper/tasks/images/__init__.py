@@ -1,0 +1,1 @@
+"""Images to classify: the built-in sets, and the user's own."""

@@ -1,0 +1,79 @@
+"""From labelled arrays as they were found, to three splits with numbered classes."""
+
+import unicodedata
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from esper.errors import ConfigError
+from esper.tasks.images.data import Images
+
+HELD_OUT_SHARE, MOST_HELD_OUT = 0.15, 5000
+
+# By split: pixels, (N, H, W, C), and labels of any kind, (N,). Only "train" need be there.
+Found = Mapping[str, tuple[NDArray[Any], NDArray[Any]]]
+
+
+def held_out_size(count: int) -> int:
+    return min(max(1, round(HELD_OUT_SHARE * count)), MOST_HELD_OUT)
+
+
+def three_splits(found: Found, val_size: int | None) -> tuple[list[Images], tuple[str, ...]]:
+    """Training, validation and test images, the same in every run, and the classes' names."""
+    if "train" not in found:
+        raise ConfigError(f"The data has {' and '.join(found)} images, but none for training.")
+    if len(shapes := {pixels.shape[1:] for pixels, _ in found.values()}) > 1:
+        raise ConfigError(f"The splits' images must have one shape; got {sorted(shapes)}.")
+    classes = tuple(dict.fromkeys(_names(np.unique(found["train"][1]))))
+    if len(classes) < 2:
+        raise ConfigError(f"The training images have one class only, {classes[0]!r}. Add another.")
+    dtype = np.result_type(*(pixels for pixels, _ in found.values()))
+    stream, splits = torch.Generator().manual_seed(0), {}
+    for split, (pixels, labels) in found.items():
+        own = torch.from_numpy(np.require(pixels, dtype, ["C", "W"]))
+        splits[split] = Images(own, _numbered(labels, classes, split))
+
+    everything = splits["train"]
+    rest = torch.randperm(len(everything), generator=stream)
+    usual = held_out_size(len(everything))
+    for split, size in (("test", usual), ("validation", val_size or usual)):
+        if split not in splits:
+            held = _stratified(everything.labels[rest], size, split)
+            splits[split], rest = everything[rest[held]], rest[~held]
+    # Shuffled, since only its first part is scored after each step.
+    order = torch.randperm(len(splits["validation"]), generator=stream)[:val_size]
+    return [everything[rest], splits["validation"][order], splits["test"]], classes
+
+
+def _names(labels: NDArray[Any]) -> list[str]:
+    """As text, in one form: macOS writes an accent apart from its letter."""
+    texts = (
+        x.decode(errors="replace") if isinstance(x, bytes) else str(x) for x in labels.tolist()
+    )
+    return [unicodedata.normalize("NFC", text) for text in texts]
+
+
+def _numbered(labels: NDArray[Any], classes: tuple[str, ...], split: str) -> Tensor:
+    distinct, inverse = np.unique(labels, return_inverse=True)
+    numbers, names = {name: number for number, name in enumerate(classes)}, _names(distinct)
+    for name in names:
+        if name not in numbers:
+            raise ConfigError(f"The class {name!r} is in the {split} split, but not in train.")
+    return torch.tensor([numbers[name] for name in names])[torch.from_numpy(inverse)]
+
+
+def _stratified(labels: Tensor, size: int, split: str) -> Tensor:
+    """A mask of about `size` of the shuffled labels: each class's share, but never all of one."""
+    if size >= len(labels):
+        raise ConfigError(f"task.val_size must be under {len(labels):,}; got {size:,}.")
+    held = torch.zeros(len(labels), dtype=torch.bool)
+    for members in labels.argsort(stable=True).split(labels.bincount().tolist()):
+        share = max(1, round(len(members) * size / len(labels)))
+        held[members[: min(share, len(members) - 1)]] = True
+    if not held.any():
+        raise ConfigError(f"There are too few images for a {split} split. A class needs three.")
+    return held

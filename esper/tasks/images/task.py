@@ -1,0 +1,95 @@
+"""Classifying images, with a CNN that fits their channels, size and classes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from esper.config import HostConfig, TaskConfig
+from esper.errors import ConfigError
+from esper.kasmina.hosts import CNNHost
+from esper.leyline.measures import Measure
+from esper.tasks.images.data import Images, gather_augmented
+from esper.tasks.objective import Objective
+from esper.tasks.task import Batch, StoredTask
+
+# On a CPU, scoring is fastest while a batch's features fit in the core's cache.
+SCORING_PIXELS = {"cpu": 64 * 32 * 32, "cuda": 2500 * 32 * 32}
+WIDTH, DOUBLINGS, SMALLEST_SIDE = 8, 4, 4
+CLASSES_SHOWN = 12
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageTask(StoredTask[Images]):
+    classes: tuple[str, ...]
+    mean: float
+    std: float
+
+    def builtin_host(self) -> CNNHost:
+        host, (_, height, width, in_channels) = self.config.host, self.train.pixels.shape
+        blocks = range(host.blocks)
+        channels = host.channels or [(host.width or WIDTH) << min(n, DOUBLINGS) for n in blocks]
+        kernels, pools = host.kernels or [3] * host.blocks, _pools(host, min(height, width))
+        built = CNNHost(in_channels, len(self.classes), channels, kernels, pools, host.norm)
+        return built.to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+
+    def host_arguments(self) -> dict[str, int]:
+        _, height, _, channels = self.train.pixels.shape
+        return {"in_channels": channels, "num_classes": len(self.classes), "image_size": height}
+
+    def files_for_use(self) -> dict[str, Any]:
+        _, height, width, channels = self.train.pixels.shape
+        about = {"shape": [channels, height, width], "mean": self.mean, "std": self.std}
+        return {"inputs.json": {"format": 1, **about, "classes": self.classes}}
+
+    def training_batches(self, index: Tensor, stream: torch.Generator) -> Iterator[Batch]:
+        shift = self.config.shift
+        offsets = torch.randint(-shift, shift + 1, (*index.shape, 2), generator=stream)
+        mirrored = torch.rand(index.shape, generator=stream) < (0.5 if self.config.flip else 0)
+        # Drawn on the CPU, so that every device sees the same batches.
+        draws = (draw.to(self.device, non_blocking=True) for draw in (index, offsets, mirrored))
+        for rows, offset, mirror in zip(*draws, strict=True):
+            pixels = gather_augmented(self.train.pixels, rows, offset, mirror)
+            yield self._normalised(pixels), self.train.labels[rows]
+
+    def scoring_batches(self, split: Images) -> Iterator[Batch]:
+        _, height, width, _ = split.pixels.shape
+        size = max(SCORING_PIXELS[self.device.type] // (height * width), 1)
+        for pixels, labels in zip(split.pixels.split(size), split.labels.split(size), strict=True):
+            yield self._normalised(pixels), labels
+
+    def _normalised(self, pixels: Tensor) -> Tensor:
+        scaled = pixels.to(torch.float32, copy=True).sub_(self.mean).mul_(1 / self.std)
+        images = scaled.permute(0, 3, 1, 2)  # (B, C, H, W), laid out channels last
+        # A user's host may rely on `view`, which needs the usual layout.
+        return images.clone(memory_format=torch.contiguous_format) if self.own_host else images
+
+
+def image_task(
+    config: TaskConfig, train: Images, validation: Images, test: Images, classes: tuple[str, ...]
+) -> ImageTask:
+    _, height, width, channels = train.pixels.shape
+    sample = train.pixels[:2000].numpy()
+    names = ", ".join(classes[:CLASSES_SHOWN]) + ", ..." * (len(classes) > CLASSES_SHOWN)
+    return ImageTask(
+        config=config,
+        objective=Objective(Measure.ACCURACY),
+        summary=f"{len(train):,} training, {len(validation):,} validation and {len(test):,} test "
+        f"images of {channels}×{height}×{width}, in {len(classes):,} classes: {names}",
+        train=train,
+        validation=validation,
+        test=test,
+        classes=classes,
+        mean=float(sample.mean(dtype=float)),
+        std=float(sample.std(dtype=float)) or 1.0,
+    )
+
+
+def _pools(host: HostConfig, side: int) -> list[int]:
+    if host.pools is None:
+        return [2 if side >> (block + 1) >= SMALLEST_SIDE else 1 for block in range(host.blocks)]
+    if 2 ** (halvings := host.pools.count(2)) > side:
+        raise ConfigError(f"task.host.pools halves an image of {side} pixels {halvings} times.")
+    return host.pools

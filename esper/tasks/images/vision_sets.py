@@ -1,0 +1,46 @@
+"""The data sets that torchvision fetches and reads for us."""
+
+import sys
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from esper.config import VISION_SETS
+from esper.errors import ConfigError, EsperError
+from esper.tasks.images.arrays import labelled
+from esper.tasks.images.splits import Found
+
+
+def read_vision_set(name: str | None, folder: Path) -> Found:
+    if name is None:
+        raise ConfigError(f"task=torchvision needs task.name, one of {', '.join(VISION_SETS)}.")
+    found = {}
+    for split in ("train", "test"):
+        data = _open(name, split, folder)
+        labels = np.asarray(data.labels if name == "SVHN" else data.targets)
+        names = np.array(getattr(data, "classes", range(10)))
+        found[split] = labelled(np.asarray(data.data), names[labels], name, name)
+    return found
+
+
+def _open(name: str, split: str, folder: Path) -> Any:
+    from torchvision import datasets  # slow to import
+
+    which = {"split": split} if name == "SVHN" else {"train": split == "train"}
+    dataset = getattr(datasets, name)
+    try:
+        return dataset(folder, **which)  # first, since the folder may be read-only
+    except RuntimeError:
+        print(f"Downloading {name} to {folder}", file=sys.stderr)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".lock"):
+            return dataset(folder, **which, download=True)
+    except (OSError, RuntimeError, HTTPException) as error:
+        raise EsperError(
+            f"{name} is not in {folder}, or is damaged, and downloading it failed ({error}).\n"
+            "Point task.data_dir or ESPER_DATA at a folder where torchvision has put it."
+        ) from None

@@ -1,0 +1,57 @@
+"""`vary_hosts`: another host and task for each group. One architecture in five is held out."""
+
+import random
+import zlib
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from esper.config import HostConfig
+from esper.errors import ConfigError
+from esper.tasks.images.mix import ImageMix
+from esper.tasks.images.task import ImageTask
+from esper.tasks.task import StoredTask, Task
+from esper.tasks.text.mix import TextMix
+from esper.tasks.text.task import TextTask
+
+ROOMY_SHARE = 0.2
+FEWER_SLOTS_SHARE = 0.1  # a user's model may have only one or two
+HELD_OUT_ONE_IN = 5
+
+
+class Mix(Protocol):
+    def draw_host(self, draw: random.Random, roomy: bool) -> HostConfig: ...
+
+    def draw_task(self, draw: random.Random, host: HostConfig, roomy: bool) -> StoredTask[Any]: ...
+
+
+@dataclass(frozen=True)
+class Variant:
+    task: StoredTask[Any]
+    roomy: bool  # already big enough for its task
+    episode_length: int
+    slots: int  # how many of the enabled ones it has, counted from the last
+
+
+def mix_around(task: Task) -> Mix:
+    if isinstance(task, ImageTask) and not task.own_host:
+        return ImageMix.around(task)
+    if isinstance(task, TextTask) and not task.own_host:
+        return TextMix(task)
+    raise ConfigError("vary_hosts draws built-in hosts, so it takes no host or task of your own.")
+
+
+def draw_variant(mix: Mix, seed: int, longest_episode: int, held_out: bool) -> Variant:
+    draw = random.Random(seed)
+    roomy = draw.random() < ROOMY_SHARE
+    while is_held_out(host := mix.draw_host(draw, roomy)) != held_out:
+        pass
+    shortest = max(1, round(longest_episode * (0.6 if roomy else 0.4)))
+    length = round(draw.triangular(shortest, longest_episode, shortest))
+    slots = draw.randint(1, 2) if draw.random() < FEWER_SLOTS_SHARE else 3
+    return Variant(mix.draw_task(draw, host, roomy), roomy, length, slots)
+
+
+def is_held_out(host: HostConfig) -> bool:
+    """By its layers' shapes alone, so that no near copy of it is ever trained on."""
+    shapes = host.width, host.depth, host.channels, host.kernels
+    return zlib.crc32(repr(shapes).encode()) % HELD_OUT_ONE_IN == 0

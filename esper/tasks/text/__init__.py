@@ -1,0 +1,1 @@
+"""Text to model: TinyStories, and the user's own."""

@@ -1,0 +1,133 @@
+"""Text files, split and tokenized once, in a cache that is keyed by their content."""
+
+import hashlib
+import json
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from esper.errors import ConfigError, EsperError
+from esper.tasks.folders import cache_folder
+from esper.tasks.text.documents import END, read_documents
+
+CORPUS_FORMAT = 1
+SPLITS = ("train", "validation", "test")
+HELD_OUT_SHARE, MOST_HELD_OUT = 0.05, 20_000  # documents in a split that has to be cut
+MOST_FOR_BPE = 100_000  # documents
+ENCODED_AT_ONCE = 256
+TOKENIZER_FILE, MANIFEST_FILE = "tokenizer.json", "manifest.json"
+TOKEN = np.dtype("<u2")
+
+Files = Mapping[str, Sequence[Path]]  # by split; only "train" need be there
+
+
+def tokenized(files: Files, vocab_size: int) -> Path:
+    """The folder with the tokenizer, a file of tokens for each split, and their manifest."""
+    folder = cache_folder() / "tokens" / _key(files, vocab_size)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".lock"):
+            if not _is_whole(folder):
+                print(f"Tokenizing the text, once, into {folder}", file=sys.stderr)
+                with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                    for made in _build(files, vocab_size, Path(scratch)):
+                        made.replace(folder / made.name)
+    except OSError as error:
+        raise EsperError(
+            f"Cannot keep tokens in {folder}: {error.strerror}. Set XDG_CACHE_HOME elsewhere."
+        ) from None
+    return folder
+
+
+def document_counts(folder: Path) -> dict[str, int]:
+    return dict(json.loads((folder / MANIFEST_FILE).read_bytes())["documents"])
+
+
+def _key(files: Files, vocab_size: int) -> str:
+    key = hashlib.sha256(f"{CORPUS_FORMAT} {vocab_size}".encode())
+    for split, path in ((name, each) for name in SPLITS for each in files.get(name, ())):
+        try:
+            with path.open("rb") as file:
+                content = hashlib.file_digest(file, "sha256").hexdigest()
+        except OSError as error:
+            raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+        key.update(f"{split} {path.suffix.lower()} {content}".encode())
+    return key.hexdigest()[:32]
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        sizes = json.loads((folder / MANIFEST_FILE).read_bytes())["bytes"]
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError, KeyError):
+        return False
+
+
+def _build(files: Files, vocab_size: int, folder: Path) -> list[Path]:
+    """The files that were made, the manifest last."""
+    held_out = _held_out(files)
+
+    def documents(split: str) -> Iterator[str]:
+        candidates = read_documents(files.get(split) or files["train"])
+        return (each for each in candidates if held_out.get(_identity(each), "train") == split)
+
+    tokenizer = _train_bpe(islice(documents("train"), MOST_FOR_BPE), vocab_size)
+    (folder / TOKENIZER_FILE).write_text(tokenizer.to_str(), "utf-8")
+    counts = {s: _encode(documents(s), tokenizer, folder / f"{s}.tokens") for s in SPLITS}
+    made = list(folder.iterdir())
+    manifest = {"documents": counts, "bytes": {path.name: path.stat().st_size for path in made}}
+    (folder / MANIFEST_FILE).write_text(json.dumps(manifest))
+    return [*made, folder / MANIFEST_FILE]
+
+
+def _identity(document: str) -> int:
+    """The same for two copies that differ only in spacing or case."""
+    words = " ".join(document.casefold().split())
+    return int.from_bytes(hashlib.blake2b(words.encode(), digest_size=8).digest())
+
+
+def _held_out(files: Files) -> dict[int, str]:
+    """The split of each document that is not for training. It goes by content, as do copies."""
+
+    def identities(split: str) -> np.typing.NDArray[np.uint64]:
+        return np.unique(np.fromiter(map(_identity, read_documents(files[split])), np.uint64))
+
+    held: dict[int, str] = {}
+    for split in filter(files.get, SPLITS[1:]):
+        held |= dict.fromkeys(identities(split).tolist(), split)
+    free = np.setdiff1d(identities("train"), np.fromiter(held, np.uint64))
+    size = min(max(1, round(HELD_OUT_SHARE * len(free))), MOST_HELD_OUT)
+    for number, split in enumerate(split for split in SPLITS[1:] if not files.get(split)):
+        held |= dict.fromkeys(free[number * size : (number + 1) * size].tolist(), split)
+    return held
+
+
+def _train_bpe(documents: Iterator[str], vocab_size: int) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=[END],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(documents, trainer)
+    return tokenizer
+
+
+def _encode(documents: Iterator[str], tokenizer: Tokenizer, path: Path) -> int:
+    """Write each document's tokens and the end marker, and return how many documents there were."""
+    count, end = 0, tokenizer.token_to_id(END)
+    with path.open("wb") as file:
+        while some := list(islice(documents, ENCODED_AT_ONCE)):
+            for encoding in tokenizer.encode_batch_fast(some):
+                file.write(np.array([*encoding.ids, end], TOKEN).tobytes())
+            count += len(some)
+    return count

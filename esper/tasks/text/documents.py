@@ -1,0 +1,76 @@
+"""Reads text files a piece at a time, as the documents that a split must keep whole."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, TextIO
+
+import ijson
+
+from esper.errors import ConfigError
+from esper.files import open_text
+
+END = "<|endoftext|>"
+FIELDS = ("text", "story", "content")
+CHUNK = 1 << 20  # characters
+PASSAGE = 4000  # the longest document that is cut out of unmarked text
+MANY_FILES, SHORT_FILE = 10, 50_000  # among so many files, one this short is one document
+
+
+def read_documents(paths: Sequence[Path]) -> Iterator[str]:
+    for path in paths:
+        with open_text(path) as file:
+            if path.suffix.lower() == ".jsonl":
+                found = _json_lines(file, path)
+            elif path.suffix.lower() == ".json":
+                found = _json_list(file, path)
+            else:
+                found = _plain(file, one_of_many=len(paths) >= MANY_FILES)
+            yield from filter(None, map(str.strip, found))
+
+
+def _plain(file: TextIO, one_of_many: bool) -> Iterator[str]:
+    """Split at the end marker. Without one: not at all, at blank lines, or else at line ends."""
+    pending = file.read(CHUNK)
+    if END in pending or (one_of_many and len(pending) <= SHORT_FILE):
+        separator, longest = re.escape(END), CHUNK
+    else:
+        blank_line = r"\n[ \t]*\n"
+        separator, longest = blank_line if re.search(blank_line, pending.strip()) else "\n", PASSAGE
+    while pending:
+        pieces, more = re.split(separator, pending), file.read(CHUNK)
+        unfinished = pieces.pop() if more and len(pieces[-1]) <= CHUNK else ""
+        pending = unfinished + more
+        for piece in pieces:
+            yield from (piece[at : at + longest] for at in range(0, len(piece), longest))
+
+
+def _json_lines(file: TextIO, path: Path) -> Iterator[str]:
+    for number, line in enumerate(file, start=1):
+        if line.strip():
+            try:
+                record = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                reason = getattr(error, "msg", "it cannot be parsed")
+                raise ConfigError(f"{path}, line {number} is no JSON: {reason}.") from None
+            yield _text_of(record, f"{path}, line {number}")
+
+
+def _json_list(file: TextIO, path: Path) -> Iterator[str]:
+    as_utf8 = SimpleNamespace(read=lambda size: file.read(size).encode())
+    try:
+        for number, record in enumerate(ijson.items(as_utf8, "item"), start=1):
+            yield _text_of(record, f"{path}, entry {number}")
+    except ijson.JSONError:
+        raise ConfigError(f"{path} is cut short, or is no JSON list of stories.") from None
+
+
+def _text_of(record: Any, where: str) -> str:
+    candidates = [record.get(name) for name in FIELDS] if isinstance(record, dict) else [record]
+    for text in candidates:
+        if isinstance(text, str):  # JSON can hold half of a character, and a tokenizer cannot
+            return re.sub(r"\r\n?", "\n", text).encode(errors="replace").decode()
+    has = f"; it has {', '.join(record)}" if isinstance(record, dict) and record else ""
+    raise ConfigError(f"{where} needs a string under one of {', '.join(FIELDS)}{has}.")

@@ -1,0 +1,73 @@
+"""Predicting the next token, with a causal transformer."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+
+from esper.errors import ConfigError
+from esper.kasmina.calls import prediction_of
+from esper.kasmina.hosts import TransformerHost
+from esper.tasks.task import Batch, StoredTask
+from esper.tasks.text.corpus import TOKENIZER_FILE
+from esper.tasks.text.documents import END
+from esper.tasks.text.windows import Windows
+
+WIDTH = 32
+SCORING_TOKENS = {"cpu": 1024, "cuda": 16_384}
+SAMPLE_TOKENS, SAMPLE_TEMPERATURE = 80, 0.7
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextTask(StoredTask[Windows]):
+    tokenizer: Tokenizer
+
+    def builtin_host(self) -> TransformerHost:
+        host, width = self.config.host, self.config.host.width or WIDTH
+        if width % host.heads:
+            raise ConfigError(
+                f"task.host.heads ({host.heads}) must divide task.host.width ({width})."
+            )
+        sizes = self.tokenizer.get_vocab_size(), self.config.context, width
+        return TransformerHost(*sizes, host.blocks, host.heads, host.mlp_ratio)
+
+    def host_arguments(self) -> dict[str, int]:
+        return {"vocab_size": self.tokenizer.get_vocab_size(), "context": self.config.context}
+
+    def files_for_use(self) -> dict[str, Any]:
+        return {
+            "inputs.json": {"format": 1, "shape": [self.config.context]},
+            TOKENIZER_FILE: json.loads(self.tokenizer.to_str()),
+        }
+
+    @property
+    def step_validation(self) -> Windows:
+        return self.validation.spread(self.config.step_val_size)
+
+    def training_batches(self, index: Tensor, stream: torch.Generator) -> Iterator[Batch]:
+        offsets = torch.randint(self.config.context, index.shape, generator=stream)
+        for rows, offset in zip(index, offsets, strict=True):
+            yield self._batch(self.train.gather(rows, offset))
+
+    def scoring_batches(self, split: Windows) -> Iterator[Batch]:
+        size = max(SCORING_TOKENS[self.device.type] // split.context, 1)
+        return (self._batch(split.gather(rows)) for rows in torch.arange(len(split)).split(size))
+
+    @torch.no_grad()
+    def sample(self, model: nn.Module) -> str:
+        model.eval()
+        ids, stream = [self.tokenizer.token_to_id(END)], torch.Generator().manual_seed(0)
+        for _ in range(SAMPLE_TOKENS):
+            recent = torch.tensor([ids[-self.config.context :]], device=self.device)
+            logits = prediction_of(model(recent))[0, -1, : self.tokenizer.get_vocab_size()]
+            chances = (logits.float().cpu().nan_to_num() / SAMPLE_TEMPERATURE).softmax(0)
+            ids.append(int(torch.multinomial(chances, 1, generator=stream)))
+        return str(self.tokenizer.decode(ids))
+
+    def _batch(self, windows: Tensor) -> Batch:
+        windows = windows.to(self.device, non_blocking=True)
+        return windows[:, :-1].contiguous(), windows[:, 1:]

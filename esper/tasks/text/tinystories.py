@@ -1,0 +1,52 @@
+"""TinyStories' files on disk, downloaded if they are absent."""
+
+import os
+import sys
+from pathlib import Path
+
+from filelock import FileLock
+
+from esper.errors import EsperError
+from esper.files import visible_files
+
+REPOSITORY = "roneneldan/TinyStories"
+DOWNLOADS = ("TinyStories-train.txt", "TinyStories-valid.txt")
+
+
+def find_tinystories(data: Path) -> list[Path]:
+    """The `.txt` files and JSON shards in `tinystories/`."""
+    folder = data / "tinystories"
+    if not _stories_in(folder):
+        _download(folder)
+    return _stories_in(folder)
+
+
+def _stories_in(folder: Path) -> list[Path]:
+    return [p for p in visible_files(folder) if p.suffix.lower() in (".txt", ".json", ".jsonl")]
+
+
+def _download(folder: Path) -> None:
+    import huggingface_hub as hub  # slow to import
+
+    where = {"repo_type": "dataset", "endpoint": os.environ.get("HF_ENDPOINT")}
+    # Hidden until both are whole, so that an interrupted try is never taken for the set.
+    staging = folder / ".download"
+    try:
+        staging.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".lock"):
+            if _stories_in(folder):  # another job of a sweep was first
+                return
+            urls = (hub.hf_hub_url(REPOSITORY, name, **where) for name in DOWNLOADS)
+            size = sum(hub.get_hf_file_metadata(url).size or 0 for url in urls)
+            print(f"Downloading TinyStories ({size / 1e6:,.1f} MB) to {folder}", file=sys.stderr)
+            for name in DOWNLOADS:
+                hub.hf_hub_download(REPOSITORY, name, local_dir=staging, **where)  # type: ignore[call-overload]
+            for name in DOWNLOADS:
+                (staging / name).replace(folder / name)
+    except Exception as error:  # the hub's errors are those of whichever HTTP library it uses
+        cause = str(error).strip().partition("\n")[0]
+        raise EsperError(
+            f"TinyStories is not in {folder}, and downloading it there failed ({cause}).\n"
+            f"Put {DOWNLOADS[0]} from the Hugging Face data set {REPOSITORY} in that folder, "
+            "or point task.data_dir or ESPER_DATA at a folder that has tinystories/."
+        ) from None
