@@ -158,9 +158,11 @@ class PolicyConfig(Settings):
     recipe: str | None = setting(None, "scripted: the YAML recipe to follow.", path=True)
     init_from: str | None = setting(None, "lstm: start from this run's policy.", path=True)
     warm_start: str | None = setting(
-        None, "lstm: first clone this policy's decisions.", choices=("heuristic",)
+        None,
+        "lstm: first clone the heuristic, or the best simple plans.",
+        choices=("heuristic", "plans"),
     )
-    warm_start_rounds: int = setting(2, "Rounds of decisions to clone.", within=(1, 1000))
+    warm_start_rounds: int = setting(2, "Rounds of hosts to clone them on.", within=(1, 1000))
     heuristic: HeuristicConfig = field(default_factory=HeuristicConfig)
 
     def __post_init__(self) -> None:

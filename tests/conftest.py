@@ -8,7 +8,7 @@ import torch
 from hypothesis import settings
 
 import esper
-from tests.support import tiny_config
+from tests.support import marked, stories, tiny_config
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -30,6 +30,13 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    path = tmp_path_factory.mktemp("corpus") / "stories.txt"
+    path.write_text(marked(stories()), "utf-8")
+    return path
+
+
 @pytest.fixture
 def train(tmp_path):
     """Train a tiny config with some changes, in a new folder each time."""
@@ -41,6 +48,7 @@ def train(tmp_path):
 def command(tmp_path, monkeypatch):
     """Call a command's `main` in this process, from an empty folder."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
     for name in ("HYDRA_FULL_ERROR", "ESPER_SWEEP_PID", "ESPER_SWEEP_JOBS"):
         monkeypatch.setenv(name, str(os.getpid()))  # the commands set these; this undoes it
 

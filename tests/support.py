@@ -1,11 +1,14 @@
 """Small, real configs and episodes for the tests to share."""
 
+import random
 import subprocess
 import sys
 from dataclasses import replace
 from functools import cache, partial
 
 import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 from esper import TrainingConfig
 from esper.kasmina.cnn_blueprints import CNN_BLUEPRINTS
@@ -20,7 +23,7 @@ from esper.simic.environment import build_model
 from esper.simic.episodes import run_episodes
 from esper.simic.world import EpisodeSpec, World
 from esper.tamiyo.policy import NeverTamiyo
-from esper.tamiyo.recipes import ScriptedTamiyo
+from esper.tamiyo.recipes import ScriptedTamiyo, save_recipe
 from esper.tamiyo.space import ActionSpace
 from esper.tasks.registry import load_task
 
@@ -57,6 +60,70 @@ def tiny_config(**changes):
 def tiny_world(**changes):
     config = tiny_config(**changes)
     return World(config, replace(_digits(), config=config.task), dict(CNN_BLUEPRINTS))
+
+
+def stories(count=60):
+    """Short, distinct stories of two paragraphs each."""
+    draw = random.Random(0)
+    words = ["cat", "dog", "bird", "ball", "tree", "café", "river", "sun", "box", "friend"]
+
+    def sentence():
+        return "The {} saw a {} near the {}.".format(*draw.choices(words, k=3))
+
+    return [f"Story {n}. {sentence()} {sentence()}\n\n{sentence()}" for n in range(count)]
+
+
+def marked(documents):
+    return "".join(f"{document}\n<|endoftext|>\n" for document in documents)
+
+
+def text_task(path, **changes):
+    """The settings for a tiny transformer on the text at `path`."""
+    host = {"width": 8, "channels": None, "kernels": None, "pools": None}
+    task = {"dataset": "text", "path": path, "host": host, "vocab_size": 280, "context": 8}
+    sizes = {"batch_size": 4, "val_size": 8, "step_val_size": 4, "optimizer": "adamw", "lr": 0.01}
+    return overlay(task | sizes, changes)
+
+
+def digit_loaders(batch_size=16):
+    task = _digits()
+    splits = task.train[:200], task.validation[:64]
+    train, validation = (
+        TensorDataset(split.pixels.permute(0, 3, 1, 2).contiguous() / 255, split.labels)
+        for split in splits
+    )
+    return DataLoader(train, batch_size, shuffle=True), DataLoader(validation, 32)
+
+
+class UsersNet(nn.Module):
+    """As people write them: in-place activations, one of them shared, and a `view`."""
+
+    def __init__(self, in_channels=1, num_classes=10, width=6):
+        super().__init__()
+        self.stem = nn.Conv2d(in_channels, width, 3, padding=1)
+        self.act = nn.ReLU(inplace=True)
+        self.body = nn.Sequential(
+            nn.Conv2d(width, width, 1),
+            nn.BatchNorm2d(width),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(width, width, 3, stride=2, padding=1),
+        )
+        self.spare = nn.Conv2d(width, width, 1)
+        self.head = nn.Linear(width * 16, num_classes)
+
+    def forward(self, x):
+        h = self.act(self.body(self.act(self.stem(x))))
+        return self.head(h.view(h.size(0), -1))
+
+
+def write_recipe(path, *actions):
+    save_recipe(dict(enumerate(actions)), path)
+    return path
+
+
+def same_state(first, second):
+    own, other = first.state_dict(), second.state_dict()
+    return list(own) == list(other) and all(map(torch.equal, own.values(), other.values()))
 
 
 def tiny_model(**changes):

@@ -8,9 +8,10 @@ import torch
 
 import esper
 from esper import EsperError, TrainingConfig
+from esper.config import flattened
 from esper.presets import overlay
 from esper.schema import leaves
-from tests.support import events_of, saved_weights, tiny_config, untimed
+from tests.support import events_of, marked, saved_weights, stories, text_task, tiny_config, untimed
 
 ANNEALED = {"entropy_anneal_episodes": 1, "ppo.entropy_coef_end": 0.0, "ppo.entropy_floor": 0.0}
 HEURISTIC = {
@@ -41,6 +42,9 @@ SUSPICIOUS = HEURISTIC | {
     "group_size": 1,
 }
 SCRIPTED = {"policy.name": "scripted", "policy.recipe": "idle.yaml"}
+SHAPELESS = {f"task.host.{name}": None for name in ("channels", "kernels", "pools")}
+TEXT = flattened({"task": text_task("stories.txt")}) | {"n_episodes": 1, "max_epochs": 3}
+OWN_HOST = {"task.host._target_": "tests.support.UsersNet"}
 
 # The setting, its new value, and the circumstances in which it is meant to matter.
 CHANGES = {
@@ -62,6 +66,19 @@ CHANGES = {
     "task.host.channels": ([4, 4, 4], {}),
     "task.host.kernels": ([5, 1, 1], {}),
     "task.host.pools": ([1, 1, 1], {}),
+    "task.host.width": (4, SHAPELESS),
+    "task.host.depth": (4, SHAPELESS),
+    "task.host.norm": (False, {}),
+    "task.host.heads": (1, TEXT),
+    "task.host.mlp_ratio": (1, TEXT),
+    "task.host._target_": ("tests.support.UsersNet", {}),
+    "task.host.kwargs": ({"width": 4}, OWN_HOST),
+    "task.host.slots": (["body.1"], OWN_HOST),
+    "task.path": ("fewer.txt", TEXT),
+    "task.image_size": (6, {}),
+    "task.vocab_size": (260, TEXT),
+    "task.context": (4, TEXT),
+    "task.optimizer": ("adamw", {}),
     "task.batch_size": (16, {}),
     "task.batches_per_step": (3, {}),
     "task.val_size": (100, {}),
@@ -114,6 +131,8 @@ CHANGES = {
 ELSEWHERE = {
     "task.dataset": "test_the_data_settings_reach_the_loader",
     "task.data_dir": "test_the_data_settings_reach_the_loader",
+    "task.name": "tasks/test_vision_sets.py",
+    "vary_hosts": "tasks/test_mix.py",
     "hardware.compile": "test_compile_reaches_the_host_and_the_network",
     "hardware.backend": "simic/test_hardware.py",
     "hardware.devices": "simic/test_hardware.py",
@@ -131,6 +150,8 @@ ELSEWHERE = {
 @pytest.fixture(scope="module")
 def outcome(tmp_path_factory):
     folder, known = tmp_path_factory.mktemp("knobs"), {}
+    (folder / "stories.txt").write_text(marked(stories()), "utf-8")
+    (folder / "fewer.txt").write_text(marked(stories(40)), "utf-8")
     (folder / "idle.yaml").write_text("actions: []")
     (folder / "grow.yaml").write_text(
         "actions: [{step: 0, op: GERMINATE, slot: mid, blueprint: norm}]"

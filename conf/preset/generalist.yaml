@@ -5,8 +5,12 @@ defaults:
   - _self_
 
 vary_hosts: true
-rounds: 60
+rounds: 25
 envs: 32
 group_size: 4
+policy:
+  warm_start: plans
+  warm_start_rounds: 14
 ppo:
-  lr: 5.0e-4
+  lr: 2.0e-4
+  entropy_coef: 0.005

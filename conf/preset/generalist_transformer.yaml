@@ -5,4 +5,6 @@ defaults:
   - _self_
   - override /task: tinystories
 
-rounds: 30
+rounds: 8
+policy:
+  warm_start_rounds: 7

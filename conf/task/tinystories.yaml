@@ -1,8 +1,13 @@
-# TinyStories, on a transformer that a CPU trains in a second or two.
+# TinyStories, for a CPU. The host has attention and no MLPs, so that it has something to gain.
 dataset: tinystories
-batch_size: 12
-batches_per_step: 10
-val_size: null
+host:
+  width: 24
+  mlp_ratio: 0
+vocab_size: 320
+context: 16
+batch_size: 16
+batches_per_step: 14
+val_size: 1024
 step_val_size: 64
 optimizer: adamw
 lr: 0.01

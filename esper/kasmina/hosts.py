@@ -1,5 +1,6 @@
 """The built-in hosts: a row of blocks, with slots after the first, the middle and the last."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -109,7 +110,8 @@ class TransformerHost(SegmentedHost):
 
     def _embed(self, x: Tensor) -> Tensor:
         h: Tensor = self.tokens(x) + self.positions.weight[: x.size(1)]  # (B, T, width)
-        return h
+        # Small enough for an output layer, embeddings would be drowned by the first block.
+        return h * math.sqrt(h.size(2))
 
     def _logits(self, h: Tensor) -> Tensor:
         return F.linear(self.norm(h), self.tokens.weight)  # (B, T, vocabulary)

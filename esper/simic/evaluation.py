@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import cycle
 from statistics import fmean
 from typing import Any
 
@@ -11,7 +12,7 @@ from esper.leyline.reports import rent
 from esper.leyline.traces import EpisodeTrace
 from esper.nissa.intervals import estimate, paired_difference
 from esper.simic.flops import FlopCounter
-from esper.simic.rounds import check_twin
+from esper.simic.rounds import check_twin, play_on_hosts
 from esper.simic.seeding import Stream, derive
 from esper.simic.workers.pool import Pool
 from esper.simic.world import EpisodeSpec, World
@@ -40,20 +41,15 @@ def play_all(
     on_host_done: Callable[[], None],
 ) -> Traces:
     """Each policy on each host; then, as `scratch`, what `learned` ended with, trained whole."""
-    devices = [pool.placement.device_of(host) for host in range(len(hosts))]
-    jobs = [
-        pool.submit([replace(spec, policy=policy) for policy in policies.values()], device)
-        for spec, device in zip(hosts, devices, strict=True)
-    ]
     traces: Traces = {name: [] for name in policies}
-    scratch_jobs = []
-    for job, spec, device in zip(jobs, hosts, devices, strict=True):
-        for name, trace in zip(policies, job(), strict=True):
+    scratch, devices = [], cycle(pool.placement.devices)
+    for host, played in zip(hosts, play_on_hosts(pool, hosts, [*policies.values()]), strict=True):
+        for name, trace in zip(policies, played, strict=True):
             traces[name].append(trace)
-        whole = replace(spec, pregrown=_final_seeds(traces["learned"][-1]))
-        scratch_jobs.append(pool.submit([whole], device))
+        whole = replace(host, pregrown=_final_seeds(traces["learned"][-1]))
+        scratch.append(pool.submit([whole], next(devices)))
         on_host_done()
-    return traces | {"scratch": [job()[0] for job in scratch_jobs]}
+    return traces | {"scratch": [job()[0] for job in scratch]}
 
 
 def gains_on_test(

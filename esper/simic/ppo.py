@@ -114,7 +114,9 @@ class PPOAgent:
         )
         old, scale = head[:, :-1][valid], buffer.value_scale.expand_as(valid)[valid]
         returns = old + advantages / scale
-        advantages = advantages * (scale.max() / scale)  # so that every group weighs the same
+        # Left as they are, only hosts with much at stake would count. Made equal, they teach
+        # timidity, since on most hosts a bold seed does a little harm.
+        advantages = advantages * (scale.max() / scale).sqrt()
         if len(valid) > 1:
             normalised = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
         else:  # centring a lone episode would erase whether it went well

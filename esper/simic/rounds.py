@@ -1,8 +1,9 @@
 """Lays a round out as groups with their twins, and shares them among the workers."""
 
 import math
-from collections.abc import Callable, Sequence
-from itertools import groupby
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import cycle, groupby
 
 from esper.config import TrainingConfig
 from esper.errors import ConfigError
@@ -28,6 +29,15 @@ def submit_episodes(pool: Pool, episodes: Sequence[Placed]) -> Pending:
         cuts = [len(specs) * job // count for job in range(count + 1)]
         jobs += [pool.submit(specs[cuts[job] : cuts[job + 1]], device) for job in range(count)]
     return lambda: [trace for job in jobs for trace in job()]
+
+
+def play_on_hosts(
+    pool: Pool, hosts: Sequence[EpisodeSpec], policies: Sequence[PolicyFactory]
+) -> Iterator[list[EpisodeTrace]]:
+    """For each host in turn, every policy's episode on it. All are submitted at once."""
+    devices = cycle(pool.placement.devices)
+    jobs = [pool.submit([replace(h, policy=p) for p in policies], next(devices)) for h in hosts]
+    return (job() for job in jobs)
 
 
 class RoundRunner:

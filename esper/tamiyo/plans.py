@@ -4,7 +4,7 @@ import random
 from collections.abc import Mapping
 from dataclasses import replace
 
-from esper.leyline.actions import ARGUMENTS, FactoredAction, LifecycleOp, TamiyoDecision
+from esper.leyline.actions import ARGUMENTS, TEMPOS, FactoredAction, LifecycleOp, TamiyoDecision
 from esper.leyline.reports import Reports
 from esper.leyline.signals import TrainingSignals
 from esper.tamiyo.masks import ActionMasks
@@ -21,6 +21,17 @@ def random_plan(space: ActionSpace, episode_length: int, draw: random.Random) ->
         parts = {head: draw.choice(space.values[head]) for head in ARGUMENTS[LifecycleOp.GERMINATE]}
         plan[step] = replace(FactoredAction(LifecycleOp.GERMINATE, **parts), slot=slot)
     return plan
+
+
+def simple_plans(space: ActionSpace) -> list[Plan]:
+    """For each blueprint: grow it in every slot, from the last to the first, as fast as can be."""
+    return [
+        {
+            step: FactoredAction(LifecycleOp.GERMINATE, slot, blueprint, tempo=min(TEMPOS))
+            for step, slot in enumerate(reversed(space.slots))
+        }
+        for blueprint in space.blueprints
+    ]
 
 
 class PlannedTamiyo:

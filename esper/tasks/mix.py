@@ -53,5 +53,5 @@ def draw_variant(mix: Mix, seed: int, longest_episode: int, held_out: bool) -> V
 
 def is_held_out(host: HostConfig) -> bool:
     """By its layers' shapes alone, so that no near copy of it is ever trained on."""
-    shapes = host.width, host.depth, host.channels, host.kernels
+    shapes = host.width, host.depth, host.channels, host.kernels, host.mlp_ratio
     return zlib.crc32(repr(shapes).encode()) % HELD_OUT_ONE_IN == 0

@@ -7,8 +7,8 @@ import pytest
 
 import esper
 from esper import ConfigError
-from esper.simic import environment
-from esper.simic.evaluation import play_all
+from esper.simic import world as worlds
+from esper.simic.evaluation import fresh_hosts, play_all
 from esper.simic.flops import FlopCounter
 from esper.simic.hardware import place
 from esper.simic.policies import policies_in
@@ -46,13 +46,13 @@ def test_it_writes_and_prints_the_comparison(run_dir, capsys):
 
 
 def test_it_scores_on_the_test_split(run_dir, monkeypatch):
-    honest, load_task = esper.evaluate(run_dir, **HERE), environment.load_task
+    honest, load_task = esper.evaluate(run_dir, **HERE), worlds.load_task
 
     def with_one_test_label(config):
         task = load_task(config)
         return replace(task, test=replace(task.test, labels=task.test.labels * 0))
 
-    monkeypatch.setattr(environment, "load_task", with_one_test_label)
+    monkeypatch.setattr(worlds, "load_task", with_one_test_label)
     scrambled = esper.evaluate(run_dir, **HERE)
     assert scrambled["policies"]["never"]["quality"] != honest["policies"]["never"]["quality"]
     assert scrambled["behaviour"] == honest["behaviour"]
@@ -65,6 +65,8 @@ def test_the_mode_the_hosts_and_the_task_can_be_changed(run_dir):
     usual = policies()
     sampled = policies(deterministic=False)
     assert sampled["learned"] != usual["learned"] and sampled["random"] == usual["random"]
+    idle = policies(heuristic={"last_germination": 0})
+    assert idle["heuristic"]["gains"] == [0, 0, 0] and idle["learned"] == usual["learned"]
     assert policies(seed=1)["never"] != usual["never"]
     assert policies(task="digits")["never"]["train_flops"] > usual["never"]["train_flops"]
 
@@ -77,7 +79,7 @@ def test_hosts_are_fresh_and_scratch_has_the_final_seeds_from_step_zero():
     )
     recipe = {0: germinate("late", alpha_target=0.7), 1: germinate(), 3: act("PRUNE")}
     policies = {"learned": partial(ScriptedTamiyo, recipe), "never": never}
-    traces = play_all(policies, pool, 2, 0, lambda: None)
+    traces = play_all(policies, pool, fresh_hosts(2, 0), lambda: None)
     trained_on = [RoundRunner(world.config, pool).start(n, [never] * 2)()[0].twin for n in (1, 2)]
     assert len({trace.validation for trace in trained_on + traces["never"]}) == 4
     first = traces["scratch"][0].states[0].reports.values()

@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import esper
 from esper import ConfigError, EsperError, TrainingConfig
-from esper.simic import environment
+from esper.simic import world as worlds
 from tests.support import events_of, saved_weights, tiny_config, untimed
 
 
@@ -41,13 +41,13 @@ def test_the_same_seed_gives_the_same_history(train):
 
 
 def test_changing_the_test_labels_changes_nothing_in_training(train, monkeypatch):
-    honest, load_task = train(), environment.load_task
+    honest, load_task = train(), worlds.load_task
 
     def with_wrong_test_labels(config):
         task = load_task(config)
         return replace(task, test=replace(task.test, labels=(task.test.labels + 1) % 10))
 
-    monkeypatch.setattr(environment, "load_task", with_wrong_test_labels)
+    monkeypatch.setattr(worlds, "load_task", with_wrong_test_labels)
     scrambled = train()
     assert untimed(scrambled.history) == untimed(honest.history)
     assert torch.equal(saved_weights(scrambled.run_dir), saved_weights(honest.run_dir))

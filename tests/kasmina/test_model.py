@@ -6,11 +6,13 @@ from torch import nn
 from esper import BlueprintRegistry, ConfigError, TrainingConfig
 from esper.kasmina.blending import SampleGate, blend
 from esper.kasmina.cnn_blueprints import CNN_BLUEPRINTS
-from esper.kasmina.hosts import CNNHost, SlotSite
 from esper.kasmina.model import MorphogeneticModel
 from esper.kasmina.pooling import max_pool
+from esper.kasmina.sites import SlotSite
 from esper.kasmina.slot import count_params
 from esper.leyline.actions import BlendStyle
+from esper.tasks.images.data import Images
+from esper.tasks.images.task import image_task
 from tests.support import SPACE, germinate, pass_steps, some_digits, tiny_model
 
 
@@ -88,8 +90,9 @@ def test_pooling_without_gradients_gives_the_same_values(side):
     ("preset", "params"), [("cifar10", 6418), ("cifar10_blind", 1106), ("cifar10_deep", 99_922)]
 )
 def test_the_cifar_hosts_have_their_documented_sizes(preset, params):
-    shape = getattr(TrainingConfig, f"for_{preset}")().task.host
-    host = CNNHost(3, 10, shape.channels, shape.kernels, shape.pools)
+    images = Images(torch.zeros(2, 32, 32, 3, dtype=torch.uint8), torch.zeros(2))
+    config = getattr(TrainingConfig, f"for_{preset}")().task
+    host = image_task(config, images, images, images, tuple("0123456789")).build_host()
     assert count_params(host) == params
     assert host(torch.randn(2, 3, 32, 32)).shape == (2, 10)
 

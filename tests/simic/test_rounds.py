@@ -9,7 +9,7 @@ from esper.simic.policies import policies_in
 from esper.simic.rounds import RoundRunner
 from esper.simic.workers.pool import InlinePool
 from esper.tamiyo.recipes import ScriptedTamiyo
-from esper.tasks import task as task_module
+from esper.tasks.images import task as task_module
 from tests.support import act, germinate, play, tiny_world
 
 

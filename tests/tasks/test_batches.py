@@ -3,14 +3,13 @@ import torch
 from torchvision.transforms import functional as transforms
 
 from esper import ConfigError
-from esper.tasks.batches import SharedBatchIterator
 from esper.tasks.images.data import gather_augmented
 from esper.tasks.registry import load_task
 from tests.support import tiny_config, tiny_world
 
 
 def images_of_a_step(batches):
-    return torch.cat([images for images, _ in batches.next_step()])
+    return torch.cat([images for images, _ in next(batches)])
 
 
 def test_augmentation_matches_torchvision():
@@ -26,14 +25,14 @@ def test_augmentation_matches_torchvision():
 
 def test_a_seed_fixes_the_batches_and_they_are_channels_last():
     task = tiny_world(task={"flip": True, "shift": 1}).task
-    first, again, other = (images_of_a_step(SharedBatchIterator(task, n)) for n in (1, 1, 2))
+    first, again, other = (images_of_a_step(task.steps(n)) for n in (1, 1, 2))
     assert torch.equal(first, again) and not torch.equal(first, other)
     assert first.is_contiguous(memory_format=torch.channels_last)
 
 
 def test_null_batches_per_step_is_one_epoch_without_repeats():
     task = tiny_world(task={"batches_per_step": None}).task
-    images = images_of_a_step(SharedBatchIterator(task, 0))
+    images = images_of_a_step(task.steps(0))
     assert len(images) == len(images.unique(dim=0)) == len(task.train) // 32 * 32
 
 

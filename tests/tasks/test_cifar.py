@@ -14,7 +14,8 @@ from torchvision.datasets import CIFAR10
 
 import esper
 from esper import EsperError, TrainingConfig
-from esper.tasks import cifar
+from esper.tasks.folders import data_folder
+from esper.tasks.images import cifar
 
 COUNT = 4
 RECORDS = np.random.default_rng(0).integers(0, 10, (6, COUNT, 3073), dtype=np.uint8)
@@ -102,10 +103,10 @@ def test_a_data_folder_that_cannot_be_made_is_named(tmp_path, mirror):
 def test_the_setting_beats_the_variable_which_beats_the_cache(monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", "/cache")
     monkeypatch.delenv("ESPER_DATA", raising=False)
-    assert cifar.data_folder(None) == Path("/cache/esper")
+    assert data_folder(None) == Path("/cache/esper")
     monkeypatch.setenv("ESPER_DATA", "/data")
-    assert cifar.data_folder(None) == Path("/data")
-    assert cifar.data_folder("~/mine") == Path.home() / "mine"
+    assert data_folder(None) == Path("/data")
+    assert data_folder("~/mine") == Path.home() / "mine"
 
 
 needs_data = pytest.mark.skipif("ESPER_DATA" not in os.environ, reason="set ESPER_DATA")
@@ -114,7 +115,7 @@ needs_data = pytest.mark.skipif("ESPER_DATA" not in os.environ, reason="set ESPE
 @pytest.mark.slow
 @needs_data
 def test_real_cifar10_is_whole():
-    train, test = cifar.load_cifar10(cifar.data_folder(None))
+    train, test = cifar.load_cifar10(data_folder(None))
     assert torch.bincount(train.labels).tolist() == [5000] * 10
     assert torch.bincount(test.labels).tolist() == [1000] * 10
     assert train.labels[:5].tolist() == [6, 9, 9, 4, 1]

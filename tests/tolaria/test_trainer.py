@@ -4,30 +4,40 @@ import torch
 from esper.kasmina.cnn_blueprints import CNN_BLUEPRINTS
 from esper.leyline.actions import BlendStyle
 from esper.leyline.stages import SeedStage
-from esper.tasks.batches import SharedBatchIterator
-from esper.tolaria.trainer import HostTrainer, lr_factor
-from tests.support import act, germinate, pass_steps, play, some_digits, tiny_model, tiny_world
+from esper.simic.environment import Environment
+from esper.simic.world import EpisodeSpec
+from esper.tamiyo.policy import NeverTamiyo
+from esper.tolaria.trainer import lr_factor
+from tests.support import (
+    act,
+    germinate,
+    pass_steps,
+    play,
+    same_state,
+    some_digits,
+    tiny_model,
+    tiny_world,
+)
 
 
 def trainer_with(*actions, amp_dtype=None):
-    trainer = HostTrainer(tiny_model(), tiny_world().task, amp_dtype=amp_dtype)
+    hardware = {"amp": True, "amp_dtype": amp_dtype} if amp_dtype else {}
+    world = tiny_world(gradient_telemetry_stride=1, hardware=hardware)
+    trainer = Environment(world, EpisodeSpec(0, 0, NeverTamiyo)).trainer
     for action in actions:
         trainer.model.act(action)
     return trainer
 
 
-def train_steps(trainer, steps=1, lr=0.05):
-    batches = SharedBatchIterator(trainer.task, 0)
+def train_steps(trainer, steps=1, lr_factor=1.0):
+    batches = trainer.task.steps(0)
     for _ in range(steps):
-        trainer.begin_step(lr)
-        for batch in batches.next_step():
+        trainer.begin_step(lr_factor)
+        trainer.seeds.begin_step(lr_factor)
+        for batch in next(batches):
             trainer.train_batch(batch)
-        loss = trainer.end_step()
+        loss = trainer.seeds.end_step()
     return loss
-
-
-def same_state(first, second):
-    return all(map(torch.equal, first.state_dict().values(), second.state_dict().values()))
 
 
 @pytest.mark.parametrize("style", BlendStyle)
@@ -55,11 +65,11 @@ def test_every_blueprint_lowers_the_loss_of_a_frozen_host(blueprint):
     pass_steps(trainer.model, 4)
     losses = []
     for _ in range(2):
-        trainer.begin_step(0.1)
-        trainer.optimizers[trainer.model.host].param_groups[0]["lr"] = 0.0
+        trainer.begin_step(0.0)
+        trainer.seeds.begin_step(2.0)
         for _ in range(25):
             trainer.train_batch(batch)
-        losses.append(trainer.end_step())
+        losses.append(trainer.seeds.end_step())
     assert losses[1] < losses[0] - 0.005
 
 
@@ -75,17 +85,17 @@ def test_a_prune_frees_the_seeds_optimizer_and_leaves_the_hosts_alone():
     trainer = trainer_with(germinate(style=BlendStyle.GATED_GATE))
     train_steps(trainer)
     host_optimizer = trainer.optimizers[trainer.model.host]
-    assert len(trainer.optimizers) == 3
+    assert len(trainer.seeds.optimizers) == 2
     pass_steps(trainer.model, 1)
     trainer.model.act(act("PRUNE"))
-    trainer.begin_step(0.05)
-    assert list(trainer.optimizers.values()) == [host_optimizer]
+    train_steps(trainer)
+    assert not trainer.seeds.optimizers and list(trainer.optimizers.values()) == [host_optimizer]
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_gradient_telemetry_is_unscaled_under_mixed_precision(dtype):
     exact, mixed = trainer_with(germinate()), trainer_with(germinate(), amp_dtype=dtype)
-    assert train_steps(mixed, 3, lr=1e-6) != train_steps(exact, 3, lr=1e-6)
+    assert train_steps(mixed, 3, lr_factor=2e-5) != train_steps(exact, 3, lr_factor=2e-5)
     expected, found = (each.model.slots["mid"].metrics for each in (exact, mixed))
     assert found.seed_gradient_norm == pytest.approx(expected.seed_gradient_norm, rel=0.2)
     assert found.seed_gradient_norm_ratio == pytest.approx(

@@ -1,7 +1,6 @@
 """Tamiyo's network, taught by PPO."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,8 @@ from esper.simic.policies import policies_in
 from esper.simic.policy_file import check_fit, load_policy, new_network, policy_fit, save_policy
 from esper.simic.ppo import PPOAgent
 from esper.simic.rewards import episode_rewards
-from esper.simic.rounds import RoundRunner
 from esper.simic.seeding import Stream, derive
+from esper.simic.warm_start import lessons
 from esper.simic.workers.pool import Pool
 from esper.simic.world import World
 from esper.tamiyo.learned import LearnedTamiyo
@@ -27,9 +26,9 @@ from esper.tamiyo.policy import PolicyFactory
 class PPOLearner(Learner):
     def __init__(self, world: World, fresh: bool = True) -> None:
         self._world, config = world, world.config
-        start, teacher = fresh and config.policy.init_from, config.policy.warm_start
-        self._teacher = policies_in(world).baseline(teacher) if teacher else None
-        if start:
+        if config.policy.warm_start == "heuristic":
+            policies_in(world).baseline("heuristic")  # checks its settings, before any work
+        if start := fresh and config.policy.init_from:
             self.network = load_policy(full_path(start), world)
         else:
             self.network = new_network(policy_fit(world), derive(config.seed, Stream.NETWORK))
@@ -42,16 +41,8 @@ class PPOLearner(Learner):
         )
 
     def prepare(self, pool: Pool) -> None:
-        if self._teacher is None:
-            return
-        config = self._world.config
-        rounds = config.policy.warm_start_rounds
-        lessons = replace(
-            config, seed=derive(config.seed, Stream.WARM_START) % 2**32, n_episodes=rounds
-        )
-        runner, teachers = RoundRunner(lessons, pool), [self._teacher] * config.n_envs
-        episodes = [each for n in range(1, rounds + 1) for each in runner.start(n, teachers)()]
-        clone_decisions(self.network, self._buffer(episodes))
+        if self._world.config.policy.warm_start:
+            clone_decisions(self.network, self._buffer(lessons(self._world, pool)))
 
     def policies(self, number: int) -> Sequence[PolicyFactory]:
         config = self._world.config

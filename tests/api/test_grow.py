@@ -1,0 +1,183 @@
+import copy
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
+
+import esper
+from esper import ConfigError
+from esper.kasmina.slot import count_params
+from esper.leyline.actions import BlendStyle
+from tests.support import (
+    UsersNet,
+    act,
+    digit_loaders,
+    germinate,
+    run_python,
+    same_state,
+    write_recipe,
+)
+
+IMAGES = torch.rand(5, 1, 8, 8, generator=torch.Generator().manual_seed(0))
+
+
+def grow(model=None, loaders=None, **options):
+    options = {"episode_length": 6, "batches_per_step": 2, "quiet": True} | options
+    return esper.grow(model or UsersNet(), *(loaders or digit_loaders()), **options)
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    """It ends with a gated seed at 0.7, a seed halfway in, and one that is still unseen."""
+    gated = germinate("late", style=BlendStyle.GATED_GATE, alpha_target=0.7)
+    ramping = germinate("mid", "attention", tempo=8, style=BlendStyle.LINEAR_MULTIPLY)
+    idle = [act("WAIT")] * 3
+    return write_recipe(tmp_path / "recipe.yaml", gated, ramping, *idle, germinate("early"))
+
+
+def test_it_grows_a_copy_and_tells_what_happened(recipe, tmp_path, capsys):
+    model, state = UsersNet(), torch.get_rng_state()
+    original = copy.deepcopy(model)
+    result = grow(model, policy=recipe, quiet=False, log_dir=tmp_path / "board", batches_per_step=8)
+    assert same_state(model, original) and model.training and not model.stem._forward_hooks
+    assert torch.equal(torch.get_rng_state(), state)
+    assert result.slots == {"early": "stem", "mid": "body.2", "late": "body.3"}
+    assert [(g.blueprint, g.alpha) for g in result.model.grafts] == [
+        ("attention", 0.5),
+        ("conv_light", 0.7),
+    ]
+    first, last = result.history[0], result.history[-1]
+    assert first.action["op"] == "GERMINATE" and last.seeds["early"]["alpha"] == 0
+    assert last.params == count_params(result.model) and last.val_loss < first.val_loss
+    images, labels = digit_loaders()[1].dataset.tensors
+    assert F.cross_entropy(result.model(images), labels).item() == pytest.approx(last.val_loss)
+    printed = capsys.readouterr().out
+    assert "Slots: early = stem, mid = body.2" in printed and "step 6/6" in printed
+    curve = EventAccumulator(str(tmp_path / "board")).Reload().Scalars("growth/alpha/late")
+    assert curve[-1].value == pytest.approx(0.7)
+
+
+def test_a_seed_fixes_the_result_and_every_policy_gets_the_same_batches(recipe):
+    model = nn.Sequential(nn.Dropout(0.1), UsersNet())
+    first, again, other = (grow(model, policy=recipe, seed=seed) for seed in (1, 1, 2))
+    assert first.history == again.history != other.history
+    assert grow(model, policy="never", seed=1).history[0].val_loss == first.history[0].val_loss
+
+
+def test_every_kind_of_policy(train):
+    run, search = train(advance="manual").run_dir, train(policy={"name": "search"}).run_dir
+    reasons = {
+        "pretrained": "the network's likeliest",
+        "heuristic": "the host is not stable yet",
+        "random": "by chance",
+        "never": "never grows",
+        run: "the network's likeliest",
+        search: "by the recipe",
+    }
+    for policy, reason in reasons.items():
+        assert grow(policy=policy).history[0].reason == reason
+    assert grow(policy=run).history[0].seeds.popitem()[1]["stage"] == "GERMINATED"
+
+
+@pytest.mark.parametrize("policy", ["pretrained", "heuristic", "random"])
+def test_the_budget_is_never_passed(policy):
+    model, blind = UsersNet(), partial(torch.optim.SGD, lr=0.01)
+    budget, options = count_params(model) + 150, {"episode_length": 12, "optimizer": blind}
+    sizes = [
+        max(record.params for record in grow(model, policy=policy, max_params=n, **options).history)
+        for n in (count_params(model), budget, None)
+    ]
+    assert count_params(model) == sizes[0] < sizes[1] <= budget < sizes[2]
+
+
+def test_the_export_runs_without_esper_at_any_batch_size(recipe, tmp_path):
+    result = grow(policy=recipe)
+    path = result.export(tmp_path / "new folder/grown.pt2")
+    torch.save((IMAGES, result.model(IMAGES).detach()), tmp_path / "expected.pt")
+    script = f"""
+import sys, torch
+sys.modules["esper"] = sys.modules["tests"] = None
+model, (images, expected) = torch.export.load({str(path)!r}).module(), torch.load("expected.pt")
+print(max((model(images[:n]) - expected[:n]).abs().max().item() for n in (1, 2, 5)))
+"""
+    finished = run_python("-c", script, cwd=tmp_path)
+    assert finished.returncode == 0, finished.stderr
+    assert float(finished.stdout) < 1e-5
+
+
+def test_a_saved_model_is_restored_and_trains_and_grows_on(recipe, tmp_path):
+    result, blank = grow(policy=recipe), UsersNet()
+    restored = esper.restore(result.save(tmp_path / "grown.pt"), blank).eval()
+    assert torch.equal(restored(IMAGES), result.model(IMAGES)) and not blank.body[3]._forward_hooks
+    again = grow(restored, policy=recipe)
+    assert len(again.model.grafts) == 4 and len(restored.grafts) == 2
+    assert not same_state(again.model.grafts[0], restored.grafts[0])
+    twice = esper.restore(again.save(tmp_path / "grown.pt"), blank).eval()
+    assert torch.equal(twice(IMAGES), again.model(IMAGES))
+    with pytest.raises(ConfigError, match="another kind of model"):
+        esper.restore(tmp_path / "grown.pt", UsersNet(width=4))
+
+
+@pytest.mark.parametrize("frozen", ["body", ""])
+def test_frozen_parts_keep_their_weights_and_statistics(tmp_path, frozen):
+    model = UsersNet()
+    model.get_submodule(frozen).requires_grad_(False)
+    recipe = write_recipe(tmp_path / "late.yaml", act("WAIT"), germinate("body.3"))
+    result = grow(model, policy=recipe, batches_per_step=6)
+    assert same_state(result.model.host.get_submodule(frozen), model.get_submodule(frozen))
+    assert result.history[-1].val_loss < result.history[0].val_loss
+
+
+def test_a_trained_model_is_only_fine_tuned(capsys):
+    trained = grow(policy="never", batches_per_step=20).model.host
+    result = grow(trained, policy="never", quiet=False)
+    assert "already trained" in capsys.readouterr().out
+    assert 0 < (result.model.host.head.weight - trained.head.weight).abs().max() < 2e-3
+
+
+def test_a_loss_and_optimizers_of_ones_own_in_double_precision(recipe):
+    pairs = [[(x.double(), x.double().mean(2)[:, 0]) for x, _ in each] for each in digit_loaders()]
+    model, still = UsersNet(num_classes=8).double(), partial(torch.optim.SGD, lr=0.0)
+    with pytest.raises(ConfigError, match="Give a loss"):
+        grow(model, pairs)
+    options = {"loss": F.mse_loss, "policy": recipe, "optimizer": still}
+    moving, resting = (
+        grow(model, pairs, **options),
+        grow(model, pairs, seed_optimizer=still, **options),
+    )
+    assert torch.equal(moving.model.host.head.weight, model.head.weight)
+    assert moving.history[-1].val_loss < resting.history[-1].val_loss
+    assert moving.history[-1].val_quality == pytest.approx(-100 * moving.history[-1].val_loss)
+
+
+def test_batches_of_one_and_whole_epochs(recipe):
+    train, validation = digit_loaders(batch_size=1)
+    seen = []
+    counted = lambda out, y: seen.append(out.requires_grad) or F.cross_entropy(out, y)  # noqa: E731
+    loaders = list(train)[:3], iter(validation)
+    result = grow(loaders=loaders, policy=recipe, batches_per_step=None, loss=counted)
+    assert sum(seen) == 6 * 3 and len(result.model.grafts) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"policy": "clever"}, "policy must be pretrained, heuristic"),
+        ({"episode_length": 0}, "episode_length must be"),
+        ({"max_params": 10}, "already has 1,456"),
+        ({"slots": ["stem", "body.0", "body.1", "body.2"]}, "three slots at most"),
+        ({"optimizer": torch.optim.SGD([torch.zeros(1)])}, "a function of the parameters"),
+        ({"optimizer": partial(torch.optim.SGD, lr=1e9)}, "diverged in every step"),
+        ({"model": UsersNet(num_classes=3)}, "has 3 outputs"),
+        ({"model": "resnet18"}, "must be a torch.nn.Module"),
+        ({"loaders": ([], list(digit_loaders()[1]))}, "train_loader gives no batch"),
+        ({"loaders": ([IMAGES], [IMAGES])}, r"must be \(inputs, targets\)"),
+        ({"loaders": [[(IMAGES / 0, torch.arange(5))]] * 2}, "Look for NaN"),
+    ],
+)
+def test_what_cannot_work_is_explained(options, message):
+    with pytest.raises(ConfigError, match=message):
+        grow(**options)

@@ -1,0 +1,94 @@
+"""What works for images works for text, through the same code."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import esper
+from esper.kasmina.transformer_blueprints import TRANSFORMER_BLUEPRINTS
+from esper.leyline.actions import BlendStyle
+from esper.simic.environment import build_model
+from esper.simic.flops import FlopCounter
+from esper.simic.world import EpisodeSpec, load_world
+from tests.support import events_of, germinate, play, text_task, tiny_config, untimed
+
+
+@pytest.fixture
+def on_text(train, corpus):
+    return lambda **changes: train(task=text_task(corpus), **changes)
+
+
+@pytest.fixture(scope="module")
+def world(corpus):
+    return load_world(tiny_config(task=text_task(corpus)))
+
+
+def test_quality_is_a_hundred_times_the_negative_loss_of_a_token(world):
+    (episode,) = play(world, {})
+    ((inputs, targets),) = world.task.scoring("step")
+    with torch.no_grad():
+        logits = build_model(world, EpisodeSpec(0, 0, None))(inputs)
+    loss = F.cross_entropy(logits.transpose(1, 2), targets).item()
+    assert episode.trace.states[0].signals.metrics.val_quality == pytest.approx(-100 * loss)
+    assert episode.trace.validation.loss < loss
+
+
+@pytest.mark.parametrize("style", BlendStyle)
+def test_seeds_are_unseen_until_they_blend_and_then_count(world, style):
+    recipes = [{0: germinate("mid", name, style=style)} for name in TRANSFORMER_BLUEPRINTS]
+    for episode in play(world, *recipes):
+        own, twin = (trace.states[1].signals.metrics for trace in (episode.trace, episode.twin))
+        assert own == twin and episode.trace.validation != episode.twin.validation
+
+
+def test_attention_counts_towards_the_flops(world):
+    (episode,) = play(world, {0: germinate("mid", "attention")})
+    flops, tokens, width = FlopCounter(world), 8, 8
+    seed = 3 * 2 * (4 * tokens * width**2 + 2 * tokens**2 * width)
+    added = flops.training(episode.trace) - flops.training(episode.twin)
+    assert added == pytest.approx(seed * episode.trace.train_samples)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"policy": {"name": "heuristic", "heuristic": {"plateau_threshold": 1000}}},
+        {"policy": {"name": "random"}},
+        {"policy": {"name": "search"}},
+        {"policy": {"warm_start": "heuristic", "warm_start_rounds": 1}},
+        {"rewards": {"family": "contribution"}},
+        {"rewards": {"family": "loss", "mode": "sparse"}},
+        {"hardware": {"amp": True}},
+        {"hardware": {"amp": True, "amp_dtype": "float16"}},
+    ],
+    ids=str,
+)
+def test_policies_rewards_and_precisions(on_text, changes):
+    result = on_text(n_episodes=1, **changes)
+    grown = {line["blueprint"] for line in events_of(result.run_dir, "stage_change")}
+    assert math.isfinite(result.gain) and grown and grown <= set(TRANSFORMER_BLUEPRINTS)
+
+
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_resumed_run_has_the_same_history(on_text, workers):
+    half = on_text(n_episodes=1).run_dir
+    resumed = esper.resume(half, rounds=2, hardware={"workers": workers}, quiet=True)
+    assert untimed(resumed.history) == untimed(on_text().history)
+
+
+def test_people_see_loss_perplexity_and_a_sample(tmp_path, corpus, capsys):
+    run_dir = esper.train(tiny_config(task=text_task(corpus)), run_dir=tmp_path).run_dir
+    hardware = {"workers": 1}
+    result = esper.evaluate(run_dir, episodes=2, recipe=run_dir / "recipe.yaml", hardware=hardware)
+    assert result["measure"] == "perplexity" and result["policies"]["scratch"]["quality"] < 0
+    page, printed = esper.report(run_dir).read_text("utf-8"), capsys.readouterr().out
+    assert "54 documents" in printed and "accuracy" not in printed
+    assert printed.count("perplexity") >= 5 and "perplexity" in page
+    board = EventAccumulator(str(run_dir)).Reload()
+    loss, perplexity = (board.Scalars(f"1_result/4_{n}")[-1].value for n in ("loss", "perplexity"))
+    assert perplexity == pytest.approx(math.exp(loss), rel=1e-4)
+    (sample,) = board.Tensors("7_sample_episode/generated_text/text_summary")
+    assert len(sample.tensor_proto.string_val[0]) > 40

@@ -1,0 +1,79 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from sklearn.datasets import load_digits
+from tokenizers import Tokenizer
+
+import esper
+from esper.cli import eval as eval_command
+from esper.cli import grow as grow_command
+from esper.cli import train as train_command
+from tests.support import TINY_ARGUMENTS, UsersNet
+
+SHORT = ("episode_length=4", "task.batches_per_step=3", "out=ré sults")
+OWN_HOST = "task.host._target_=tests.support.UsersNet"
+
+
+def test_it_grows_a_users_host_on_a_users_images_and_writes_all_that_it_takes(
+    command, tmp_path, capsys
+):
+    digits = load_digits(n_class=3)
+    np.savez(tmp_path / "my=digits.npz", x=digits.images, y=np.array([*"abc"])[digits.target])
+    own = (OWN_HOST, "task.host.kwargs={width: 4}", "task.host.slots=[stem,body]")
+    arguments = ("task=images", "task.path=my=digits.npz", "policy=random", *own, *SHORT)
+    command(grow_command.main, *arguments)
+    printed, out = capsys.readouterr().out, tmp_path / "ré sults"
+    growth, inputs = (json.loads((out / f"{n}.json").read_bytes()) for n in ("growth", "inputs"))
+    assert "in 3 classes: a, b, c" in printed and "Slots: mid = stem, late = body" in printed
+    for when, name in (("Before:", "before"), ("After: ", "after")):
+        assert f"{when} validation accuracy {growth[name]['quality']:.1f}%" in printed
+    images = (torch.tensor(digits.images).float()[:, None] - inputs["mean"]) / inputs["std"]
+    outputs = torch.export.load(out / "grown.pt2").module()(images)
+    assert (outputs.argmax(1).numpy() == digits.target).mean() > 0.7
+    restored = esper.restore(out / "grown.pt", UsersNet(num_classes=3, width=4)).eval()
+    assert torch.allclose(restored(images), outputs, atol=1e-5)
+    with pytest.raises(SystemExit, match="would overwrite"):
+        command(grow_command.main, *arguments)
+
+
+def test_it_grows_a_language_model(command, tmp_path, corpus, capsys):
+    command(grow_command.main, "task=text", f"task.path={corpus}", "task.context=8", *SHORT)
+    assert "perplexity" in capsys.readouterr().out
+    tokenizer = Tokenizer.from_file(str(tmp_path / "ré sults/tokenizer.json"))
+    tokens = torch.tensor([tokenizer.encode("The cat saw").ids])
+    logits = torch.export.load(tmp_path / "ré sults/grown.pt2").module()(tokens)
+    assert logits.shape == (*tokens.shape, tokenizer.get_vocab_size())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["task.host._target_=no.such.Net"], "Cannot import task.host._target_=no.such.Net"),
+        ([OWN_HOST, "task.host.kwargs={depth: 2}"], "unexpected keyword argument 'depth'"),
+        ([OWN_HOST, "task.host.kwargs={num_classes: 2}"], "has 2 outputs"),
+        ([OWN_HOST, "task.host.slots=[act]"], "The usable names are"),
+        (["policy=clever"], "policy must be pretrained"),
+        (["rounds=3"], "Unknown key"),
+        (["plugins=absent.py"], "no such file"),
+        (["device=tpu"], "no device"),
+    ],
+)
+def test_mistakes_are_refused_before_anything_is_written(command, tmp_path, arguments, message):
+    with pytest.raises(SystemExit, match=message):
+        command(grow_command.main, "task=digits", *arguments)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_saved_host_is_imported_only_when_it_is_named_again(command, tmp_path):
+    command(train_command.main, *TINY_ARGUMENTS, OWN_HOST, "hydra.run.dir=run")
+    for main, *arguments in (
+        (train_command.main, "resume=run", "rounds=3"),
+        (train_command.main, "config_json=run/config.json", "hydra.run.dir=copy"),
+        (eval_command.main, "run=run", "episodes=2", "hardware.workers=1"),
+    ):
+        with pytest.raises(SystemExit, match=f"If you trust it, add {OWN_HOST}"):
+            command(main, *arguments)
+        command(main, *arguments, OWN_HOST)
+    assert (tmp_path / "run/eval.json").exists() and (tmp_path / "copy/policy.pt").exists()
