@@ -43,7 +43,7 @@ class HostConfig(Settings):
     heads: int = setting(2, "text: attention heads in each block.", within=(1, 256))
     mlp_ratio: int = setting(4, "text: how much wider a block's MLP is; 0 is none.", within=(0, 64))
     _target_: str | None = setting(None, "A host of your own, such as my.module.Net.")
-    kwargs: dict[str, Any] | None = setting(None, "_target_: its keyword arguments.")
+    kwargs: dict[str, Any] = setting({}, "_target_: its keyword arguments.")
     slots: list[str] | None = setting(None, "_target_: the submodules to grow on; null picks.")
 
     def __post_init__(self) -> None:

@@ -28,7 +28,7 @@ class Spec:
 
 def setting(default: Any, help: str, **limits: Any) -> Any:
     metadata = {"spec": Spec(help, **limits)}
-    if isinstance(default, list):
+    if isinstance(default, list | dict):
         return field(default_factory=lambda: copy(default), metadata=metadata)
     return field(default=default, metadata=metadata)
 

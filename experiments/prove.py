@@ -16,6 +16,7 @@ from esper.leyline.events import last_rounds
 from esper.nissa.event_log import read_events
 from esper.nissa.intervals import Estimate
 from esper.run_folder import holds_run, read_result
+from experiments.tables import print_table
 from experiments.tune_heuristic import CANDIDATES
 
 SEEDS = {"cifar10": [42, 1, 2], "cifar10_blind": [42], "digits": [42, 1, 2, 3, 4]}
@@ -40,12 +41,6 @@ def critic(run_dir: Path) -> str:
         fmean(u[name] for u in last) for name in ("explained_variance", "explained_variance_head")
     )
     return f"{whole:.2f} ({head:+.2f})"
-
-
-def print_table(columns: list[str], rows: list[list[object]]) -> None:
-    for row in [columns, ["---"] * len(columns), *rows]:
-        print(f"| {' | '.join(map(str, row))} |")
-    print()
 
 
 def print_tables(runs: dict[int, Path]) -> None:

@@ -2,16 +2,17 @@
 
 import argparse
 from dataclasses import replace
-from functools import partial
 
 from esper import TrainingConfig
 from esper.leyline.traces import PairedEpisode
 from esper.nissa.intervals import estimate, paired_difference
+from esper.presets import overlay
 from esper.simic.hardware import place
+from esper.simic.policies import policies_in
+from esper.simic.rounds import play_on_hosts
 from esper.simic.workers.pool import open_pool
-from esper.simic.world import EpisodeSpec, load_world
-from esper.tamiyo.heuristic import HeuristicTamiyo
-from esper.tamiyo.policy import NeverTamiyo
+from esper.simic.world import EpisodeSpec, World, load_world
+from esper.tamiyo.policy import NeverTamiyo, PolicyFactory
 
 KEEPS_MORE = {"min_contribution": 0, "ransomware_margin": 1000}
 KEEPS_LESS = {"min_contribution": 1, "ransomware_margin": 0}
@@ -27,22 +28,19 @@ CANDIDATES = {
 }
 
 
+def heuristic_with(world: World, changes: dict[str, float]) -> PolicyFactory:
+    values = overlay(world.config.to_dict(), {"policy": {"heuristic": changes}})
+    changed = replace(world, config=TrainingConfig.from_dict(values))
+    return policies_in(changed).baseline("heuristic")
+
+
 def main(preset: str, hosts: int) -> None:
     world = load_world(getattr(TrainingConfig, f"for_{preset}")())
     config = world.config
-    settings = (replace(config.policy.heuristic, **changes) for changes in CANDIDATES.values())
-    policies = [
-        NeverTamiyo,
-        *(partial(HeuristicTamiyo, s, tuple(world.blueprints)) for s in settings),
-    ]
+    policies = [NeverTamiyo, *(heuristic_with(world, changes) for changes in CANDIDATES.values())]
+    specs = [EpisodeSpec(host, host, NeverTamiyo) for host in range(hosts)]
     with open_pool(world, place(config.hardware, hosts), print) as pool:
-        jobs = [
-            pool.submit(
-                [EpisodeSpec(host, host, p) for p in policies], pool.placement.device_of(host)
-            )
-            for host in range(hosts)
-        ]
-        twins, *by_candidate = zip(*(job() for job in jobs), strict=True)
+        twins, *by_candidate = zip(*play_on_hosts(pool, specs, policies), strict=True)
     gains = [
         [
             PairedEpisode(*pair, 0, config.rent_weight).gain

@@ -89,8 +89,7 @@ def digit_loaders(batch_size=16):
     task = _digits()
     splits = task.train[:200], task.validation[:64]
     train, validation = (
-        TensorDataset(split.pixels.permute(0, 3, 1, 2).contiguous() / 255, split.labels)
-        for split in splits
+        TensorDataset(split.pixels.reshape(-1, 1, 8, 8) / 255, split.labels) for split in splits
     )
     return DataLoader(train, batch_size, shuffle=True), DataLoader(validation, 32)
 

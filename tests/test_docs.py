@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
+from torch import nn
 
 import esper
 from esper import BlueprintRegistry, TrainingConfig
@@ -46,9 +48,25 @@ def test_the_examples_work(train, tmp_path):
     assert TrainingConfig.from_dict(json.loads(examples("configuration", "json")[0])).n_envs == 8
     (tmp_path / "recipe.yaml").write_text(examples("baselines", "yaml")[0])
     assert train(policy={"name": "scripted", "recipe": tmp_path / "recipe.yaml"}).gain != 0
-    exec(examples("python", "python")[1], {})
+
+
+def test_the_example_of_a_blueprint_works(train):
+    exec(examples("extending", "python")[1], {"esper": esper, "nn": nn})
     try:
         run = train(policy={"name": "heuristic", "heuristic": {"blueprints": ["dilated"]}})
     finally:
         BlueprintRegistry.unregister("dilated")
     assert "dilated" in (run.run_dir / "recipe.yaml").read_text()
+
+
+@pytest.mark.slow
+def test_the_readmes_example_and_the_loop_of_ones_own_work(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source, names = examples("../README", "python")[0], {}
+    exec(source, names)
+    assert len(source.strip().splitlines()) <= 10
+    images, labels = next(iter(names["val_loader"]))
+    outputs = torch.export.load("grown.pt2").module()(images)
+    assert names["result"].model.grafts and (outputs.argmax(1) == labels).float().mean() > 0.8
+    exec(examples("growing", "python")[1], names)
+    assert names["result"].model.grafts and names["result"].history[-1].val_quality > 80

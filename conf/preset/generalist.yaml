@@ -3,14 +3,12 @@
 defaults:
   - cifar10
   - _self_
+  - override /policy: lstm_from_plans
 
 vary_hosts: true
 rounds: 25
 envs: 32
 group_size: 4
-policy:
-  warm_start: plans
-  warm_start_rounds: 14
 ppo:
   lr: 2.0e-4
   entropy_coef: 0.005

@@ -5,6 +5,5 @@ defaults:
   - _self_
   - override /task: tinystories
 
-rounds: 8
-policy:
-  warm_start_rounds: 7
+rounds: 12
+envs: 16

@@ -114,7 +114,8 @@ def attach(
     new_policy, settings = policy_by_choice(config.policy, sites, config.episode_length)
     topology, rules = topology_of(sites), lifecycle_rules(settings, config.max_params)
     blueprints = BlueprintRegistry.blueprints(topology)
-    growing = MorphogeneticModel(model, sites, blueprints, rules, derive(config.seed, Stream.SEEDS))
+    own_seed = derive(config.seed, Stream.ENVIRONMENTS)
+    growing = MorphogeneticModel(model, sites, blueprints, rules, derive(own_seed, Stream.SEEDS))
     seeds = SeedTrainer(
         growing,
         seed_optimizer or default_optimizer(topology),
@@ -122,7 +123,7 @@ def attach(
         scaler,
     )
     say_slots({slot: site.submodule for slot, site in sites.items()}, plain_console(quiet))
-    tamiyo = new_policy(derive(config.seed, Stream.POLICY))
+    tamiyo = new_policy(derive(own_seed, Stream.POLICY))
     return Controller(
         Gardener(seeds, tamiyo, config.episode_length), with_batch_size(example_input, 2)
     )

@@ -70,6 +70,9 @@ def prepare(arguments: Sequence[str], command: Command) -> list[str]:
             raise ConfigError("resume must be the folder of a run.")
         elif argument.startswith("experiment=") and "experiment" in command.keys:
             overrides.append(f"experiment={offer_experiment(argument.partition('=')[2])}")
+        elif argument.lstrip("+").startswith("task.host.kwargs"):  # its keys are the user's own
+            overrides.append(f"++{argument.lstrip('+')}")
+            _parse(overrides[-1])
         else:
             overrides.append(_quote_path(argument, command, sweeping))
             _check(_parse(overrides[-1]), command, sweeping)

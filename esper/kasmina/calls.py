@@ -34,7 +34,8 @@ def with_batch_size(inputs: Inputs, size: int) -> Inputs:
     def resized(tensor: Tensor) -> Tensor:
         if not tensor.dim():
             return tensor
-        return tensor.detach()[torch.arange(size) % len(tensor)].contiguous()
+        rows = tensor.detach()[torch.arange(size) % len(tensor)]
+        return rows.clone(memory_format=torch.contiguous_format)
 
     return map_tensors(resized, inputs)
 

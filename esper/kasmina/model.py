@@ -205,7 +205,7 @@ def match_host(part: nn.Module, host: nn.Module) -> None:
     weight = next(host.parameters())
     part.to(weight.device, weight.dtype).train(host.training)
     if isinstance(host, CNNHost):  # other hosts may rely on `view`, which needs the usual layout
-        part.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        part.to(memory_format=torch.channels_last)
 
 
 def check_host(host: object) -> None:

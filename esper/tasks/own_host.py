@@ -24,7 +24,7 @@ def with_own_host(task: StoredTask[Any]) -> StoredTask[Any]:
         asked = inspect.signature(target).parameters
     except (ImportError, AttributeError, TypeError, ValueError) as error:
         raise ConfigError(f"Cannot import {about}: {error}.") from None
-    kwargs = {name: value for name, value in known.items() if name in asked} | (config.kwargs or {})
+    kwargs = {name: value for name, value in known.items() if name in asked} | config.kwargs
     task = replace(task, own_host=partial(target, **kwargs), slot_names=config.slots)
     inputs, targets = task.example()
     try:

@@ -44,7 +44,7 @@ def test_it_grows_a_copy_and_tells_what_happened(recipe, tmp_path, capsys):
     result = grow(model, policy=recipe, quiet=False, log_dir=tmp_path / "board", batches_per_step=8)
     assert same_state(model, original) and model.training and not model.stem._forward_hooks
     assert torch.equal(torch.get_rng_state(), state)
-    assert result.slots == {"early": "stem", "mid": "body.2", "late": "body.3"}
+    assert result.slots == {"early": "stem", "mid": "body.2", "late": "body"}
     assert [(g.blueprint, g.alpha) for g in result.model.grafts] == [
         ("attention", 0.5),
         ("conv_light", 0.7),
@@ -93,6 +93,7 @@ def test_the_budget_is_never_passed(policy):
     assert count_params(model) == sizes[0] < sizes[1] <= budget < sizes[2]
 
 
+@pytest.mark.slow
 def test_the_export_runs_without_esper_at_any_batch_size(recipe, tmp_path):
     result = grow(policy=recipe)
     path = result.export(tmp_path / "new folder/grown.pt2")
@@ -111,7 +112,7 @@ print(max((model(images[:n]) - expected[:n]).abs().max().item() for n in (1, 2, 
 def test_a_saved_model_is_restored_and_trains_and_grows_on(recipe, tmp_path):
     result, blank = grow(policy=recipe), UsersNet()
     restored = esper.restore(result.save(tmp_path / "grown.pt"), blank).eval()
-    assert torch.equal(restored(IMAGES), result.model(IMAGES)) and not blank.body[3]._forward_hooks
+    assert torch.equal(restored(IMAGES), result.model(IMAGES)) and not blank.body._forward_hooks
     again = grow(restored, policy=recipe)
     assert len(again.model.grafts) == 4 and len(restored.grafts) == 2
     assert not same_state(again.model.grafts[0], restored.grafts[0])
@@ -125,7 +126,7 @@ def test_a_saved_model_is_restored_and_trains_and_grows_on(recipe, tmp_path):
 def test_frozen_parts_keep_their_weights_and_statistics(tmp_path, frozen):
     model = UsersNet()
     model.get_submodule(frozen).requires_grad_(False)
-    recipe = write_recipe(tmp_path / "late.yaml", act("WAIT"), germinate("body.3"))
+    recipe = write_recipe(tmp_path / "late.yaml", act("WAIT"), germinate("body"))
     result = grow(model, policy=recipe, batches_per_step=6)
     assert same_state(result.model.host.get_submodule(frozen), model.get_submodule(frozen))
     assert result.history[-1].val_loss < result.history[0].val_loss

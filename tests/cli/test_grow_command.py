@@ -23,6 +23,7 @@ def test_it_grows_a_users_host_on_a_users_images_and_writes_all_that_it_takes(
     np.savez(tmp_path / "my=digits.npz", x=digits.images, y=np.array([*"abc"])[digits.target])
     own = (OWN_HOST, "task.host.kwargs={width: 4}", "task.host.slots=[stem,body]")
     arguments = ("task=images", "task.path=my=digits.npz", "policy=random", *own, *SHORT)
+    arguments += ("task.batches_per_step=25", "task.lr=0.01", "task.shift=0")
     command(grow_command.main, *arguments)
     printed, out = capsys.readouterr().out, tmp_path / "ré sults"
     growth, inputs = (json.loads((out / f"{n}.json").read_bytes()) for n in ("growth", "inputs"))
@@ -52,7 +53,7 @@ def test_it_grows_a_language_model(command, tmp_path, corpus, capsys):
     [
         (["task.host._target_=no.such.Net"], "Cannot import task.host._target_=no.such.Net"),
         ([OWN_HOST, "task.host.kwargs={depth: 2}"], "unexpected keyword argument 'depth'"),
-        ([OWN_HOST, "task.host.kwargs={num_classes: 2}"], "has 2 outputs"),
+        ([OWN_HOST, "task.host.kwargs.num_classes=2"], "has 2 outputs"),
         ([OWN_HOST, "task.host.slots=[act]"], "The usable names are"),
         (["policy=clever"], "policy must be pretrained"),
         (["rounds=3"], "Unknown key"),

@@ -3,8 +3,8 @@ import torch
 from torchvision.transforms import functional as transforms
 
 from esper import ConfigError
+from esper.simic.world import load_world
 from esper.tasks.images.data import gather_augmented
-from esper.tasks.registry import load_task
 from tests.support import tiny_config, tiny_world
 
 
@@ -52,4 +52,4 @@ def test_the_digits_are_real_and_their_splits_share_no_image():
 )
 def test_a_task_that_does_not_fit_its_data_is_refused(task, message):
     with pytest.raises(ConfigError, match=message):
-        load_task(tiny_config(task=task).task)
+        load_world(tiny_config(task=task))

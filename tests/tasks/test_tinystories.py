@@ -4,6 +4,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from huggingface_hub import constants
 
 from esper import EsperError
 from esper.tasks.registry import load_task
@@ -47,8 +48,9 @@ def hub(monkeypatch, capsys):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         endpoint = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setenv("HF_ENDPOINT", endpoint)
-        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", endpoint)
+        for name in ("HUGGINGFACE_CO_URL_TEMPLATE", "ENDPOINT"):  # set when it was imported
+            local = getattr(constants, name).replace(constants.ENDPOINT, endpoint)
+            monkeypatch.setattr(constants, name, local)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield files, printed
         server.shutdown()

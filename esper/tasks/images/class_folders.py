@@ -116,4 +116,5 @@ def _read(size: tuple[int, int], channels: int, path: Path) -> NDArray[Any]:
                 paper = Image.new("RGBA", image.size, "white")
                 image = Image.alpha_composite(paper, image.convert("RGBA"))
             image = image.convert("L" if channels == 1 else "RGB")
-        return np.atleast_3d(image.resize((size[1], size[0]), Image.Resampling.BILINEAR))
+        image = image.resize((size[1], size[0]), Image.Resampling.BILINEAR)
+        return np.atleast_3d(np.asarray(image))

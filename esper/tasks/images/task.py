@@ -33,7 +33,7 @@ class ImageTask(StoredTask[Images]):
         channels = host.channels or [(host.width or WIDTH) << min(n, DOUBLINGS) for n in blocks]
         kernels, pools = host.kernels or [3] * host.blocks, _pools(host, min(height, width))
         built = CNNHost(in_channels, len(self.classes), channels, kernels, pools, host.norm)
-        return built.to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+        return built.to(memory_format=torch.channels_last)
 
     def host_arguments(self) -> dict[str, int]:
         _, height, _, channels = self.train.pixels.shape

@@ -60,7 +60,7 @@ class TextTask(StoredTask[Windows]):
     @torch.no_grad()
     def sample(self, model: nn.Module) -> str:
         model.eval()
-        ids, stream = [self.tokenizer.token_to_id(END)], torch.Generator().manual_seed(0)
+        ids, stream = self.tokenizer.encode(END).ids, torch.Generator().manual_seed(0)
         for _ in range(SAMPLE_TOKENS):
             recent = torch.tensor([ids[-self.config.context :]], device=self.device)
             logits = prediction_of(model(recent))[0, -1, : self.tokenizer.get_vocab_size()]

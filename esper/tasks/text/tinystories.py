@@ -1,6 +1,5 @@
 """TinyStories' files on disk, downloaded if they are absent."""
 
-import os
 import sys
 from pathlib import Path
 
@@ -28,7 +27,6 @@ def _stories_in(folder: Path) -> list[Path]:
 def _download(folder: Path) -> None:
     import huggingface_hub as hub  # slow to import
 
-    where = {"repo_type": "dataset", "endpoint": os.environ.get("HF_ENDPOINT")}
     # Hidden until both are whole, so that an interrupted try is never taken for the set.
     staging = folder / ".download"
     try:
@@ -36,11 +34,11 @@ def _download(folder: Path) -> None:
         with FileLock(folder / ".lock"):
             if _stories_in(folder):  # another job of a sweep was first
                 return
-            urls = (hub.hf_hub_url(REPOSITORY, name, **where) for name in DOWNLOADS)
+            urls = (hub.hf_hub_url(REPOSITORY, name, repo_type="dataset") for name in DOWNLOADS)
             size = sum(hub.get_hf_file_metadata(url).size or 0 for url in urls)
             print(f"Downloading TinyStories ({size / 1e6:,.1f} MB) to {folder}", file=sys.stderr)
             for name in DOWNLOADS:
-                hub.hf_hub_download(REPOSITORY, name, local_dir=staging, **where)  # type: ignore[call-overload]
+                hub.hf_hub_download(REPOSITORY, name, repo_type="dataset", local_dir=staging)
             for name in DOWNLOADS:
                 (staging / name).replace(folder / name)
     except Exception as error:  # the hub's errors are those of whichever HTTP library it uses

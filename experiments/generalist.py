@@ -1,0 +1,151 @@
+"""Judges a shipped policy, with no further learning, on hosts that it was never trained on.
+
+Its rivals, the best fixed recipe and the best thresholds for the heuristic, are first chosen
+by validation gain on hosts that it was trained on.
+"""
+
+import argparse
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+
+from esper import TrainingConfig
+from esper.leyline.actions import LifecycleOp
+from esper.leyline.traces import PairedEpisode
+from esper.nissa.intervals import estimate, paired_difference
+from esper.simic.evaluation import fresh_hosts, gains_on_test
+from esper.simic.hardware import place
+from esper.simic.policies import policies_in
+from esper.simic.policy_file import PRETRAINED, read_policy
+from esper.simic.rounds import play_on_hosts
+from esper.simic.seeding import Stream, derive
+from esper.simic.workers.pool import open_pool
+from esper.simic.world import EpisodeSpec, load_world
+from esper.tamiyo.plans import PlannedTamiyo, simple_plans
+from esper.tamiyo.policy import NeverTamiyo
+from esper.tamiyo.recipes import recipe_of
+from experiments.tables import print_table
+from experiments.tune_heuristic import CANDIDATES, heuristic_with
+
+HEURISTICS = ("keeps more", "keeps less", "keeps more, never waits")
+HER_OWN_PLANS = 3  # her commonest are among the candidates for a fixed recipe
+FINALISTS = 2
+
+
+class Misled:
+    """Decides within its own host's masks, from what another host showed at the same step."""
+
+    def __init__(self, policy, other_states, seed):
+        self._policy, self._states = policy(seed), other_states
+
+    def decide(self, signals, reports, masks):
+        seen = self._states[min(signals.metrics.step, len(self._states) - 1)]
+        return self._policy.decide(seen.signals, seen.reports, masks)
+
+
+def play(pool, hosts, policies):
+    """By policy, its trace on each host."""
+    played = zip(*play_on_hosts(pool, hosts, list(policies.values())), strict=True)
+    return dict(zip(policies, played, strict=True))
+
+
+def gains(traces, twins, config):
+    if twins[0].test:
+        return gains_on_test(traces, twins, config.rent_weight)
+    pairs = zip(traces, twins, strict=True)
+    return [PairedEpisode(*pair, 0, config.rent_weight).gain for pair in pairs]
+
+
+def plan_of(trace):
+    return tuple((s, a) for s, a in recipe_of(trace).items() if a.op is LifecycleOp.GERMINATE)
+
+
+def describe(plan):
+    seeds = (
+        f"{a.blueprint}@{a.slot} {step}/{a.style}/{a.tempo}/{a.alpha_target}" for step, a in plan
+    )
+    return ", ".join(seeds) or "nothing"
+
+
+def best_of(pool, hosts, twins, candidates, config):
+    """All of them play a third of the hosts, and the best few the rest."""
+    cut, scores = len(hosts) // 3, {name: [] for name in candidates}
+    for part, kept in ((slice(cut), FINALISTS), (slice(cut, None), 1)):
+        for name, traces in play(pool, hosts[part], candidates).items():
+            scores[name] += gains(traces, twins[part], config)
+            print(f"{fmean(scores[name]):+6.2f} on {len(scores[name])} training hosts: {name}")
+        ranked = sorted(candidates, key=lambda name: -fmean(scores[name]))
+        candidates = {name: candidates[name] for name in ranked[:kept]}
+    ((name, policy),) = candidates.items()
+    print(f"Chosen: {name}\n")
+    return policy
+
+
+def tuned_rivals(world, pool, learned, count):
+    config, groups = world.config, world.config.n_envs // world.config.group_size
+    seeds = (derive(config.seed, Stream.HOSTS, 1 + n // groups, n % groups) for n in range(count))
+    hosts = [EpisodeSpec(seed, seed, NeverTamiyo) for seed in seeds]
+    traces = play(pool, hosts, {"learned": learned, "never": NeverTamiyo})
+    hers = Counter(filter(None, map(plan_of, traces["learned"]))).most_common(HER_OWN_PLANS)
+    plans = [*(tuple(plan.items()) for plan in simple_plans(world.space)), *dict(hers)]
+    recipes = {describe(plan): partial(PlannedTamiyo, dict(plan)) for plan in plans}
+    heuristics = {name: heuristic_with(world, CANDIDATES[name]) for name in HEURISTICS}
+    return {
+        name: best_of(pool, hosts, traces["never"], candidates, config)
+        for name, candidates in (("fixed recipe", recipes), ("heuristic", heuristics))
+    }
+
+
+def report(world, hosts, traces):
+    roomy = [world.variant(host).roomy for host in hosts]
+    found = {name: gains(own, traces["never"], world.config) for name, own in traces.items()}
+    rows = [
+        [
+            name,
+            estimate(own),
+            paired_difference(found["learned"], own) if name != "learned" else "",
+            estimate([gain for gain, is_roomy in zip(own, roomy, strict=True) if is_roomy]),
+        ]
+        for name, own in found.items()
+    ]
+    big = f"gain on the {sum(roomy)} that are big enough"
+    print_table(["policy", f"gain on {len(hosts)} hosts", "learned minus it", big], rows)
+    for kind in (False, True):
+        own = [t for t, is_roomy in zip(traces["learned"], roomy, strict=True) if is_roomy == kind]
+        grew = Counter(" + ".join(seed.blueprint for seed in t.grown) or "nothing" for t in own)
+        print("Big enough:" if kind else "The others:", dict(grew.most_common()))
+    worst = min(gain for gain, is_roomy in zip(found["learned"], roomy, strict=True) if is_roomy)
+    print(f"Her worst gain on a host that is big enough: {worst:+.2f}")
+
+
+def main(topology: str, policy: Path | None, hosts: int, training_hosts: int, validation: bool):
+    preset = "for_generalist" if topology == "cnn" else "for_generalist_transformer"
+    world = load_world(getattr(TrainingConfig, preset)())
+    learned = policies_in(world).frozen(read_policy(policy or PRETRAINED / f"{topology}.pt"))
+    fresh = [replace(host, score_test=not validation) for host in fresh_hosts(hosts, seed=0)]
+    with open_pool(world, place(world.config.hardware, hosts), print) as pool:
+        rivals = tuned_rivals(world, pool, learned, training_hosts)
+        rivals |= {name: policies_in(world).baseline(name) for name in ("random", "never")}
+        traces = play(pool, fresh, {"learned": learned, **rivals})
+        jobs = [
+            play_on_hosts(pool, [host], [partial(Misled, learned, traces["learned"][n - 1].states)])
+            for n, host in enumerate(fresh)
+        ]
+        traces["shuffled observations"] = [trace for job in jobs for (trace,) in job]
+    report(world, fresh, traces)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("topology", choices=("cnn", "transformer"))
+    parser.add_argument("--policy", type=Path, help="a run's folder, instead of the shipped policy")
+    parser.add_argument("--hosts", type=int, default=80)
+    parser.add_argument("--training-hosts", type=int, default=48)
+    parser.add_argument(
+        "--validation",
+        action="store_true",
+        help="for tuning: leave the held-out hosts and the test split unseen",
+    )
+    main(**vars(parser.parse_args()))
