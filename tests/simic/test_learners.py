@@ -5,10 +5,13 @@ import torch
 
 from esper import ConfigError
 from esper.simic.buffer import RolloutBuffer, to_trajectory
+from esper.simic.hardware import place
 from esper.simic.learners.lstm import PPOLearner
 from esper.simic.learners.search import RecipeSearch
 from esper.simic.policies import policies_in
 from esper.simic.policy_file import load_policy
+from esper.simic.warm_start import best_for_similar, lessons
+from esper.simic.workers.pool import open_pool
 from esper.tamiyo.recipes import recipe_of
 from tests.support import SPACE, play, saved_weights, tiny_world
 
@@ -16,10 +19,10 @@ from tests.support import SPACE, play, saved_weights, tiny_world
 def test_a_warm_start_makes_the_network_decide_like_the_heuristic(train):
     shape = {"n_envs": 4, "group_size": 1, "max_epochs": 12, "lstm_hidden_dim": 32}
     world = tiny_world(**shape)
-    lessons = [
+    taught = [
         play(world, policies_in(world).baseline("heuristic"), host=host)[0] for host in range(3)
     ]
-    unseen = RolloutBuffer([to_trajectory(each, [0.0] * 12, SPACE, True) for each in lessons])
+    unseen = RolloutBuffer([to_trajectory(each, [0.0] * 12, SPACE, True) for each in taught])
 
     def chance_of_acting_alike(**policy):
         run = train(n_episodes=1, ppo={"lr": 1e-8}, policy=policy, **shape)
@@ -30,6 +33,23 @@ def test_a_warm_start_makes_the_network_decide_like_the_heuristic(train):
 
     assert chance_of_acting_alike(warm_start="heuristic") > 0.5
     assert chance_of_acting_alike() < 0.2
+
+
+def test_the_plan_to_clone_follows_the_kind_of_host_and_not_its_luck():
+    looks = [[0.0]] * 20 + [[1.0]] * 20
+    earned = [[0, 5, 1]] * 19 + [[0, 5, 9]] + [[0, -1, -2]] * 20
+    assert best_for_similar(looks, earned) == [1] * 20 + [0] * 20
+
+
+def test_the_lessons_from_plans_are_one_plan_on_each_host_beside_its_twin():
+    policy = {"warm_start": "plans", "warm_start_rounds": 2}
+    world = tiny_world(policy=policy, task={"batches_per_step": 8})
+    with open_pool(world, place(world.config.hardware, 1), print) as pool:
+        first, second = lessons(world, pool)
+    assert first.twin.validation != second.twin.validation
+    for lesson in (first, second):
+        assert len({seed.blueprint for seed in lesson.trace.grown}) == 1
+        assert not lesson.twin.grown and lesson.gain > 0
 
 
 def test_init_from_restores_the_weights_and_the_normaliser(train):

@@ -44,6 +44,13 @@ def test_a_value_starts_from_what_peers_earned_less_what_is_already_earned():
     assert buffer.value_offset.tolist() == [[4, 3, 2], [2, 2, -2], [3, -6, -6]]
 
 
+def test_each_group_has_its_own_spread_down_to_a_tenth_of_the_rounds():
+    totals = {0: [0.0, 14.0], 1: [0.0, 2.0], 2: [1.0, 1.0]}
+    buffer = RolloutBuffer([trajectory([r], group=g) for g, rows in totals.items() for r in rows])
+    least = (200 / 3) ** 0.5 / 10
+    assert buffer.value_scale.flatten().tolist() == pytest.approx([14, 14, 2, 2, least, least])
+
+
 def test_every_ratio_is_one_before_the_first_gradient_step_of_every_round():
     world = tiny_world(n_envs=3, ppo_updates_per_batch=1, ppo={"lr": 0.02})
     learner = PPOLearner(world)
