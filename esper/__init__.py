@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from esper.api.grown import GrowthResult, restore
     from esper.api.reporting import report
     from esper.api.training import TrainingResult, resume, train
+    from esper.kasmina.grown import GrownModel
     from esper.kasmina.registry import BlueprintRegistry
+    from esper.leyline.growth import StepRecord
     from esper.simic.rewards import register_reward
     from esper.tasks.custom import CustomTask
     from esper.tasks.registry import register_task
@@ -24,7 +26,9 @@ __all__ = [
     "Controller",
     "CustomTask",
     "EsperError",
+    "GrownModel",
     "GrowthResult",
+    "StepRecord",
     "TrainingConfig",
     "TrainingResult",
     "attach",
@@ -43,7 +47,9 @@ _LAZY = {
     "BlueprintRegistry": "esper.kasmina.registry",
     "Controller": "esper.api.attaching",
     "CustomTask": "esper.tasks.custom",
+    "GrownModel": "esper.kasmina.grown",
     "GrowthResult": "esper.api.grown",
+    "StepRecord": "esper.leyline.growth",
     "TrainingResult": "esper.api.training",
     "attach": "esper.api.attaching",
     "evaluate": "esper.api.evaluation",

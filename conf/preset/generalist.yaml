@@ -6,7 +6,7 @@ defaults:
   - override /policy: lstm_from_plans
 
 vary_hosts: true
-rounds: 25
+rounds: 20
 envs: 32
 group_size: 4
 ppo:

@@ -1,6 +1,7 @@
 """`esper.attach`: growth inside a training loop of the user's own."""
 
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 
@@ -13,9 +14,10 @@ from esper.config import GrowConfig
 from esper.errors import ConfigError
 from esper.kasmina.calls import Inputs, with_batch_size
 from esper.kasmina.grown import bare_host
-from esper.kasmina.model import MorphogeneticModel, check_host
+from esper.kasmina.model import MorphogeneticModel, check_host, copy_of
 from esper.kasmina.registry import BlueprintRegistry
 from esper.kasmina.sites import evaluating, find_sites, topology_of
+from esper.kasmina.slot import SeedSlot
 from esper.leyline.growth import StepRecord, step_record
 from esper.leyline.measures import POINTS_PER_NAT
 from esper.leyline.reports import Metrics
@@ -25,12 +27,13 @@ from esper.simic.environment import lifecycle_rules
 from esper.simic.gardener import Gardener
 from esper.simic.policies import policy_by_choice
 from esper.simic.seeding import Stream, derive
-from esper.tasks.loaders import default_optimizer
+from esper.tasks.loaders import RATES, adamw
 from esper.tasks.optimizers import NewOptimizer
 from esper.tolaria.seeds import SeedTrainer
 from esper.tolaria.validation import slots_to_ablate
 
 Validate = Callable[[], float | Tensor | tuple[float | Tensor, float | Tensor]]
+TOO_LOW_FOR_ONE_PERCENT = 3.0  # a cross-entropy
 
 
 class Controller:
@@ -38,9 +41,13 @@ class Controller:
 
     def __init__(self, gardener: Gardener, example: Inputs) -> None:
         self._gardener, self._model, self._example = gardener, gardener.model, example
+        self._as_validated: dict[str, SeedSlot] | None = None  # until training goes on
 
     def after_batch(self, loss: Tensor | float) -> None:
         """Train the seeds. Call it after `loss.backward()`, before the gradients are cleared."""
+        if not self._model.host.training:
+            warnings.warn("New seeds learn nothing until you call model.train().", stacklevel=2)
+        self._as_validated = None
         self._gardener.seeds.after_backward(torch.as_tensor(loss).detach().float().mean())
 
     def after_validation(self, validate: Validate) -> StepRecord | None:
@@ -53,6 +60,8 @@ class Controller:
         train_loss = gardener.seeds.end_step()
         if gardener.done:
             return None
+        if gardener.states and train_loss is None:
+            raise ConfigError("The seeds have not trained in this step. Call after_batch(loss).")
         validation, ablated = self._measure(validate), {}
         for slot in slots_to_ablate(self._model):
             with self._model.force_alpha(slot, 0.0):
@@ -64,12 +73,15 @@ class Controller:
             gardener.start(validation)
         if not gardener.done:
             with torch.inference_mode(False):
+                self._as_validated = deepcopy(self._model.slots)
                 gardener.begin_step()
         return record
 
     def result(self) -> GrowthResult:
-        """A copy of the model as it has grown so far."""
-        return growth_result(self._gardener, deepcopy(self._model), self._example)
+        """A copy of the model as it has grown so far. Right after a validation, as validated."""
+        model = copy_of(self._model)
+        model.slots = deepcopy(self._as_validated) or model.slots
+        return growth_result(self._gardener, model, self._example)
 
     def detach(self) -> None:
         """Take the slots off the host, which then runs without its seeds."""
@@ -90,6 +102,8 @@ class Controller:
             raise ConfigError(
                 f"validate must return the loss, or the loss and the accuracy; got {found!r}."
             ) from None
+        if accuracy and 0 < quality <= 1 and loss < TOO_LOW_FOR_ONE_PERCENT:
+            warnings.warn("The accuracy looks like a share. Give it from 0 to 100.", stacklevel=3)
         return Metrics(loss, quality)
 
 
@@ -118,7 +132,7 @@ def attach(
     growing = MorphogeneticModel(model, sites, blueprints, rules, derive(own_seed, Stream.SEEDS))
     seeds = SeedTrainer(
         growing,
-        seed_optimizer or default_optimizer(topology),
+        seed_optimizer or adamw(RATES[topology]),
         settings.gradient_telemetry_stride,
         scaler,
     )

@@ -42,10 +42,15 @@ def with_batch_size(inputs: Inputs, size: int) -> Inputs:
 
 def features_of(output: Any) -> Any:
     """A submodule's output or, of a tuple, the first part."""
+    if _is_ragged(output):
+        return output.to_padded_tensor(0.0)
     return output[0] if isinstance(output, tuple | list) and output else output
 
 
 def with_features(output: Any, features: Tensor) -> Any:
+    if _is_ragged(output):
+        rows = zip(features, output.unbind(), strict=True)
+        return torch.nested.as_nested_tensor([new[: len(old)] for new, old in rows])
     if not isinstance(output, tuple | list):
         return features
     return getattr(output, "_make", type(output))([features, *output[1:]])  # or a named tuple
@@ -56,3 +61,8 @@ def prediction_of(output: Any) -> Any:
     if isinstance(output, Mapping):
         return output["logits"] if "logits" in output else next(iter(output.values()))
     return getattr(output, "logits", features_of(output))
+
+
+def _is_ragged(output: Any) -> bool:
+    """As in an `nn.TransformerEncoder` that evaluates with a padding mask."""
+    return isinstance(output, Tensor) and output.is_nested

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from esper.errors import ConfigError
 from esper.kasmina.blending import SampleGate
-from esper.kasmina.calls import Inputs, call, features_of, with_features
+from esper.kasmina.calls import Inputs, call, features_of, map_tensors, with_features
 from esper.kasmina.grown import Graft, GrownModel, bare_host
 from esper.kasmina.hosts import CNNHost, SegmentedHost
 from esper.kasmina.layers import Blueprint
@@ -22,6 +23,8 @@ from esper.leyline.reports import SeedStateReport, StageChange
 from esper.leyline.rules import refusal
 from esper.leyline.slots import ordered_slots
 from esper.leyline.stages import InvalidStateMachineError, SeedStage
+
+M = TypeVar("M", bound=nn.Module)
 
 
 @contextmanager
@@ -213,7 +216,26 @@ def check_host(host: object) -> None:
         raise ConfigError(f"The model must be a torch.nn.Module; got {type(host).__name__}.")
     if next(host.parameters(), None) is None:
         raise ConfigError("The model has no parameters.")
-    hooks = (hook for module in host.modules() for hook in module._forward_hooks.values())
-    owners = (getattr(getattr(hook, "func", None), "__self__", None) for hook in hooks)
-    if any(isinstance(owner, MorphogeneticModel) for owner in owners):
-        raise ConfigError("This model is already attached. Call that controller's detach() first.")
+    modules = set(host.modules())
+    for hook in (hook for module in modules for hook in module._forward_hooks.values()):
+        owner = getattr(getattr(hook, "func", hook), "__self__", None)
+        if isinstance(owner, MorphogeneticModel):
+            raise ConfigError("This model is already attached. Call its controller's detach().")
+        if isinstance(owner, Graft) and owner not in modules:
+            raise ConfigError(
+                "This is the host of a grown model, and needs seeds that it does not hold. "
+                "Give the grown model itself, or one that has never grown."
+            )
+
+
+def copy_of(model: M) -> M:
+    """`deepcopy`, which by itself refuses a model that has kept an activation with its graph."""
+    detached: dict[int, Tensor] = {}
+
+    def note(tensor: Tensor) -> None:
+        if not tensor.is_leaf:
+            detached[id(tensor)] = tensor.detach().clone()
+
+    for module in model.modules():
+        map_tensors(note, vars(module))
+    return deepcopy(model, detached)

@@ -9,12 +9,12 @@ from esper.kasmina.layers import Blueprint
 from esper.kasmina.transformer_blueprints import TRANSFORMER_BLUEPRINTS
 
 B = TypeVar("B", bound=Blueprint)
+BUILT_IN = {"cnn": CNN_BLUEPRINTS, "transformer": TRANSFORMER_BLUEPRINTS}
 
 
 class BlueprintRegistry:
     _blueprints: ClassVar[dict[str, dict[str, Blueprint]]] = {
-        "cnn": dict(CNN_BLUEPRINTS),
-        "transformer": dict(TRANSFORMER_BLUEPRINTS),
+        topology: dict(blueprints) for topology, blueprints in BUILT_IN.items()
     }
 
     @classmethod
@@ -22,8 +22,8 @@ class BlueprintRegistry:
         """Decorate a function or class that takes a slot's width and returns a module."""
 
         def add(blueprint: B) -> B:
-            if name in cls.blueprints(topology):
-                raise ConfigError(f"A {topology} blueprint named {name!r} is already registered.")
+            if name in cls.blueprints(topology) and name in BUILT_IN[topology]:
+                raise ConfigError(f"{name!r} is a built-in blueprint. Choose another name.")
             cls._blueprints[topology][name] = blueprint
             return blueprint
 

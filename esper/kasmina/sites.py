@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from esper.errors import ConfigError
+from esper.errors import ConfigError, users_code
 from esper.kasmina.calls import Inputs, call, features_of, with_batch_size
 from esper.leyline.slots import SLOT_ORDER
 
@@ -70,27 +70,36 @@ class _Survey:
     usable: dict[str, _Place] = field(default_factory=dict)  # in the order in which they end
     unusable: dict[str, str] = field(default_factory=dict)  # and why
     layers: int = 0
-    sideways: torch.Size | None = None  # the latest layer's output, if its channels lie elsewhere
+    latest: nn.Module | None = None  # of the modules that show which axis holds the channels
+    channels: int = 0  # in its output
 
     def note(self, name: str, module: nn.Module, _inputs: Any, output: Any) -> None:
         h = features_of(output)
-        is_tensor = isinstance(h, Tensor) and h.is_floating_point() and not h.is_nested
-        if _is_layer(module):
-            self.layers += 1
-            sideways_rank = {nn.Conv1d: 3, nn.Linear: 4}.get(type(module))
-            self.sideways = h.shape if is_tensor and h.dim() == sideways_rank else None
+        is_tensor = isinstance(h, Tensor) and h.is_floating_point()
+        self.layers += _is_layer(module)
+        if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Linear):
+            self.latest, self.channels = module, len(module.weight)
+        elif isinstance(module, nn.LayerNorm):
+            self.latest, self.channels = module, module.normalized_shape[-1]
         if name in self.usable or name in self.unusable:
             self.usable.pop(name, None)
             self.unusable[name] = "is called more than once in a forward pass"
         elif not is_tensor:
             self.unusable[name] = f"returns no floating-point tensor of shape {SHAPES}"
-        elif h.dim() not in (3, 4) or len(h) != PROBE_BATCH or h.shape == self.sideways:
+        elif h.dim() not in (3, 4) or len(h) != PROBE_BATCH or self._is_sideways(h.shape):
             shape = f"{tuple(h.shape)} for a batch of {PROBE_BATCH}"
             self.unusable[name] = f"returns the shape {shape}, and a slot needs {SHAPES}"
         else:
             width, topology = (h.size(1), "cnn") if h.dim() == 4 else (h.size(2), "transformer")
             site = SlotSite(name, width, topology)
             self.usable[name] = _Place(site, self.layers, h[0].numel() > width)
+
+    def _is_sideways(self, shape: torch.Size) -> bool:
+        """(batch, channels, length), or (batch, height, width, channels)."""
+        first, last = (shape[axis] == self.channels for axis in (1, -1))
+        if len(shape) == 4:
+            return last and not first and shape[2] != shape[3]
+        return (first or not last) if isinstance(self.latest, nn.Conv1d) else first and not last
 
     def refusal(self, problem: str) -> ConfigError:
         return ConfigError(f"{problem}. The usable names are: {', '.join(self.usable) or 'none'}.")
@@ -106,7 +115,8 @@ def _survey(host: nn.Module, example: Inputs) -> _Survey:
     with ExitStack() as hooks, evaluating(host), torch.no_grad(), torch.random.fork_rng(devices=[]):
         for name, module in list(host.named_modules())[1:]:
             hooks.enter_context(module.register_forward_hook(partial(survey.note, name)))
-        call(host, with_batch_size(example, PROBE_BATCH))
+        with users_code("The model fails on the example", "Give its inputs alone, batch first."):
+            call(host, with_batch_size(example, PROBE_BATCH))
     return survey
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor, nn
 
+from esper.errors import ConfigError
 from esper.kasmina.blending import AlphaRamp, SampleGate, blend, first_curve, straight_through
 from esper.kasmina.gates import gate_is_open
 from esper.leyline.actions import AlphaCurve, BlendStyle, FactoredAction
@@ -59,10 +60,11 @@ class SeedSlot(nn.Module):
         alpha = self.alpha if self._forced_alpha is None else self._forced_alpha
         style = self._life.style
         if alpha > 0:
-            return blend(style, h, self.seed(h), alpha, self.sample_gate)
+            return blend(style, h, self._seeds_output(h), alpha, self.sample_gate)
         if self.training and self.stage is SeedStage.TRAINING:
             unseen = h.detach()
-            return straight_through(h, blend(style, unseen, self.seed(unseen), 1, self.sample_gate))
+            blended = blend(style, unseen, self._seeds_output(unseen), 1, self.sample_gate)
+            return straight_through(h, blended)
         return h
 
     @contextmanager
@@ -148,6 +150,16 @@ class SeedSlot(nn.Module):
             age=life.age,
             gate_open=self.gate_open,
         )
+
+    def _seeds_output(self, h: Tensor) -> Tensor:
+        assert self.seed is not None
+        output: Tensor = self.seed(h)
+        if output.shape != h.shape:
+            raise ConfigError(
+                f"The blueprint {self._life.plan.blueprint} must keep the shape of its input, "
+                f"and turns {tuple(h.shape)} into {tuple(output.shape)}."
+            )
+        return output
 
     def _set_style(self, style: BlendStyle) -> None:
         self._life.style = style

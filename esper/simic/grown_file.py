@@ -1,6 +1,5 @@
 """A grown model on disk: its weights, and what to graft where. The host's code is the user's."""
 
-from copy import deepcopy
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from torch import nn
 from esper.errors import ConfigError
 from esper.kasmina.blending import SampleGate
 from esper.kasmina.grown import Graft, GrownModel
-from esper.kasmina.model import match_host, seeded
+from esper.kasmina.model import copy_of, match_host, seeded
 from esper.kasmina.registry import BlueprintRegistry
 from esper.kasmina.sites import SlotSite
 from esper.leyline.actions import BlendStyle
@@ -30,7 +29,7 @@ def save_grown(model: GrownModel, path: Path) -> None:
 def load_grown(path: Path, host: nn.Module) -> GrownModel:
     if not path.is_file():
         raise ConfigError(f"There is no file {path}.")
-    saved, model = load_tensors(path, GROWN_FORMAT), GrownModel(deepcopy(host))
+    saved, model = load_tensors(path, GROWN_FORMAT), GrownModel(copy_of(host))
     if "grafts" not in saved:
         raise ConfigError(f"{path} holds no grown model. Name a file that `save` wrote.")
     try:

@@ -51,7 +51,6 @@ def best_for_similar(looks: Sequence[list[float]], earned: Sequence[list[float]]
     """
     from sklearn.ensemble import RandomForestRegressor  # slow to import
 
-    # Squashed, so that hosts where a point is at stake are told apart too.
-    leads = [[math.asinh(total - row[0]) for total in row] for row in earned]
+    leads = [[total - row[0] for total in row] for row in earned]
     forest = RandomForestRegressor(min_samples_leaf=LEAST_SIMILAR_HOSTS, random_state=0)
     return list(forest.fit(looks, leads).predict(looks).argmax(1))

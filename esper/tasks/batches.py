@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 B = TypeVar("B")
+MOST_TO_SHUFFLE = 2**22  # examples; from more, each is drawn on its own
 
 
 class SharedBatchIterator(Iterator[Iterator[B]]):
@@ -25,7 +26,9 @@ class SharedBatchIterator(Iterator[Iterator[B]]):
 
     def __next__(self) -> Iterator[B]:
         count = self._shape[0] * self._shape[1]
-        if epochs := range(len(self._unseen), count, self._size):
+        if self._size > max(MOST_TO_SHUFFLE, count * 100):
+            self._unseen = torch.randint(self._size, (count,), generator=self._stream)
+        elif epochs := range(len(self._unseen), count, self._size):
             fresh = [torch.randperm(self._size, generator=self._stream) for _ in epochs]
             self._unseen = torch.cat([self._unseen, *fresh])
         index, self._unseen = self._unseen[:count], self._unseen[count:]

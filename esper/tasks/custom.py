@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from esper.config import TaskConfig
-from esper.errors import ConfigError
-from esper.kasmina.model import check_host, seeded
+from esper.errors import ConfigError, users_code
+from esper.kasmina.model import seeded
 from esper.tasks.objective import Loss, infer_objective
+from esper.tasks.own_host import first_output
 from esper.tasks.task import Batch, StoredTask
 
 
@@ -61,10 +62,12 @@ def tensor_task(given: object, config: TaskConfig) -> TensorTask:
         raise ConfigError(f"The task {config.dataset} must return an esper.CustomTask.")
     names = ("train", "validation", "test")
     train, validation, test = (_pairs(getattr(given, name), name, config) for name in names)
-    with seeded(0), torch.no_grad():
-        host = given.build_host()
-        check_host(host)
-        objective = infer_objective(host.eval()(train.inputs[:2]), train.targets[:2], given.loss)
+    inputs, targets = train.inputs[:2], train.targets[:2]
+    about = f"{inputs.dtype} inputs of shape {tuple(inputs.shape)}"
+    with users_code(f"The host of the task {config.dataset} fails on {about}"):
+        output = first_output(given.build_host, inputs)
+    objective = infer_objective(output, targets, given.loss)
+    with seeded(0):
         # Shuffled, since only its first part is scored after each step.
         validation = validation[torch.randperm(len(validation))[: config.val_size]]
     return TensorTask(
@@ -81,7 +84,8 @@ def tensor_task(given: object, config: TaskConfig) -> TensorTask:
 
 
 def _pairs(split: tuple[Tensor, Tensor], name: str, config: TaskConfig) -> Pairs:
-    inputs, targets = map(torch.as_tensor, split)
+    with users_code(f"In the task {config.dataset}, {name} is not two tensors: inputs, targets"):
+        inputs, targets = map(torch.as_tensor, split)
     if not len(inputs) == len(targets) > 0:
         raise ConfigError(
             f"The task {config.dataset} has {len(inputs):,} inputs and {len(targets):,} targets "

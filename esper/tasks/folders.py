@@ -2,6 +2,8 @@
 
 import os
 import re
+import sys
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from esper.errors import ConfigError
@@ -35,3 +37,20 @@ def split_named_in(name: str) -> str | None:
     """The split in a name such as `x_test` or `TinyStories-valid.txt`. The last one counts."""
     words = reversed(re.split(r"[^a-z0-9]+", name.lower()))
     return next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), None)
+
+
+def splits_among(names: Iterable[str]) -> dict[str, str]:
+    """The split of each name that has one.
+
+    One such as `test_set` counts only beside one for training, since `test_tube` is a class.
+    """
+    named = {name: split for name in names if (split := split_named_in(name))}
+    if {"train"} < set(named.values()):
+        return named
+    return {name: split for name, split in named.items() if name.lower() in SPLIT_NAMES}
+
+
+def note_left_out(paths: Sequence[Path], reason: str) -> None:
+    if paths:
+        others = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
+        print(f"Left out, as {reason}: {paths[0]}{others}", file=sys.stderr)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, islice
@@ -12,13 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from esper.config import TaskConfig
-from esper.errors import ConfigError
+from esper.errors import ConfigError, users_code
 from esper.kasmina.calls import call, map_tensors, prediction_of
 from esper.kasmina.grown import bare_host
-from esper.kasmina.model import seeded
+from esper.kasmina.model import copy_of, seeded
 from esper.kasmina.sites import Sites, evaluating, find_sites, topology_of
 from esper.leyline.measures import Measure
-from esper.tasks.objective import Loss, infer_objective
+from esper.tasks.objective import Loss, Objective, infer_objective
 from esper.tasks.optimizers import NewOptimizer, new_optimizer
 from esper.tasks.task import Batch, Task
 
@@ -27,8 +26,8 @@ TRAINED_BELOW = 0.8  # of the loss of a blind guess
 FINE_TUNING = 1 / 30  # of the rate, for a host that has been trained
 
 
-def default_optimizer(topology: str, share: float = 1.0) -> NewOptimizer:
-    return partial(new_optimizer, "adamw", share * RATES[topology], 0.9)
+def adamw(rate: float) -> NewOptimizer:
+    return partial(new_optimizer, "adamw", rate, 0.9)
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ class LoaderTask(Task):
         return self.host_optimizer, self.seed_optimizer
 
     def build_host(self) -> nn.Module:
-        return deepcopy(self.model)
+        return copy_of(self.model)
 
     def steps(self, seed: int) -> Iterator[Iterable[Batch]]:
         epochs = (self._epoch(seed + number) for number in count())
@@ -113,27 +112,45 @@ def loader_task(
     train, validation = map(Batches, loaders, ("train_loader", "val_loader"), [device] * 2)
     if isinstance(validation.loader, Iterator):  # it is needed after every step
         validation = replace(validation, loader=list(validation.loader))
+    model = copy_of(model)  # even a forward pass may change it, as it does a lazy layer
     with seeded(0), evaluating(model), torch.no_grad():
         inputs, targets = example = next(iter(validation))
-        output = call(model, inputs)
-    objective = infer_objective(output, targets, loss)
+        advice = 'It gets all of a batch but its last part, or a whole mapping, "labels" included.'
+        with users_code("The model fails on a batch of val_loader", advice):
+            output = call(model, inputs)
+        objective = infer_objective(output, targets, loss)
+        trained = _is_trained(model, objective, validation)
     sites = find_sites(bare_host(model), inputs, slots)
-    trained = objective.measure is not Measure.LOSS and (
-        objective.loss(output, targets) < TRAINED_BELOW * math.log(prediction_of(output).size(-1))
-    )
-    for_host, for_seeds = optimizers
-    fine_tunes = trained and not for_host
+    (for_host, for_seeds), topology = optimizers, topology_of(sites)
+    rate = RATES[topology] * (FINE_TUNING if trained else 1)
+    summary = f"The model gets AdamW at {rate:.2g}{', since it is already trained' * trained}."
     return LoaderTask(
         config=config,
         objective=objective,
-        summary="The model is already trained, so it gets a low rate." if fine_tunes else "",
+        summary="" if for_host else summary,
         device=device,
         model=model,
         train=train,
         validation=validation,
         example=example,
         found_sites=sites,
-        host_optimizer=for_host
-        or default_optimizer(topology_of(sites), FINE_TUNING if trained else 1),
-        seed_optimizer=for_seeds or default_optimizer(topology_of(sites)),
+        host_optimizer=for_host or adamw(rate),
+        seed_optimizer=for_seeds or adamw(RATES[topology]),
     )
+
+
+def _is_trained(model: nn.Module, objective: Objective, validation: Batches) -> bool:
+    """Well ahead of a blind guess. For a loss of another kind, there is none to compare with."""
+    if objective.measure is Measure.LOSS:
+        return False
+    sums, labels = [], []
+    for inputs, targets in validation:
+        output = call(model, inputs)
+        sums.append(objective.tally(output, targets))
+        labels.append(targets.flatten())
+    loss, _, counted = torch.stack(sums).sum(0).tolist()
+    blind = math.log(prediction_of(output).size(-1))
+    if objective.measure is Measure.ACCURACY:  # a guess may favour the commonest class by luck
+        counts = torch.cat(labels).cpu().unique(return_counts=True)[1]
+        blind = float(torch.special.entr(counts / counts.sum()).sum())
+    return bool(loss < TRAINED_BELOW * blind * counted)

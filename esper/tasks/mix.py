@@ -13,7 +13,7 @@ from esper.tasks.task import StoredTask, Task
 from esper.tasks.text.mix import TextMix
 from esper.tasks.text.task import TextTask
 
-ROOMY_SHARE = 0.2
+ROOMY_SHARE = 1 / 3
 FEWER_SLOTS_SHARE = 0.1  # a user's model may have only one or two
 HELD_OUT_ONE_IN = 5
 
@@ -45,7 +45,7 @@ def draw_variant(mix: Mix, seed: int, longest_episode: int, held_out: bool) -> V
     roomy = draw.random() < ROOMY_SHARE
     while is_held_out(host := mix.draw_host(draw, roomy)) != held_out:
         pass
-    shortest = max(1, round(longest_episode * (0.6 if roomy else 0.4)))
+    shortest = max(1, round(longest_episode * 0.4))
     length = round(draw.triangular(shortest, longest_episode, shortest))
     slots = draw.randint(1, 2) if draw.random() < FEWER_SLOTS_SHARE else 3
     return Variant(mix.draw_task(draw, host, roomy), roomy, length, slots)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from esper.errors import ConfigError
+from esper.errors import ConfigError, users_code
 from esper.kasmina.calls import prediction_of
 from esper.leyline.measures import POINTS_PER_NAT, Measure
 
@@ -24,21 +24,21 @@ class Objective:
     def loss(self, output: Any, targets: Tensor) -> Tensor:
         if self.own_loss:
             return self.own_loss(output, targets)
-        return F.cross_entropy(prediction_of(output).flatten(0, -2), targets.flatten().long())
+        return _cross_entropy(prediction_of(output), targets)
 
     def tally(self, output: Any, targets: Tensor) -> Tensor:
         """A batch's summed loss, its summed quality, and the count of what was summed: (3,)."""
+        wide = torch.float32 if targets.is_mps else torch.float64  # Apple's GPUs have no doubles
         if self.measure is Measure.LOSS:
-            count = torch.tensor(len(targets), device=targets.device).double()
+            count = torch.tensor(len(targets), dtype=wide, device=targets.device)
         else:
-            count = (targets != IGNORED).sum(dtype=torch.float64)
+            count = (targets != IGNORED).sum(dtype=wide)
         if self.own_loss:
-            loss = self.own_loss(output, targets).double() * count
+            loss = self.own_loss(output, targets).to(wide) * count
         else:
-            logits = prediction_of(output).flatten(0, -2).float()
-            loss = F.cross_entropy(logits, targets.flatten().long(), reduction="sum").double()
+            loss = _cross_entropy(prediction_of(output).float(), targets, "sum").to(wide)
         if self.measure is Measure.ACCURACY:
-            points = 100 * (prediction_of(output).argmax(1) == targets).sum(dtype=torch.float64)
+            points = 100 * (prediction_of(output).argmax(1) == targets).sum(dtype=wide)
         else:
             points = -POINTS_PER_NAT * loss
         return torch.stack([loss, points, count])
@@ -55,12 +55,30 @@ def infer_objective(output: Any, targets: Tensor, loss: Loss | None) -> Objectiv
         loss = _models_own_loss
     if loss is None and measure is Measure.LOSS:
         raise ConfigError(
-            f"Cross-entropy does not fit outputs of shape {shape} and {targets.dtype} targets of "
-            f"shape {tuple(targets.shape)}. Give a loss, a function of the outputs and the targets."
+            f"Outputs of shape {shape} and {targets.dtype} targets of shape {tuple(targets.shape)} "
+            "are not a class for each example or token. Give a loss, a function of the two."
         )
     if measure is not Measure.LOSS and targets.max() >= shape[-1]:
-        raise ConfigError(f"The model has {shape[-1]} outputs, and a target is {targets.max()}.")
+        raise _misfit(shape[-1], targets.max())
+    if loss is not None:
+        with users_code("The loss fails on the model's output and the targets"):
+            value = loss(output, targets)
+        if not isinstance(value, Tensor) or value.dim():
+            found = f"the shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
+            raise ConfigError(f"The loss must be a tensor of one number, the mean; got {found}.")
     return Objective(measure, loss)
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor, reduction: str = "mean") -> Tensor:
+    try:
+        return F.cross_entropy(logits.flatten(0, -2), targets.flatten().long(), reduction=reduction)
+    except IndexError:
+        too_high = targets.max() >= logits.size(-1)
+        raise _misfit(logits.size(-1), targets.max() if too_high else targets.min()) from None
+
+
+def _misfit(outputs: int, target: Tensor) -> ConfigError:
+    return ConfigError(f"The model has {outputs} outputs, from 0 on, and a target is {target}.")
 
 
 def _models_own_loss(output: Mapping[str, Tensor], _targets: Tensor) -> Tensor:

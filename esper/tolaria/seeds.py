@@ -52,7 +52,7 @@ class SeedTrainer:
         telemetry_stride: int = 1,
         scaler: torch.amp.GradScaler | None = None,
     ) -> None:
-        self.model, self.device = model, next(model.parameters()).device
+        self.model = model
         self.scaler = scaler or torch.amp.GradScaler("cpu", enabled=False)
         self.optimizers = Optimizers(new_optimizer, self.scaler)
         self._telemetry_stride = telemetry_stride
@@ -96,7 +96,7 @@ class SeedTrainer:
     def _norm(self, tensors: Iterable[Tensor | None]) -> Tensor:
         present = [each for each in tensors if each is not None and not each.is_sparse]
         if not present:
-            return torch.zeros((), device=self.device)
+            return torch.zeros((), device=next(self.model.parameters()).device)
         return nn.utils.get_total_norm(present)
 
 

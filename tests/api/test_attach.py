@@ -5,10 +5,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torchvision import models
 
 import esper
 from esper import ConfigError
-from esper.tasks.loaders import default_optimizer
+from esper.tasks.loaders import adamw
 from esper.tolaria.trainer import lr_factor
 from tests.support import UsersNet, digit_loaders, germinate, same_state, write_recipe
 
@@ -25,7 +26,7 @@ def own_loop(model, controller, steps, scaler=None):
         outputs = model(IMAGES)
         return F.cross_entropy(outputs, LABELS), 100 * (outputs.argmax(1) == LABELS).float().mean()
 
-    optimizer = default_optimizer("cnn")(list(model.parameters()))
+    optimizer = adamw(3e-3)(list(model.parameters()))
     scaler, records = scaler or torch.amp.GradScaler("cpu", enabled=False), []
     for step in range(steps + 1):
         with torch.inference_mode():
@@ -119,12 +120,55 @@ def test_an_unusable_slot_is_refused_with_the_usable_names(slots, reason):
     ("model", "example"),
     [
         (nn.Sequential(nn.Linear(4, 4), nn.ReLU()), torch.zeros(2, 4)),
-        (nn.Sequential(nn.Conv1d(2, 4, 3), nn.ReLU()), torch.zeros(2, 2, 9)),
+        (nn.Sequential(nn.Conv1d(2, 4, 3), nn.ReLU(), nn.MaxPool1d(2)), torch.zeros(2, 2, 9)),
     ],
 )
 def test_a_model_with_no_usable_shape_is_refused(model, example):
     with pytest.raises(ConfigError, match="The usable names are: none"):
         attach(model, example)
+
+
+def test_a_channels_last_feature_map_is_no_slot():
+    swin = models.SwinTransformer([4, 4], 12, [1, 1], [2, 2], [2, 2], num_classes=4)
+    with pytest.raises(ConfigError, match=r"usable names are: features\.0\.0, permute, avgpool\."):
+        attach(swin, torch.zeros(1, 3, 32, 32), slots=["features.1"])
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_an_encoder_that_drops_its_padding_still_runs_its_seeds(tmp_path):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, 0.0, batch_first=True), 3)
+    padding = torch.arange(5) >= torch.tensor([[5], [3]])
+    inputs = {"src": torch.randn(2, 5, 8), "src_key_padding_mask": padding}
+    batches, options = [(inputs, inputs["src"])], {"batches_per_step": 2, "episode_length": 4}
+    recipe = write_recipe(tmp_path / "recipe.yaml", germinate("layers.1", "attention"))
+    grown = esper.grow(encoder, batches, batches, policy=recipe, loss=F.mse_loss, **options).model
+    padded = grown(**inputs)
+    with torch.no_grad():
+        ragged = grown(**inputs)
+    assert len(grown.grafts) == 1 and not ragged[padding].any()
+    assert torch.allclose(padded[~padding], ragged[~padding], atol=1e-5)
+
+
+def test_a_result_in_mid_episode_is_the_model_that_was_validated(tmp_path):
+    model = UsersNet()
+    recipe = write_recipe(tmp_path / "recipe.yaml", germinate("late", tempo=8))
+    controller = attach(model, policy=recipe, episode_length=9)
+    last = own_loop(model, controller, 3)[-1]
+    model.kept = {"activation": model(IMAGES)}
+    loss = F.cross_entropy(controller.result().model(IMAGES), LABELS)
+    assert loss.item() == pytest.approx(last.val_loss, abs=1e-6)
+
+
+def test_mistakes_in_ones_own_loop_are_pointed_out():
+    with pytest.raises(ConfigError, match="Give its inputs alone"):
+        attach(UsersNet(), (IMAGES, LABELS))
+    controller = attach(UsersNet().eval())
+    with pytest.warns(UserWarning, match="from 0 to 100"):
+        controller.after_validation(lambda: (0.3, 0.93))
+    with pytest.raises(ConfigError, match="Call after_batch"):
+        controller.after_validation(lambda: 1.0)
+    with pytest.warns(UserWarning, match=r"model\.train\(\)"):
+        controller.after_batch(1.0)
 
 
 def test_named_slots_go_in_the_order_of_the_forward_pass():

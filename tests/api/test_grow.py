@@ -11,6 +11,7 @@ import esper
 from esper import ConfigError
 from esper.kasmina.slot import count_params
 from esper.leyline.actions import BlendStyle
+from esper.simic.policy_file import PRETRAINED
 from tests.support import (
     UsersNet,
     act,
@@ -120,6 +121,9 @@ def test_a_saved_model_is_restored_and_trains_and_grows_on(recipe, tmp_path):
     assert torch.equal(twice(IMAGES), again.model(IMAGES))
     with pytest.raises(ConfigError, match="another kind of model"):
         esper.restore(tmp_path / "grown.pt", UsersNet(width=4))
+    for misuse in (grow, partial(esper.restore, tmp_path / "grown.pt")):
+        with pytest.raises(ConfigError, match="needs seeds that it does not hold"):
+            misuse(result.model.host)
 
 
 @pytest.mark.parametrize("frozen", ["body", ""])
@@ -137,6 +141,25 @@ def test_a_trained_model_is_only_fine_tuned(capsys):
     result = grow(trained, policy="never", quiet=False)
     assert "already trained" in capsys.readouterr().out
     assert 0 < (result.model.host.head.weight - trained.head.weight).abs().max() < 2e-3
+
+
+def test_a_lucky_guess_of_the_commonest_class_is_no_training(capsys):
+    model, labels = UsersNet(num_classes=2), torch.tensor([0, 0, 0, 0, 1])
+    model.head.bias.data = torch.tensor([1.4, 0.0])
+    batches = [(IMAGES, labels * 0), (IMAGES, labels)]
+    grow(model, (batches, batches), policy="never", episode_length=1, quiet=False)
+    assert "AdamW at 0.003." in capsys.readouterr().out
+
+
+def test_a_lazy_layer_of_the_original_stays_lazy():
+    model = nn.Sequential(nn.LazyConv2d(4, 3), nn.ReLU(), nn.Flatten(), nn.LazyLinear(10))
+    assert grow(model, policy="never").model(IMAGES).shape == (5, 10)
+    assert model[0].has_uninitialized_params()
+
+
+def test_the_shipped_policies_are_small():
+    sizes = {path.name: path.stat().st_size for path in PRETRAINED.iterdir()}
+    assert sizes.keys() == {"cnn.pt", "transformer.pt"} and max(sizes.values()) < 2_000_000
 
 
 def test_a_loss_and_optimizers_of_ones_own_in_double_precision(recipe):
@@ -173,6 +196,9 @@ def test_batches_of_one_and_whole_epochs(recipe):
         ({"optimizer": torch.optim.SGD([torch.zeros(1)])}, "a function of the parameters"),
         ({"optimizer": partial(torch.optim.SGD, lr=1e9)}, "diverged in every step"),
         ({"model": UsersNet(num_classes=3)}, "has 3 outputs"),
+        ({"loaders": [[(IMAGES, torch.arange(5) + n)] for n in (6, 0)]}, "a target is 10"),
+        ({"loaders": [[(IMAGES, torch.arange(5), torch.arange(5))]] * 2}, "but its last part"),
+        ({"loss": partial(F.cross_entropy, reduction="none")}, r"got the shape \(32,\)"),
         ({"model": "resnet18"}, "must be a torch.nn.Module"),
         ({"loaders": ([], list(digit_loaders()[1]))}, "train_loader gives no batch"),
         ({"loaders": ([IMAGES], [IMAGES])}, r"must be \(inputs, targets\)"),

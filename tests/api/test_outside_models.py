@@ -11,6 +11,13 @@ from tests.support import germinate, run_python, stories, write_recipe
 
 pytestmark = pytest.mark.slow
 
+
+def small_vit():
+    model = models.VisionTransformer(32, 8, 4, 2, 16, 32, num_classes=4)
+    model.heads.head.reset_parameters()  # torchvision's zeros would hide any change
+    return model
+
+
 VISION = {
     "resnet18": (
         lambda: models.resnet18(num_classes=4),
@@ -21,7 +28,7 @@ VISION = {
         ["features.0", "features.4", "features.8"],
     ),
     "vit": (
-        lambda: models.VisionTransformer(32, 8, 4, 2, 16, 32, num_classes=4),
+        small_vit,
         ["encoder.dropout", *(f"encoder.layers.encoder_layer_{n}" for n in (1, 3))],
     ),
 }
@@ -30,17 +37,19 @@ VISION = {
 def check_growth(model, batches, example, slots, tmp_path):
     """Attach, grow three seeds, save and export. Returns the result."""
     before, keys = prediction_of(call(model.eval(), example)), list(model.state_dict())
-    controller = esper.attach(model, example, quiet=True)
-    assert torch.equal(prediction_of(call(model, example)), before)
-    assert list(model.state_dict()) == keys and list(controller.result().slots.values()) == slots
-    controller.detach()
-
+    assert before.std() > 0
     recipe = write_recipe(
         tmp_path / "recipe.yaml",
         germinate("late", "attention", style=BlendStyle.GATED_GATE),
         germinate("mid", "attention"),
         germinate("early", "norm", tempo=8),
     )
+    controller = esper.attach(model, example, policy=recipe, quiet=True)
+    controller.after_validation(lambda: 1.0)  # germinates a seed, which is still unseen
+    assert torch.equal(prediction_of(call(model, example)), before)
+    assert list(model.state_dict()) == keys and list(controller.result().slots.values()) == slots
+    controller.detach()
+
     options = {"episode_length": 4, "batches_per_step": 1, "quiet": True}
     result = esper.grow(model, batches, batches, policy=recipe, **options)
     assert len(result.model.grafts) == 3 and not any(step.rolled_back for step in result.history)

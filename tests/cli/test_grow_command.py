@@ -54,6 +54,7 @@ def test_it_grows_a_language_model(command, tmp_path, corpus, capsys):
         (["task.host._target_=no.such.Net"], "Cannot import task.host._target_=no.such.Net"),
         ([OWN_HOST, "task.host.kwargs={depth: 2}"], "unexpected keyword argument 'depth'"),
         ([OWN_HOST, "task.host.kwargs.num_classes=2"], "has 2 outputs"),
+        ([OWN_HOST, "task.host.kwargs.num_classes=12"], "12 outputs, for 10 classes"),
         ([OWN_HOST, "task.host.slots=[act]"], "The usable names are"),
         (["policy=clever"], "policy must be pretrained"),
         (["rounds=3"], "Unknown key"),

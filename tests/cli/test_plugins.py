@@ -1,15 +1,28 @@
 """The examples in docs/extending.md, from a file outside the package."""
 
 import json
+from dataclasses import replace
 
 import pytest
+import torch
+from torch import nn
 
 import esper
 from esper import ConfigError
 from esper.cli import train as train_command
+from esper.config import TaskConfig
 from esper.simic import rewards
 from esper.simic.rewards import episode_rewards
-from tests.support import TINY_ARGUMENTS, events_of, germinate, play, run_python, tiny_world
+from esper.tasks.custom import tensor_task
+from tests.support import (
+    TINY_ARGUMENTS,
+    UsersNet,
+    events_of,
+    germinate,
+    play,
+    run_python,
+    tiny_world,
+)
 from tests.test_docs import examples
 
 
@@ -41,6 +54,24 @@ def test_a_users_reward_pays_the_changes_in_its_score(monkeypatch):
     (episode,) = play(world, {0: germinate(blueprint="conv_heavy")})
     paid = episode_rewards(episode, world.config.rewards)
     assert len(paid) == 6 and sum(paid) == pytest.approx(episode.gain + episode.rent) != 0
+
+
+def test_a_task_that_cannot_work_is_explained():
+    split, shared = (torch.zeros(4, 1, 8, 8), torch.arange(4)), UsersNet()
+    task = esper.CustomTask(build_host=UsersNet, train=split, validation=split, test=split)
+    for changes, message in [
+        ({"build_host": lambda: shared}, "a new model every time"),
+        ({"train": (split[0].double(), split[1])}, "fails on torch.float64 inputs"),
+        ({"test": torch.utils.data.TensorDataset(*split)}, "test is not two tensors"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            tensor_task(replace(task, **changes), TaskConfig())
+
+
+def test_a_blueprint_that_changes_the_shape_is_named():
+    world = replace(tiny_world(), blueprints={"bare": lambda width: nn.Conv2d(width, width, 3)})
+    with pytest.raises(ConfigError, match="bare must keep the shape"):
+        play(world, {0: germinate(blueprint="bare")})
 
 
 def test_built_in_names_are_taken_and_unknown_ones_refused(command):

@@ -97,8 +97,8 @@ def test_the_cifar_hosts_have_their_documented_sizes(preset, params):
     assert host(torch.randn(2, 3, 32, 32)).shape == (2, 10)
 
 
-def test_the_registry_refuses_a_taken_name_and_an_unknown_topology():
-    with pytest.raises(ConfigError, match="'norm' is already registered"):
+def test_the_registry_refuses_a_built_in_name_and_an_unknown_topology():
+    with pytest.raises(ConfigError, match="'norm' is a built-in"):
         BlueprintRegistry.register("norm")(nn.BatchNorm2d)
     with pytest.raises(ConfigError, match="topology must be one of cnn"):
         BlueprintRegistry.blueprints("graph")

@@ -4,6 +4,7 @@ from torchvision.transforms import functional as transforms
 
 from esper import ConfigError
 from esper.simic.world import load_world
+from esper.tasks.batches import SharedBatchIterator
 from esper.tasks.images.data import gather_augmented
 from tests.support import tiny_config, tiny_world
 
@@ -34,6 +35,12 @@ def test_null_batches_per_step_is_one_epoch_without_repeats():
     task = tiny_world(task={"batches_per_step": None}).task
     images = images_of_a_step(task.steps(0))
     assert len(images) == len(images.unique(dim=0)) == len(task.train) // 32 * 32
+
+
+def test_a_set_too_large_to_shuffle_is_drawn_from_all_over():
+    steps = SharedBatchIterator(10**12, (4, 50), lambda index, _: index, seed=0)
+    drawn = torch.cat([next(steps), next(steps)])
+    assert len(drawn.unique()) == 400 and drawn.min() < 10**11 and drawn.max() > 9 * 10**11
 
 
 def test_the_digits_are_real_and_their_splits_share_no_image():

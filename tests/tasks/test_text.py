@@ -33,10 +33,14 @@ def test_splits_fall_between_stories_and_copies_stay_together(tmp_path):
     assert sum(len({story.split()[1] for story in split}) for split in splits) == 60
 
 
-def test_the_tokenizer_learns_from_the_training_split_alone(tmp_path):
-    (tmp_path / "train.txt").write_text(marked([*stories(), "qqzz " * 500]), "utf-8")
-    (tmp_path / "test.txt").write_text(marked(["qqzz " * 500]))
+@pytest.mark.parametrize("name", ["{}.txt", "ptb.{}.txt", "data/{}.txt", "{}/the_test.txt"])
+def test_the_tokenizer_learns_from_the_training_split_alone(tmp_path, name, capsys):
+    for split, others in (("train", stories()), ("test", [])):
+        (path := tmp_path / name.format(split)).parent.mkdir(exist_ok=True)
+        path.write_text(marked([*others, "qqzz " * 500]), "utf-8")
+    (tmp_path / "README.md").touch()
     task = load(tmp_path)
+    assert "README.md" in capsys.readouterr().err
     assert splits_of(task)[2] == [("qqzz " * 500).strip()]
     assert not any("qq" in token or "zz" in token for token in task.tokenizer.get_vocab())
 

@@ -166,14 +166,20 @@ def test_every_kind_of_image_file_gives_the_picture_that_a_viewer_shows(tmp_path
     assert load(tmp_path, image_size=4).train.pixels.shape[1:] == (4, 4, 3)
 
 
-def test_given_splits_are_kept(tmp_path):
-    for split, count in (("train", 5), ("val", 2), ("test", 1)):
+@pytest.mark.parametrize("names", [("train", "val"), ("training_set/training_set", "Valid-2")])
+def test_given_splits_are_kept(tmp_path, names):
+    for split, count in zip((*names, "test"), (5, 2, 1), strict=True):
         class_folders(tmp_path / split, count=count)
     task = load(tmp_path)
     assert [len(split) for split in (task.train, task.validation, task.test)] == [10, 4, 2]
     save(tmp_path / "test/owl/0.png")
     with pytest.raises(ConfigError, match="'owl' is in the test split, but not in train"):
         load(tmp_path)
+
+
+def test_a_class_may_sound_like_a_split(tmp_path):
+    class_folders(tmp_path, names=("test_tube/batch 1", "train"))
+    assert load(tmp_path).classes == ("test_tube", "train")
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 90])

@@ -1,7 +1,6 @@
 """Images in a folder for each class, with or without folders for the splits above them."""
 
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from esper.errors import ConfigError
 from esper.files import visible_files
-from esper.tasks.folders import SPLIT_NAMES
+from esper.tasks.folders import note_left_out, splits_among
 from esper.tasks.images.sizes import check_memory, common_size
 from esper.tasks.images.splits import Found
 
@@ -62,24 +61,21 @@ def _label_files(root: Path) -> dict[str, dict[Path, str]]:
     """By split, each image's class."""
     files = visible_files(root)
     images = {p: p.relative_to(root).parts[:-1] for p in files if p.suffix.lower() in SUFFIXES}
-    has_splits = any(len(at) > 1 and at[0].lower() in SPLIT_NAMES for at in images.values())
+    splits = splits_among({folders[0] for folders in images.values() if len(folders) > 1})
     labels: dict[str, dict[Path, str]] = {}
     for path, folders in images.items():
-        split = SPLIT_NAMES.get(folders[0].lower()) if has_splits and folders else "train"
-        if split and len(folders) > has_splits:
-            labels.setdefault(split, {})[path] = folders[has_splits]
+        if not splits and folders:
+            labels.setdefault("train", {})[path] = folders[0]
+        elif len(folders) > 1 and folders[0] in splits:
+            doubled = len(folders) > 2 and folders[0] == folders[1]  # as unzipping leaves it
+            labels.setdefault(splits[folders[0]], {})[path] = folders[1 + doubled]
     if not labels:
         raise ConfigError(
             f"{root} has no images in class folders, such as cats/1.jpg or train/cats/1.jpg."
         )
-    _note_skipped([p for p in files if not any(p in paths for paths in labels.values())])
+    unused = [path for path in files if not any(path in paths for paths in labels.values())]
+    note_left_out(unused, "no image in a class folder")
     return labels
-
-
-def _note_skipped(paths: Sequence[Path]) -> None:
-    if paths:
-        others = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
-        print(f"Left out, as no image in a class folder: {paths[0]}{others}", file=sys.stderr)
 
 
 @contextmanager

@@ -33,9 +33,9 @@ class ImageMix:
         depth = draw.choice((3, 3, 4, 5))
         halved = draw.sample(range(3), draw.randint(1, 2))
         if roomy:
-            depth, halved = min(depth, 4), [0]
-            channels, kernels = [draw.choice((16, 24, 32, 40)) for _ in range(depth)], [3] * depth
+            channels = [draw.choice((16, 24, 32, 40)) for _ in range(depth)]
             channels[-1] = draw.choice((32, 40, 48))
+            kernels, halved = [draw.choice((3, 3, 5)) for _ in channels], sorted({0, *halved})[:2]
         else:
             width, growth = draw.choice((4, 6, 8, 12, 16)), draw.choice((1, 1.5, 2))
             channels = [min(round(width * growth**block), 32) for block in range(depth)]
@@ -48,7 +48,7 @@ class ImageMix:
         return HostConfig(channels=channels, kernels=kernels, pools=pools, norm=norm)
 
     def draw_task(self, draw: random.Random, host: HostConfig, roomy: bool) -> ImageTask:
-        """A roomy host gets the digits, and enough batches to learn nearly all of them."""
+        """A roomy host gets the digits, and learns nearly all of them by itself."""
         source = self.sources[0] if roomy else draw.choices(self.sources, (5, 3, 1))[0]
         every = range(len(source.classes))
         count = len(every) if source is self.sources[0] else draw.choice((2, 4, 10))
@@ -57,7 +57,7 @@ class ImageMix:
         config = replace(
             source.config,
             host=host,
-            batches_per_step=draw.choice((6, 8) if roomy else (4, 6, 8)),
+            batches_per_step=draw.choice((4, 6, 8)),
             step_val_size=STEP_VALIDATION,
             optimizer=optimizer,
             lr=lr,

@@ -9,7 +9,7 @@ from esper.config import TaskConfig
 from esper.errors import ConfigError
 from esper.files import visible_files
 from esper.leyline.measures import Measure
-from esper.tasks.folders import SPLIT_NAMES, data_folder, split_named_in, users_path
+from esper.tasks.folders import data_folder, note_left_out, split_named_in, splits_among, users_path
 from esper.tasks.objective import Objective
 from esper.tasks.text.corpus import SPLITS, TOKEN, TOKENIZER_FILE, document_counts, tokenized
 from esper.tasks.text.task import TextTask
@@ -32,13 +32,16 @@ def users_text(config: TaskConfig) -> TextTask:
     path = users_path(config.path, "text")
     found: Sequence[Path] = visible_files(path) if path.is_dir() else [path]
     suffixes = (".txt", ".jsonl") if path.is_dir() else (".txt", ".jsonl", ".json")
+    texts = [file for file in found if file.suffix.lower() in suffixes]
+    names = {file: (*file.relative_to(path).parts[:-1], file.stem) for file in texts}
+    splits = splits_among(name for each in names.values() for name in each)
     files: dict[str, list[Path]] = {}
-    for file in found:
-        if file.suffix.lower() in suffixes:
-            top = Path(*file.relative_to(path).parts[:1]).stem  # train.txt, or a folder train/
-            files.setdefault(SPLIT_NAMES.get(top.lower(), "train"), []).append(file)
+    for file in texts:  # the outermost name counts
+        split = next((splits[name] for name in names[file] if name in splits), "train")
+        files.setdefault(split, []).append(file)
     if not files:
         raise ConfigError(f"{path} is no .txt or .jsonl file, and no folder that has one.")
+    note_left_out([file for file in found if file not in names], "no .txt or .jsonl file")
     return _text_task(config, files)
 
 
