@@ -8,7 +8,7 @@ run: $(READY)
 	$(BIN)/esper-train preset=digits
 
 test: $(READY)
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow" -n auto --maxprocesses 4 --dist loadfile
 
 test-slow: $(READY)-extras
 	$(BIN)/pytest -m slow

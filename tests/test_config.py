@@ -28,7 +28,7 @@ def test_a_preset_survives_a_round_trip_through_json(name):
     assert TrainingConfig.from_dict(json.loads(json.dumps(preset(name).to_dict()))) == preset(name)
 
 
-@pytest.mark.parametrize("name", [name for name in PRESETS if name != "digits"])
+@pytest.mark.parametrize("name", [name for name in PRESETS if name.startswith("cifar10")])
 def test_cifar_presets_keep_the_shape_of_a_run(name):
     config = preset(name)
     shape = (config.n_episodes, config.n_envs, config.max_epochs, config.lstm_hidden_dim)

@@ -80,7 +80,8 @@ class Controller:
     def result(self) -> GrowthResult:
         """A copy of the model as it has grown so far. Right after a validation, as validated."""
         model = copy_of(self._model)
-        model.slots = deepcopy(self._as_validated) or model.slots
+        if self._as_validated:
+            model.slots = deepcopy(self._as_validated)
         return growth_result(self._gardener, model, self._example)
 
     def detach(self) -> None:

@@ -42,18 +42,19 @@ def with_batch_size(inputs: Inputs, size: int) -> Inputs:
 
 def features_of(output: Any) -> Any:
     """A submodule's output or, of a tuple, the first part."""
-    if _is_ragged(output):
-        return output.to_padded_tensor(0.0)
-    return output[0] if isinstance(output, tuple | list) and output else output
+    if isinstance(output, tuple | list) and output:
+        output = output[0]
+    return output.to_padded_tensor(0.0) if _is_ragged(output) else output
 
 
 def with_features(output: Any, features: Tensor) -> Any:
+    if isinstance(output, tuple | list):
+        rebuild = getattr(output, "_make", type(output))  # a named tuple has its own way
+        return rebuild([with_features(output[0], features), *output[1:]])
     if _is_ragged(output):
         rows = zip(features, output.unbind(), strict=True)
         return torch.nested.as_nested_tensor([new[: len(old)] for new, old in rows])
-    if not isinstance(output, tuple | list):
-        return features
-    return getattr(output, "_make", type(output))([features, *output[1:]])  # or a named tuple
+    return features
 
 
 def prediction_of(output: Any) -> Any:

@@ -154,7 +154,7 @@ def test_a_result_in_mid_episode_is_the_model_that_was_validated(tmp_path):
     recipe = write_recipe(tmp_path / "recipe.yaml", germinate("late", tempo=8))
     controller = attach(model, policy=recipe, episode_length=9)
     last = own_loop(model, controller, 3)[-1]
-    model.kept = {"activation": model(IMAGES)}
+    model.kept = {"activation": model.eval()(IMAGES)}
     loss = F.cross_entropy(controller.result().model(IMAGES), LABELS)
     assert loss.item() == pytest.approx(last.val_loss, abs=1e-6)
 

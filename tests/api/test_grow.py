@@ -131,7 +131,7 @@ def test_frozen_parts_keep_their_weights_and_statistics(tmp_path, frozen):
     model = UsersNet()
     model.get_submodule(frozen).requires_grad_(False)
     recipe = write_recipe(tmp_path / "late.yaml", act("WAIT"), germinate("body"))
-    result = grow(model, policy=recipe, batches_per_step=6)
+    result = grow(model, [digit_loaders()[1]] * 2, policy=recipe, batches_per_step=6)
     assert same_state(result.model.host.get_submodule(frozen), model.get_submodule(frozen))
     assert result.history[-1].val_loss < result.history[0].val_loss
 
