@@ -106,7 +106,7 @@ class _Survey:
 
 
 def _is_layer(module: nn.Module) -> bool:
-    weights = module.parameters(recurse=False)
+    weights = (each for name, each in module.named_parameters(recurse=False) if "weight" in name)
     return not isinstance(module, nn.Embedding) and any(each.dim() >= 2 for each in weights)
 
 

@@ -140,7 +140,7 @@ def test_an_encoder_that_drops_its_padding_still_runs_its_seeds(tmp_path):
     padding = torch.arange(5) >= torch.tensor([[5], [3]])
     inputs = {"src": torch.randn(2, 5, 8), "src_key_padding_mask": padding}
     batches, options = [(inputs, inputs["src"])], {"batches_per_step": 2, "episode_length": 4}
-    recipe = write_recipe(tmp_path / "recipe.yaml", germinate("layers.1", "attention"))
+    recipe = write_recipe(tmp_path / "recipe.yaml", germinate("mid", "attention"))
     grown = esper.grow(encoder, batches, batches, policy=recipe, loss=F.mse_loss, **options).model
     padded = grown(**inputs)
     with torch.no_grad():

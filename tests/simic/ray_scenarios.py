@@ -37,6 +37,8 @@ def two_nodes(run_dir):
     run, put, jobs_there, puts = ray_actors.RayWorker.run, ray_actors.ray.put, [], []
 
     def run_and_kill_in_round_two(worker, specs):
+        if len(jobs_there) == 2:
+            return run(worker, specs)
         on_actor = worker._actor.__ray_call__.remote
         node = ray.get(on_actor(lambda _: ray.get_runtime_context().get_node_id()))
         if node == doomed.node_id and len(specs) > 1:  # a job of one episode is a twin's
