@@ -4,6 +4,7 @@ defaults:
   - cifar10
   - _self_
   - override /policy: lstm_from_plans
+  - override /rewards: gain_in_quality
 
 vary_hosts: true
 rounds: 20

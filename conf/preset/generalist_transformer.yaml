@@ -5,5 +5,5 @@ defaults:
   - _self_
   - override /task: tinystories
 
-rounds: 12
+rounds: 10
 envs: 16

@@ -17,6 +17,7 @@ from esper.tamiyo.plans import PlannedTamiyo, simple_plans
 from esper.tamiyo.policy import NeverTamiyo
 
 LEAST_SIMILAR_HOSTS = 5
+WORTH_GROWING = 0.05  # of what the best plan promises on the average host
 
 
 def lessons(world: World, pool: Pool) -> list[PairedEpisode]:
@@ -53,4 +54,6 @@ def best_for_similar(looks: Sequence[list[float]], earned: Sequence[list[float]]
 
     leads = [[total - row[0] for total in row] for row in earned]
     forest = RandomForestRegressor(min_samples_leaf=LEAST_SIMILAR_HOSTS, random_state=0)
-    return list(forest.fit(looks, leads).predict(looks).argmax(1))
+    promised = forest.fit(looks, leads).predict(looks)  # (hosts, plans); the first grows nothing
+    promised[:, 0] = WORTH_GROWING * promised.max(1).mean()
+    return list(promised.argmax(1))

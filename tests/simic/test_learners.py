@@ -37,7 +37,7 @@ def test_a_warm_start_makes_the_network_decide_like_the_heuristic(train):
 
 def test_the_plan_to_clone_follows_the_kind_of_host_and_not_its_luck():
     looks = [[0.0]] * 20 + [[1.0]] * 20
-    earned = [[0, 5, 1]] * 19 + [[0, 5, 9]] + [[0, -1, -2]] * 20
+    earned = [[0, 5, 1]] * 19 + [[0, 5, 9]] + [[0, 0.1, -2]] * 20
     assert best_for_similar(looks, earned) == [1] * 20 + [0] * 20
 
 

@@ -30,7 +30,7 @@ class TextMix:
             host=host,
             context=context,
             batch_size=BATCH_TOKENS // context,
-            batches_per_step=draw.choice((4, 6) if roomy else (6, 8, 10)),
+            batches_per_step=draw.choice((4, 6) if roomy else (12, 16, 20)),
             step_val_size=STEP_TOKENS // context,
             optimizer="adamw",
             lr=draw.choice((3e-3, 1e-2)),
