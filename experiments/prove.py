@@ -21,7 +21,7 @@ from experiments.tune_heuristic import CANDIDATES
 
 SEEDS = {"cifar10": [42, 1, 2], "cifar10_blind": [42], "digits": [42, 1, 2, 3, 4]}
 # The winner of `tune_heuristic`, where it has been run.
-TUNED = {"digits": CANDIDATES["keeps more"]}
+TUNED = {"digits": "keeps more"}
 # Not `never`: its gain is 0, so the lead over it is the gain itself.
 RIVALS = ("heuristic", "random", "scratch", "recipe")
 
@@ -60,17 +60,20 @@ def print_tables(runs: dict[int, Path]) -> None:
     print_table(["seed", *about], habits)
 
 
-def main(preset: str, seeds: list[int] | None, out: Path) -> None:
+def main(preset: str, seeds: list[int] | None, recipe: Path | None, out: Path) -> None:
+    if preset not in TUNED:
+        raise SystemExit(f"Run tune_heuristic on {preset} first, and name its winner in TUNED.")
     config = getattr(TrainingConfig, f"for_{preset}")()
-    config.policy.heuristic = replace(config.policy.heuristic, **TUNED.get(preset, {}))
     if preset != "digits":
         config = replace(config, n_episodes=50, n_envs=8)
-    search = trained(replace(config, policy=PolicyConfig("search")), out / preset / "search")
+    search = replace(config, policy=PolicyConfig("search"))
+    recipe = recipe or trained(search, out / preset / "search") / "recipe.yaml"
     runs = {}
     for seed in seeds or SEEDS[preset]:
         runs[seed] = trained(replace(config, seed=seed), out / preset / f"seed={seed}")
         if not (runs[seed] / "eval.json").exists():
-            esper.evaluate(runs[seed], episodes=30, recipe=search / "recipe.yaml")
+            heuristic = CANDIDATES[TUNED[preset]]
+            esper.evaluate(runs[seed], episodes=30, recipe=recipe, heuristic=heuristic)
     print_tables(runs)
 
 
@@ -78,5 +81,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("preset", choices=SEEDS)
     parser.add_argument("--seeds", type=int, nargs="+")
+    parser.add_argument("--recipe", type=Path, help="an earlier search's winner, to skip the search")
     parser.add_argument("--out", type=Path, default=Path("outputs/prove"))
     main(**vars(parser.parse_args()))
