@@ -12,7 +12,6 @@ from pathlib import Path
 from statistics import fmean
 
 from esper import TrainingConfig
-from esper.leyline.actions import LifecycleOp
 from esper.leyline.traces import PairedEpisode
 from esper.nissa.intervals import estimate, paired_difference
 from esper.simic.evaluation import fresh_hosts, gains_on_test
@@ -20,18 +19,15 @@ from esper.simic.hardware import place
 from esper.simic.policies import policies_in
 from esper.simic.policy_file import PRETRAINED, read_policy
 from esper.simic.rounds import play_on_hosts
-from esper.simic.seeding import Stream, derive
+from esper.simic.warm_start import hosts_for_plans
 from esper.simic.workers.pool import open_pool
-from esper.simic.world import EpisodeSpec, load_world
+from esper.simic.world import load_world
 from esper.tamiyo.plans import PlannedTamiyo, simple_plans
 from esper.tamiyo.policy import NeverTamiyo
-from esper.tamiyo.recipes import recipe_of
 from experiments.tables import print_table
 from experiments.tune_heuristic import CANDIDATES, heuristic_with
 
 HEURISTICS = ("keeps more", "keeps less", "keeps more, never waits")
-HER_OWN_PLANS = 3  # her commonest are among the candidates for a fixed recipe
-FINALISTS = 2
 
 
 class Misled:
@@ -58,43 +54,22 @@ def gains(traces, twins, config):
     return [PairedEpisode(*pair, 0, config.rent_weight).gain for pair in pairs]
 
 
-def plan_of(trace):
-    return tuple((s, a) for s, a in recipe_of(trace).items() if a.op is LifecycleOp.GERMINATE)
+def best_of(pool, hosts, candidates, config):
+    traces = play(pool, hosts, {**candidates, "never": NeverTamiyo})
+    scores = {name: fmean(gains(traces[name], traces["never"], config)) for name in candidates}
+    for name, score in scores.items():
+        print(f"{score:+6.2f} on {len(hosts)} training hosts: {name}")
+    return candidates[max(scores, key=scores.get)]
 
 
-def describe(plan):
-    seeds = (
-        f"{a.blueprint}@{a.slot} {step}/{a.style}/{a.tempo}/{a.alpha_target}" for step, a in plan
-    )
-    return ", ".join(seeds) or "nothing"
-
-
-def best_of(pool, hosts, twins, candidates, config):
-    """All of them play a third of the hosts, and the best few the rest."""
-    cut, scores = len(hosts) // 3, {name: [] for name in candidates}
-    for part, kept in ((slice(cut), FINALISTS), (slice(cut, None), 1)):
-        for name, traces in play(pool, hosts[part], candidates).items():
-            scores[name] += gains(traces, twins[part], config)
-            print(f"{fmean(scores[name]):+6.2f} on {len(scores[name])} training hosts: {name}")
-        ranked = sorted(candidates, key=lambda name: -fmean(scores[name]))
-        candidates = {name: candidates[name] for name in ranked[:kept]}
-    ((name, policy),) = candidates.items()
-    print(f"Chosen: {name}\n")
-    return policy
-
-
-def tuned_rivals(world, pool, learned, count):
-    config, groups = world.config, world.config.n_envs // world.config.group_size
-    seeds = (derive(config.seed, Stream.HOSTS, 1 + n // groups, n % groups) for n in range(count))
-    hosts = [EpisodeSpec(seed, seed, NeverTamiyo) for seed in seeds]
-    traces = play(pool, hosts, {"learned": learned, "never": NeverTamiyo})
-    hers = Counter(filter(None, map(plan_of, traces["learned"]))).most_common(HER_OWN_PLANS)
-    plans = [*(tuple(plan.items()) for plan in simple_plans(world.space)), *dict(hers)]
-    recipes = {describe(plan): partial(PlannedTamiyo, dict(plan)) for plan in plans}
+def tuned_rivals(world, pool):
+    hosts, space = hosts_for_plans(world.config), world.space
+    plans = zip(space.blueprints, simple_plans(space), strict=True)
+    recipes = {f"{name} in every slot": partial(PlannedTamiyo, plan) for name, plan in plans}
     heuristics = {name: heuristic_with(world, CANDIDATES[name]) for name in HEURISTICS}
     return {
-        name: best_of(pool, hosts, traces["never"], candidates, config)
-        for name, candidates in (("fixed recipe", recipes), ("heuristic", heuristics))
+        "fixed recipe": best_of(pool, hosts, recipes, world.config),
+        "heuristic": best_of(pool, hosts[: len(hosts) // 3], heuristics, world.config),
     }
 
 
@@ -120,13 +95,13 @@ def report(world, hosts, traces):
     print(f"Her worst gain on a host that is big enough: {worst:+.2f}")
 
 
-def main(topology: str, policy: Path | None, hosts: int, training_hosts: int, validation: bool):
+def main(topology: str, policy: Path | None, hosts: int, validation: bool):
     preset = "for_generalist" if topology == "cnn" else "for_generalist_transformer"
     world = load_world(getattr(TrainingConfig, preset)())
     learned = policies_in(world).frozen(read_policy(policy or PRETRAINED / f"{topology}.pt"))
     fresh = [replace(host, score_test=not validation) for host in fresh_hosts(hosts, seed=0)]
     with open_pool(world, place(world.config.hardware, hosts), print) as pool:
-        rivals = tuned_rivals(world, pool, learned, training_hosts)
+        rivals = tuned_rivals(world, pool)
         rivals |= {name: policies_in(world).baseline(name) for name in ("random", "never")}
         traces = play(pool, fresh, {"learned": learned, **rivals})
         jobs = [
@@ -142,7 +117,6 @@ if __name__ == "__main__":
     parser.add_argument("topology", choices=("cnn", "transformer"))
     parser.add_argument("--policy", type=Path, help="a run's folder, instead of the shipped policy")
     parser.add_argument("--hosts", type=int, default=80)
-    parser.add_argument("--training-hosts", type=int, default=48)
     parser.add_argument(
         "--validation",
         action="store_true",

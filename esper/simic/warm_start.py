@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from esper.config import TrainingConfig
 from esper.leyline.traces import PairedEpisode
 from esper.simic.policies import policies_in
 from esper.simic.rewards import episode_rewards
@@ -22,18 +23,27 @@ WORTH_GROWING = 0.05  # of what the best plan promises on the average host
 
 def lessons(world: World, pool: Pool) -> list[PairedEpisode]:
     config = world.config
-    rounds, seed = config.policy.warm_start_rounds, derive(config.seed, Stream.WARM_START) % 2**32
     if config.policy.warm_start == "plans":
-        return _best_plans(world, pool, rounds * math.ceil(config.n_envs / config.group_size), seed)
-    runner = RoundRunner(replace(config, seed=seed, n_episodes=rounds), pool)
+        return _best_plans(world, pool)
+    rounds = config.policy.warm_start_rounds
+    runner = RoundRunner(replace(config, seed=_own_seed(config), n_episodes=rounds), pool)
     teachers = [policies_in(world).baseline("heuristic")] * config.n_envs
     return [each for n in range(1, rounds + 1) for each in runner.start(n, teachers)()]
 
 
-def _best_plans(world: World, pool: Pool, count: int, seed: int) -> list[PairedEpisode]:
+def hosts_for_plans(config: TrainingConfig) -> list[EpisodeSpec]:
+    count = config.policy.warm_start_rounds * math.ceil(config.n_envs / config.group_size)
+    seeds = (derive(_own_seed(config), Stream.HOSTS, host) for host in range(count))
+    return [EpisodeSpec(each, each, NeverTamiyo) for each in seeds]
+
+
+def _own_seed(config: TrainingConfig) -> int:
+    return derive(config.seed, Stream.WARM_START) % 2**32
+
+
+def _best_plans(world: World, pool: Pool) -> list[PairedEpisode]:
     """On each host, growing nothing or one of the simple plans: whichever suits hosts like it."""
-    seeds = (derive(seed, Stream.HOSTS, host) for host in range(count))
-    hosts = [EpisodeSpec(each, each, NeverTamiyo) for each in seeds]
+    hosts = hosts_for_plans(world.config)
     planned = (partial(PlannedTamiyo, plan) for plan in simple_plans(world.space))
     table = [
         [PairedEpisode(trace, traces[0], host, world.config.rent_weight) for trace in traces]
