@@ -81,8 +81,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("preset", choices=SEEDS)
     parser.add_argument("--seeds", type=int, nargs="+")
-    parser.add_argument(
-        "--recipe", type=Path, help="an earlier search's winner, to skip the search"
-    )
+    parser.add_argument("--recipe", type=Path, help="a search's winner, to skip the search")
     parser.add_argument("--out", type=Path, default=Path("outputs/prove"))
     main(**vars(parser.parse_args()))

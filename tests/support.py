@@ -1,11 +1,13 @@
 """Small, real configs and episodes for the tests to share."""
 
+import os
 import random
 import subprocess
 import sys
 from dataclasses import replace
 from functools import cache, partial
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -41,6 +43,7 @@ TINY_ARGUMENTS = [
     *("preset=digits", "rounds=2", "envs=2", "episode_length=4", "memory_size=16"),
     *("hardware=cpu", "hardware.workers=1"),
 ]
+needs_data = pytest.mark.skipif("ESPER_DATA" not in os.environ, reason="set ESPER_DATA")
 
 
 @cache

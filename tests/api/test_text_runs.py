@@ -13,7 +13,7 @@ from esper.leyline.actions import BlendStyle
 from esper.simic.environment import build_model
 from esper.simic.flops import FlopCounter
 from esper.simic.world import EpisodeSpec, load_world
-from tests.support import events_of, germinate, play, text_task, tiny_config, untimed
+from tests.support import events_of, germinate, needs_data, play, text_task, tiny_config, untimed
 
 
 @pytest.fixture
@@ -92,3 +92,12 @@ def test_people_see_loss_perplexity_and_a_sample(tmp_path, corpus, capsys):
     assert perplexity == pytest.approx(math.exp(loss), rel=1e-4)
     (sample,) = board.Tensors("7_sample_episode/generated_text/text_summary")
     assert len(sample.tensor_proto.string_val[0]) > 40
+
+
+@pytest.mark.slow
+@needs_data
+def test_a_host_learns_real_stories_and_seeds_help_it():
+    world = load_world(esper.TrainingConfig.for_tinystories())
+    (episode,) = play(world, dict(enumerate(germinate(slot, "mlp") for slot in world.sites)))
+    assert episode.twin.validation.loss < 0.6 * math.log(world.config.task.vocab_size)
+    assert episode.gain > 0

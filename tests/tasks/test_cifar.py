@@ -16,6 +16,7 @@ import esper
 from esper import EsperError, TrainingConfig
 from esper.tasks.folders import data_folder
 from esper.tasks.images import cifar
+from tests.support import needs_data
 
 COUNT = 4
 RECORDS = np.random.default_rng(0).integers(0, 10, (6, COUNT, 3073), dtype=np.uint8)
@@ -107,9 +108,6 @@ def test_the_setting_beats_the_variable_which_beats_the_cache(monkeypatch):
     monkeypatch.setenv("ESPER_DATA", "/data")
     assert data_folder(None) == Path("/data")
     assert data_folder("~/mine") == Path.home() / "mine"
-
-
-needs_data = pytest.mark.skipif("ESPER_DATA" not in os.environ, reason="set ESPER_DATA")
 
 
 @pytest.mark.slow
