@@ -8,7 +8,7 @@ run: $(READY)
 	$(BIN)/esper-train preset=digits
 
 test: $(READY)
-	$(BIN)/pytest -m "not slow" -n auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest -m "not slow" -n auto --maxprocesses 4 --dist worksteal
 
 test-slow: $(READY)-extras
 	$(BIN)/pytest -m slow

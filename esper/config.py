@@ -237,6 +237,9 @@ class PPOConfig(Settings):
     target_kl: float | None = setting(
         0.03, "An update stops at 1.5 times this KL; null never stops.", within=(1e-12, 100)
     )
+    max_ratio: float | None = setting(
+        3.5, "It also stops once an action is this many times likelier.", within=(1, 1e6)
+    )
     max_grad_norm: float = setting(0.5, "The gradient's norm is cut to this.", within=(1e-8, 1e6))
     entropy_coef: float = setting(0.05, "Weight of the entropy bonus at first.", within=(0, 100))
     entropy_coef_end: float = setting(0.005, "Its weight once annealed.", within=(0, 100))

@@ -121,6 +121,7 @@ CHANGES = {
     "ppo.gamma": (0.5, {}),
     "ppo.gae_lambda": (0.5, {}),
     "ppo.target_kl": (1e-9, {}),
+    "ppo.max_ratio": (1, {}),
     "ppo.max_grad_norm": (1e-6, {}),
     "ppo.entropy_coef": (1, {}),
     "ppo.entropy_coef_end": (1, ANNEALED),

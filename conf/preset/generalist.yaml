@@ -12,4 +12,5 @@ envs: 32
 group_size: 4
 ppo:
   lr: 2.0e-4
+  max_ratio: null  # after cloning, most actions are so rare that their ratios swing harmlessly
   entropy_coef: 0.005

@@ -60,7 +60,7 @@ class PPOAgent:
         for epoch in range(self.epochs):
             loss, new, measured = self._loss(buffer, targets, entropy_coef)
             stats |= measured
-            if self.config.target_kl and measured["kl"] > KL_STOP * self.config.target_kl:
+            if epoch and self._has_gone_far(measured):
                 stats["early_stop_epoch"] = epoch
                 break
             self.optimizer.zero_grad()
@@ -104,6 +104,13 @@ class PPOAgent:
         progress = min(self.rounds_done / self.anneal_rounds, 1.0)
         annealed = config.entropy_coef + progress * (config.entropy_coef_end - config.entropy_coef)
         return max(annealed, config.entropy_floor * (1 - op_entropy))
+
+    def _has_gone_far(self, measured: dict[str, float]) -> bool:
+        """The KL is a mean, and misses one rare action that runs away."""
+        config = self.config
+        return measured["kl"] > KL_STOP * (config.target_kl or math.inf) or (
+            measured["ratio_max"] > (config.max_ratio or math.inf)
+        )
 
     def _targets(self, buffer: RolloutBuffer, head: Tensor) -> tuple[_Targets, dict[str, float]]:
         valid, config = buffer.valid, self.config

@@ -64,6 +64,7 @@ def check_growth(model, batches, example, slots, tmp_path):
     script = """
 import sys, torch
 sys.modules["esper"] = sys.modules["torchvision"] = sys.modules["transformers"] = None
+torch.set_num_threads(1)  # as here, since threads change the order of a sum
 model, (example, expected) = torch.export.load("grown.pt2").module(), torch.load("expected.pt")
 found = model(**example) if isinstance(example, dict) else model(example)
 print((found - expected).abs().max().item())

@@ -72,9 +72,11 @@ def test_ratios_are_one_beside_episodes_of_other_lengths():
     assert (stats["ratio_min"], stats["ratio_max"]) == pytest.approx((1, 1), abs=1e-4)
 
 
-@pytest.mark.parametrize(("target_kl", "stopped_at"), [(1e-6, 1), (None, 0)])
-def test_an_update_stops_when_the_kl_is_too_large(target_kl, stopped_at):
-    world = tiny_world(ppo_updates_per_batch=4, ppo={"target_kl": target_kl})
+@pytest.mark.parametrize(
+    ("limit", "stopped_at"), [({"target_kl": 1e-6}, 1), ({"max_ratio": 1.001}, 1), ({}, 0)]
+)
+def test_an_update_stops_when_the_kl_or_a_ratio_is_too_large(limit, stopped_at):
+    world = tiny_world(ppo_updates_per_batch=4, ppo={"target_kl": None} | limit)
     learner = PPOLearner(world)
     assert learner.learn(play(world, *learner.policies(1))).stats["early_stop_epoch"] == stopped_at
 
