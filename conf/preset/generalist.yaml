@@ -12,5 +12,5 @@ envs: 32
 group_size: 4
 ppo:
   lr: 2.0e-4
-  max_ratio: null  # after cloning, most actions are so rare that their ratios swing harmlessly
+  max_ratio: null  # after cloning, most actions are rare, and their ratios swing widely
   entropy_coef: 0.005
