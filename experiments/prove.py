@@ -1,6 +1,7 @@
 """Trains a policy for each seed, searches for a recipe, and compares them all on the test split.
 
 What is already in the output folder is kept or resumed, so the command can be run in parts.
+With `--out results` it prints the tables of the runs that the repository keeps.
 """
 
 import argparse
@@ -12,10 +13,11 @@ from statistics import fmean
 import esper
 from esper import TrainingConfig
 from esper.config import PolicyConfig
+from esper.files import write_json
 from esper.leyline.events import last_rounds
 from esper.nissa.event_log import read_events
 from esper.nissa.intervals import Estimate
-from esper.run_folder import holds_run, read_result
+from esper.run_folder import RECIPE_FILE, holds_run, read_result
 from experiments.tables import print_table
 from experiments.tune_heuristic import CANDIDATES
 
@@ -24,22 +26,35 @@ SEEDS = {"cifar10": [42, 1, 2], "cifar10_blind": [42], "digits": [42, 1, 2, 3, 4
 TUNED = {"digits": "keeps more"}
 # Not `never`: its gain is 0, so the lead over it is the gain itself.
 RIVALS = ("heuristic", "random", "scratch", "recipe")
+CRITIC = ("explained_variance", "explained_variance_head")
+CRITIC_FILE = "critic.json"
 
 
-def trained(config: TrainingConfig, run_dir: Path) -> Path:
+def train_or_resume(config: TrainingConfig, run_dir: Path) -> None:
     if not holds_run(run_dir):
         esper.train(config, run_dir=run_dir)
     elif len(read_result(run_dir)[1]) < config.n_episodes:
         esper.resume(run_dir)
-    return run_dir
+
+
+def searched_recipe(config: TrainingConfig, run_dir: Path) -> Path:
+    # Plans are ranked on the whole validation split and read no step's, so one batch will do.
+    task = replace(config.task, step_val_size=config.task.batch_size)
+    train_or_resume(replace(config, task=task, policy=PolicyConfig("search")), run_dir)
+    return run_dir / RECIPE_FILE
+
+
+def train_policy(config: TrainingConfig, run_dir: Path) -> None:
+    """Train it, and note the critic's figures apart from the bulky log that they come from."""
+    train_or_resume(config, run_dir)
+    if not (run_dir / CRITIC_FILE).exists():
+        updates = [line["update"] for _, line in read_events(run_dir) if line["event"] == "round"]
+        last = updates[-len(last_rounds(read_result(run_dir)[1])) :]
+        write_json(run_dir / CRITIC_FILE, {name: fmean(u[name] for u in last) for name in CRITIC})
 
 
 def critic(run_dir: Path) -> str:
-    updates = [line["update"] for _, line in read_events(run_dir) if line["event"] == "round"]
-    last = updates[-len(last_rounds(read_result(run_dir)[1])) :]
-    whole, head = (
-        fmean(u[name] for u in last) for name in ("explained_variance", "explained_variance_head")
-    )
+    whole, head = map(json.loads((run_dir / CRITIC_FILE).read_text()).get, CRITIC)
     return f"{whole:.2f} ({head:+.2f})"
 
 
@@ -60,20 +75,19 @@ def print_tables(runs: dict[int, Path]) -> None:
     print_table(["seed", *about], habits)
 
 
-def main(preset: str, seeds: list[int] | None, recipe: Path | None, out: Path) -> None:
+def main(preset: str, seeds: list[int] | None, out: Path) -> None:
     if preset not in TUNED:
         raise SystemExit(f"Run tune_heuristic on {preset} first, and name its winner in TUNED.")
     config = getattr(TrainingConfig, f"for_{preset}")()
     if preset != "digits":
         config = replace(config, n_episodes=50, n_envs=8)
-    search = replace(config, policy=PolicyConfig("search"))
-    recipe = recipe or trained(search, out / preset / "search") / "recipe.yaml"
-    runs = {}
-    for seed in seeds or SEEDS[preset]:
-        runs[seed] = trained(replace(config, seed=seed), out / preset / f"seed={seed}")
-        if not (runs[seed] / "eval.json").exists():
+    recipe = searched_recipe(config, out / preset / "search")
+    runs = {seed: out / preset / f"seed={seed}" for seed in seeds or SEEDS[preset]}
+    for seed, run_dir in runs.items():
+        train_policy(replace(config, seed=seed), run_dir)
+        if not (run_dir / "eval.json").exists():
             heuristic = CANDIDATES[TUNED[preset]]
-            esper.evaluate(runs[seed], episodes=30, recipe=recipe, heuristic=heuristic)
+            esper.evaluate(run_dir, episodes=30, recipe=recipe, heuristic=heuristic)
     print_tables(runs)
 
 
@@ -81,6 +95,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("preset", choices=SEEDS)
     parser.add_argument("--seeds", type=int, nargs="+")
-    parser.add_argument("--recipe", type=Path, help="a search's winner, to skip the search")
     parser.add_argument("--out", type=Path, default=Path("outputs/prove"))
     main(**vars(parser.parse_args()))
