@@ -98,6 +98,8 @@ class Terminal:
                 self.say(_as_overrides(name, values), "dim")
         done = f", from round {len(event.history) + 1}" if event.history else ""
         self.say(f"data: {event.data}\n{event.placement}\nWriting to {event.run_dir}{done}\n")
+        if event.settings["policy"]["warm_start"] and not event.history:
+            self.say(f"{label}The warm start comes before round 1, and may take some minutes.")
         self._rounds = event.settings["rounds"]
         self._tasks[label] = self._bar.add_task(
             f"{label}rounds", total=self._rounds, completed=len(event.history)

@@ -112,6 +112,7 @@ def loader_task(
     train, validation = map(Batches, loaders, ("train_loader", "val_loader"), [device] * 2)
     if isinstance(validation.loader, Iterator):  # it is needed after every step
         validation = replace(validation, loader=list(validation.loader))
+    for_host, for_seeds = optimizers
     model = copy_of(model)  # even a forward pass may change it, as it does a lazy layer
     with seeded(0), evaluating(model), torch.no_grad():
         inputs, targets = example = next(iter(validation))
@@ -119,9 +120,9 @@ def loader_task(
         with users_code("The model fails on a batch of val_loader", advice):
             output = call(model, inputs)
         objective = infer_objective(output, targets, loss)
-        trained = _is_trained(model, objective, validation)
+        trained = not for_host and _is_trained(model, objective, validation)
     sites = find_sites(bare_host(model), inputs, slots)
-    (for_host, for_seeds), topology = optimizers, topology_of(sites)
+    topology = topology_of(sites)
     rate = RATES[topology] * (FINE_TUNING if trained else 1)
     summary = f"The model gets AdamW at {rate:.2g}{', since it is already trained' * trained}."
     return LoaderTask(

@@ -58,6 +58,14 @@ def test_a_resumed_run_is_the_run_that_was_never_stopped(interrupted, train, at_
     assert [point.step for point in curve] == [1, 2, 3, 4, 5]
 
 
+def test_a_warm_start_is_announced_only_when_it_is_still_to_come(interrupted, capsys):
+    run_dir = interrupted(1, policy={"warm_start": "heuristic", "warm_start_rounds": 1})
+    esper.resume(run_dir)
+    assert "The warm start" in capsys.readouterr().out
+    esper.resume(run_dir, rounds=3)
+    assert "The warm start" not in capsys.readouterr().out
+
+
 def test_a_finished_run_can_be_extended_but_not_shortened(train):
     run_dir, whole = train().run_dir, train(n_episodes=4)
     assert untimed(esper.resume(run_dir, quiet=True).history) == untimed(whole.history[:2])
