@@ -22,8 +22,12 @@ from experiments.tables import print_table
 from experiments.tune_heuristic import CANDIDATES
 
 SEEDS = {"cifar10": [42, 1, 2], "cifar10_blind": [42], "digits": [42, 1, 2, 3, 4]}
-# The winner of `tune_heuristic`, where it has been run.
-TUNED = {"digits": "keeps more"}
+# The winners of `tune_heuristic`.
+TUNED = {
+    "cifar10": "keeps more, never waits",
+    "cifar10_blind": "keeps more",
+    "digits": "keeps more",
+}
 # Not `never`: its gain is 0, so the lead over it is the gain itself.
 RIVALS = ("heuristic", "random", "scratch", "recipe")
 CRITIC = ("explained_variance", "explained_variance_head")
@@ -76,8 +80,6 @@ def print_tables(runs: dict[int, Path]) -> None:
 
 
 def main(preset: str, seeds: list[int] | None, out: Path) -> None:
-    if preset not in TUNED:
-        raise SystemExit(f"Run tune_heuristic on {preset} first, and name its winner in TUNED.")
     config = getattr(TrainingConfig, f"for_{preset}")()
     if preset != "digits":
         config = replace(config, n_episodes=50, n_envs=8)
