@@ -85,4 +85,6 @@ def _draw_slot(axes: "Axes", row: int, slot: dict[str, list[Any]]) -> None:
         steps, [None, *slot["blueprint"]], slot["blueprint"], strict=False
     ):
         if blueprint and not before:
-            axes.text(step + 0.1, row - 0.83, blueprint, va="top", fontsize=9, parse_math=False)
+            near_end = step > 0.85 * len(steps)  # where the name would run into the legend
+            x, side = (step + 0.9, "right") if near_end else (step + 0.1, "left")
+            axes.text(x, row - 0.83, blueprint, ha=side, va="top", fontsize=9, parse_math=False)
