@@ -51,13 +51,15 @@ def searched_recipe(config: TrainingConfig, run_dir: Path) -> Path:
 def train_policy(config: TrainingConfig, run_dir: Path) -> None:
     """Train it, and note the critic's figures apart from the bulky log that they come from."""
     train_or_resume(config, run_dir)
-    if not (run_dir / CRITIC_FILE).exists():
-        updates = [line["update"] for _, line in read_events(run_dir) if line["event"] == "round"]
+    updates = [line["update"] for _, line in read_events(run_dir) if line["event"] == "round"]
+    if updates:
         last = updates[-len(last_rounds(read_result(run_dir)[1])) :]
         write_json(run_dir / CRITIC_FILE, {name: fmean(u[name] for u in last) for name in CRITIC})
 
 
 def critic(run_dir: Path) -> str:
+    if not (run_dir / CRITIC_FILE).exists():
+        return "not kept"
     whole, head = map(json.loads((run_dir / CRITIC_FILE).read_text()).get, CRITIC)
     return f"{whole:.2f} ({head:+.2f})"
 
