@@ -16,7 +16,7 @@ from esper.config import PolicyConfig
 from esper.files import write_json
 from esper.leyline.events import last_rounds
 from esper.nissa.event_log import read_events
-from esper.nissa.intervals import Estimate
+from esper.nissa.intervals import Estimate, estimate
 from esper.run_folder import RECIPE_FILE, holds_run, read_result
 from experiments.tables import print_table
 from experiments.tune_heuristic import CANDIDATES
@@ -65,19 +65,23 @@ def critic(run_dir: Path) -> str:
 
 
 def print_tables(runs: dict[int, Path]) -> None:
-    gains, habits = [], []
+    gains: dict[int | str, list[Estimate]] = {}
+    habits = []
     for seed, run_dir in runs.items():
         result = json.loads((run_dir / "eval.json").read_text())
         learned, did = result["policies"]["learned"], result["behaviour"]
         versus = (result["versus"][name] for name in RIVALS)
         leads = (Estimate(each["diff"], *each["ci"]) for each in versus)
-        gains.append([seed, Estimate(learned["gain"], *learned["ci"]), *leads])
-        seeds, count = next(iter(did["final_seeds"].items()))
+        gains[seed] = [Estimate(learned["gain"], *learned["ci"]), *leads]
         always, acting = did["heuristic_agreement"], did["heuristic_agreement_when_acting"]
-        usual = f"{seeds} ({count} of {result['episodes']})"
-        habits.append([seed, usual, critic(run_dir), f"{always:.0%} ({acting:.0%})"])
-    print_table(["seed", "gain", *(f"over {name}" for name in RIVALS)], gains)
-    about = ["usual final seeds", "explained variance (of the head)", "agreement (when acting)"]
+        grown = "; ".join(f"{seeds} ({hosts})" for seeds, hosts in did["final_seeds"].items())
+        habits.append([seed, grown, critic(run_dir), f"{always:.0%} ({acting:.0%})"])
+    if len(runs) > 1:  # these intervals are over the training seeds, and the others over hosts
+        columns = zip(*gains.values(), strict=True)
+        gains["mean"] = [estimate([each.mean for each in column]) for column in columns]
+    rows = [[seed, *figures] for seed, figures in gains.items()]
+    print_table(["seed", "gain", *(f"over {name}" for name in RIVALS)], rows)
+    about = ["final seeds (hosts)", "explained variance (of the head)", "agreement (when acting)"]
     print_table(["seed", *about], habits)
 
 

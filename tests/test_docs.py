@@ -12,6 +12,7 @@ import esper
 from esper import BlueprintRegistry, TrainingConfig
 from esper.config import flattened
 from esper.tamiyo.features import feature_names
+from experiments import prove
 
 ROOT = Path(__file__).parents[1]
 
@@ -42,6 +43,16 @@ def test_every_setting_is_listed_with_its_default():
 def test_links_lead_somewhere(source):
     targets = re.findall(r"\]\((?!http)([^)#]+)", source.read_text())
     assert [target for target in targets if not (source.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("preset", prove.SEEDS)
+def test_the_comparisons_are_those_of_the_kept_runs(preset, capsys):
+    seeds = prove.SEEDS[preset]
+    prove.print_tables({seed: ROOT / "results" / preset / f"seed={seed}" for seed in seeds})
+    rows = [line for line in capsys.readouterr().out.splitlines() if "[" in line]
+    documented = page("results").replace("−", "-").replace("**", "").splitlines()
+    assert len(rows) >= len(seeds)
+    assert [row for row in rows if row not in documented] == []
 
 
 def test_the_examples_work(train, tmp_path):
