@@ -130,7 +130,7 @@ class HeuristicConfig(Settings):
         0.5, "It germinates only in this first share of an episode.", within=(0, 1)
     )
     min_contribution: float = setting(
-        1.0, "Points that a seed must contribute to be fossilized.", within=(0, 1000)
+        1.0, "Points that a seed must contribute to be fossilized.", within=(-1000, 1000)
     )
     trend_decay: float = setting(
         0.5, "Each step is expected to add this share of what the last one did.", within=(0, 1)

@@ -27,8 +27,6 @@ from esper.tamiyo.policy import NeverTamiyo
 from experiments.tables import print_table
 from experiments.tune_heuristic import CANDIDATES, heuristic_with
 
-HEURISTICS = ("keeps more", "keeps less", "keeps more, never waits")
-
 
 class Misled:
     """Decides within its own host's masks, from what another host showed at the same step."""
@@ -66,7 +64,7 @@ def tuned_rivals(world, pool):
     hosts, space = hosts_for_plans(world.config), world.space
     plans = zip(space.blueprints, simple_plans(space), strict=True)
     recipes = {f"{name} in every slot": partial(PlannedTamiyo, plan) for name, plan in plans}
-    heuristics = {name: heuristic_with(world, CANDIDATES[name]) for name in HEURISTICS}
+    heuristics = {name: heuristic_with(world, changes) for name, changes in CANDIDATES.items()}
     return {
         "fixed recipe": best_of(pool, hosts, recipes, world.config),
         "heuristic": best_of(pool, hosts[: len(hosts) // 3], heuristics, world.config),

@@ -14,17 +14,21 @@ from esper.simic.workers.pool import open_pool
 from esper.simic.world import EpisodeSpec, World, load_world
 from esper.tamiyo.policy import NeverTamiyo, PolicyFactory
 
-KEEPS_MORE = {"min_contribution": 0, "ransomware_margin": 1000}
-KEEPS_LESS = {"min_contribution": 1, "ransomware_margin": 0}
-# Each is a change to the defaults.
+KEEPS = {
+    "all": {"min_contribution": -1000, "ransomware_margin": 1000},
+    "the harmless": {"min_contribution": 0, "ransomware_margin": 1000},
+    "the useful": {"min_contribution": 1, "ransomware_margin": 0},
+}
+WAITS = {
+    "never": {"stable_threshold": 1, "plateau_threshold": 1000},
+    "briefly": {"stable_threshold": 0.3, "plateau_threshold": 10},
+    "longer": {"stable_threshold": 0.1, "plateau_threshold": 3},
+}
 CANDIDATES = {
-    "keeps more": KEEPS_MORE,
-    "keeps less": KEEPS_LESS,
-    "keeps less, stops early": KEEPS_LESS | {"last_germination": 0.1},
-    "keeps more, stops early": KEEPS_MORE | {"last_germination": 0.1},
-    "keeps more, never waits": KEEPS_MORE | {"stable_threshold": 1, "plateau_threshold": 1000},
-    "keeps more, waits a little": KEEPS_MORE | {"stable_threshold": 0.1, "plateau_threshold": 3},
-    "keeps more, waits long": KEEPS_MORE | {"stable_threshold": 0.03, "plateau_threshold": 0.5},
+    f"keeps {keeps}, waits {waits}": KEEPS[keeps] | WAITS[waits]
+    for keeps in KEEPS
+    for waits in WAITS
+    if waits != "longer" or keeps == "all"
 }
 
 
@@ -49,7 +53,7 @@ def main(preset: str, hosts: int) -> None:
         for traces in by_candidate
     ]
     for name, own in zip(CANDIDATES, gains, strict=True):
-        print(f"{name:26} {estimate(own)}   over the first {paired_difference(own, gains[0])}")
+        print(f"{name:34} {estimate(own)}   over the first {paired_difference(own, gains[0])}")
 
 
 if __name__ == "__main__":
