@@ -77,6 +77,7 @@ def evaluate(
         "mode": "deterministic" if options.deterministic else "sampled",
         "measure": world.task.objective.measure.value,
         "task": asdict(world.config.task),
+        "heuristic": asdict(world.config.policy.heuristic),
         **compare(traces, world, hosts),
         "behaviour": describe_behaviour(traces["learned"], policies["heuristic"]),
     }

@@ -1,5 +1,5 @@
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from statistics import fmean
 
@@ -14,6 +14,7 @@ from esper.simic.hardware import place
 from esper.simic.policies import policies_in
 from esper.simic.rounds import RoundRunner
 from esper.simic.workers.pool import InlinePool
+from esper.tamiyo.policy import NeverTamiyo
 from esper.tamiyo.recipes import ScriptedTamiyo
 from tests.support import act, germinate, play, tiny_config, tiny_world
 
@@ -71,6 +72,12 @@ def test_the_mode_the_hosts_and_the_task_can_be_changed(run_dir):
     assert policies(task="digits")["never"]["train_flops"] > usual["never"]["train_flops"]
 
 
+def test_it_records_the_heuristic_that_it_played(run_dir):
+    changes = {"min_contribution": -2.5}
+    played = esper.evaluate(run_dir, heuristic=changes, quiet=True, **HERE)["heuristic"]
+    assert played == asdict(tiny_config().policy.heuristic) | changes
+
+
 def test_hosts_are_fresh_and_scratch_has_the_final_seeds_from_step_zero():
     world = tiny_world(seed=0, max_epochs=8)
     pool, never = (
@@ -86,6 +93,13 @@ def test_hosts_are_fresh_and_scratch_has_the_final_seeds_from_step_zero():
     assert [(r.slot, r.blueprint, r.alpha) for r in first if r.seed_id] == [
         ("late", "conv_light", 0.7)
     ]
+
+
+def test_scratch_starts_from_the_same_weights_and_sees_the_same_batches():
+    world = tiny_world()
+    pool = InlinePool(world, place(world.config.hardware, 2))
+    traces = play_all({"learned": NeverTamiyo}, pool, fresh_hosts(2, 0), lambda: None)
+    assert [each.test for each in traces["scratch"]] == [each.test for each in traces["learned"]]
 
 
 def test_flops_count_a_seed_for_as_long_as_it_ran():

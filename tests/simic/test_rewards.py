@@ -27,16 +27,16 @@ class Rotate(nn.Module):
         return h.roll(1, dims=1)
 
 
-IDLE = germinate("mid", "idle")
+IDLE, ROTATE = germinate("mid", "idle"), germinate("mid", "rotate")
 RECIPES = {
     "nothing": {},
     "honest": {0: germinate("mid", "conv_heavy"), 4: act("FOSSILIZE")},
     "germinate and prune": dict.fromkeys((0, 9), IDLE) | {n: act("PRUNE") for n in (4, 13)},
     "sit in holding": {0: IDLE},
     "fossilize a useless seed": {0: IDLE, 4: act("FOSSILIZE")},
-    "move alpha": {0: IDLE}
+    "move alpha": {0: ROTATE}  # each move changes the host's output, and so its loss
     | {n: act("SET_ALPHA_TARGET", alpha_target=(0.5, 1.0)[n % 2]) for n in range(4, STEPS)},
-    "build dependence": {0: germinate("mid", "rotate")},
+    "build dependence": {0: ROTATE},
 }
 
 

@@ -69,6 +69,11 @@ def test_it_waits_on_an_unknown_contribution_and_prunes_a_small_one(contribution
     assert adviser()(held("mid", contribution), quality=70).action.op == op
 
 
+@pytest.mark.parametrize(("contribution", "op"), [(-1, "FOSSILIZE"), (-3, "PRUNE")])
+def test_a_negative_threshold_forgives_a_little_harm(contribution, op):
+    assert adviser(min_contribution=-2)(held("mid", contribution), quality=70).action.op == op
+
+
 def test_the_most_urgent_seed_comes_first():
     ask = adviser()
     good, ready = held("early", 9.0), seed_report("mid", SeedStage.TRAINING, gate_open=True)
