@@ -130,13 +130,13 @@ class HeuristicConfig(Settings):
         0.5, "It germinates only in this first share of an episode.", within=(0, 1)
     )
     min_contribution: float = setting(
-        1.0, "Points that a seed must contribute to be fossilized.", within=(-1000, 1000)
+        -10.0, "A seed that contributes fewer points than this is pruned.", within=(-1000, 1000)
     )
     trend_decay: float = setting(
         0.5, "Each step is expected to add this share of what the last one did.", within=(0, 1)
     )
     ransomware_margin: float = setting(
-        0.0, "Points short of that trend at which a seed is ransomware.", within=(0, 1000)
+        10.0, "Points short of that trend at which a seed is ransomware.", within=(0, 1000)
     )
     embargo_steps: int = setting(5, "Steps without germinating after a prune.", within=(0, 1000))
     penalty_decay: float = setting(

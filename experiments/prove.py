@@ -16,22 +16,25 @@ from esper.config import PolicyConfig
 from esper.files import write_json
 from esper.leyline.events import last_rounds
 from esper.nissa.event_log import read_events
-from esper.nissa.intervals import Estimate, estimate
+from esper.nissa.intervals import Estimate, estimate, paired_difference
 from esper.run_folder import RECIPE_FILE, holds_run, read_result
+from experiments.heavy import heavy_gains
 from experiments.tables import print_table
 from experiments.tune_heuristic import CANDIDATES
 
 SEEDS = {"cifar10": [42, 1, 2], "cifar10_blind": [42], "digits": [42, 1, 2, 3, 4]}
+HOSTS = 30
 # The winners of `tune_heuristic`.
 TUNED = {
-    "cifar10": "keeps more, never waits",
-    "cifar10_blind": "keeps more",
-    "digits": "keeps more",
+    "cifar10": "keeps all, waits longer",
+    "cifar10_blind": "keeps all, waits never",
+    "digits": "keeps all, waits never",
 }
 # Not `never`: its gain is 0, so the lead over it is the gain itself.
 RIVALS = ("heuristic", "random", "scratch", "recipe")
 CRITIC = ("explained_variance", "explained_variance_head")
 CRITIC_FILE = "critic.json"
+HEAVY_FILE = "heavy.json"
 
 
 def train_or_resume(config: TrainingConfig, run_dir: Path) -> None:
@@ -64,23 +67,26 @@ def critic(run_dir: Path) -> str:
     return f"{whole:.2f} ({head:+.2f})"
 
 
-def print_tables(runs: dict[int, Path]) -> None:
+def print_tables(folder: Path, seeds: list[int]) -> None:
+    heavy = json.loads((folder / HEAVY_FILE).read_text())["gains"]
     gains: dict[int | str, list[Estimate]] = {}
     habits = []
-    for seed, run_dir in runs.items():
+    for seed in seeds:
+        run_dir = folder / f"seed={seed}"
         result = json.loads((run_dir / "eval.json").read_text())
         learned, did = result["policies"]["learned"], result["behaviour"]
         versus = (result["versus"][name] for name in RIVALS)
         leads = (Estimate(each["diff"], *each["ci"]) for each in versus)
-        gains[seed] = [Estimate(learned["gain"], *learned["ci"]), *leads]
+        over_heavy = paired_difference(learned["gains"], heavy)
+        gains[seed] = [Estimate(learned["gain"], *learned["ci"]), *leads, over_heavy]
         always, acting = did["heuristic_agreement"], did["heuristic_agreement_when_acting"]
-        grown = "; ".join(f"{seeds} ({hosts})" for seeds, hosts in did["final_seeds"].items())
+        grown = "; ".join(f"{kept} ({hosts})" for kept, hosts in did["final_seeds"].items())
         habits.append([seed, grown, critic(run_dir), f"{always:.0%} ({acting:.0%})"])
-    if len(runs) > 1:  # these intervals are over the training seeds, and the others over hosts
+    if len(seeds) > 1:  # these intervals are over the training seeds, and the others over hosts
         columns = zip(*gains.values(), strict=True)
         gains["mean"] = [estimate([each.mean for each in column]) for column in columns]
     rows = [[seed, *figures] for seed, figures in gains.items()]
-    print_table(["seed", "gain", *(f"over {name}" for name in RIVALS)], rows)
+    print_table(["seed", "gain", *(f"over {name}" for name in RIVALS), "over heavy"], rows)
     about = ["final seeds (hosts)", "explained variance (of the head)", "agreement (when acting)"]
     print_table(["seed", *about], habits)
 
@@ -89,14 +95,17 @@ def main(preset: str, seeds: list[int] | None, out: Path) -> None:
     config = getattr(TrainingConfig, f"for_{preset}")()
     if preset != "digits":
         config = replace(config, n_episodes=50, n_envs=8)
-    recipe = searched_recipe(config, out / preset / "search")
-    runs = {seed: out / preset / f"seed={seed}" for seed in seeds or SEEDS[preset]}
-    for seed, run_dir in runs.items():
+    folder, seeds = out / preset, seeds or SEEDS[preset]
+    recipe = searched_recipe(config, folder / "search")
+    for seed in seeds:
+        run_dir = folder / f"seed={seed}"
         train_policy(replace(config, seed=seed), run_dir)
         if not (run_dir / "eval.json").exists():
             heuristic = CANDIDATES[TUNED[preset]]
-            esper.evaluate(run_dir, episodes=30, recipe=recipe, heuristic=heuristic)
-    print_tables(runs)
+            esper.evaluate(run_dir, episodes=HOSTS, recipe=recipe, heuristic=heuristic)
+    if not (folder / HEAVY_FILE).exists():
+        write_json(folder / HEAVY_FILE, {"gains": heavy_gains(config, HOSTS)})
+    print_tables(folder, seeds)
 
 
 if __name__ == "__main__":

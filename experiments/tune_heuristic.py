@@ -29,7 +29,7 @@ CANDIDATES = {
     for keeps in KEEPS
     for waits in WAITS
     if waits != "longer" or keeps == "all"
-}
+} | {"the defaults": {}}
 
 
 def heuristic_with(world: World, changes: dict[str, float]) -> PolicyFactory:

@@ -48,7 +48,7 @@ def test_links_lead_somewhere(source):
 @pytest.mark.parametrize("preset", prove.SEEDS)
 def test_the_comparisons_are_those_of_the_kept_runs(preset, capsys):
     seeds = prove.SEEDS[preset]
-    prove.print_tables({seed: ROOT / "results" / preset / f"seed={seed}" for seed in seeds})
+    prove.print_tables(ROOT / "results" / preset, seeds)
     rows = [line for line in capsys.readouterr().out.splitlines() if "[" in line]
     documented = page("results").replace("−", "-").replace("**", "").splitlines()
     assert len(rows) >= len(seeds)
