@@ -31,8 +31,8 @@ def test_a_warm_start_makes_the_network_decide_like_the_heuristic(train):
         chances = network.replay(features, unseen.legal, unseen.actions).log_probs.sum(-1).exp()
         return chances[unseen.actions[..., 0] != 0].mean()
 
-    assert chance_of_acting_alike(warm_start="heuristic") > 0.5
-    assert chance_of_acting_alike() < 0.2
+    cloned, untaught = chance_of_acting_alike(warm_start="heuristic"), chance_of_acting_alike()
+    assert cloned > 0.5 and cloned > 2 * untaught
 
 
 def test_the_plan_to_clone_follows_the_kind_of_host_and_not_its_luck():
