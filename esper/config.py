@@ -227,6 +227,10 @@ class TelemetryConfig(Settings):
 class PPOConfig(Settings):
     prefix: ClassVar[str] = "ppo."
     lr: float = setting(3e-4, "Adam's rate.", within=(1e-8, 1))
+    bias_lr: float | None = setting(
+        None, "Its rate for the policy heads' biases; null is the same.", within=(1e-8, 1)
+    )
+    momentum: float = setting(0.9, "Adam's first beta.", within=(0, 0.9999))
     clip_ratio: float = setting(0.2, "How far from 1 a ratio may pull.", within=(1e-6, 1))
     value_clip: float = setting(
         1.0, "How far a value may move, in spreads of the round's returns.", within=(1e-6, 1e6)
@@ -245,6 +249,9 @@ class PPOConfig(Settings):
     entropy_coef_end: float = setting(0.005, "Its weight once annealed.", within=(0, 100))
     entropy_floor: float = setting(
         0.01, "The least weight that annealing leaves a collapsed policy.", within=(0, 100)
+    )
+    detail_entropy: float = setting(
+        1.0, "Multiplies the bonus of the heads after op and slot.", within=(0, 1000)
     )
 
 
@@ -274,6 +281,9 @@ class TrainingConfig(Settings):
     seed: int = setting(42, "Fixes every random choice of the run.", within=(0, 2**32 - 1))
     group_size: int = setting(
         8, "Environments that share weights, batches and an ungrown twin.", within=(1, 4096)
+    )
+    share_seed_weights: bool = setting(
+        False, "In a group, a blueprint in a slot always starts from the same weights."
     )
     vary_hosts: bool = setting(False, "Draw another host and task for each group.")
     slots: list[str] = setting(list(SLOT_ORDER), "Where seeds may grow.", choices=SLOT_ORDER)

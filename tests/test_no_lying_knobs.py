@@ -56,6 +56,7 @@ CHANGES = {
     "entropy_anneal_episodes": (1, {}),
     "seed": (1, {}),
     "group_size": (1, {}),
+    "share_seed_weights": (True, {"share_seed_weights": False}),
     "slots": (["late"], {}),
     "max_seeds": (1, {}),
     "advance": ("manual", {}),
@@ -115,6 +116,8 @@ CHANGES = {
     "hardware.amp": (True, {}),
     "hardware.amp_dtype": ("float16", {"hardware.amp": True}),
     "ppo.lr": (0.01, {}),
+    "ppo.bias_lr": (0.1, {}),
+    "ppo.momentum": (0, {}),
     "ppo.clip_ratio": (1e-5, {}),
     "ppo.value_clip": (1e-5, {}),
     "ppo.value_coef": (0, {}),
@@ -126,6 +129,7 @@ CHANGES = {
     "ppo.entropy_coef": (1, {}),
     "ppo.entropy_coef_end": (1, ANNEALED),
     "ppo.entropy_floor": (100, ANNEALED),
+    "ppo.detail_entropy": (1000, {}),
 }
 
 # These leave a healthy run's numbers alone, or need more than the digits.

@@ -52,8 +52,9 @@ class MorphogeneticModel(nn.Module):
         sites: Mapping[str, SlotSite],
         blueprints: Mapping[str, Blueprint],
         rules: LifecycleRules | None = None,
-        seed: int = 0,
+        seed: int | Mapping[str, int] = 0,
     ) -> None:
+        """`seed` fixes new seeds' weights. Given by slot, no slot's depend on another's actions."""
         super().__init__()
         self.host, self.sites = host, dict(sites)
         self.host_params = count_params(host)
@@ -70,7 +71,10 @@ class MorphogeneticModel(nn.Module):
             for name in ordered_slots(sites)
         }
         self.slot_modules = nn.ModuleList(self.slots.values())
-        self._stream = torch.Generator().manual_seed(seed)
+        if isinstance(seed, Mapping):
+            self._streams = {slot: torch.Generator().manual_seed(seed[slot]) for slot in sites}
+        else:
+            self._streams = dict.fromkeys(sites, torch.Generator().manual_seed(seed))
         self._slot_inputs: dict[str, Tensor] | None = None
         self._segmented = isinstance(host, SegmentedHost) and sites.items() <= host.sites.items()
         self._costs: dict[tuple[str, str], int] = {}
@@ -145,7 +149,7 @@ class MorphogeneticModel(nn.Module):
         if reason := refusal(action.op, action.slot, self.get_slot_reports(), self.max_seeds):
             raise InvalidStateMachineError(f"Cannot {action.op}: {reason}.")
         slot = self.slots[action.slot]
-        with seeded(int(torch.randint(2**62, (), generator=self._stream))):
+        with seeded(int(torch.randint(2**62, (), generator=self._streams[action.slot]))):
             match action.op:
                 case LifecycleOp.GERMINATE:
                     slot.germinate(self._build_seed(action.blueprint, slot.width), action)

@@ -18,6 +18,7 @@ from esper.simic.diagnostics import (
     worst_transitions,
 )
 from esper.tamiyo.network import Choice, FactoredRecurrentActorCritic
+from esper.tamiyo.space import HEADS
 
 KL_STOP = 1.5
 
@@ -40,9 +41,7 @@ class PPOAgent:
     compile: bool = False
 
     def __post_init__(self) -> None:
-        self.optimizer = torch.optim.Adam(
-            self.network.parameters(), self.config.lr, eps=1e-5, fused=True
-        )
+        self.optimizer = _adam(self.network, self.config)
         self.rounds_done = 0
         self.usual_total = 0.0  # a running mean of what an episode earns
         self._evaluate = torch.compile(_evaluate) if self.compile else _evaluate
@@ -150,7 +149,8 @@ class PPOAgent:
         errors = torch.max((values - targets.returns) ** 2, (held - targets.returns) ** 2)
         value_loss = errors.mean() / 2
 
-        entropy = choice.entropies.sum(-1)[valid].mean()
+        weights = [1.0 if head in ("op", "slot") else config.detail_entropy for head in HEADS]
+        entropy = (choice.entropies * torch.tensor(weights)).sum(-1)[valid].mean()
         loss = policy_loss + config.value_coef * value_loss - entropy_coef * entropy
         measured = {
             "policy_loss": policy_loss,
@@ -162,6 +162,16 @@ class PPOAgent:
             "ratio_max": ratio.max(),
         }
         return loss, choice, {name: value.item() for name, value in measured.items()}
+
+
+def _adam(network: FactoredRecurrentActorCritic, config: PPOConfig) -> torch.optim.Adam:
+    biases = set(network.policy_biases() if config.bias_lr else ())
+    groups: list[dict[str, Any]] = [
+        {"params": [each for each in network.parameters() if each not in biases]}
+    ]
+    if biases:
+        groups.append({"params": network.policy_biases(), "lr": config.bias_lr})
+    return torch.optim.Adam(groups, config.lr, (config.momentum, 0.999), eps=1e-5, fused=True)
 
 
 def _evaluate(

@@ -96,7 +96,10 @@ class RoundRunner:
         seed, group = self._config.seed, env // self._config.group_size
         host_seed = derive(seed, Stream.HOSTS, number, group)
         own_seed = derive(seed, Stream.ENVIRONMENTS, number, env)
-        spec = EpisodeSpec(host_seed, own_seed, policy, writes_sample=env == 0)
+        shares = self._config.share_seed_weights
+        spec = EpisodeSpec(
+            host_seed, own_seed, policy, writes_sample=env == 0, shares_seed_weights=shares
+        )
         return spec, self._pool.placement.device_of(env)
 
 

@@ -28,6 +28,7 @@ class EpisodeSpec:
     score_test: bool = False  # with `vary_hosts`, on a host that training never draws
     pregrown: tuple[FactoredAction, ...] = ()  # germinations that are fossils before step 0
     writes_sample: bool = False
+    shares_seed_weights: bool = False  # draw them from `host_seed` instead
 
 
 @dataclass(frozen=True)

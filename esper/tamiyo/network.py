@@ -96,6 +96,11 @@ class FactoredRecurrentActorCritic(nn.Module):
         output, new_memory = self.lstm(self.feature_net(self.normalizer(observations)), memory)
         return self.memory_norm(output), new_memory
 
+    def policy_biases(self) -> list[Tensor]:
+        """The part of her logits that is the same in every state."""
+        heads = (each for each in self.modules() if isinstance(each, _Head))
+        return [*(head.logits.bias for head in heads), self.op_head.bias]
+
     def value(self, features: Tensor, privileged: Tensor) -> Tensor:
         value: Tensor = self.value_head(torch.cat([features, privileged], -1))
         return value.squeeze(-1)

@@ -8,7 +8,7 @@ from esper.simic.buffer import RolloutBuffer, Trajectory, generalized_advantages
 from esper.simic.learners.lstm import PPOLearner
 from esper.simic.ppo import PPOAgent
 from esper.tamiyo.network import FactoredRecurrentActorCritic
-from tests.support import SPACE, play, tiny_world
+from tests.support import SPACE, germinate, play, tiny_world
 
 
 def trajectory(rewards, **fields):
@@ -108,6 +108,28 @@ def test_entropy_anneals_by_round_to_a_floor_that_rises_as_the_policy_collapses(
     assert coefficients == pytest.approx([0.1, 0.05, 0])
     assert agent.entropy_coef(op_entropy=0.25) == pytest.approx(0.015)
     assert replace(agent, anneal_rounds=0).entropy_coef(op_entropy=0.0) == 0.1
+
+
+@pytest.mark.parametrize("detail_entropy", [0, 1])
+def test_detail_entropy_spares_the_bonus_of_op_and_slot(detail_entropy):
+    network = FactoredRecurrentActorCritic(SPACE, 4, 8)
+    network.value_head[-1].weight.data.zero_()  # with no reward either, only the bonus pulls
+    actions = torch.tensor([SPACE.encode(germinate())])
+    episode = replace(trajectory([0.0]), observations=torch.ones(2, 4), actions=actions)
+    PPOAgent(network, PPOConfig(detail_entropy=detail_entropy)).update(RolloutBuffer([episode]))
+    heads = (network.op_head, network.slot_head.logits, network.detail_heads[0].logits)
+    assert [head.bias.grad.any() for head in heads] == [True, True, detail_entropy > 0]
+
+
+def test_only_the_policy_heads_biases_move_at_their_own_rate():
+    world = tiny_world(ppo_updates_per_batch=1, ppo={"lr": 1e-4, "bias_lr": 0.1})
+    learner = PPOLearner(world)
+    before = {name: each.clone() for name, each in learner.network.named_parameters()}
+    learner.learn(play(world, *learner.policies(1)))
+    # Adam's first step is as long as its rate.
+    fast = {n for n, p in learner.network.named_parameters() if (p - before[n]).abs().max() > 0.01}
+    assert {"op_head.bias", "slot_head.logits.bias", "detail_heads.0.logits.bias"} <= fast
+    assert all(name == "op_head.bias" or name.endswith("logits.bias") for name in fast)
 
 
 def recall_round(network, episodes=32, steps=4):

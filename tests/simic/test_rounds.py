@@ -4,10 +4,13 @@ import pytest
 import torch
 from torch import nn
 
+from esper.simic.environment import build_model
 from esper.simic.hardware import place
 from esper.simic.policies import policies_in
 from esper.simic.rounds import RoundRunner
 from esper.simic.workers.pool import InlinePool
+from esper.simic.world import EpisodeSpec
+from esper.tamiyo.policy import NeverTamiyo
 from esper.tamiyo.recipes import ScriptedTamiyo
 from esper.tasks.images import task as task_module
 from tests.support import act, germinate, play, tiny_world
@@ -29,9 +32,32 @@ def test_a_group_shares_its_host_and_batches_with_its_twin_and_with_no_other():
 
 
 def test_each_environment_has_its_own_random_stream():
-    first, second = run_round(tiny_world(), partial(ScriptedTamiyo, {0: germinate()}))
+    world = tiny_world(share_seed_weights=False)
+    first, second = run_round(world, partial(ScriptedTamiyo, {0: germinate()}))
     assert first.twin is second.twin
     assert first.trace.validation != second.trace.validation
+
+
+def test_a_group_that_shares_seed_weights_differs_only_by_its_choices():
+    world = tiny_world(share_seed_weights=True)
+    first, second = run_round(world, partial(ScriptedTamiyo, {0: germinate()}))
+    assert first.trace == second.trace != first.twin
+    first, second = run_round(world, policies_in(world).baseline("random"))
+    assert first.trace.steps != second.trace.steps
+
+
+def test_shared_seed_weights_depend_on_the_group_and_the_slot_but_not_on_the_order():
+    def weights(host, *slots):
+        spec = EpisodeSpec(host, 0, NeverTamiyo, shares_seed_weights=True)
+        model = build_model(tiny_world(), spec)
+        for slot in slots:
+            model.act(germinate(slot))
+        return {slot: next(model.slots[slot].parameters()).tolist() for slot in slots}
+
+    grown = weights(0, "mid", "late")
+    assert grown == weights(0, "late", "mid")
+    assert grown["mid"] != grown["late"]
+    assert grown["mid"] != weights(1, "mid")["mid"]
 
 
 def test_a_seed_with_dropout_does_not_depend_on_the_episodes_beside_it():
