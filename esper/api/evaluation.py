@@ -20,6 +20,7 @@ from esper.simic.workers.pool import open_pool
 from esper.simic.world import load_world
 from esper.tamiyo.learned import LearnedTamiyo
 from esper.tamiyo.policy import PolicyFactory
+from esper.tamiyo.recipes import recipe_entries
 
 EVAL_FORMAT = 1
 
@@ -60,10 +61,14 @@ def evaluate(
         use_telemetry=world.config.use_telemetry,
         deterministic=options.deterministic,
     )
+    rivals = policies_in(world)
     policies: dict[str, PolicyFactory] = {"learned": learned}
-    policies |= {name: policies_in(world).baseline(name) for name in BASELINES}
+    policies |= {name: rivals.baseline(name) for name in BASELINES}
+    about_recipe = {}
     if options.recipe:
-        policies["recipe"] = policies_in(world).scripted(options.recipe)
+        actions = rivals.recipe(options.recipe)
+        policies["recipe"] = rivals.scripted(actions)
+        about_recipe["recipe"] = recipe_entries(actions)
 
     console, hosts = plain_console(quiet), fresh_hosts(options.episodes, options.seed)
     console.print(world.summary)
@@ -78,6 +83,7 @@ def evaluate(
         "measure": world.task.objective.measure.value,
         "task": asdict(world.config.task),
         "heuristic": asdict(world.config.policy.heuristic),
+        **about_recipe,
         **compare(traces, world, hosts),
         "behaviour": describe_behaviour(traces["learned"], policies["heuristic"]),
     }

@@ -47,13 +47,17 @@ class Policies:
         factory(0)  # checks its blueprints' names, before any work
         return factory
 
-    def scripted(self, path: str | Path) -> PolicyFactory:
+    def recipe(self, path: str | Path) -> Recipe:
+        """Read one, and refuse it if this host cannot carry it out."""
         aliases = {site.submodule: slot for slot, site in self.sites.items()}
         recipe = load_recipe(full_path(path), self.space, aliases)
         try:
             self._rehearse(recipe)
         except ConfigError as error:
             raise ConfigError(f"{path}: {error}") from None
+        return recipe
+
+    def scripted(self, recipe: Recipe) -> PolicyFactory:
         return partial(ScriptedTamiyo, recipe, lenient=self.config.vary_hosts)
 
     def frozen(self, saved: SavedPolicy) -> PolicyFactory:
@@ -127,4 +131,4 @@ def policy_by_choice(
         return policies.baseline(choice), config
     if path.is_dir() or path.suffix == ".pt":
         return policies.frozen(read_policy(path)), config
-    return policies.scripted(path), config
+    return policies.scripted(policies.recipe(path)), config

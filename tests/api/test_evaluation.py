@@ -7,6 +7,7 @@ import pytest
 
 import esper
 from esper import ConfigError
+from esper.files import read_yaml
 from esper.simic import world as worlds
 from esper.simic.evaluation import fresh_hosts, play_all
 from esper.simic.flops import FlopCounter
@@ -34,6 +35,7 @@ def test_it_writes_and_prints_the_comparison(run_dir, capsys):
     assert (run_dir / "policy.pt").read_bytes() == policy
     policies, versus = returned["policies"], returned["versus"]
     assert set(versus) == {"heuristic", "random", "never", "scratch", "recipe"}
+    assert returned["recipe"] == read_yaml(run_dir / "recipe.yaml")["actions"] != []
     assert policies["never"]["gains"] == [0, 0, 0]
     assert policies["scratch"]["params"] == policies["learned"]["params"]
     for name, row in policies.items():

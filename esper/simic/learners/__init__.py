@@ -16,9 +16,10 @@ def make_learner(world: World, fresh: bool = True) -> Learner:
         return PPOLearner(world, fresh)
     if policy.name == "search":
         return RecipeSearch(world)
+    policies = policies_in(world)
     factory = (
-        policies_in(world).scripted(policy.recipe)
+        policies.scripted(policies.recipe(policy.recipe))
         if policy.recipe
-        else policies_in(world).baseline(policy.name)
+        else policies.baseline(policy.name)
     )
     return FixedLearner([factory] * world.config.n_envs)
