@@ -283,7 +283,7 @@ class TrainingConfig(Settings):
         8, "Environments that share weights, batches and an ungrown twin.", within=(1, 4096)
     )
     share_seed_weights: bool = setting(
-        False, "In a group, a blueprint in a slot always starts from the same weights."
+        False, "In a group, a slot's first seeds start alike if their blueprint is the same."
     )
     vary_hosts: bool = setting(False, "Draw another host and task for each group.")
     slots: list[str] = setting(list(SLOT_ORDER), "Where seeds may grow.", choices=SLOT_ORDER)

@@ -31,7 +31,8 @@ def main(preset: str, hosts: int) -> None:
                 for host in range(hosts)
                 for n, policy in enumerate(POLICIES)
             )
-            traces = submit_episodes(pool, [(spec, pool.placement.devices[0]) for spec in specs])()
+            placed = [(spec, pool.placement.device_of(spec.host_seed)) for spec in specs]
+            traces = submit_episodes(pool, placed)()
             # Both have the same size, so one can stand as the other's twin, with no rent to pay.
             pairs = zip(traces[::2], traces[1::2], strict=True)
             leads = [

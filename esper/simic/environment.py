@@ -35,8 +35,11 @@ def build_model(
             compile_submodules(host, [f"blocks.{depth}" for depth in range(len(host.blocks))])
         else:
             compile_submodules(host, [site.submodule for site in world.sites.values()])
-    by_slot = {slot: derive(spec.host_seed, Stream.SEEDS, n) for n, slot in enumerate(world.sites)}
-    seed = by_slot if spec.shares_seed_weights else derive(spec.own_seed, Stream.SEEDS)
+    seed = (
+        {slot: derive(spec.host_seed, Stream.SEEDS, n) for n, slot in enumerate(world.sites)}
+        if spec.shares_seed_weights
+        else derive(spec.own_seed, Stream.SEEDS)
+    )
     rules = lifecycle_rules(world.config, max_params)
     model = MorphogeneticModel(host, world.sites, world.blueprints, rules, seed)
     for germination in spec.pregrown:

@@ -165,12 +165,11 @@ class PPOAgent:
 
 
 def _adam(network: FactoredRecurrentActorCritic, config: PPOConfig) -> torch.optim.Adam:
-    biases = set(network.policy_biases() if config.bias_lr else ())
-    groups: list[dict[str, Any]] = [
-        {"params": [each for each in network.parameters() if each not in biases]}
-    ]
+    biases = network.policy_biases() if config.bias_lr else []
+    others = [each for each in network.parameters() if not any(each is bias for bias in biases)]
+    groups: list[dict[str, Any]] = [{"params": others}]
     if biases:
-        groups.append({"params": network.policy_biases(), "lr": config.bias_lr})
+        groups.append({"params": biases, "lr": config.bias_lr})
     return torch.optim.Adam(groups, config.lr, (config.momentum, 0.999), eps=1e-5, fused=True)
 
 
