@@ -17,6 +17,7 @@ from esper.simic.rounds import RoundRunner
 from esper.simic.workers.pool import InlinePool
 from esper.tamiyo.policy import NeverTamiyo
 from esper.tamiyo.recipes import ScriptedTamiyo
+from experiments.more_hosts import leads_over_heuristic
 from tests.support import act, germinate, play, tiny_config, tiny_world
 
 HERE = {"hardware": {"backend": "cpu", "workers": 1}, "episodes": 3}
@@ -46,6 +47,15 @@ def test_it_writes_and_prints_the_comparison(run_dir, capsys):
     unclear = sum(row["ci"][0] <= 0 <= row["ci"][1] for row in versus.values())
     assert printed.count("no clear difference") == unclear > 0
     assert "deterministic actions" in printed
+
+
+def test_leads_without_a_twin_are_those_of_the_full_comparison(run_dir):
+    eager = {"stable_threshold": 1, "plateau_threshold": 1000}
+    policies = esper.evaluate(run_dir, seed=1, heuristic=eager, **HERE)["policies"]
+    learned, heuristic = policies["learned"], policies["heuristic"]
+    assert learned["params"] != heuristic["params"]  # or the rent would go untested
+    leads = [own - its for own, its in zip(learned["gains"], heuristic["gains"], strict=True)]
+    assert leads_over_heuristic(run_dir, eager, 3, seed=1) == pytest.approx(leads)
 
 
 def test_it_scores_on_the_test_split(run_dir, monkeypatch):
