@@ -1,32 +1,41 @@
 PYTHON ?= python3
 BIN := .venv/bin
-READY := .venv/.ready
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+# The tests start many processes, and each would compile Esper anew.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow lint bench
+.PHONY: run test test-slow test-all lint docs bench gpu-check
 
-run: $(READY)
+run: .venv/.run
 	$(BIN)/esper-train preset=digits
 
-test: $(READY)
-	$(BIN)/pytest -m "not slow" -n auto --maxprocesses 4 --dist worksteal
+test: .venv/.dev
+	$(PYTEST) -m "not slow"
 
-test-slow: $(READY)-extras
-	$(BIN)/pytest -m slow
+test-slow: .venv/.all
+	$(PYTEST) -m slow
 
-lint: $(READY)-extras
+test-all: .venv/.all
+	$(PYTEST)
+
+lint: .venv/.all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(READY)
-	$(BIN)/python -m experiments.bench
+docs: .venv/.dev
+	$(BIN)/python docs/reference.py
 
-$(READY): pyproject.toml
+bench: .venv/.dev
+	$(BIN)/python -m experiments.benchmarks.bench
+
+gpu-check: .venv/.dev
+	$(BIN)/pytest tests/cuda
+	$(BIN)/python -m experiments.benchmarks.gpu_check
+
+# Each of these three installs holds those before it.
+.venv/.run .venv/.dev .venv/.all: .venv/.%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -e ".[dev]"
-	touch $@
-
-$(READY)-extras: $(READY)
-	$(BIN)/pip install -e ".[joblib,optuna,ray,slurm]"
-	touch $@
+	$(BIN)/python scripts/install.py $*
+	touch .venv/.run $(if $(filter all,$*),.venv/.dev) $@

@@ -1,12 +1,14 @@
-# Defaults live in esper/config.py. A preset overrides them, then config_json, then the command line.
+# Defaults live in esper/config/. A preset overrides them, then config_json, then the command line.
 defaults:
   - esper_schema
   - _self_
   - task: cifar10
   - policy: lstm
   - rewards: gain
+  - learner: ppo
   - hardware: auto
   - preset: cifar10
+  - config_file: null  # a file that --config-name names
   - launcher: null
   - sweeper: null
   - experiment: null
@@ -18,11 +20,13 @@ hydra:
   sweep:
     dir: outputs/${esper.run_name:${hydra.overrides.task}}
     subdir: ${esper.job_name:${hydra.job.num},${hydra.job.override_dirname}}
-  # Esper saves the config itself, once it knows that the folder is not another run's.
+  # Esper writes .hydra itself, once it knows that the folder is not another run's.
   output_subdir: null
   job:
     name: esper-train
     chdir: false
   callbacks:
     sweep_watch:
-      _target_: esper.cli.sweeps.SweepWatch
+      _target_: esper.cli.account.SweepWatch
+    new_folders:
+      _target_: esper.cli.folders.NewFolders

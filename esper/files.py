@@ -16,15 +16,25 @@ from typing import Any, TextIO
 import yaml
 
 from esper.errors import ConfigError, EsperError
+from esper.terminal import WINDOWS
 
 MAX_TEXT_LENGTH = 1 << 20
 LITTER = ("thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir")
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+REPLACE_TRIES, REPLACE_PAUSE = 100, 0.1  # seconds
+
+
+class NewerFormatError(ConfigError):
+    """A later release wrote the file, so it is not to be taken for damaged."""
 
 
 def full_path(path: str | os.PathLike[str]) -> Path:
     """Absolute, with `~` expanded, so that it means the same from any folder."""
     return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 (never raises)
+
+
+def cache_folder() -> Path:
+    return full_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "esper"
 
 
 @contextmanager
@@ -108,7 +118,9 @@ def check_format(found: Any, newest: int, path: Path) -> None:
     if found not in range(1, newest + 1):
         newer = isinstance(found, int) and found > newest
         remedy = "upgrade Esper to open it" if newer else f"Esper's own have the number {newest}"
-        raise ConfigError(f"{path} has format {found!r}; {remedy}.")
+        raise (NewerFormatError if newer else ConfigError)(
+            f"{path} has format {found!r}; {remedy}."
+        )
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -119,21 +131,34 @@ def write_atomically(path: Path, content: bytes) -> None:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        move_over(partial, path)
     except OSError as error:
         with suppress(OSError):
             partial.unlink()
         raise cannot_write(path, error) from None
 
 
+def move_over(source: Path, target: Path) -> None:
+    """Windows refuses while a reader, such as a virus scanner, has either open. Wait for it."""
+    for _ in range(REPLACE_TRIES if WINDOWS else 0):
+        with suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(REPLACE_PAUSE)
+    source.replace(target)
+
+
 def cannot_write(path: Path, error: OSError) -> EsperError:
     remedy = "Free some space." if error.errno in NO_ROOM else "Check the folder's permissions."
+    if WINDOWS and isinstance(error, PermissionError):
+        remedy = "Close the program that has it open, or check the folder's permissions."
     return EsperError(f"Cannot write {path}: {error.strerror}. {remedy}")
 
 
 def write_json(path: Path, value: Any) -> None:
     text = json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False)
-    write_atomically(path, f"{text}\n".encode())
+    # A file name's undecodable byte becomes JSON's own escape, and reads back as it was.
+    write_atomically(path, f"{text}\n".encode(errors="backslashreplace"))
 
 
 def fresh_folder_name(label: str = "") -> str:

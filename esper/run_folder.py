@@ -2,20 +2,23 @@
 
 import json
 import platform
-import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import cache
 from importlib import metadata
+from numbers import Real
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from esper.config import TrainingConfig
 from esper.errors import ConfigError, EsperError
-from esper.files import check_format, write_atomically, write_json
-from esper.leyline.events import RoundRecord
+from esper.files import NewerFormatError, check_format, read_json, write_atomically, write_json
+from esper.leyline.events import RanOn, RoundRecord
+from esper.leyline.measures import Measure
+from esper.terminal import note_once, shell_word
 
 CHECKPOINTS_FOLDER = "checkpoints"
 EVENTS_FILE = "events.jsonl"
@@ -24,8 +27,15 @@ DUEL_FILE = "dual_ab.json"
 CONFIG_FILE = "config.json"
 FAILURE_FILE = "failure.txt"
 RECIPE_FILE = "recipe.yaml"
+STOPPED_FILE = "stopped.txt"
 RESULT_FILE = "result.json"
-RESULT_FORMAT = 1
+RESULT_FORMAT = 2  # 1 has no `ran_on`, `trainer` or `policy.network`
+CHECKPOINT_FORMAT = 2
+
+Result = tuple[TrainingConfig, list[RoundRecord], RanOn | None]
+_DAMAGE = (OSError, ValueError, KeyError, TypeError, RecursionError)  # as reading JSON shows it
+
+_first_files: dict[Path, Mapping[str, str]] = {}
 
 
 @contextmanager
@@ -44,8 +54,18 @@ def locked(run_dir: Path) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def beginning_with(run_dir: Path, files: Mapping[str, str]) -> Iterator[None]:
+    """Write `files` with the first result, once a new run has been accepted and has the folder."""
+    _first_files[run_dir] = files
+    try:
+        yield
+    finally:
+        _first_files.pop(run_dir, None)
+
+
 def holds_run(run_dir: Path) -> bool:
-    return (run_dir / RESULT_FILE).exists()
+    return (run_dir / RESULT_FILE).exists() or checkpoint_paths(run_dir)[0].exists()
 
 
 def check_free(run_dir: Path) -> None:
@@ -60,17 +80,8 @@ def check_free(run_dir: Path) -> None:
             raise EsperError(f"A run would overwrite {run_dir / name}. Choose another folder.")
 
 
-def check_host_is_named(config: TrainingConfig, named: str | None, in_python: str) -> None:
-    """A file may be a stranger's, so code that it names is imported only if its user names it."""
-    if (target := config.task.host._target_) and target != named:
-        raise ConfigError(
-            f"The saved settings name the host {target}, and Esper imports no code on a file's "
-            f"word. If you trust it, add task.host._target_={target} (in Python, {in_python})."
-        )
-
-
-def resume_command(run_dir: Path) -> str:
-    return f"esper-train {shlex.quote(f'resume={run_dir}')}"
+def resume_command(run_dir: Path, also: Sequence[str] = ()) -> str:
+    return " ".join(["esper-train", *map(shell_word, [f"resume={run_dir}", *also])])
 
 
 def record_failure(run_dir: Path, error: BaseException) -> None:
@@ -79,27 +90,91 @@ def record_failure(run_dir: Path, error: BaseException) -> None:
         write_atomically(run_dir / FAILURE_FILE, f"{cause}\n".encode(errors="replace"))
 
 
+def read_note(path: Path) -> str:
+    """One of a run's files of plain text, as far as it can be read."""
+    with suppress(OSError):
+        return path.read_text("utf-8", "replace").strip()
+    return ""
+
+
 def read_result(run_dir: Path) -> tuple[TrainingConfig, list[RoundRecord]]:
+    return read_whole_result(run_dir)[:2]
+
+
+def read_whole_result(run_dir: Path) -> Result:
+    """If `result.json` is damaged or gone, the run's other files stand in for it."""
     path = run_dir / RESULT_FILE
-    if not path.is_file():
+    if not holds_run(run_dir):
         cause = f"has no {RESULT_FILE}" if run_dir.is_dir() else "is no folder"
         raise ConfigError(f"{run_dir} {cause}. Name a folder that esper-train wrote.")
+    fault = ""
     try:
-        result = json.loads(path.read_bytes())
-        check_format(result["format"], RESULT_FORMAT, path)
-        history = [RoundRecord(**entry) for entry in result["history"]]
-        return TrainingConfig.from_dict(result["config"]), history
-    except (OSError, UnicodeError, json.JSONDecodeError, KeyError, TypeError):
-        raise ConfigError(
-            f"{path} is damaged or is not Esper's. Name a folder that esper-train wrote."
-        ) from None
+        stored = json.loads(path.read_bytes())
+        check_format(stored["format"], RESULT_FORMAT, path)
+        return _result_in(stored)
+    except NewerFormatError:
+        raise
+    except ConfigError as error:
+        fault = f" ({str(error).rstrip('.')})"
+    except _DAMAGE:
+        pass
+    with suppress(*_DAMAGE):
+        source, result = _stand_in(run_dir)
+        note_once(f"warning: {path} is damaged or missing{fault}, so {source.name} stands in.")
+        return result
+    raise ConfigError(
+        f"{path} is damaged or is not Esper's{fault}. Name a folder that esper-train wrote."
+    )
 
 
-def write_result(run_dir: Path, config: TrainingConfig, history: Sequence[RoundRecord]) -> None:
+def _result_in(stored: Mapping[str, Any]) -> Result:
+    """A checkpoint has these keys too."""
+    history = [RoundRecord(**entry) for entry in stored["history"]]
+    for number, record in enumerate(history, start=1):
+        figures = record.gain, record.quality, record.params
+        if record.round != number or not all(isinstance(each, Real) for each in figures):
+            raise ValueError
+        Measure(record.measure)
+    ran_on = RanOn(**stored["ran_on"]) if "ran_on" in stored else None
+    ran_on = ran_on if stored["format"] > 1 else RanOn(None, "torch")
+    return TrainingConfig.from_dict(stored["config"]), history, ran_on
+
+
+def _stand_in(run_dir: Path) -> tuple[Path, Result]:
+    if found := newest_checkpoint(run_dir):
+        return found[0], _result_in(found[1])
+    if (run_dir / CHECKPOINTS_FOLDER).exists() or (run_dir / POLICY_FILE).exists():
+        raise ValueError  # rounds were played, and they would pass for none
+    # Before the first round, or above the two arms of `dual_ab`.
+    path = run_dir / CONFIG_FILE
+    return path, (TrainingConfig.from_dict(read_json(path)), [], None)
+
+
+def checkpoint_paths(run_dir: Path) -> list[Path]:
+    return [run_dir / CHECKPOINTS_FOLDER / f"{name}.pt" for name in ("latest", "previous", "best")]
+
+
+def newest_checkpoint(run_dir: Path) -> tuple[Path, dict[str, Any]] | None:
+    """Of those that can be read."""
+    from esper.tensor_files import DamagedFileError, load_tensors  # loads torch
+
+    for path in filter(Path.exists, checkpoint_paths(run_dir)):
+        with suppress(DamagedFileError):
+            return path, load_tensors(path, CHECKPOINT_FORMAT)
+    return None
+
+
+def write_result(
+    run_dir: Path, config: TrainingConfig, history: Sequence[RoundRecord], ran_on: RanOn
+) -> None:
+    for name, text in _first_files.pop(run_dir, {}).items():
+        (run_dir / name).parent.mkdir(exist_ok=True)
+        write_atomically(run_dir / name, text.encode(errors="replace"))
     result = {
         "format": RESULT_FORMAT,
         "config": config.to_dict(),
         "versions": _versions(),
+        "ran_on": asdict(ran_on),
         "history": [asdict(record) for record in history],
     }
     write_json(run_dir / RESULT_FILE, result)
@@ -107,5 +182,8 @@ def write_result(run_dir: Path, config: TrainingConfig, history: Sequence[RoundR
 
 @cache
 def _versions() -> dict[str, str]:
-    libraries = ("esper-morph", "torch", "torchvision", "numpy", "scikit-learn", "hydra-core")
-    return {"python": platform.python_version()} | {n: metadata.version(n) for n in libraries}
+    versions = {"python": platform.python_version()}
+    for name in ("esper-morph", "torch", "torchvision", "numpy", "scikit-learn", "hydra-core"):
+        with suppress(metadata.PackageNotFoundError):  # `make run` may leave torchvision out
+            versions[name] = metadata.version(name)
+    return versions

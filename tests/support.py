@@ -13,30 +13,45 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from esper import TrainingConfig
+from esper.config import RewardConfig, overlay
 from esper.kasmina.cnn_blueprints import CNN_BLUEPRINTS
+from esper.kasmina.model import MorphogeneticModel
 from esper.leyline.actions import FactoredAction, LifecycleOp
 from esper.leyline.reports import SeedMetrics, SeedStateReport
+from esper.leyline.rules import LifecycleRules
 from esper.leyline.signals import StepMetrics
 from esper.leyline.stages import SeedStage
 from esper.leyline.traces import PairedEpisode
 from esper.nissa.event_log import read_events
-from esper.presets import overlay
-from esper.simic.environment import build_model
-from esper.simic.episodes import run_episodes
-from esper.simic.world import EpisodeSpec, World
-from esper.tamiyo.policy import NeverTamiyo
-from esper.tamiyo.recipes import ScriptedTamiyo, save_recipe
+from esper.seeding import RngSeeds
+from esper.simic.rewards import episode_rewards
+from esper.simic.scenario import scenario_on
+from esper.tamiyo.baselines import NeverTamiyo
+from esper.tamiyo.policy import under_any_budget
+from esper.tamiyo.recipes import save_recipe
+from esper.tamiyo.scripted import ScriptedTamiyo
 from esper.tamiyo.space import ActionSpace
 from esper.tasks.registry import load_task
+from esper.tolaria.episode import Episode
+from esper.tolaria.groups import run_episodes
+from esper.tolaria.setup import EpisodeSpec
 
-SPACE = ActionSpace(("early", "mid", "late"), tuple(CNN_BLUEPRINTS))
+SPACE = ActionSpace(("early", "mid", "late"), under_any_budget(tuple(CNN_BLUEPRINTS)))
 TINY = {
+    "budget": "batches",
     "n_episodes": 2,
     "n_envs": 2,
     "max_epochs": 6,
     "lstm_hidden_dim": 16,
     "ppo_updates_per_batch": 2,
-    "task": {"batches_per_step": 2, "step_val_size": 40},
+    "ppo": {"race_episodes": 0},
+    "task": {
+        "host": {"channels": [4, 8, 8], "kernels": [3, 1, 1], "pools": [1, 2, 1]},
+        "lr": 0.05,
+        "weight_decay": None,
+        "batches_per_step": 2,
+        "step_val_size": 40,
+    },
     "hardware": {"backend": "cpu", "workers": 1},
 }
 TINY_ARGUMENTS = [
@@ -60,9 +75,9 @@ def tiny_config(**changes):
     return TrainingConfig.from_dict(overlay(overlay(_digits_values(), TINY), changes))
 
 
-def tiny_world(**changes):
+def tiny_scenario(**changes):
     config = tiny_config(**changes)
-    return World(config, replace(_digits(), config=config.task), dict(CNN_BLUEPRINTS))
+    return scenario_on(replace(_digits(), config=config.task), config)
 
 
 def stories(count=60):
@@ -129,11 +144,29 @@ def same_state(first, second):
 
 
 def tiny_model(**changes):
-    return build_model(tiny_world(**changes), EpisodeSpec(0, 0, NeverTamiyo))
+    return new_episode(tiny_scenario(**changes)).model
+
+
+def new_episode(scenario, policy=NeverTamiyo, rng_seeds=None):
+    factory = partial(ScriptedTamiyo, policy) if isinstance(policy, dict) else policy
+    return Episode(scenario.setup, EpisodeSpec(rng_seeds or RngSeeds(0, 0), factory))
+
+
+def growing(host, sites, blueprints):
+    return MorphogeneticModel(host, sites, blueprints, LifecycleRules(), RngSeeds(0, 0))
+
+
+def seed_parameters(model):
+    return [parameter for seed in model.seeds.values() for parameter in seed.parameters()]
+
+
+def learn(learner, episodes, rewards=None):
+    paid = [episode_rewards(each, rewards or RewardConfig()) for each in episodes]
+    return learner.learn(episodes, paid)
 
 
 def some_digits(count=32):
-    task = tiny_world().task
+    task = tiny_scenario().task
     return next(task.scoring_batches(task.train[:count]))
 
 
@@ -145,22 +178,29 @@ def act(op, slot="mid", **parts):
     return FactoredAction(LifecycleOp[op], slot, **parts)
 
 
-def pass_steps(model, count):
+def pass_steps(model, count, measured=None):
     for _ in range(count):
         model.begin_step()
-        model.end_step()
+        model.end_step(measured or {})
 
 
-def play(world, *policies, host=0):
+def play(scenario, *policies, host=0):
     """Each policy (or recipe) on one host, paired with its twin."""
     factories = [partial(ScriptedTamiyo, p) if isinstance(p, dict) else p for p in policies]
-    specs = [EpisodeSpec(host, host + n, p) for n, p in enumerate([NeverTamiyo, *factories])]
-    twin, *traces = run_episodes(world, specs)
-    return [PairedEpisode(trace, twin, 0, world.config.rent_weight) for trace in traces]
+    specs = [
+        EpisodeSpec(RngSeeds(host, host + n), p) for n, p in enumerate([NeverTamiyo, *factories])
+    ]
+    twin, *traces = run_episodes(scenario.setup, specs)
+    return [PairedEpisode(trace, twin, 0, scenario.config.rent_weight) for trace in traces]
 
 
 def step_metrics(step=0, loss=1.0, quality=50.0):
     return StepMetrics(step, 25, loss, loss, quality, 1000, 1000, max_seeds=3)
+
+
+def scores_of(state):
+    """Its measurements, but for what they cost."""
+    return replace(state.signals.metrics, train_flops=0, flops=0)
 
 
 def seed_report(slot, stage, contribution=None, **fields):

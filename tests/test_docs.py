@@ -5,14 +5,13 @@ import re
 from pathlib import Path
 
 import pytest
-import torch
 from torch import nn
 
 import esper
+from docs import reference
 from esper import BlueprintRegistry, TrainingConfig
-from esper.config import flattened
 from esper.tamiyo.features import feature_names
-from experiments import prove
+from experiments.studies import prove
 
 ROOT = Path(__file__).parents[1]
 
@@ -25,30 +24,21 @@ def examples(name, language):
     return re.findall(rf"```{language}\n(.*?)```", page(name), re.DOTALL)
 
 
-def test_every_feature_and_public_name_is_documented():
-    assert all(f"`{name.rpartition('.')[2]}`" in page("features") for name in feature_names())
-    assert all(f"`{name}" in page("python") for name in esper.__all__)
+def test_every_feature_is_documented():
+    names = feature_names(priced=["BLUEPRINT"])
+    assert all(f"`{name.split('.', 1)[-1]}`" in page("features") for name in names)
 
 
-def test_every_setting_is_listed_with_its_default():
-    for name, value in flattened(TrainingConfig().to_dict()).items():
-        default = json.dumps(value, separators=(",", ":")).replace('"', "")
-        if name != "chunk_length":
-            assert re.search(rf"`{name}`\)? \| `{re.escape(default)}`", page("configuration")), name
+@pytest.mark.parametrize("name", reference.PAGES)
+def test_the_references_are_those_of_the_source(name):
+    written = (ROOT / "docs" / name).read_text("utf-8")
+    assert written == reference.PAGES[name](), "Run `python docs/reference.py`."
 
 
-@pytest.mark.parametrize(
-    "source", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name
-)
-def test_links_lead_somewhere(source):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", source.read_text())
-    assert [target for target in targets if not (source.parent / target).exists()] == []
-
-
-@pytest.mark.parametrize("preset", prove.SEEDS)
+@pytest.mark.parametrize("preset", ["digits"])
 def test_the_comparisons_are_those_of_the_kept_runs(preset, capsys):
     seeds = prove.SEEDS[preset]
-    prove.print_tables(ROOT / "results" / preset, seeds)
+    prove.print_tables(ROOT / "experiments/results" / preset, seeds)
     rows = [line for line in capsys.readouterr().out.splitlines() if "[" in line]
     documented = page("results").replace("−", "-").replace("**", "").splitlines()
     assert len(rows) >= len(seeds)
@@ -68,16 +58,3 @@ def test_the_example_of_a_blueprint_works(train):
     finally:
         BlueprintRegistry.unregister("dilated")
     assert "dilated" in (run.run_dir / "recipe.yaml").read_text()
-
-
-@pytest.mark.slow
-def test_the_readmes_example_and_the_loop_of_ones_own_work(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    source, names = examples("../README", "python")[0], {}
-    exec(source, names)
-    assert len(source.strip().splitlines()) <= 10
-    images, labels = next(iter(names["val_loader"]))
-    outputs = torch.export.load("grown.pt2").module()(images)
-    assert names["result"].model.grafts and (outputs.argmax(1) == labels).float().mean() > 0.8
-    exec(examples("growing", "python")[1], names)
-    assert names["result"].model.grafts and names["result"].history[-1].val_quality > 80

@@ -8,15 +8,20 @@ import torch
 
 import esper
 from esper import EsperError, TrainingConfig
-from esper.config import flattened
-from esper.presets import overlay
-from esper.schema import leaves
+from esper.config import flattened, overlay
+from esper.config.schema import leaves
 from tests.support import events_of, marked, saved_weights, stories, text_task, tiny_config, untimed
 
-ANNEALED = {"entropy_anneal_episodes": 1, "ppo.entropy_coef_end": 0.0, "ppo.entropy_floor": 0.0}
+SMALLEST = {"n_episodes": 1, "task": {"val_size": 80}}
+TWO_ROUNDS = {"n_episodes": 2, "max_epochs": 3}
+ANNEALED = TWO_ROUNDS | {
+    "entropy_anneal_episodes": 1,
+    "ppo.entropy_coef_end": 0.0,
+    "ppo.entropy_floor": 0.0,
+}
 HEURISTIC = {
     "policy.name": "heuristic",
-    "n_episodes": 1,
+    "n_envs": 1,
     "max_epochs": 16,
     "policy.heuristic.last_germination": 1.0,
 }
@@ -43,17 +48,17 @@ SUSPICIOUS = HEURISTIC | {
 }
 SCRIPTED = {"policy.name": "scripted", "policy.recipe": "idle.yaml"}
 SHAPELESS = {f"task.host.{name}": None for name in ("channels", "kernels", "pools")}
-TEXT = flattened({"task": text_task("stories.txt")}) | {"n_episodes": 1, "max_epochs": 3}
+TEXT = flattened({"task": text_task("stories.txt")}) | {"max_epochs": 3}
 OWN_HOST = {"task.host._target_": "tests.support.UsersNet"}
 
 # The setting, its new value, and the circumstances in which it is meant to matter.
 CHANGES = {
-    "n_episodes": (1, {}),
+    "n_episodes": (2, {}),
     "n_envs": (3, {}),
     "max_epochs": (5, {}),
     "ppo_updates_per_batch": (1, {}),
     "lstm_hidden_dim": (8, {}),
-    "entropy_anneal_episodes": (1, {}),
+    "entropy_anneal_episodes": (1, TWO_ROUNDS),
     "seed": (1, {}),
     "group_size": (1, {}),
     "share_seed_weights": (True, {"share_seed_weights": False}),
@@ -64,6 +69,8 @@ CHANGES = {
     "use_telemetry": (False, {}),
     "gradient_telemetry_stride": (1, {}),
     "rent_weight": (2, {}),
+    "budget": ("compute", {}),
+    "budget_range": ([2, 3], {}),
     "task.host.channels": ([4, 4, 4], {}),
     "task.host.kernels": ([5, 1, 1], {}),
     "task.host.pools": ([1, 1, 1], {}),
@@ -88,6 +95,7 @@ CHANGES = {
     "task.shift": (1, {}),
     "task.lr": (0.01, {}),
     "task.momentum": (0, {}),
+    "task.weight_decay": (0.1, {}),
     "policy.name": ("random", {}),
     "policy.recipe": ("grow.yaml", SCRIPTED),
     "policy.init_from": ("earlier", {}),
@@ -115,8 +123,10 @@ CHANGES = {
     "rewards.max_fall": (0.001, {"rewards.family": "loss"}),
     "hardware.amp": (True, {}),
     "hardware.amp_dtype": ("float16", {"hardware.amp": True}),
+    "unseen_rate": (0.1, {}),
     "ppo.lr": (0.01, {}),
     "ppo.bias_lr": (0.1, {}),
+    "ppo.race_episodes": (1, TWO_ROUNDS),
     "ppo.momentum": (0, {}),
     "ppo.clip_ratio": (1e-5, {}),
     "ppo.value_clip": (1e-5, {}),
@@ -137,17 +147,38 @@ ELSEWHERE = {
     "task.dataset": "test_the_data_settings_reach_the_loader",
     "task.data_dir": "test_the_data_settings_reach_the_loader",
     "task.name": "tasks/test_vision_sets.py",
+    **{f"task.{key}": "tasks/test_users_splits.py" for key in ("train", "val", "test", "labels")},
+    "task.label": "tasks/test_users_splits.py",
+    **{f"task.{key}": "tasks/test_tables.py" for key in ("regression", "categorical", "drop")},
+    "policy.network._target_": "api/test_own_parts.py",
+    "policy.network.kwargs": "api/test_own_parts.py",
+    "blueprints.kwargs": "api/test_registered_parts.py",
+    "callbacks.kwargs": "api/test_registered_parts.py",
+    "callbacks.names": "api/test_registered_parts.py",
+    "features.kwargs": "api/test_registered_parts.py",
+    "features.names": "api/test_registered_parts.py",
+    "learner.kwargs": "api/test_registered_parts.py",
+    "learner.name": "api/test_registered_parts.py",
+    "policy.kwargs": "api/test_registered_parts.py",
+    "rewards.kwargs": "api/test_registered_parts.py",
+    "task.kwargs": "api/test_registered_parts.py",
+    "trainer._target_": "api/test_own_parts.py",
+    "trainer.kwargs": "api/test_own_parts.py",
+    "hardware.kernels": "workers/test_choosing.py",
+    "hardware.deterministic": "tolaria/test_meta_device.py",
     "vary_hosts": "tasks/test_mix.py",
     "hardware.compile": "test_compile_reaches_the_host_and_the_network",
-    "hardware.backend": "simic/test_hardware.py",
-    "hardware.devices": "simic/test_hardware.py",
-    "hardware.workers": "simic/test_workers.py",
+    "hardware.backend": "workers/test_hardware.py",
+    "hardware.devices": "workers/test_hardware.py",
+    "hardware.workers": "workers/test_workers.py",
     "hardware.hang_seconds": "cli/test_faults.py",
+    "logger": "nissa/test_loggers.py",
+    "required_plugins": "api/test_provenance.py",
     "dual_ab": "cli/test_sweeps.py",
     "telemetry.level": "test_the_telemetry_settings_reach_the_update",
     "telemetry.anomaly_level": "test_the_telemetry_settings_reach_the_update",
     "telemetry.anomaly_rounds": "test_the_telemetry_settings_reach_the_update",
-    "hardware.address": "simic/test_ray.py",
+    "hardware.address": "workers/test_ray.py",
     "rewards.rollback_charge": "tolaria/test_rollback.py",
 }
 
@@ -161,12 +192,12 @@ def outcome(tmp_path_factory):
     (folder / "grow.yaml").write_text(
         "actions: [{step: 0, op: GERMINATE, slot: mid, blueprint: norm}]"
     )
-    esper.train(tiny_config(seed=7), run_dir=folder / "earlier", quiet=True)
+    esper.train(tiny_config(seed=7, **SMALLEST), run_dir=folder / "earlier", quiet=True)
 
     def run(dotted):
         key = json.dumps(dotted)
         if key not in known:
-            config = tiny_config(**reduce(overlay, map(nested, dotted.items()), {}))
+            config = tiny_config(**reduce(overlay, map(nested, dotted.items()), SMALLEST))
             result = esper.train(config, run_dir=str(len(known)), quiet=True)
             learned = config.policy.name == "lstm"
             known[key] = untimed(result.history), learned and saved_weights(result.run_dir).tolist()
@@ -219,4 +250,4 @@ def test_compile_reaches_the_host_and_the_network(train, monkeypatch):
     train()
     assert not compiled
     train(hardware={"compile": True})
-    assert compiled == {"ConvBlock.forward", "_evaluate"}
+    assert compiled == {"ConvBlock.forward", "evaluate"}

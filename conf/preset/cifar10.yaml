@@ -1,10 +1,17 @@
 # @package _global_
-# The other presets start from this one. A round gives few episodes, so PPO makes many small,
+# The other presets start from this one. At equal compute most random growth loses, so a race
+# gives her a start, and PPO then explores little. A round has few episodes, so it makes many small,
 # loosely clipped steps on each, and the value's noisy gradient is kept from shaking the policy.
+budget: compute
+share_seed_weights: true
 ppo_epochs: 8
 ppo:
+  race_episodes: 72
+  lr: 1.5e-4
   clip_ratio: 0.3
   target_kl: 0.08
   gamma: 1.0
   value_coef: 0.05
-  entropy_coef: 0.02
+  entropy_coef: 0.002
+  entropy_coef_end: 0.0
+  entropy_floor: 0.0

@@ -6,6 +6,6 @@ defaults:
 
 entropy_anneal_rounds: 60
 ppo:
-  lr: 1.5e-4
+  lr: 7.5e-5
   clip_ratio: 0.1
-  entropy_coef: 0.05
+  entropy_coef: 0.01

@@ -3,6 +3,7 @@
 defaults:
   - cifar10
   - _self_
+  - override /task: cifar10_short
   - override /policy: lstm_from_plans
   - override /rewards: gain_in_quality
 

@@ -1,11 +1,13 @@
-# scikit-learn's 8×8 digits, on a tiny host that is blind to shapes in two blocks of three.
+# scikit-learn's 8×8 digits, on a small host that sees shapes only in its first block.
 dataset: digits
 host:
-  channels: [4, 8, 8]
+  channels: [32, 16, 16]
   kernels: [3, 1, 1]
-  pools: [1, 2, 1]
-batches_per_step: 5
+  pools: [2, 1, 2]
+batches_per_step: 12
 val_size: 360
 step_val_size: 120
 flip: false
 shift: 0
+lr: 0.1  # with this decay, the best for the ungrown host
+weight_decay: 0.001

@@ -1,92 +1,220 @@
 """`esper.attach`: growth inside a training loop of the user's own."""
 
-import os
+import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
-from esper.api.growing import check_new_optimizer
+from esper.api.growing import check_new_optimizer, policy_and_settings
 from esper.api.grown import GrowthResult, growth_result
 from esper.config import GrowConfig
 from esper.errors import ConfigError
+from esper.kasmina.averages import teach_averaged_model
 from esper.kasmina.calls import Inputs, with_batch_size
+from esper.kasmina.copies import copy_of
+from esper.kasmina.costs import measure_costs
 from esper.kasmina.grown import bare_host
-from esper.kasmina.model import MorphogeneticModel, check_host, copy_of
-from esper.kasmina.registry import BlueprintRegistry
-from esper.kasmina.sites import evaluating, find_sites, topology_of
-from esper.kasmina.slot import SeedSlot
+from esper.kasmina.loading import accept_any_seeds, load_state_dict, seeds_entries
+from esper.kasmina.model import check_host, load_seeds, save_seeds
+from esper.kasmina.registry import blueprints_for, configured
+from esper.kasmina.seed import Seed
+from esper.kasmina.sites import evaluating, find_sites
+from esper.kasmina.wrappers import check_wrappers
 from esper.leyline.growth import StepRecord, step_record
-from esper.leyline.measures import POINTS_PER_NAT
+from esper.leyline.measures import POINTS_PER_NAT, Measure, loss_unit
 from esper.leyline.reports import Metrics
+from esper.leyline.slots import topology_of
 from esper.nissa.console import plain_console
 from esper.nissa.growth import say_slots
-from esper.simic.environment import lifecycle_rules
-from esper.simic.gardener import Gardener
-from esper.simic.policies import policy_by_choice
-from esper.simic.seeding import Stream, derive
-from esper.tasks.loaders import RATES, adamw
+from esper.seeding import RngSeeds
+from esper.tamiyo.resolver import PolicyChoice
+from esper.tasks.loaders import adamw, usual_rate
 from esper.tasks.optimizers import NewOptimizer
-from esper.tolaria.seeds import SeedTrainer
-from esper.tolaria.validation import slots_to_ablate
+from esper.tolaria.controller import GrowthController
+from esper.tolaria.controller_state import load_controller, save_controller
+from esper.tolaria.following import Follower
+from esper.tolaria.ranks import Ranks, ranks_of
 
 Validate = Callable[[], float | Tensor | tuple[float | Tensor, float | Tensor]]
 TOO_LOW_FOR_ONE_PERCENT = 3.0  # a cross-entropy
 
 
 class Controller:
-    """Holds the seeds and their optimizers. The host, its optimizer and the loop stay yours."""
+    """What `attach` returns. It trains the seeds; the host and the loop stay yours."""
 
-    def __init__(self, gardener: Gardener, example: Inputs) -> None:
-        self._gardener, self._model, self._example = gardener, gardener.model, example
-        self._as_validated: dict[str, SeedSlot] | None = None  # until training goes on
+    def __init__(self, inner: GrowthController, example: Inputs, ranks: Ranks | None) -> None:
+        self._inner, self._model, self._example = inner, inner.model, example
+        self._follower, self._ranks = Follower(inner.seed_trainer), ranks
+        self._as_validated: dict[str, Seed] | None = None  # until training goes on
+        self._taken_off: dict[str, Tensor] = {}  # the seeds' state, after `detach`
+        self._placement = _, self._examples_dtype = self._hosts_placement()
+        accept_any_seeds(self._model.host)
+        teach_averaged_model()
 
     def after_batch(self, loss: Tensor | float) -> None:
-        """Train the seeds. Call it after `loss.backward()`, before the gradients are cleared."""
+        """Call it after each `loss.backward()`. The seeds then step when your optimizer does.
+
+        Args:
+            loss: The batch's, unscaled.
+        """
         if not self._model.host.training:
             warnings.warn("New seeds learn nothing until you call model.train().", stacklevel=2)
-        self._as_validated = None
-        self._gardener.seeds.after_backward(torch.as_tensor(loss).detach().float().mean())
+        self._check_seeds()
+        if not self._model.is_attached:
+            return
+        trainer, self._as_validated = self._inner.seed_trainer, None
+        self._model.stop_showing()  # a compiled forward pass has not done so
+        if self._placement != self._hosts_placement():  # the user has moved the model
+            self._placement = self._hosts_placement()
+            trainer.load_state_dict(trainer.state_dict())
+        self._inner.budget.take(self._inner.costs.examples_at(*self._model.latest_traffic()))
+        trainer.losses.append(torch.as_tensor(loss).detach().float().mean())
+        if self._has_no_optimizer():
+            trainer.update()
 
     def after_validation(self, validate: Validate) -> StepRecord | None:
-        """End a step and decide on the next. The first call only begins one, and returns None.
+        """End a step, and decide on the next. Until it trains again, the model stays as validated.
 
-        `validate` returns the mean validation loss, or that and the accuracy from 0 to 100. It is
-        called once, and once more for each seed that is being judged.
+        Args:
+            validate: Returns the mean validation loss, or that and the accuracy from 0 to 100.
+                It is called once, and once more for each seed that is being judged.
+
+        Returns:
+            The step's record. None from the first call, which only begins a step, and once
+            `episode_length` steps are over or the controller is detached.
         """
-        gardener, record = self._gardener, None
-        train_loss = gardener.seeds.end_step()
-        if gardener.done:
+        inner, record = self._inner, None
+        if inner.done or not self._model.is_attached:
+            inner.seed_trainer.forget_batches()
             return None
-        if gardener.states and train_loss is None:
+        self._check_seeds()
+        check_wrappers(self._model.host)
+        scores = partial(self._model.with_ablations, partial(self._measure, validate))
+        if not inner.states:
+            inner.seed_trainer.forget_batches()
+            (first,) = scores([])
+            inner.start(first, _measure_of(first.loss, first.quality).units(loss_unit(first.loss)))
+        elif not inner.seed_trainer.losses:
             raise ConfigError("The seeds have not trained in this step. Call after_batch(loss).")
-        validation, ablated = self._measure(validate), {}
-        for slot in slots_to_ablate(self._model):
-            with self._model.force_alpha(slot, 0.0):
-                ablated[slot] = self._measure(validate)
-        if gardener.states:
-            gardener.end_step(train_loss, validation, ablated)
-            record = step_record(gardener.steps[-1], gardener.states[-1])
         else:
-            gardener.start(validation)
-        if not gardener.done:
-            with torch.inference_mode(False):
-                self._as_validated = deepcopy(self._model.slots)
-                gardener.begin_step()
+            if self._ranks:
+                self._pool_step(self._ranks)
+            for _ in inner.step(scores):
+                pass  # the user's loop has done the training
+            record = step_record(inner.steps[-1], inner.states[-1])
+        if not inner.done:
+            self._begin_step()
         return record
 
     def result(self) -> GrowthResult:
-        """A copy of the model as it has grown so far. Right after a validation, as validated."""
-        model = copy_of(self._model)
-        if self._as_validated:
-            model.slots = deepcopy(self._as_validated)
-        return growth_result(self._gardener, model, self._example)
+        """The model as it has grown so far.
 
-    def detach(self) -> None:
-        """Take the slots off the host, which then runs without its seeds."""
-        self._model.detach()
+        Returns:
+            A result with a copy of the model. Right after a validation, the one that was validated.
+        """
+        model = copy_of(self._model.host)
+        accept_any_seeds(model, False)
+        if self._taken_off:
+            load_state_dict(model, self._taken_off, strict=False)
+        first = [state.signals.metrics for state in self._inner.states[:1]]
+        measure = _measure_of(first[0].val_loss, first[0].val_quality) if first else Measure.LOSS
+        return growth_result(self._inner, model, self._example, measure, self._examples_dtype)
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that it takes to go on from here, but for the host and your own optimizer.
+
+        Returns:
+            Tensors and plain values, which `torch.load` opens with `weights_only=True`.
+        """
+        self._check_seeds()
+        validated = None if self._as_validated is None else save_seeds(self._as_validated)
+        own = {"as_validated": validated, "peak_rates": self._follower.peak_rates}
+        return deepcopy(save_controller(self._inner) | own)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from where `state_dict()` was called. The model gets its seeds as they were then.
+
+        Args:
+            state_dict: From a controller that was attached with the same arguments.
+
+        Raises:
+            ConfigError: It had other slots, another policy or other limits. Nothing has changed.
+        """
+        if not self._model.is_attached:
+            raise ConfigError("This controller has been detached. Attach a new one, and load that.")
+        with torch.inference_mode(False):
+            load_controller(self._inner, state_dict)
+            validated = state_dict["as_validated"]
+            self._as_validated = None if validated is None else load_seeds(validated)
+            self._show_as_validated()
+        if self._inner.states and not self._inner.decision and not self._inner.done:
+            self._begin_step()  # the episode had ended, and has been lengthened
+        self._follower.peak_rates = dict(state_dict["peak_rates"])
+        self._placement = self._hosts_placement()
+
+    def detach(self, keep_seeds: bool = False) -> None:
+        """End the growth, and take the slots off the model. `result()` still has the seeds.
+
+        Args:
+            keep_seeds: Leave the seeds in the model as they are, for your optimizer to train.
+                A `DistributedDataParallel` must then be built anew, to take them in.
+        """
+        if not self._model.is_attached:
+            return
+        self._taken_off = {} if keep_seeds else seeds_entries(self._model.host.state_dict())
+        self._model.stop_growing(keep_seeds)
+        self._follower.stop()
+        accept_any_seeds(self._model.host, keep_seeds)
+        if self._ranks:
+            self._ranks.average_gradients_of([])
+
+    @torch.inference_mode(False)
+    def _begin_step(self) -> None:
+        self._as_validated = {slot: seed.view() for slot, seed in self._model.seeds.items()}
+        next(self._inner.step(lambda _: []))  # as far as the training; it validates nothing yet
+        if self._ranks and self._inner.decision:
+            self._ranks.check_same_action(self._inner.decision.action)
+        self._show_as_validated()
+
+    def _show_as_validated(self) -> None:
+        """So that weights that are saved now are those that got the score."""
+        self._model.show_until_training(self._as_validated or {})
+        if self._ranks:
+            seeds = *self._model.seeds.values(), *self._model.held_seeds.values()
+            self._ranks.average_gradients_of(seeds)
+
+    def _pool_step(self, ranks: Ranks) -> None:
+        trainer = self._inner.seed_trainer
+        ranks.check_same_host()
+        ranks.share_statistics(self._model.seeds.values())
+        budget = self._inner.budget  # one rank's, on average, so that all decide alike
+        budget.granted, budget.spent = ranks.mean(budget.granted, budget.spent)
+        (loss,) = ranks.mean(torch.stack(trainer.losses).mean().item())
+        trainer.losses = [torch.tensor(loss)]
+
+    def _has_no_optimizer(self) -> bool:
+        """Then the seeds step at each batch: the host is frozen, or is updated by hand."""
+        if self._follower.peak_rates:
+            return False
+        is_frozen = not any(each.requires_grad for each in self._model.host_parameters())
+        return is_frozen or bool(self._inner.steps)
+
+    def _hosts_placement(self) -> tuple[torch.device, torch.dtype]:
+        weight = next(self._model.host.parameters())
+        return weight.device, weight.dtype
+
+    def _check_seeds(self) -> None:
+        if not self._model.holds_its_seeds:
+            raise ConfigError(
+                "The model has been given other seeds than those that are growing. To go on from "
+                "them, load the controller's state_dict from the same moment too."
+            )
 
     def _measure(self, validate: Validate) -> Metrics:
         if not callable(validate):
@@ -94,7 +222,7 @@ class Controller:
                 "after_validation takes the function that validates, and not its result, "
                 "since it also has to measure the model without each seed."
             )
-        with evaluating(self._model), torch.no_grad():
+        with evaluating(self._model.host), torch.no_grad():
             found = validate()
         try:
             loss, *accuracy = map(float, found if isinstance(found, tuple | list) else [found])
@@ -104,41 +232,73 @@ class Controller:
                 f"validate must return the loss, or the loss and the accuracy; got {found!r}."
             ) from None
         if accuracy and 0 < quality <= 1 and loss < TOO_LOW_FOR_ONE_PERCENT:
-            warnings.warn("The accuracy looks like a share. Give it from 0 to 100.", stacklevel=3)
-        return Metrics(loss, quality)
+            warnings.warn("The accuracy looks like a share. Give it from 0 to 100.", stacklevel=5)
+        return Metrics(*self._ranks.mean(loss, quality)) if self._ranks else Metrics(loss, quality)
+
+
+def _measure_of(loss: float, quality: float) -> Measure:
+    """Whether `validate` gave an accuracy."""
+    is_loss = math.isclose(quality, -POINTS_PER_NAT * loss, rel_tol=1e-4)
+    return Measure.LOSS if is_loss else Measure.ACCURACY
 
 
 def attach(
     model: nn.Module,
     example_input: Inputs,
     *,
-    policy: str | os.PathLike[str] = GrowConfig.policy,
+    policy: PolicyChoice = GrowConfig.policy,
     slots: Sequence[str] | None = None,
     episode_length: int = GrowConfig.episode_length,
     seed_optimizer: NewOptimizer | None = None,
     scaler: torch.amp.GradScaler | None = None,
+    process_group: ProcessGroup | None = None,
     max_params: int | None = None,
+    max_flops: float | None = None,
     seed: int = GrowConfig.seed,
+    trust: Sequence[str] = (),
     quiet: bool = False,
 ) -> Controller:
-    """Put slots on `model` itself. Its outputs stay as they are until a seed is blended in."""
+    """Put slots on a model, to grow it in a training loop of your own.
+
+    Args:
+        model: It changes in place, but its outputs stay as they are until a seed is blended in.
+        example_input: A batch of its inputs, without the targets.
+        policy: As for `grow`.
+        slots: Names of submodules to grow on; by default an early, a mid and a late one.
+        episode_length: Steps, and so decisions. A step ends at each `after_validation`.
+        seed_optimizer: From a list of a seed's parameters, an optimizer; by default AdamW.
+        scaler: Your `GradScaler`, if you scale the loss.
+        process_group: The ranks that train this model together; by default those of its
+            `DistributedDataParallel`, or else all. The first one's `seed` counts.
+        max_params: The most parameters that the whole model may have.
+        max_flops: The most FLOPs that it may take for one example at inference.
+        seed: Fixes the policy's draws and the seeds' weights.
+        trust: The policy's `policy.network._target_`, if that is outside Esper.
+        quiet: Print nothing.
+
+    Returns:
+        The controller, for your loop to call after each batch and each validation.
+    """
     check_host(model)
     check_new_optimizer("seed_optimizer", seed_optimizer)
-    config = GrowConfig(os.fspath(policy), episode_length, seed, max_params)
-    sites = find_sites(bare_host(model), example_input, slots)
-    new_policy, settings = policy_by_choice(config.policy, sites, config.episode_length)
-    topology, rules = topology_of(sites), lifecycle_rules(settings, config.max_params)
-    blueprints = BlueprintRegistry.blueprints(topology)
-    own_seed = derive(config.seed, Stream.ENVIRONMENTS)
-    growing = MorphogeneticModel(model, sites, blueprints, rules, derive(own_seed, Stream.SEEDS))
-    seeds = SeedTrainer(
-        growing,
-        seed_optimizer or adamw(RATES[topology]),
-        settings.gradient_telemetry_stride,
+    config = GrowConfig(
+        episode_length=episode_length, seed=seed, max_params=max_params, max_flops=max_flops
+    )
+    host = bare_host(model)
+    if ranks := ranks_of(model, host, process_group):
+        config.seed, quiet = ranks.gather(config.seed)[0], quiet or not ranks.is_first
+    sites = find_sites(host, example_input, slots)
+    factory, settings = policy_and_settings(policy, sites, config, trust)
+    blueprints = configured(blueprints_for(sites), settings.rules.blueprint_kwargs)
+    inner = GrowthController(
+        host,
+        sites,
+        measure_costs(host, sites, blueprints, example_input),
+        factory,
+        settings,
+        RngSeeds.for_growing(config.seed),
+        seed_optimizer or adamw(usual_rate(topology_of(sites))),
         scaler,
     )
-    say_slots({slot: site.submodule for slot, site in sites.items()}, plain_console(quiet))
-    tamiyo = new_policy(derive(own_seed, Stream.POLICY))
-    return Controller(
-        Gardener(seeds, tamiyo, config.episode_length), with_batch_size(example_input, 2)
-    )
+    say_slots(sites, plain_console(quiet))
+    return Controller(inner, with_batch_size(example_input, 2), ranks)

@@ -1,32 +1,39 @@
 """`esper.evaluate`."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from esper.config import EvalConfig, TrainingConfig
-from esper.files import full_path, write_atomically, write_json
+from esper.api.evaluated_runs import SharedRivals, on_the_same_hosts, runs_to_evaluate
+from esper.config import EvalConfig, TrainingConfig, overlay
+from esper.config.parts import trusted
+from esper.evaluation.baselines import Traces, fresh_hosts, play_all
+from esper.evaluation.behaviour import describe_behaviour
+from esper.evaluation.comparison import compare
+from esper.evaluation.plain import play_plain
+from esper.evaluation.records import EVAL_FORMAT, save_evaluation
+from esper.evaluation.rivals import HeavyTamiyo, usual_recipe
+from esper.files import full_path
 from esper.nissa.comparison import draw_comparison, print_comparison
 from esper.nissa.console import plain_console, progress_bar
-from esper.presets import overlay
-from esper.run_folder import check_host_is_named, read_result
-from esper.simic.evaluation import compare, describe_behaviour, fresh_hosts, play_all
-from esper.simic.hardware import place
-from esper.simic.policies import BASELINES, policies_in
-from esper.simic.policy_file import load_policy
-from esper.simic.workers.pool import open_pool
-from esper.simic.world import load_world
-from esper.tamiyo.learned import LearnedTamiyo
-from esper.tamiyo.policy import PolicyFactory
+from esper.nissa.report.across_runs import print_runs
+from esper.run_folder import read_result
+from esper.simic.scenario import Scenario, load_scenario, scenario_on
 from esper.tamiyo.recipes import recipe_entries
+from esper.tamiyo.resolver import BASELINES, resolve_policy
+from esper.tamiyo.scripted import ScriptedTamiyo, recipe_for
+from esper.tasks.resizing import can_resize
+from esper.workers.placement import place
+from esper.workers.pool import open_pool
 
-EVAL_FORMAT = 1
+RunPath = str | os.PathLike[str]
 
 
 def evaluate(
-    run: str | os.PathLike[str],
+    run: RunPath | Sequence[RunPath],
     *,
     episodes: int = EvalConfig.episodes,
     seed: int = EvalConfig.seed,
@@ -35,60 +42,124 @@ def evaluate(
     task: str | Mapping[str, Any] | None = None,
     heuristic: Mapping[str, Any] | None = None,
     hardware: str | Mapping[str, Any] = "auto",
+    budget: str | None = None,
+    trust: Sequence[str] = (),
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """Compare a run's policy with the baselines, and return what is written to its `eval.json`.
+    """Compare a run's policy with the baselines, on the test split of fresh hosts.
 
-    `task` is the name of another task, or settings to lay over the run's own. `heuristic` is
-    laid over the run's `policy.heuristic`.
+    Args:
+        run: The folder of a run with `policy=lstm` or a policy of your own; or of a sweep; or a
+            list of those. Several runs are also compared with one another.
+        episodes: How many hosts every policy grows.
+        seed: Fixes those hosts.
+        deterministic: Take the likeliest actions, and do not sample.
+        recipe: A recipe's file, to add to the comparison.
+        task: The name of another task, or settings to lay over the run's own.
+        heuristic: Settings to lay over the run's `policy.heuristic`.
+        hardware: A group's name, or `hardware.` settings.
+        budget: `"compute"` or `"batches"`, in place of the run's own.
+        trust: The `_target_`s outside Esper that the run names. No other is imported.
+        quiet: Print nothing.
+
+    Returns:
+        What is written to the run's `eval.json`. For a sweep or a list, that of each run, by name.
     """
     given = {"episodes": episodes, "seed": seed, "deterministic": deterministic, "recipe": recipe}
-    options = EvalConfig.build({"run": run, **given})
-    run_dir = full_path(run)
-    trained = read_result(run_dir)[0].to_dict()
+    options = EvalConfig.build({"budget": budget, **given})
     changes = {"task": task or {}, "hardware": hardware, "policy": {"heuristic": heuristic or {}}}
+    console = plain_console(quiet)
+    paths = [full_path(each) for each in ([run] if isinstance(run, str | os.PathLike) else run)]
+    folders = runs_to_evaluate(paths, console.print)
+    configs = {name: _config(each, changes, options, trust) for name, each in folders.items()}
+    if isinstance(run, str | os.PathLike) and paths == [*folders.values()]:
+        (config,) = configs.values()
+        return evaluate_run(paths[0], load_scenario(config, episodes), options, {}, trust, quiet)
+
+    evaluations: dict[str, Any] = {}
+    for names in on_the_same_hosts(configs):
+        first, shared = load_scenario(configs[names[0]], episodes), SharedRivals()
+        for name in names:
+            console.print(f"Evaluating {name} ({len(evaluations) + 1} of {len(folders)}).")
+            # The first run's hardware, or `auto` might choose otherwise, and round differently.
+            config = replace(configs[name], hardware=first.hardware)
+            scenario = scenario_on(first.task, config, episodes, first.choice.ran_on)
+            with shared.of(config) as rivals:
+                evaluations[name] = evaluate_run(
+                    folders[name], scenario, options, rivals, trust, True
+                )
+        print_runs({name: evaluations[name] for name in names}, console)
+    console.print("Wrote eval.json and eval.png in each run. esper-report sums them up over seeds.")
+    return evaluations
+
+
+def _config(
+    run_dir: Path, changes: dict[str, Any], options: EvalConfig, trust: Sequence[str]
+) -> TrainingConfig:
+    """The run's settings, as they are to be evaluated."""
+    trained, task = read_result(run_dir)[0].to_dict(), changes["task"]
     config = TrainingConfig.from_dict(overlay({**trained, "hardware": {}}, changes))
-    if isinstance(task, str) or "dataset" in (task or {}):  # that task's own host is meant
+    config.budget = options.budget or config.budget
+    if isinstance(task, str) or "dataset" in task:  # that task's own host is meant
         config.vary_hosts = False
     named = task.get("host", {}).get("_target_") if isinstance(task, Mapping) else None
-    check_host_is_named(config, named, 'task={"host": {"_target_": ...}}')
+    config.task.host.check_trusted(trusted(trust, named))
     config.task.data_dir = config.task.data_dir or trained["task"]["data_dir"]
-    world = load_world(config)
-    placement = place(world.config.hardware, options.episodes)
-    learned = partial(
-        LearnedTamiyo,
-        load_policy(run_dir, world),
-        use_telemetry=world.config.use_telemetry,
-        deterministic=options.deterministic,
-    )
-    rivals = policies_in(world)
-    policies: dict[str, PolicyFactory] = {"learned": learned}
-    policies |= {name: rivals.baseline(name) for name in BASELINES}
-    about_recipe = {}
+    return config
+
+
+def evaluate_run(
+    run_dir: Path,
+    scenario: Scenario,
+    options: EvalConfig,
+    rivals: Traces,
+    trust: Sequence[str] = (),
+    quiet: bool = False,
+) -> dict[str, Any]:
+    """`rivals` gathers the baselines' episodes, for other runs in the same scenario to reuse."""
+    config, host, setup = scenario.config, scenario.host, scenario.setup
+    placement = place(scenario.hardware, options.episodes)
+    learned = resolve_policy(run_dir, host, trust, options.deterministic).factory
+    policies, about_recipe = {name: scenario.policy(name) for name in BASELINES}, {}
+    policies["heavy"] = HeavyTamiyo
     if options.recipe:
-        actions = rivals.recipe(options.recipe)
-        policies["recipe"] = rivals.scripted(actions)
-        about_recipe["recipe"] = recipe_entries(actions)
+        recipe = recipe_for(host, Path(options.recipe))
+        policies["recipe"] = partial(ScriptedTamiyo, recipe, lenient=host.varies)
+        about_recipe["recipe"] = recipe_entries(recipe)
 
     console, hosts = plain_console(quiet), fresh_hosts(options.episodes, options.seed)
-    console.print(world.summary)
-    with open_pool(world, placement, console.print) as pool, progress_bar(console) as bar:
+    console.print(scenario.summary, *scenario.choice.reasons, sep="\n")
+    unplayed = {name: policy for name, policy in policies.items() if name not in rivals}
+    with (
+        open_pool(setup, scenario.hardware, placement, console.print) as pool,
+        progress_bar(console) as bar,
+    ):
         advance = partial(bar.advance, bar.add_task("hosts", total=options.episodes))
-        traces = play_all(policies, pool, hosts, advance)
+        played = play_all({"learned": learned, **unplayed}, pool, hosts, advance)
+        rivals |= {name: played[name] for name in unplayed}
+        traces = {"learned": played["learned"], **rivals} | played
+        if can_resize(scenario.task) and "plain" not in traces:
+            bar.add_task("plain hosts", total=None)
+            traces["plain"] = play_plain(pool, hosts, traces, config)
+            if config.budget == "compute":  # or else its compute depends on the policy
+                rivals["plain"] = traces["plain"]
     evaluation = {
         "format": EVAL_FORMAT,
         "episodes": options.episodes,
         "seed": options.seed,
         "mode": "deterministic" if options.deterministic else "sampled",
-        "measure": world.task.objective.measure.value,
-        "task": asdict(world.config.task),
-        "heuristic": asdict(world.config.policy.heuristic),
+        "budget": config.budget,
+        "rounds": len(read_result(run_dir)[1]),
+        "measure": scenario.task.objective.measure.value,
+        "ran_on": asdict(scenario.choice.ran_on),
+        "task": asdict(config.task),
+        "heuristic": asdict(config.policy.heuristic),
         **about_recipe,
-        **compare(traces, world, hosts),
+        "replay": recipe_entries(usual_recipe(traces["learned"])),
+        **compare(traces, setup, config.rent_weight),
         "behaviour": describe_behaviour(traces["learned"], policies["heuristic"]),
     }
+    save_evaluation(run_dir, evaluation, draw_comparison(evaluation))
     print_comparison(evaluation, console)
-    write_json(run_dir / "eval.json", evaluation)
-    write_atomically(run_dir / "eval.png", draw_comparison(evaluation))
     console.print(f"Wrote eval.json and eval.png in {run_dir}.")
     return evaluation

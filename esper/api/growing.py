@@ -1,42 +1,42 @@
-"""`esper.grow`, and the same on a task for `esper-grow`."""
+"""`esper.grow`: one episode, on the user's model and loaders."""
 
 import math
 import os
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from rich.console import Console
 from torch import nn
 
+from esper.api.comparing import with_verdict
 from esper.api.grown import GrowthResult, growth_result
-from esper.config import GrowConfig, HardwareConfig, TaskConfig
-from esper.errors import ConfigError, EsperError
-from esper.files import fresh_folder_name, full_path, write_json
-from esper.kasmina.calls import Inputs
+from esper.config import GrowConfig, TaskConfig
+from esper.errors import ConfigError
+from esper.files import full_path
+from esper.kasmina.copies import copy_of
 from esper.kasmina.model import check_host
-from esper.kasmina.registry import BlueprintRegistry
+from esper.kasmina.registry import blueprints_for
 from esper.leyline.growth import step_record
 from esper.leyline.reports import Metrics
+from esper.leyline.rules import LifecycleRules
+from esper.leyline.slots import Sites
+from esper.leyline.traces import EpisodeTrace
+from esper.nissa.callbacks import Callback, Callbacks
 from esper.nissa.console import plain_console
-from esper.nissa.growth import say_slots, watching_growth
-from esper.run_folder import locked
-from esper.simic.environment import Environment
-from esper.simic.episodes import run_environments
-from esper.simic.hardware import place
-from esper.simic.policies import policy_by_choice
-from esper.simic.seeding import Stream, derive
-from esper.simic.world import EpisodeSpec, World
+from esper.nissa.growth import say_outcome, say_slots, watching_growth
+from esper.seeding import RngSeeds
+from esper.tamiyo.policy import HostSpec, PolicyFactory
+from esper.tamiyo.resolver import PolicyChoice, resolve_policy
 from esper.tasks.loaders import loader_task
-from esper.tasks.objective import Loss
+from esper.tasks.losses import Loss
+from esper.tasks.metric import MetricFunction, users_metric
 from esper.tasks.optimizers import NewOptimizer
-from esper.tasks.registry import load_task
 from esper.tasks.task import Task
-
-GROWTH_FORMAT = 1
-EXPORT_FILE, SAVED_FILE, GROWTH_FILE = "grown.pt2", "grown.pt", "growth.json"
+from esper.tolaria.episode import Episode
+from esper.tolaria.settings import EpisodeSettings
+from esper.tolaria.setup import EpisodeSetup, EpisodeSpec
 
 
 def grow(
@@ -44,58 +44,104 @@ def grow(
     train_loader: Iterable[Any],
     val_loader: Iterable[Any],
     *,
-    policy: str | os.PathLike[str] = GrowConfig.policy,
+    policy: PolicyChoice = GrowConfig.policy,
     slots: Sequence[str] | None = None,
     episode_length: int = GrowConfig.episode_length,
     batches_per_step: int | None = TaskConfig.batches_per_step,
     loss: Loss | None = None,
+    metric: MetricFunction | None = None,
+    higher_is_better: bool | None = None,
     optimizer: NewOptimizer | None = None,
     seed_optimizer: NewOptimizer | None = None,
+    budget: str = GrowConfig.budget,
+    compare: bool | int = False,
     max_params: int | None = None,
+    max_flops: float | None = None,
     seed: int = GrowConfig.seed,
+    deterministic: bool = True,
+    trust: Sequence[str] = (),
+    callbacks: Sequence[Callback] = (),
     log_dir: str | os.PathLike[str] | None = None,
     quiet: bool = False,
 ) -> GrowthResult:
-    """Train a copy of `model` while a policy grows seeds in it."""
+    """Train a copy of a model while a policy grows seeds in it.
+
+    Args:
+        model: It is left as it is. The copy trains on its device.
+        train_loader: Batches of `(inputs, targets)`, or mappings with `labels`.
+        val_loader: The same, scored after every step.
+        policy: `"pretrained"`, `"heuristic"`, `"random"`, `"never"`, a recipe's or a policy's
+            file, a run's folder, or an object with a `decide` method.
+        slots: Names of submodules to grow on; by default an early, a mid and a late one.
+        episode_length: Steps, and so decisions.
+        batches_per_step: Batches in a step; `None` is an epoch.
+        loss: From the model's output and the targets, a batch's mean. By default it is
+            cross-entropy, binary cross-entropy or the mean squared error, as the targets ask.
+        metric: From all the validation predictions and targets, a score; or a torchmetrics
+            metric. It is recorded at each step, and decides the verdict.
+        higher_is_better: The metric's direction, unless it has an attribute of that name.
+        optimizer: From a list of the host's parameters, an optimizer; by default AdamW. The
+            list also has `named_parameters()`, to build groups by name.
+        seed_optimizer: The same, for each seed.
+        budget: With `"compute"`, a step costs what its batches cost the ungrown model, so a grown
+            one trains on fewer. With `"batches"` it trains on them all, and its seeds cost extra.
+        compare: Also train the ungrown twin for the same compute, and say which is better. A
+            number runs that many pairs, with `seed`, `seed + 1` and so on.
+        max_params: The most parameters that the whole model may have.
+        max_flops: The most FLOPs that it may take for one example at inference.
+        seed: Fixes every random choice.
+        deterministic: On a GPU, use only kernels that repeat. Others may be faster.
+        trust: The policy's `policy.network._target_`, if that is outside Esper.
+        callbacks: Functions that are called with each step's `StepRecord`. If one raises
+            `StopRun`, the model is returned as it then is.
+        log_dir: Where to write curves for TensorBoard.
+        quiet: Print nothing.
+
+    Returns:
+        The grown model, the record of its steps and, with `compare`, the verdict.
+    """
     check_host(model)
-    settings = TaskConfig(batches_per_step=batches_per_step)
-    config = GrowConfig(os.fspath(policy), episode_length, seed, max_params, task=settings)
-    for name, given in (("optimizer", optimizer), ("seed_optimizer", seed_optimizer)):
-        check_new_optimizer(name, given)
-    loaders, optimizers = (train_loader, val_loader), (optimizer, seed_optimizer)
-    task = loader_task(model, loaders, settings, slots, loss, optimizers)
-    environment = _prepare(task, config)
-    logs = full_path(log_dir) if log_dir else None
-    return _grow(environment, task.example[0], plain_console(quiet), logs)[0]
-
-
-def grow_on_task(config: GrowConfig) -> None:
-    """Grow the task's host, and write all that it takes to use the result."""
-    folder, console = (
-        full_path(config.out or f"outputs/{fresh_folder_name('grown')}"),
-        plain_console(),
+    if any(isinstance(each, nn.parallel.DistributedDataParallel) for each in model.modules()):
+        raise ConfigError("grow trains in one process. In several, call esper.attach on each.")
+    check_new_optimizer("optimizer", optimizer)
+    check_new_optimizer("seed_optimizer", seed_optimizer)
+    config = GrowConfig(
+        episode_length=episode_length,
+        seed=seed,
+        max_params=max_params,
+        deterministic=deterministic,
+        budget=budget,
+        max_flops=max_flops,
+        compare=compare,
     )
-    (device,) = place(HardwareConfig(devices=[config.device] if config.device else None), 1).devices
-    task = load_task(config.task).to(torch.device(device))
-    environment, files = _prepare(task, config, score_test=True), task.files_for_use()
-    with locked(folder):
-        for name in (EXPORT_FILE, SAVED_FILE, GROWTH_FILE, *files):
-            if (folder / name).exists():
-                raise EsperError(f"This would overwrite {folder / name}. Choose another out=.")
-        result, scores = _grow(environment, task.example()[0], console, folder)
-        result.model.cpu()  # so that the files open on any machine
-        result.save(folder / SAVED_FILE)
-        files[GROWTH_FILE] = {
-            "format": GROWTH_FORMAT,
-            "config": asdict(config),
-            "measure": task.objective.measure,
-            "slots": result.slots,
-            **{name: asdict(score) for name, score in scores.items()},
-            "history": [asdict(record) for record in result.history],
-        }
-        for name, content in files.items():
-            write_json(folder / name, content)
-        console.print(f"Wrote {result.export(folder / EXPORT_FILE)}")
+    if config.compare and isinstance(train_loader, Iterator):
+        raise ConfigError(
+            "With compare, train_loader must be one that can start again, as a DataLoader or a "
+            "list can, so that the twin sees the same batches."
+        )
+    config.task = TaskConfig(batches_per_step=batches_per_step)
+    listeners = Callbacks(config.callbacks, callbacks)
+    loaders, optimizers = (train_loader, val_loader), (optimizer, seed_optimizer)
+    own_metric = users_metric(metric, higher_is_better)
+    task = loader_task(model, loaders, config.task, slots, loss, optimizers, own_metric)
+    untouched = copy_of(task.model) if config.compare else None
+    episode = new_episode(task, policy, config, trust)
+    initial = episode.state.signals.metrics
+    before = Metrics(initial.val_loss, initial.val_quality, initial.val_metric)
+    console = plain_console(quiet)
+    play(episode, before, console, full_path(log_dir) if log_dir else None, listeners)
+    result = result_of(episode)
+    if untouched is None:
+        return result
+    return with_verdict(
+        result, episode, config, lambda: replace(task, model=copy_of(untouched)), console
+    )
+
+
+def result_of(episode: Episode) -> GrowthResult:
+    task, objective = episode.setup.task, episode.setup.task.objective
+    grown = episode.controller, episode.model.host, task.example_inputs
+    return growth_result(*grown, objective.measure, metric=objective.metric_name)
 
 
 def check_new_optimizer(name: str, given: object) -> None:
@@ -106,47 +152,61 @@ def check_new_optimizer(name: str, given: object) -> None:
         )
 
 
-def _prepare(task: Task, config: GrowConfig, score_test: bool = False) -> Environment:
-    policy, settings = policy_by_choice(config.policy, task.sites, config.episode_length)
-    world = World(
-        replace(settings, task=task.config), task, BlueprintRegistry.blueprints(task.topology)
+def policy_and_settings(
+    policy: PolicyChoice, sites: Sites, config: GrowConfig, trust: Sequence[str]
+) -> tuple[PolicyFactory, EpisodeSettings]:
+    blueprints = tuple(blueprints_for(sites))
+    rules = LifecycleRules(max_params=config.max_params, max_flops=config.max_flops)
+    resolved = resolve_policy(
+        policy,
+        HostSpec(sites, blueprints, config.episode_length, rules, budget=config.budget),
+        trust,
     )
-    seeds = (derive(config.seed, stream) for stream in (Stream.HOSTS, Stream.ENVIRONMENTS))
-    spec = EpisodeSpec(next(seeds), next(seeds), policy, score_test)
-    return Environment(world, spec, config.max_params)
+    brought = resolved.rules.blueprint_kwargs
+    changed = {name: brought.get(name, {}) | own for name, own in config.blueprints.kwargs.items()}
+    return resolved.factory, EpisodeSettings(
+        config.episode_length,
+        replace(resolved.rules, blueprint_kwargs=brought | changed),
+        deterministic=config.deterministic,
+        budget=config.budget,
+    )
 
 
-def _grow(
-    environment: Environment, example: Inputs, console: Console, log_dir: Path | None
-) -> tuple[GrowthResult, dict[str, Metrics]]:
-    task, gardener = environment.task, environment.gardener
-    measure, host_params = task.objective.measure, environment.model.host_params
-    with torch.random.fork_rng(devices=[]):  # a loader draws from the global stream
-        before = environment.score(task.scoring("validation"))
+def new_episode(
+    task: Task,
+    policy: PolicyChoice,
+    config: GrowConfig,
+    trust: Sequence[str],
+    score_test: bool = False,
+) -> Episode:
+    factory, settings = policy_and_settings(policy, task.sites, config, trust)
+    setup = EpisodeSetup(task, blueprints_for(task.sites), settings)
+    return Episode(setup, EpisodeSpec(RngSeeds.for_growing(config.seed), factory, score_test))
+
+
+def play(
+    episode: Episode, before: Metrics, console: Console, log_dir: Path | None, callbacks: Callbacks
+) -> EpisodeTrace:
+    """Run it to its end, or until a callback stops it, and tell its owner how it goes."""
+    task, controller = episode.setup.task, episode.controller
     if not math.isfinite(before.loss):
         raise ConfigError("The loss is not finite even before training. Look for NaN in the data.")
-    if task.summary:
-        console.print(task.summary)
-    say_slots({slot: site.submodule for slot, site in task.sites.items()}, console)
-    with watching_growth(gardener.episode_length, measure, console, log_dir) as show:
-        (trace,) = run_environments(
-            [environment],
-            streams=False,
-            on_step=lambda: show(step_record(gardener.steps[-1], gardener.states[-1])),
+    if about := task.describe(episode.state.signals.initial_loss):
+        console.print(about)
+    say_slots(task.sites, console)
+    measure, metric = task.objective.measure, task.objective.metric_name
+    with watching_growth(controller.settings.length, measure, metric, console, log_dir) as show:
+        while not (episode.done or callbacks.stop_reason):
+            state = episode.step()
+            show(record := step_record(controller.steps[-1], state))
+            callbacks(record)
+    if not episode.done:
+        console.print(
+            f"A callback stopped it after step {record.step + 1}: {callbacks.stop_reason}"
         )
-    if all(step.rolled_back for step in trace.steps):
+    if all(step.rolled_back for step in controller.steps):
         raise ConfigError("Training diverged in every step. Lower the learning rate.")
-    after, seeds = trace.validation, ", ".join(f"{r.blueprint}@{r.slot}" for r in trace.grown)
-    console.print(
-        f"\nBefore: validation {measure.describe(before.quality)}, {host_params:,} parameters"
-    )
-    console.print(
-        f"After:  validation {measure.describe(after.quality)}, {trace.params:,} parameters"
-    )
-    if trace.test:
-        console.print(f"        test {measure.describe(trace.test.quality)}")
-    console.print(f"Grew {seeds or 'nothing'}.")
-    if after.quality < before.quality:
-        console.print("warning: the model got worse. Try a lower learning rate.", style="yellow")
-    scores = {"before": before, "after": after} | ({"test": trace.test} if trace.test else {})
-    return growth_result(gardener, environment.model, example), scores
+    trace = episode.trace()
+    episode.model.stop_growing()
+    say_outcome(before, trace, metric, console)
+    return trace

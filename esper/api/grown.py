@@ -3,62 +3,146 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
+from io import BytesIO
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+import torch
 from torch import nn
 
 from esper.errors import ConfigError, EsperError
+from esper.evaluation.verdict import Comparison
 from esper.files import cannot_write, full_path, write_atomically
 from esper.kasmina.calls import Inputs, map_tensors
-from esper.kasmina.export import exported
-from esper.kasmina.grown import GrownModel
-from esper.kasmina.model import MorphogeneticModel, check_host
+from esper.kasmina.export import exported, exported_to_onnx
+from esper.kasmina.grown import GrownModel, as_grown
+from esper.kasmina.grown_file import load_grown, save_grown
+from esper.kasmina.model import check_host
 from esper.leyline.growth import StepRecord, step_record
-from esper.simic.gardener import Gardener
-from esper.simic.grown_file import load_grown, save_grown
+from esper.leyline.measures import Measure
+from esper.nissa.figures import to_png
+from esper.nissa.notebook import growth_html
+from esper.nissa.timeline import Timeline, draw_timeline, timeline_from
+from esper.tolaria.controller import GrowthController
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True)
 class GrowthResult:
+    """What `grow` and `Controller.result` return.
+
+    Attributes:
+        model: The grown model, in evaluation mode.
+        history: A record of each step.
+        slots: The name of each slot's submodule.
+        comparison: The verdict, if `grow` was given `compare`.
+    """
+
     model: GrownModel = field(repr=False)
     history: list[StepRecord] = field(repr=False)
-    slots: dict[str, str]  # each slot's submodule
+    slots: dict[str, str]
     _example: Inputs = field(repr=False)
+    _dtype: torch.dtype = field(repr=False)  # the model's, when it took that example
+    _timeline: Timeline = field(repr=False)
+    comparison: Comparison | None = None
 
     def export(self, path: str | os.PathLike[str]) -> Path:
-        """Write a `torch.export` program, with a free batch size, that runs without Esper."""
-        device = next(self.model.parameters()).device
+        """Write a model that runs without Esper, at any batch size and, if it allows, any size.
+
+        Args:
+            path: Such as `grown.onnx` for ONNX, or `grown.pt2` for a `torch.export` program.
+
+        Returns:
+            Its absolute path.
+        """
+        now = next(self.model.parameters()).dtype  # its owner may have cast it since
+        example = map_tensors(lambda x: x.to(now) if x.dtype is self._dtype else x, self._example)
+        is_onnx = Path(path).suffix.lower() == ".onnx"
         try:
-            program = exported(self.model, map_tensors(lambda each: each.to(device), self._example))
+            program = (exported_to_onnx if is_onnx else exported)(self.model, example)
+        except EsperError:
+            raise
         except Exception as error:  # anything, since the model's code is the user's
             cause = str(error).strip().partition("\n")[0]
+            tool = "torch.onnx" if is_onnx else "torch.export"
             raise EsperError(
-                f"torch.export cannot trace this model ({cause}). `save` still works."
+                f"{tool} cannot trace this model ({cause}). `save` still works."
             ) from error
         write_atomically(target := _writable(path), program)
         return target
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write the weights and the seeds' places, for `restore`."""
+        """Write the weights and the seeds' places, for `restore`.
+
+        Args:
+            path: The file to write.
+
+        Returns:
+            Its absolute path.
+        """
         save_grown(self.model, target := _writable(path))
         return target
 
+    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """Draw the episode: each slot's seeds, and the validation score, with the twin's if any.
+
+        Args:
+            path: A file to write it to as well, such as `episode.png`, `.svg` or `.pdf`.
+
+        Returns:
+            A matplotlib figure, which a notebook shows.
+        """
+        if not self.history:
+            raise EsperError("There is nothing to draw until a step is over.")
+        figure = draw_timeline(self._timeline, "")
+        # A notebook knows matplotlib's figures only once pyplot has been used.
+        vars(figure)["_repr_png_"] = partial(to_png, figure)
+        if path is not None:
+            kind, picture = Path(path).suffix[1:].lower(), BytesIO()
+            if kind not in figure.canvas.get_supported_filetypes():
+                raise ConfigError(f"A picture's name must end in .png, .svg or .pdf; got {path}.")
+            figure.savefig(picture, format=kind)
+            write_atomically(_writable(path), picture.getvalue())
+        return figure
+
+    def _repr_html_(self) -> str:
+        return growth_html(self.history, self._timeline, str(self.comparison or ""))
+
 
 def restore(path: str | os.PathLike[str], model: nn.Module) -> GrownModel:
-    """A saved grown model, on a copy of `model`, which is of the kind that it was grown from."""
+    """Open a grown model that `GrowthResult.save` wrote.
+
+    Args:
+        path: That file.
+        model: Of the kind that it was grown from. It is left as it is.
+
+    Returns:
+        A copy of `model`, with the saved seeds and weights. It is in the mode that `model` is
+        in, so call `eval()` before you predict.
+    """
     check_host(model)
-    if isinstance(model, GrownModel):
-        raise ConfigError("restore needs the model as it was before it grew, such as a new one.")
     return load_grown(full_path(path), model)
 
 
-def growth_result(gardener: Gardener, model: MorphogeneticModel, example: Inputs) -> GrowthResult:
-    """`model` is the gardener's, or a copy of it, and is used up."""
+def growth_result(
+    controller: GrowthController,
+    model: nn.Module,
+    example: Inputs,
+    measure: Measure,
+    dtype: torch.dtype | None = None,
+    metric: str = "",
+) -> GrowthResult:
+    """`model` is the controller's host, once that has stopped growing, or a copy of it."""
     if isinstance(example, Mapping):  # the export is for predicting, where there are no labels
         example = {name: value for name, value in example.items() if name != "labels"}
-    history = list(map(step_record, gardener.steps, gardener.states[1:]))
-    submodules = {slot: site.submodule for slot, site in model.sites.items()}
-    return GrowthResult(model.harvest().eval(), history, submodules, example)
+    history = list(map(step_record, controller.steps, controller.states[1:]))
+    submodules = {slot: site.submodule for slot, site in controller.model.sites.items()}
+    dtype = dtype or next(model.parameters()).dtype
+    timeline = timeline_from(controller.states, (), measure, metric)
+    return GrowthResult(as_grown(model), history, submodules, example, dtype, timeline)
 
 
 def _writable(path: str | os.PathLike[str]) -> Path:

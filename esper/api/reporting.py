@@ -3,30 +3,41 @@
 import os
 from pathlib import Path
 
-from rich import box
-from rich.table import Column, Table
-
 from esper.files import full_path, write_atomically
 from esper.nissa.console import plain_console
-from esper.nissa.report.collect import find_groups
+from esper.nissa.report.collect import rank
 from esper.nissa.report.page import to_html
-from esper.nissa.report.tables import COLUMNS, ranking, to_csv, troubled
+from esper.nissa.report.printing import print_table
+from esper.nissa.report.runs import find_runs
+from esper.nissa.report.sheets import differences_csv, runs_csv
+from esper.nissa.report.tables import findings_of, limits, troubled
 
 
 def report(folder: str | os.PathLike[str], *, quiet: bool = False) -> Path:
-    """Rank the runs under `folder`, write `report.csv` and `report.html`, and return the last."""
+    """Rank the runs under a folder, and say what difference each swept key made.
+
+    Writes `report.html`, `report.csv` and `differences.csv` in the folder.
+
+    Args:
+        folder: A run, a sweep, or a folder of them.
+        quiet: Print nothing.
+
+    Returns:
+        The path of `report.html`.
+    """
     root, console = full_path(folder), plain_console(quiet)
-    groups = find_groups(root)
-    if not console.is_terminal:
-        console.width = 200  # a pipe has no edge to fold the settings at
-    columns = (Column(name, overflow="fold", no_wrap=name != "settings") for name in COLUMNS)
-    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for row in ranking(groups):
-        table.add_row(*row)
-    console.print(table, soft_wrap=False)
-    for run in troubled(groups):
-        console.print(f"{run.status}: {run.name}: {run.note}", style="yellow")
-    write_atomically(root / "report.csv", to_csv(groups))
-    write_atomically(root / "report.html", to_html(root.resolve().name, groups))
-    console.print(f"Wrote report.csv and report.html in {root}.")
+    runs = find_runs(root)
+    rankings = rank(runs)
+    findings = [findings_of(ranking) for ranking in rankings]
+    write_atomically(root / "report.csv", runs_csv(runs, findings))
+    write_atomically(root / "differences.csv", differences_csv(findings))
+    write_atomically(root / "report.html", to_html(root.resolve().name, runs, findings))
+    for table in (table for each in findings for table in each.tables):
+        print_table(table, console)
+    for line in limits(rankings):
+        console.print(line)
+    for run in troubled(runs):
+        parts = run.state.status, run.name, run.state.note
+        console.print(": ".join(filter(None, parts)), style="yellow")
+    console.print(f"Wrote report.html, report.csv and differences.csv in {root}.")
     return root / "report.html"

@@ -1,50 +1,64 @@
 """`esper.train` and `esper.resume`."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from esper.config import TrainingConfig
-from esper.errors import ConfigError
+from esper.api.origins import plugins_to_require, provenance_of
+from esper.config import TrainingConfig, overlay
+from esper.config.parts import trusted
+from esper.config.training import check_plugins
+from esper.errors import ConfigError, users_code
 from esper.files import fresh_folder_name, full_path, write_json
-from esper.leyline.events import RoundRecord, final_gain
+from esper.leyline.events import RanOn, RoundRecord, final_gain
+from esper.nissa.callbacks import Callback
 from esper.nissa.console import Terminal
 from esper.nissa.duel import judge_duel
 from esper.nissa.event_log import EventLog
+from esper.nissa.loggers import Logger
 from esper.nissa.tensorboard import TensorBoardSink
-from esper.presets import overlay
+from esper.provenance import command_line, naming_code, write_provenance
 from esper.run_folder import (
     CONFIG_FILE,
     DUEL_FILE,
     FAILURE_FILE,
     check_free,
-    check_host_is_named,
     holds_run,
     locked,
     read_result,
+    read_whole_result,
     record_failure,
     resume_command,
     write_result,
 )
 from esper.simic.checkpoints import load_checkpoint
 from esper.simic.dual import arms_of
-from esper.simic.hardware import place
 from esper.simic.learners import make_learner
 from esper.simic.rewards import check_reward
-from esper.simic.run import Run
+from esper.simic.scenario import load_scenario
+from esper.simic.trainer import Trainer
 from esper.simic.vectorized import train_ppo_vectorized
-from esper.simic.world import load_world
+from esper.sweep_plan import holds_sweep
+from esper.workers.placement import place
 
 
 @dataclass(frozen=True)
 class TrainingResult:
+    """What `train` and `resume` return.
+
+    Attributes:
+        run_dir: The run's folder.
+        history: A record of each round. With `dual_ab`, the first arm's.
+        arms: With `dual_ab`, each arm's result, by name.
+    """
+
     run_dir: Path
-    history: list[RoundRecord]  # with dual_ab, the first arm's
-    arms: dict[str, "TrainingResult"] = field(default_factory=dict)  # with dual_ab only
+    history: list[RoundRecord]
+    arms: dict[str, "TrainingResult"] = field(default_factory=dict)
 
     @property
     def gain(self) -> float:
@@ -53,16 +67,30 @@ class TrainingResult:
 
 
 def train(
-    config: TrainingConfig, *, run_dir: str | os.PathLike[str] | None = None, quiet: bool = False
+    config: TrainingConfig,
+    *,
+    run_dir: str | os.PathLike[str] | None = None,
+    callbacks: Sequence[Callback] = (),
+    quiet: bool = False,
 ) -> TrainingResult:
-    """Run `config`, and write its files to `run_dir`, by default a new folder under `outputs/`."""
+    """Train a policy.
+
+    Args:
+        config: All that the run depends on.
+        run_dir: Where its files go; by default a new folder under `outputs/`.
+        callbacks: Functions that are called with each event, and may raise `StopRun`.
+        quiet: Print nothing.
+
+    Returns:
+        The run's folder and history.
+    """
     config = TrainingConfig.from_dict(config.to_dict())  # fields may have been set since its check
     folder = full_path(run_dir or f"outputs/{fresh_folder_name()}")
-    runs = _plan(config, folder)
+    trainers = _plan(config, folder, callbacks)
     with locked(folder):
-        for each in (folder, *(run.folder for run in runs.values())):
+        for each in (folder, *(trainer.folder for trainer in trainers.values())):
             check_free(each)
-        return _execute(config, folder, runs, Terminal(quiet))
+        return _execute(config, folder, trainers, Terminal(quiet))
 
 
 def resume(
@@ -71,74 +99,116 @@ def resume(
     rounds: int | None = None,
     hardware: str | Mapping[str, Any] | None = None,
     host_target: str | None = None,
+    trust: Sequence[str] = (),
+    callbacks: Sequence[Callback] = (),
     quiet: bool = False,
 ) -> TrainingResult:
-    """Go on from the run's last checkpoint. `hardware` is a group's name, or settings to change.
+    """Go on from a run's last checkpoint.
 
-    A run with `task.host._target_` needs that name again, as `host_target`.
+    Args:
+        run_dir: The run's folder.
+        rounds: How many it should have in all; by default, as many as were planned. A run that
+            a callback stopped goes on only if this is given.
+        hardware: A group's name, or `hardware.` settings to change.
+        host_target: The run's `task.host._target_`, as another way to trust it.
+        trust: The `_target_`s outside Esper that the run names. No other is imported.
+        callbacks: As for `train`. A run does not save those.
+        quiet: Print nothing.
+
+    Returns:
+        The run's folder and its whole history.
     """
     folder, terminal = full_path(run_dir), Terminal(quiet)
-    saved = read_result(folder)[0]
-    check_host_is_named(saved, host_target, "host_target=")
+    if holds_sweep(folder):
+        raise ConfigError(
+            f"{folder} is a sweep. Name a job in it, or run: {resume_command(folder)}"
+        )
+    saved, _, earlier = read_whole_result(folder)
+    saved.check_trusted(trusted(trust, host_target))
     changes = {
-        "n_episodes": saved.n_episodes if rounds is None else rounds,
+        "n_episodes": saved.rounds if rounds is None else rounds,
         "hardware": hardware or {},
     }
     config = TrainingConfig.from_dict(overlay(saved.to_dict(), changes))
     with locked(folder):
-        runs = _plan(config, folder, partial(load_checkpoint, warn=terminal.warn))
-        done = max(len(run.history) for run in runs.values())
-        for run in runs.values():
-            if not run.history and holds_run(run.folder) and read_result(run.folder)[1]:
+        restore = partial(load_checkpoint, warn=terminal.warn)
+        trainers = _plan(config, folder, callbacks, restore, earlier)
+        done = max(len(trainer.history) for trainer in trainers.values())
+        for trainer in trainers.values():
+            if rounds is not None:
+                trainer.callbacks.stop_reason = None
+            if not trainer.history and holds_run(trainer.folder) and read_result(trainer.folder)[1]:
                 raise ConfigError(
-                    f"{run.folder} has no checkpoint left. Restore one, or start anew."
+                    f"{trainer.folder} has no checkpoint left. Restore one, or start anew."
                 )
-        if config.n_episodes < done:
+        if config.rounds < done:
             raise ConfigError(f"rounds must be at least {done}, which {folder} has already run.")
-        return _execute(config, folder, runs, terminal)
+        return _execute(config, folder, trainers, terminal)
 
 
 def _plan(
     config: TrainingConfig,
     folder: Path,
+    callbacks: Sequence[Callback],
     restore: Callable[[Path], dict[str, Any] | None] = lambda _: None,
-) -> dict[str, Run]:
-    """The runs by name: one named "", or the two arms of `dual_ab`. Nothing is written yet."""
-    arms = (
-        arms_of(config) if config.dual_ab else {"": (config, place(config.hardware, config.n_envs))}
-    )
+    earlier: RanOn | None = None,
+) -> dict[str, Trainer]:
+    """By name: one named "", or the two arms of `dual_ab`. Nothing is written yet."""
+    check_plugins(config)
     check_reward(config.rewards)
-    world, runs = load_world(config), {}
+    scenario, trainers = load_scenario(config, earlier=earlier), {}
+    config.required_plugins = plugins_to_require(scenario)
+    if config.dual_ab:
+        arms = arms_of(config, scenario.hardware)
+    else:
+        arms = {"": (config, place(scenario.hardware, config.envs))}
     for name, (arm, placement) in arms.items():
         state = restore(folder / name)
-        own = replace(world, config=arm)
-        runs[name] = Run(own, make_learner(own, fresh=state is None), placement, folder / name)
+        own = replace(scenario, config=arm)
+        learner = make_learner(own, fresh=state is None)
+        with users_code(f"{config.trainer} cannot be built"):
+            trainers[name] = config.trainer.builder()(own, learner, placement, folder / name)
+        if not isinstance(trainers[name], Trainer):
+            raise ConfigError(f"{config.trainer} must be a subclass of esper.Trainer.")
+        trainers[name].callbacks.add(callbacks)
         if state:
-            runs[name].load_state_dict(state)
-    return runs
+            trainers[name].load_state_dict(state)
+    return trainers
 
 
 def _execute(
-    config: TrainingConfig, folder: Path, runs: dict[str, Run], terminal: Terminal
+    config: TrainingConfig, folder: Path, trainers: dict[str, Trainer], terminal: Terminal
 ) -> TrainingResult:
+    ran_on = next(iter(trainers.values())).scenario.choice.ran_on
+    origins = {  # before anything is written, since they may refuse a resume
+        name: provenance_of(trainer.scenario, trainer.folder, len(trainer.history), terminal.warn)
+        for name, trainer in trainers.items()
+    }
     with ExitStack() as stack:
-        for name, run in runs.items():
+        for name, trainer in trainers.items():
             if name:
-                stack.enter_context(locked(run.folder))
-            _write_plan(run.folder, run.config, run.history)
+                stack.enter_context(locked(trainer.folder))
+            if provenance := origins[name]:
+                write_provenance(trainer.folder, provenance)
+            _write_plan(trainer.folder, trainer.config, trainer.history, ran_on)
         if config.dual_ab:
-            _write_plan(folder, config, [])
-        stack.enter_context(_explaining_stops(folder, runs, terminal))
+            _write_plan(folder, config, [], ran_on)
+        stack.enter_context(_explaining_stops(folder, trainers, terminal))
         stack.enter_context(closing(terminal))
-        for name, run in runs.items():
-            for sink in (EventLog(run.folder), TensorBoardSink(run.folder)):
-                run.sinks.append(stack.enter_context(closing(sink)))
-            run.sinks.append(terminal.sink(name))
-        train_ppo_vectorized(*runs.values())
+        for name, trainer in trainers.items():
+            for sink in (EventLog(trainer.folder), TensorBoardSink(trainer.folder)):
+                trainer.sinks.append(stack.enter_context(closing(sink)))
+            trainer.sinks.append(terminal.sink(name))
+            if config.logger:
+                logger = Logger(config.logger, terminal.warn)
+                trainer.sinks.append(stack.enter_context(closing(logger)))
+        train_ppo_vectorized(*trainers.values())
 
-    results = {name: TrainingResult(run.folder, run.history) for name, run in runs.items()}
+    results = {
+        name: TrainingResult(trainer.folder, trainer.history) for name, trainer in trainers.items()
+    }
     if config.dual_ab:
-        duel = judge_duel({name: run.history for name, run in runs.items()})
+        duel = judge_duel({name: trainer.history for name, trainer in trainers.items()})
         write_json(folder / DUEL_FILE, duel)
         terminal.say(f"\n{duel['verdict']}")
     terminal.point_to(folder)
@@ -146,22 +216,27 @@ def _execute(
     return TrainingResult(folder, first.history, results) if config.dual_ab else first
 
 
-def _write_plan(folder: Path, config: TrainingConfig, history: list[RoundRecord]) -> None:
-    write_result(folder, config, history)
+def _write_plan(
+    folder: Path, config: TrainingConfig, history: list[RoundRecord], ran_on: RanOn
+) -> None:
+    write_result(folder, config, history, ran_on)
     write_json(folder / CONFIG_FILE, config.to_dict())
     (folder / FAILURE_FILE).unlink(missing_ok=True)
 
 
 @contextmanager
-def _explaining_stops(folder: Path, runs: dict[str, Run], terminal: Terminal) -> Iterator[None]:
+def _explaining_stops(
+    folder: Path, trainers: dict[str, Trainer], terminal: Terminal
+) -> Iterator[None]:
+    again = resume_command(folder, naming_code(command_line()))
     try:
         yield
     except KeyboardInterrupt:
-        terminal.say(f"Stopped. To go on from the last finished round:\n  {resume_command(folder)}")
+        terminal.say(f"Stopped. To go on from the last finished round:\n  {again}")
         raise
     except Exception as error:
-        for each in {folder, *(run.folder for run in runs.values())}:
+        for each in {folder, *(trainer.folder for trainer in trainers.values())}:
             record_failure(each, error)
         if not isinstance(error, ConfigError):
-            terminal.say(f"Once the fault is mended, go on with:\n  {resume_command(folder)}")
+            terminal.say(f"Once the fault is mended, go on with:\n  {again}")
         raise

@@ -1,8 +1,9 @@
 """Checks a command line before Hydra does, so that a mistake gets a short and useful answer."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import Field, dataclass
-from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -10,12 +11,14 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from esper.cli.experiments import offer_experiment
-from esper.cli.structured import COMMAND_KEYS
+from esper.cli.folders import is_runs_yaml
 from esper.cli.sweeps import require_plugin
-from esper.config import KEY_OF_FIELD, EvalConfig, GrowConfig, TrainingConfig
+from esper.config import EvalConfig, GrowConfig, TrainingConfig
+from esper.config.schema import checked, leaves, nearest_key, spec_of, unknown_key
+from esper.config.spellings import KEY_OF_FIELD, refuse_both
+from esper.config.training import COMMAND_KEYS
 from esper.errors import ConfigError
 from esper.files import full_path
-from esper.schema import checked, leaves, nearest_key, spec_of, unknown_key
 
 SWEEP_GROUPS = ("experiment", "launcher", "sweeper")
 
@@ -31,58 +34,103 @@ class Command:
         sections = {key.rpartition(".")[0] for key in self.settings} - {""}
         return {*self.settings, *sections, *self.other_keys}
 
+    def is_in_kwargs(self, key: str) -> bool:
+        """Such keys are the user's own."""
+        part, found, _ = f"{key}.".partition("kwargs.")
+        return bool(found) and f"{part}kwargs" in self.settings
+
     def is_path(self, key: str) -> bool:
         if key in self.settings:
             return spec_of(self.settings[key]).path
-        return key in (*COMMAND_KEYS, "hydra.run.dir", "hydra.sweep.dir")
+        return key in ("config_json", "resume", "hydra.run.dir", "hydra.sweep.dir")
 
 
 TRAIN = Command(
     {KEY_OF_FIELD.get(name, name): item for name, item in leaves(TrainingConfig).items()},
-    ("preset", "plugins", *COMMAND_KEYS, *SWEEP_GROUPS),
+    ("preset", "trust", *COMMAND_KEYS, *SWEEP_GROUPS),
     takes_hydra_flags=True,
 )
-EVAL = Command(leaves(EvalConfig), ("plugins",), takes_hydra_flags=False)
+EVAL = Command(leaves(EvalConfig), ("plugins", "trust"), takes_hydra_flags=False)
 GROW = Command(leaves(GrowConfig), ("plugins",), takes_hydra_flags=False)
 
-_HYDRA_FLAGS_WITH_VALUE = {
-    *("--cfg", "--package", "--info", "--config-path", "--config-name", "--config-dir"),
-    *("-c", "-p", "-i", "-cp", "-cn", "-cd"),
-}
+CONFIG_DIR_FLAGS = ("--config-dir", "-cd")
+_FLAGS_WITH_A_PATH = ("--config-path", "-cp", "--config-name", "-cn", *CONFIG_DIR_FLAGS)
+_FLAGS_WITH_A_WORD = ("--cfg", "-c", "--package", "-p", "--info", "-i")
 
 
-def prepare(arguments: Sequence[str], command: Command) -> list[str]:
-    """Refuse what is wrong, and return the rest as Hydra's parser needs it."""
-    sweeping = any(
-        each in ("-m", "--multirun") or each.partition("=")[0] in (*SWEEP_GROUPS, "hydra.mode")
-        for each in arguments
-    )
-    flags, overrides = [], []
-    remaining = list(arguments)
-    while remaining:
-        argument = remaining.pop(0)
-        if argument.startswith("-"):
-            _check_flag(argument, remaining, command)
-            flags.append(argument)
-            if argument in _HYDRA_FLAGS_WITH_VALUE and remaining and "=" not in remaining[0]:
-                flags.append(remaining.pop(0))
-        elif argument.lstrip("+") in ("resume=", "resume=null"):
-            raise ConfigError("resume must be the folder of a run.")
-        elif argument.startswith("experiment=") and "experiment" in command.keys:
-            overrides.append(f"experiment={offer_experiment(argument.partition('=')[2])}")
-        elif argument.lstrip("+").startswith("task.host.kwargs"):  # its keys are the user's own
+def split_off(key: str, arguments: Sequence[str]) -> tuple[str | None, list[str]]:
+    """The last value given for `key`, as it was typed, and the other arguments."""
+    own = [each for each in arguments if each.lstrip("+").startswith(f"{key}=")]
+    value = own[-1].partition("=")[2].strip("[]'\"") if own else None
+    return value, [each for each in arguments if each not in own]
+
+
+def prepare(arguments: Sequence[str], command: Command) -> tuple[list[str], list[str]]:
+    """Refuse what is wrong, and return the overrides and the flags as Hydra needs them."""
+    settings, flags = _split_flags(arguments, command)
+    keys = [each.partition("=")[0] for each in settings]
+    refuse_both([key.lstrip("+") for key in keys])
+    sweeping = bool({"-m", "--multirun", "hydra.mode", *SWEEP_GROUPS} & {*flags, *keys})
+    overrides = []
+    for argument in (_respelled(each, command) for each in settings):
+        key, _, value = argument.partition("=")
+        if argument.lstrip("+") in ("resume=", "resume=null"):
+            raise ConfigError("resume must be the folder of a run or a sweep.")
+        if key == "experiment" and key in command.keys:
+            if is_runs_yaml(full_path(value)):
+                overrides.append(as_stored(full_path(value), settings))
+            else:
+                overrides.append(f"experiment={offer_experiment(value)}")
+        elif command.is_in_kwargs(key.lstrip("+")):
             overrides.append(f"++{argument.lstrip('+')}")
             _parse(overrides[-1])
         else:
             overrides.append(_quote_path(argument, command, sweeping))
             _check(_parse(overrides[-1]), command, sweeping)
-    return overrides + flags
+    return overrides, flags
 
 
-def unswept_keys(arguments: Sequence[str]) -> list[str]:
-    overrides = (_parse(each) for each in takewhile(lambda each: each[0] != "-", arguments))
-    latest = {each.key_or_group: each for each in overrides}
+def as_stored(path: Path, overrides: Sequence[str]) -> str:
+    """The override that reads a run's `.hydra/config.yaml` as its `config.json` is read."""
+    if split_off("config_json", overrides)[0]:
+        raise ConfigError(f"Give either {path} or config_json, and not both.")
+    if preset := split_off("preset", overrides)[0]:
+        raise ConfigError(
+            f"preset={preset} would change nothing, since {path} has every setting. "
+            "Leave one of them out, or name the keys to change."
+        )
+    return f"config_json={quoted(full_path(path))}"
+
+
+def unswept_keys(overrides: Sequence[str]) -> list[str]:
+    latest = {each.key_or_group: each for each in map(_parse, overrides)}
     return [key for key, each in latest.items() if not each.is_sweep_override()]
+
+
+def _split_flags(arguments: Sequence[str], command: Command) -> tuple[list[str], list[str]]:
+    settings, flags, remaining = [], [], list(arguments)
+    while remaining:
+        argument = remaining.pop(0)
+        if not argument.startswith("-"):
+            settings.append(argument)
+            continue
+        _check_flag(argument, remaining, command)
+        flags.append(argument)
+        if remaining and (
+            argument in _FLAGS_WITH_A_PATH  # a run's folder has = in its name
+            or (argument in _FLAGS_WITH_A_WORD and "=" not in remaining[0])
+        ):
+            flags.append(remaining.pop(0))
+    return settings, flags
+
+
+def _respelled(argument: str, command: Command) -> str:
+    if command is GROW:  # its `policy` is a name, and no section
+        argument = re.sub(r"^\+*policy\.kwargs", "policy_kwargs", argument)
+    found = re.match(r"([+~]*(?:hydra\.sweeper\.params\.)?)(\w+)(=.*)", argument)
+    if found and (key := KEY_OF_FIELD.get(found[2])) in command.settings:
+        return f"{found[1]}{key}{found[3]}"
+    return argument
 
 
 def _check_flag(flag: str, following: Sequence[str], command: Command) -> None:
@@ -92,7 +140,7 @@ def _check_flag(flag: str, following: Sequence[str], command: Command) -> None:
     if key in command.keys:
         value = value or (following[0] if following and "=" not in following[0] else "VALUE")
         raise ConfigError(f"Settings take no dashes: write {key}={value} instead of {flag}.")
-    if not command.takes_hydra_flags:
+    if not command.takes_hydra_flags and flag.partition("=")[0] not in CONFIG_DIR_FLAGS:
         raise ConfigError(f"Unknown flag {flag}. See --help.")
 
 
@@ -101,7 +149,7 @@ def _parse(argument: str) -> Override:
         return OverridesParser.create().parse_override(argument)
     except HydraException:
         raise ConfigError(
-            f"Cannot read {argument!r}. Write key=value, such as rounds=50 or 'slots=[early,late]'."
+            f'Cannot read {argument!r}. Write key=value, such as rounds=50 or "slots=[early,late]".'
         ) from None
 
 
@@ -115,9 +163,14 @@ def _quote_path(argument: str, command: Command, sweeping: bool) -> str:
         or value[0] in "'\""
     ):
         return argument
-    paths = value.split(",") if sweeping and not key.startswith("hydra.") else [value]
-    quoted = (QuotedString(str(full_path(path)), Quote.single) for path in paths)
-    return f"{key}={','.join(path.with_quotes() for path in quoted)}"
+    paths = value.split(",") if sweeping and not key.startswith(("hydra.", "resume")) else [value]
+    item = command.settings.get(key.lstrip("+"))
+    quote = quoted if item and spec_of(item).relative else lambda path: quoted(full_path(path))
+    return f"{key}={','.join(map(quote, paths))}"
+
+
+def quoted(path: str | Path) -> str:
+    return QuotedString(str(path), Quote.single).with_quotes()
 
 
 def _check(override: Override, command: Command, sweeping: bool) -> None:
@@ -129,7 +182,7 @@ def _check(override: Override, command: Command, sweeping: bool) -> None:
     if key not in command.keys:
         if override.is_add():  # a group of the user's own, perhaps; Hydra will know
             return
-        raise unknown_key(key, KEY_OF_FIELD.get(key) or nearest_key(key, sorted(command.keys)))
+        raise unknown_key(key, nearest_key(key, sorted(command.keys)))
     if override.is_sweep_override() and not sweeping:
         raise ConfigError(
             f"{key} has several values. Add -m to sweep them, or write a list: [a,b]."

@@ -3,27 +3,47 @@
 import sys
 
 import esper
-from esper.cli.arguments import EVAL, prepare
+from esper.cli.arguments import EVAL, prepare, split_off
 from esper.cli.faults import short_errors
+from esper.cli.flags import request_for
 from esper.cli.help import eval_help
-from esper.cli.plugins import load_plugins, split_off
-from esper.cli.structured import compose, register, typed_values
+from esper.cli.layers import typed_values
+from esper.cli.plugins import load_plugins
+from esper.cli.trust import split_off_trust
+from esper.config.composer import plain
 from esper.errors import ConfigError
+from esper.files import full_path
+from esper.terminal import Screen
 
 
 def main() -> None:
     if {"-h", "--help"} & set(sys.argv[1:]):
-        print(eval_help(), end="")
+        Screen().write(eval_help())
         return
     with short_errors():
         plugins, arguments = split_off("plugins", sys.argv[1:])
-        overrides = prepare(arguments, EVAL)
-        register()
+        trust, arguments = split_off_trust(arguments, EVAL)
+        runs, arguments = _several_runs(arguments)
+        request = request_for("eval", *prepare(arguments, EVAL))
         load_plugins(plugins)
-        typed = typed_values(compose("eval", overrides), overrides)
+        typed = typed_values(plain(request.compose()), request.overrides)
+        typed |= {"run": runs} if runs else {}
         if not typed.get("run"):
             raise ConfigError("Name the run to evaluate: esper-eval run=DIR.")
-        esper.evaluate(**typed)
+        esper.evaluate(**typed, trust=trust)
+
+
+def _several_runs(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """From `run=A run=B` or `run=[A,B]`, and the other arguments. A single run is left to Hydra."""
+    runs: list[str] = []
+    for value in (each.partition("=")[2] for each in arguments if each.startswith("run=")):
+        is_list = value.startswith("[") and not full_path(value).exists()
+        runs += (
+            [each.strip(" '\"") for each in value.strip("[]").split(",")] if is_list else [value]
+        )
+    if len(runs) < 2 and not any(each.startswith("run=[") for each in arguments):
+        return [], arguments
+    return runs, split_off("run", arguments)[1]
 
 
 if __name__ == "__main__":

@@ -1,10 +1,8 @@
 """Named experiments: Esper's own, and users' files from anywhere."""
 
-from hydra.core.config_store import ConfigStore
-
-from esper.errors import ConfigError
-from esper.files import full_path, read_yaml
-from esper.presets import CONF_DIR
+from esper.cli.yaml_files import offer_file
+from esper.config.composer import CONF_DIR
+from esper.files import full_path
 
 # A wheel carries them inside conf/, though not as a Hydra group; a checkout has them alongside it.
 _PACKED = CONF_DIR / "experiments"
@@ -17,16 +15,9 @@ def ready_experiments() -> list[str]:
 
 def offer_experiment(choice: str) -> str:
     """Make a name, or a path to a YAML file, known to Hydra, and return its name there."""
-    is_file = choice.lower().endswith((".yaml", ".yml"))
-    if not is_file and choice not in ready_experiments():
-        for name in ready_experiments():  # for Hydra to list, unless --config-dir has the choice
-            offer_experiment(name)
-        return choice
-    path = full_path(choice) if is_file else FOLDER / f"{choice}.yaml"
-    content = read_yaml(path)
-    if not isinstance(content, dict):
-        raise ConfigError(f"{path} is no experiment: it must be a mapping of settings.")
-    name = "".join(c if c.isascii() and c.isalnum() else "_" for c in path.stem)
-    name = f"my_{name}" if is_file else name  # never hidden by a ready one
-    ConfigStore.instance().store(name, content, group="experiment", package="_global_")
-    return name
+    if choice.lower().endswith((".yaml", ".yml")):
+        return offer_file(full_path(choice), "experiment", "my_")  # never hidden by a ready one
+    # Any other name may be in --config-dir. If it is not, Hydra lists these.
+    for name in [choice] if choice in ready_experiments() else ready_experiments():
+        offer_file(FOLDER / f"{name}.yaml", "experiment")
+    return choice

@@ -1,5 +1,6 @@
 """Turns the faults that a user can mend into a line or two and an exit code."""
 
+import io
 import os
 import signal
 import sys
@@ -10,21 +11,24 @@ from contextlib import contextmanager
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import OmegaConfBaseException
 
+from esper.config.presets import unknown_option
 from esper.errors import EsperError
-from esper.presets import unknown_option
+from esper.terminal import NEAREST, legible
 
 
 @contextmanager
 def short_errors() -> Iterator[None]:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, where it would print and exit
+    if isinstance(sys.stdout, io.TextIOWrapper):  # for what Hydra and users' code print
+        sys.stdout.reconfigure(errors=NEAREST)
     try:
         yield
     except (EsperError, HydraException, OmegaConfBaseException) as error:
-        sys.exit(f"error: {_explain(error)}")
+        sys.exit(legible(f"error: {_explain(error)}"))
     except OSError as error:
         if error.filename is None:
             raise
-        sys.exit(f"error: Cannot use {error.filename}: {error.strerror}.")
+        sys.exit(legible(f"error: Cannot use {error.filename}: {error.strerror}."))
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -49,5 +53,6 @@ def _explain(error: BaseException) -> str:
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.rpartition("/")
         return str(unknown_option(group, name, list(error.options)))
-    lines = [str(fault).strip().partition("\n")[0] for fault in (error, error.__cause__) if fault]
-    return "\n".join(lines)
+    # A first line that ends in a colon names a file, and the next one its fault.
+    texts = (str(each).strip().replace(":\n", ": ") for each in (error, error.__cause__) if each)
+    return "\n".join(text.partition("\n")[0] for text in texts)

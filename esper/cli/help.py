@@ -2,8 +2,10 @@
 
 from esper.cli.arguments import EVAL, GROW, TRAIN, Command
 from esper.cli.experiments import ready_experiments
-from esper.presets import GROUPS, options
-from esper.schema import spec_of
+from esper.config.commands import TRUST
+from esper.config.presets import GROUPS, options
+from esper.config.schema import spec_of
+from esper.config.spellings import FIELD_OF_KEY
 
 _INTRODUCTION = """\
 usage: esper-train [key=value ...]
@@ -24,10 +26,11 @@ More envs enrich each update without adding updates. Only more rounds add update
 """
 
 _EVAL_INTRODUCTION = """\
-usage: esper-eval run=DIR [key=value ...]
+usage: esper-eval run=DIR [run=DIR ...] [key=value ...]
 
 Run a saved policy and the baselines on the same fresh hosts, and score them on the test
 split. Prints a table, and writes eval.json and eval.png in the run's folder.
+Several runs, or a sweep's folder, are also compared with one another.
 """
 
 _GROW_INTRODUCTION = """\
@@ -41,15 +44,19 @@ before and after, and writes grown.pt2, which runs without Esper.
   esper-grow task=text task.path=notes.txt task.host._target_=my.module.Net
 """
 
-_PLUGINS = "Modules or .py files that register tasks, blueprints or rewards of your own."
+_PLUGINS = "Modules or .py files that register parts of your own, such as a task or a reward."
+_BLUEPRINTS = "The settings of your own blueprints: blueprints.kwargs.NAME.*."
+_CALLBACKS = "Callbacks of your own: callbacks.names, and callbacks.kwargs.NAME.*."
 
 _CLOSING = """\
 Later wins: defaults, the preset, config_json, the command line.
 Keys inside a section take a dot, as in task.batch_size=64 or hardware.workers=4.
 
-  --cfg job     print every key and its value (without config_json's), then stop
-  -m            sweep over values that are separated by commas
-  --hydra-help  list Hydra's own flags
+  --cfg job                print every key and its value, then stop
+  --config-dir DIR         also look in DIR for presets, tasks and other groups
+  --config-name NAME       start from NAME.yaml there, such as one that --cfg job printed
+  -m                       sweep over values that are separated by commas
+  --hydra-help             list Hydra's own flags
 """
 
 
@@ -61,11 +68,17 @@ def train_help() -> str:
     keys = _top_level_keys(TRAIN)
     keys["ppo.*"] = "PPO's own settings, such as ppo.lr."
     keys["telemetry.*"] = "How much is recorded of an update, usually and after an anomaly."
-    keys["resume"] = "Go on with the run in this folder. Only rounds and hardware may change."
-    keys["config_json"] = "A JSON file of settings, under TrainingConfig's field names."
+    keys["trainer.*"] = "What runs the rounds: trainer._target_ and trainer.kwargs."
+    keys["features.*"] = "Features of your own: features.names, and features.kwargs.NAME.*."
+    keys["blueprints.*"] = _BLUEPRINTS
+    keys["callbacks.*"] = _CALLBACKS
+    keys["resume"] = "Go on with this folder's run or sweep. Only rounds and hardware may change."
+    keys["config_json"] = "A JSON file of settings, such as a run's config.json."
+    keys["trust"] = TRUST
     keys["plugins"] = _PLUGINS
     keys["hydra.run.dir"] = "The run's folder; by default a new one under outputs/."
-    return "\n".join([_INTRODUCTION, _table("Groups", groups), _table("Keys", keys), _CLOSING])
+    tables = {"Groups": groups, "Keys": keys, "Other spellings": FIELD_OF_KEY}
+    return "\n".join([_INTRODUCTION, *(_table(*each) for each in tables.items()), _CLOSING])
 
 
 def eval_help() -> str:
@@ -73,6 +86,7 @@ def eval_help() -> str:
     keys["task"] = f"Evaluate on another task: {', '.join(options('task'))}."
     keys["heuristic.*"] = "Change the run's policy.heuristic.* for this comparison."
     keys["plugins"] = _PLUGINS
+    keys["trust"] = TRUST
     keys["hardware"] = ", ".join(options("hardware"))
     return "\n".join([_EVAL_INTRODUCTION, _table("Keys", keys)])
 
@@ -81,6 +95,8 @@ def grow_help() -> str:
     keys = _top_level_keys(GROW)
     keys["task"] = ", ".join(options("task"))
     keys["task.*"] = "The data, the host and its training, such as task.path or task.host.width."
+    keys["blueprints.*"] = _BLUEPRINTS
+    keys["callbacks.*"] = _CALLBACKS
     keys["plugins"] = _PLUGINS
     return "\n".join([_GROW_INTRODUCTION, _table("Keys", keys)])
 

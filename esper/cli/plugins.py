@@ -1,31 +1,37 @@
-"""`plugins=`: the user's modules, whose tasks, blueprints and rewards then have names."""
+"""`plugins=`: the user's modules, whose tasks, policies and other parts then have names."""
 
 import importlib
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 from hydra.core.config_store import ConfigStore
 
+from esper.config.registry import users_options
 from esper.errors import ConfigError
 from esper.files import full_path
 
 
 def load_plugins(names: str | None) -> None:
-    """Import modules or `.py` files, separated by commas. They are never saved with a run."""
+    """Import modules or `.py` files, separated by commas. Never those that a run names."""
     if str(Path.cwd()) not in sys.path:  # an installed command lacks it, and users' hosts lie there
         sys.path.append(str(Path.cwd()))
-    for name in filter(None, (each.strip() for each in (names or "").split(","))):
+    for name in _each(names):
         _import(name)
     if names:
         _offer_as_groups()
 
 
-def split_off(key: str, arguments: Sequence[str]) -> tuple[str | None, list[str]]:
-    """The last value given for `key`, as it was typed, and the other arguments."""
-    own = [each for each in arguments if each.lstrip("+").startswith(f"{key}=")]
-    value = own[-1].partition("=")[2].strip("[]'\"") if own else None
-    return value, [each for each in arguments if each not in own]
+def portable(names: str) -> str:
+    """The same plugins, from any folder."""
+    return ",".join(str(full_path(n)) if n.endswith(".py") else n for n in _each(names))
+
+
+def modules_of(names: str | None) -> list[str]:
+    return [Path(name).stem if name.endswith(".py") else name for name in _each(names)]
+
+
+def _each(names: str | None) -> list[str]:
+    return [name.strip() for name in (names or "").split(",") if name.strip()]
 
 
 def _import(name: str) -> None:
@@ -44,10 +50,6 @@ def _import(name: str) -> None:
 
 
 def _offer_as_groups() -> None:
-    from esper.simic.rewards import USERS_REWARDS  # these load torch
-    from esper.tasks.registry import USERS_TASKS
-
-    for name in USERS_TASKS:
-        ConfigStore.instance().store(name, {"dataset": name}, group="task")
-    for name in USERS_REWARDS:
-        ConfigStore.instance().store(name, {"family": name}, group="rewards")
+    for group, options in users_options().items():
+        for name, values in options.items():
+            ConfigStore.instance().store(name, values, group=group)

@@ -9,7 +9,7 @@ from esper.cli.faults import short_errors
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="esper-report",
-        description="Rank the runs under a folder, and write report.csv and report.html there.",
+        description="Rank the runs under a folder, and say what difference each swept key made.",
     )
     parser.add_argument("folder", metavar="DIR", help="a run, a sweep, or a folder of them")
     folder = parser.parse_args().folder

@@ -1,62 +1,82 @@
-"""Going on with a run: because the command says so, or because Slurm has requeued its job."""
+"""`resume=`: going on with a run, or with every job of a sweep that has not finished."""
 
-import os
-from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import esper
-from esper.cli.structured import compose, layered_values, typed_values
-from esper.config import KEY_OF_FIELD, TrainingConfig, flattened, read_config_json, with_field_names
+from esper.cli.finishing import finish_sweep
+from esper.cli.flags import Request
+from esper.cli.jobs import Invocation, is_for_launcher
+from esper.cli.layers import layered_values, stored_values, typed_values
+from esper.cli.plugins import load_plugins
+from esper.cli.trust import named_targets
+from esper.config import TrainingConfig, flattened
+from esper.config.composer import plain
+from esper.config.spellings import KEY_OF_FIELD, as_fields
 from esper.errors import ConfigError
-from esper.files import full_path, write_atomically
-from esper.run_folder import holds_run, read_result
+from esper.files import full_path
+from esper.provenance import launched_by
+from esper.run_folder import read_result
+from esper.sweep_plan import holds_sweep
 
-SLURM_FILE = ".slurm_job"
+# Each of these speaks for every key.
+_WHOLE_CONFIGS = ("preset=", "experiment=", "config_json=", "config_file=")
 
 
-def resume_from_command(overrides: Sequence[str]) -> None:
-    if flags := [each for each in overrides if each.startswith(("-", "hydra"))]:
-        raise ConfigError(f"resume goes on in the run's own folder, and takes no {flags[0]}.")
-    composed = compose("config", overrides)
+def resume_from_command(request: Request, invocation: Invocation) -> None:
+    composed = plain(request.compose())
+    load_plugins(composed["plugins"])
+    folder = full_path(composed["resume"])
+    launcher = [*filter(is_for_launcher, request.overrides)]
+    for each in [*request.flags, *request.overrides]:
+        is_hydras = each in request.flags or each.lstrip("+").startswith(("hydra", "sweeper="))
+        if is_hydras and not (each in launcher and holds_sweep(folder)):
+            raise ConfigError(f"resume goes on in the run's own folder, and takes no {each}.")
+    asked, changes = _what_is_asked(request, composed)
+    invocation = replace(
+        invocation,
+        plugins=f"{invocation.plugins or ''},{composed['plugins'] or ''}",
+        trust=[*invocation.trust, *named_targets(composed)],
+    )
+    if holds_sweep(folder):
+        flags = replace(request, name="config").flags_for_hydra()
+        finish_sweep(
+            folder, partial(_refuse_changes, asked), changes, invocation, [*launcher, *flags]
+        )
+        return
+    _refuse_changes(asked, read_result(folder)[0], folder)
+    with launched_by(invocation.words):
+        esper.resume(folder, **changes, trust=invocation.trust)
+
+
+def _what_is_asked(
+    request: Request, composed: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The fields that must agree with the run's, and any `rounds` and `hardware`."""
+    overrides = request.overrides
     typed = typed_values(composed, overrides)
-    run_dir = full_path(typed.pop("resume"))
-    rounds, hardware = typed.pop("rounds", None), typed.pop("hardware", None)
-    # A preset, an experiment or a JSON file speaks for every key.
-    whole = any(each.startswith(("preset=", "experiment=", "config_json=")) for each in overrides)
-    asked = layered_values(composed, overrides) if whole else with_field_names(typed)
-    if composed["config_json"]:
-        from_json = read_config_json(composed["config_json"])
-        rounds = asked["n_episodes"] if "n_episodes" in from_json else rounds
-        hardware = asked["hardware"] if "hardware" in from_json else hardware
-    saved = flattened(read_result(run_dir)[0].to_dict())
-    for name, value in flattened(asked).items():
+    del typed["resume"]
+    changes: dict[str, Any] = {k: typed.pop(k) for k in ("rounds", "hardware") if k in typed}
+    if request.name == "config" and not any(each.startswith(_WHOLE_CONFIGS) for each in overrides):
+        return as_fields(typed), changes
+    asked = layered_values(composed, overrides)
+    del asked["required_plugins"]  # a run fills them in
+    from_json = stored_values(composed["config_json"]) if composed["config_json"] else {}
+    for key, name in (("rounds", "n_episodes"), ("hardware", "hardware")):
+        if name in from_json:
+            changes[key] = asked[name]
+    return asked, changes
+
+
+def _refuse_changes(asked: dict[str, Any], config: TrainingConfig, run_dir: Path) -> None:
+    saved = flattened(config.to_dict())
+    built_in = {f"{part.prefix}_target_": part.built_in for part in config.parts}
+    for name, given in flattened(asked).items():
+        value = built_in.get(name) if given is None else given
         if value != saved.get(name) and not name.startswith(("n_episodes", "hardware.")):
             raise ConfigError(
                 f"{KEY_OF_FIELD.get(name, name)}={value} conflicts with {saved.get(name)} in "
                 f"{run_dir}. A resume may change only rounds and hardware."
             )
-    target = composed["task"]["host"]["_target_"]
-    esper.resume(run_dir, rounds=rounds, hardware=hardware, host_target=target)
-
-
-def note_slurm_job(run_dir: Path) -> None:
-    if (job := os.environ.get("SLURM_JOB_ID")) and not holds_run(run_dir):
-        write_atomically(run_dir / SLURM_FILE, job.encode())
-
-
-def run_before_requeue(run_dir: Path, config: TrainingConfig) -> Path | None:
-    """The folder in which this Slurm job began this run, if the job has been restarted."""
-    if os.environ.get("SLURM_RESTART_COUNT", "0") == "0":
-        return None
-    # The default folder has the time in its name, so the first try's is another beside it.
-    notes = [*run_dir.parent.glob(f"*/{SLURM_FILE}"), *Path("outputs").glob(f"*/*/{SLURM_FILE}")]
-    for note in sorted(notes, key=lambda note: note.parent != run_dir):
-        same_job = note.read_text() == os.environ.get("SLURM_JOB_ID") and holds_run(note.parent)
-        if same_job and _sans_hardware(read_result(note.parent)[0]) == _sans_hardware(config):
-            return note.parent
-    return None
-
-
-def _sans_hardware(config: TrainingConfig) -> dict[str, Any]:
-    return config.to_dict() | {"hardware": None}

@@ -1,4 +1,4 @@
-"""What a sweep needs beyond Hydra: shared cores, and an account of the jobs that failed."""
+"""What Hydra's launchers need besides: their extras, shared cores, and patience."""
 
 import math
 import os
@@ -7,15 +7,14 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.experimental.callback import Callback
-from omegaconf import DictConfig
+from hydra.core.override_parser.types import Override
+from omegaconf import DictConfig, OmegaConf
 
-from esper.errors import ConfigError, EsperError
-from esper.run_folder import DUEL_FILE, FAILURE_FILE, holds_run, read_result
+from esper.errors import ConfigError
+from esper.machine import usable_cores
 
 # By a word in the launcher's or the sweeper's name: its Hydra plugin, and the extra that has it.
 _PLUGINS = {
@@ -34,60 +33,44 @@ def require_plugin(key: str, choice: str) -> None:
         )
 
 
-class SweepWatch(Callback):
-    """Notes what the sweep is. Hydra builds it, so the note is on the class; jobs, which may be
-    other processes, read theirs from the environment."""
-
-    sweep: ClassVar[tuple[Path, float] | None] = None
-
-    def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
-        SweepWatch.sweep = Path(config.hydra.sweep.dir), time.time()
-        os.environ.update(
-            ESPER_SWEEP_PID=str(os.getpid()), ESPER_SWEEP_JOBS=str(_batch(config.hydra))
-        )
+def sweep_overrides(hydra: DictConfig) -> list[Override]:
+    """What the sweeper works from: its own `params`, and then the command line."""
+    params = [f"{key}={value}" for key, value in (hydra.sweeper.get("params") or {}).items()]
+    typed: Any = OmegaConf.to_container(hydra.overrides.task)  # with any ${...} left as it is
+    return OverridesParser.create().parse_overrides([*params, *typed])
 
 
-def _batch(hydra: DictConfig) -> int:
+def batch_size(hydra: DictConfig) -> int:
     """How many jobs the sweeper hands to the launcher at once."""
     if "n_jobs" in hydra.sweeper:
         return int(hydra.sweeper.n_jobs)
-    params = [f"{key}={value}" for key, value in (hydra.sweeper.get("params") or {}).items()]
-    overrides = OverridesParser.create().parse_overrides([*params, *hydra.overrides.task])
-    latest = {each.key_or_group: each for each in overrides}.values()
+    latest = {each.key_or_group: each for each in sweep_overrides(hydra)}.values()
     return math.prod(len(list(o.sweep_iterator())) for o in latest if o.is_discrete_sweep())
 
 
 @contextmanager
-def naming_failed_jobs() -> Iterator[None]:
-    """Hydra raises only the first job's error, and Optuna none. This names every one."""
-    SweepWatch.sweep = None
+def waiting_for_every_job(launcher: Any) -> Iterator[None]:
+    """Hydra asks submitit's jobs for their results in turn, and raises at the first that was
+    killed. So that this is not while others still run, submitting lasts until all have ended."""
+    if "submitit" not in launcher._target_:
+        yield
+        return
+    import submitit
+
+    usual = submitit.AutoExecutor
+
+    class PatientExecutor(submitit.AutoExecutor):
+        def map_array(self, *arguments: Any) -> Any:
+            jobs = super().map_array(*arguments)
+            for job in jobs:
+                job.wait()
+            return jobs
+
+    submitit.AutoExecutor = PatientExecutor  # type: ignore[misc]
     try:
         yield
-    except Exception:
-        _raise_failures()
-        raise
-    _raise_failures()
-
-
-def _raise_failures() -> None:
-    if SweepWatch.sweep is None:
-        return
-    folder, began = SweepWatch.sweep
-    jobs = (job for job in sorted(folder.glob("*/")) if job.stat().st_mtime > began - 2)
-    if causes := [f"  {job}: {cause}" for job in jobs if (cause := _why_it_failed(job))]:
-        raise EsperError(
-            "\n".join([f"{len(causes)} of the sweep's jobs failed:", *causes])
-        ) from None
-
-
-def _why_it_failed(job: Path) -> str | None:
-    if (job / FAILURE_FILE).exists():
-        return (job / FAILURE_FILE).read_text("utf-8").strip()
-    if not holds_run(job):
-        return None
-    config, history = read_result(job)
-    finished = (job / DUEL_FILE).exists() if config.dual_ab else len(history) == config.n_episodes
-    return None if finished else "its process was killed, perhaps for lack of memory."
+    finally:
+        submitit.AutoExecutor = usual  # type: ignore[misc]
 
 
 def _shares_this_machine(launcher: Any) -> bool:
@@ -97,16 +80,12 @@ def _shares_this_machine(launcher: Any) -> bool:
 def workers_for_a_job(launcher: Any, backend: str) -> int | None:
     """Where jobs run side by side on one machine, this job's share of its cores."""
     jobs = int(os.environ.get("ESPER_SWEEP_JOBS", 0))
-    if not jobs or not _shares_this_machine(launcher):
+    if not jobs or not _shares_this_machine(launcher) or backend in ("cuda", "multi_gpu"):
         return None
-    from esper.simic.hardware import default_devices, usable_cores  # loads torch
-
     cores, at_once = usable_cores(), int(getattr(launcher, "n_jobs", jobs))
     if at_once < 0:
         at_once += cores + 1  # as joblib counts
-    return (
-        max(1, cores // max(1, min(jobs, at_once))) if default_devices(backend) == ["cpu"] else None
-    )
+    return max(1, cores // max(1, min(jobs, at_once)))
 
 
 def leave_with_sweep(launcher: Any) -> None:

@@ -1,33 +1,44 @@
-"""How a seed's output joins the host's features, and how its weight moves."""
+"""How a seed's output joins the host's features."""
 
-import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from esper.kasmina.kernels.gated_blend import gated_blend
+from esper.kasmina.kernels.layout import in_lanes, is_fused
 from esper.kasmina.pooling import channel_means
-from esper.leyline.actions import AlphaCurve, BlendStyle
+from esper.leyline.actions import BlendStyle
 
 
 class SampleGate(nn.Module):
-    """One learned number between 0 and 1 for each image, or for each token."""
+    """One learned number between 0 and 1 for each image, or else for each position."""
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, axis: int = -1) -> None:
+        """`axis` holds the channels."""
         super().__init__()
+        self.axis = axis
         self.score = nn.Linear(channels, 1)
         nn.init.zeros_(self.score.weight)
         nn.init.constant_(self.score.bias, 1.0)
 
     def forward(self, h: Tensor) -> Tensor:
-        if h.dim() == 3:  # pooling over the tokens would let each see later ones
-            return torch.sigmoid(self.score(h))  # (B, T, 1)
+        if h.dim() != 4:  # pooling over a sequence would read its padding, and its later positions
+            return torch.sigmoid(self.score(h.movedim(self.axis, -1))).movedim(-1, self.axis)
         return torch.sigmoid(self.score(channel_means(h)))[:, :, None, None]  # (B, 1, 1, 1)
 
 
 def blend(style: BlendStyle, h: Tensor, s: Tensor, alpha: float, gate: nn.Module | None) -> Tensor:
     s = s.to(h.dtype)  # under autocast a norm answers in float32
+    if not is_fused(h):
+        return _mix(style, h, s, alpha, gate)
+    if style is BlendStyle.GATED_GATE and isinstance(gate, SampleGate):
+        return gated_blend(h, s, gate.score.weight, gate.score.bias, alpha)
+    # A seed that runs on PyTorch must not take the rest of the host off the kernels.
+    return in_lanes(_mix(style, h, in_lanes(s), alpha, gate))
+
+
+def _mix(style: BlendStyle, h: Tensor, s: Tensor, alpha: float, gate: nn.Module | None) -> Tensor:
     if style is BlendStyle.LINEAR_MULTIPLY:
         return torch.addcmul(h, h, torch.tanh(s - h), value=alpha)
     if style is BlendStyle.GATED_GATE:
@@ -51,36 +62,3 @@ def straight_through(h: Tensor, unseen: Tensor) -> Tensor:
     """Exactly `h`, while `unseen` gets the gradient that it would get in `h`'s place."""
     output: Tensor = _StraightThrough.apply(h, unseen)
     return output
-
-
-def first_curve(style: BlendStyle) -> AlphaCurve:
-    return AlphaCurve.SIGMOID if style is BlendStyle.SIGMOID_ADD else AlphaCurve.LINEAR
-
-
-@dataclass
-class AlphaRamp:
-    start: float = 0.0
-    target: float = 0.0
-    steps: int = 0
-    curve: AlphaCurve = AlphaCurve.LINEAR
-    elapsed: int = 0
-
-    @property
-    def settled(self) -> bool:
-        return self.elapsed >= self.steps
-
-    @property
-    def alpha(self) -> float:
-        if self.settled:
-            return self.target
-        return self.start + (self.target - self.start) * _ease(
-            self.curve, self.elapsed / self.steps
-        )
-
-
-def _ease(curve: AlphaCurve, progress: float) -> float:
-    if curve is AlphaCurve.COSINE:
-        return (1 - math.cos(math.pi * progress)) / 2
-    if curve is AlphaCurve.SIGMOID:  # a logistic curve, stretched to run from 0 to 1
-        return (1 + math.tanh(6 * progress - 3) / math.tanh(3)) / 2
-    return progress

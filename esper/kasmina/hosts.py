@@ -4,27 +4,31 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from esper.kasmina.layers import CausalAttention, Residual, mlp
+from esper.kasmina.kernels.batch_norm import BatchNorm, bias_inputs, norm_inputs
+from esper.kasmina.kernels.convolution import conv_unit, serves
+from esper.kasmina.kernels.head import head
+from esper.kasmina.kernels.layout import is_fused
+from esper.kasmina.layers import Attention, Residual, mlp
 from esper.kasmina.pooling import channel_means, max_pool
-from esper.kasmina.sites import SlotSite
-from esper.leyline.slots import SLOT_ORDER
+from esper.leyline.slots import SLOT_ORDER, SlotSite
 
 
 class SegmentedHost(nn.Module, ABC):
     """It can run up to a slot, or on from one. The two compose to `forward`."""
 
-    def __init__(self, blocks: Iterable[nn.Module], widths: Sequence[int], topology: str) -> None:
+    def __init__(self, blocks: Iterable[nn.Module], widths: Sequence[int], layout: str) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(blocks)
         depths = (0, len(widths) // 2, len(widths) - 1)
         self._depth = dict(zip(SLOT_ORDER, depths, strict=True))
         self.sites = {
-            slot: SlotSite(f"blocks.{depth}", widths[depth], topology)
+            slot: SlotSite(f"blocks.{depth}", widths[depth], layout)
             for slot, depth in self._depth.items()
         }
 
@@ -60,7 +64,11 @@ class ConvBlock(nn.Module):
             nn.init.kaiming_normal_(self.conv.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        h = self.conv(x)
+        if serves(x, conv := self.conv):
+            bias, norm = conv.bias, cast(BatchNorm, self.norm)
+            then = norm_inputs(norm) if bias is None else bias_inputs(bias)
+            return conv_unit(x, conv.weight, then, self.pools)
+        h = conv(x)
         # Pooling first leaves the norm a quarter of the work.
         return torch.relu_(self.norm(max_pool(h) if self.pools else h))
 
@@ -79,17 +87,19 @@ class CNNHost(SegmentedHost):
     ) -> None:
         block = partial(ConvBlock, norm=norm)
         blocks = map(block, [in_channels, *channels], channels, kernels, pools)
-        super().__init__(blocks, channels, "cnn")
+        super().__init__(blocks, channels, "2d")
         self.head = nn.Linear(channels[-1], classes)
 
     def _logits(self, h: Tensor) -> Tensor:
+        if is_fused(h):
+            return head(h, self.head.weight, self.head.bias)
         logits: Tensor = self.head(channel_means(h))  # (B, classes)
         return logits
 
 
 class TransformerBlock(nn.Sequential):
     def __init__(self, width: int, heads: int, mlp_ratio: int) -> None:
-        super().__init__(Residual(nn.LayerNorm(width), CausalAttention(width, heads)))
+        super().__init__(Residual(nn.LayerNorm(width), Attention(width, heads)))
         if mlp_ratio:
             self.append(Residual(nn.LayerNorm(width), *mlp(width, mlp_ratio * width)))
 
@@ -101,7 +111,7 @@ class TransformerHost(SegmentedHost):
         self, vocab_size: int, context: int, width: int, depth: int, heads: int, mlp_ratio: int = 4
     ) -> None:
         blocks = (TransformerBlock(width, heads, mlp_ratio) for _ in range(depth))
-        super().__init__(blocks, [width] * depth, "transformer")
+        super().__init__(blocks, [width] * depth, "tokens_causal")
         self.tokens = nn.Embedding(vocab_size, width)
         self.positions = nn.Embedding(context, width)
         self.norm = nn.LayerNorm(width)

@@ -1,9 +1,8 @@
-"""A host with slots attached, and the actions that change them."""
+"""A host with slots: it keeps the host's seeds as the slots' lifecycle says they are."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from copy import deepcopy
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,234 +11,296 @@ from torch import Tensor, nn
 
 from esper.errors import ConfigError
 from esper.kasmina.blending import SampleGate
-from esper.kasmina.calls import Inputs, call, features_of, map_tensors, with_features
-from esper.kasmina.grown import Graft, GrownModel, bare_host
-from esper.kasmina.hosts import CNNHost, SegmentedHost
+from esper.kasmina.calls import Inputs, call
+from esper.kasmina.grown import bare_host
+from esper.kasmina.hosts import SegmentedHost
 from esper.kasmina.layers import Blueprint
-from esper.kasmina.sites import SlotSite
-from esper.kasmina.slot import SeedSlot, count_params
+from esper.kasmina.loading import new_seed, replace_seeds
+from esper.kasmina.matching import match_host
+from esper.kasmina.ownership import (
+    ATTACHED,
+    close_if_empty,
+    numbered_seeds,
+    open_site,
+    put_seeds,
+    seeds_at,
+    sites_in,
+)
+from esper.kasmina.seed import DESCRIPTION_KEY, Seed, read_description
+from esper.kasmina.wrappers import check_wrappers
 from esper.leyline.actions import FactoredAction, LifecycleOp
-from esper.leyline.reports import SeedStateReport, StageChange
-from esper.leyline.rules import refusal
-from esper.leyline.slots import ordered_slots
+from esper.leyline.lifecycle import UNMEASURED, Lifecycle, Measured
+from esper.leyline.reports import Reports, SeedStateReport
+from esper.leyline.rules import LifecycleRules
+from esper.leyline.slots import Sites
 from esper.leyline.stages import InvalidStateMachineError, SeedStage
+from esper.seeding import RngSeeds, draw, seeded
 
-M = TypeVar("M", bound=nn.Module)
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Draw initial weights from a stream of their own, and leave the global one as it was."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class LifecycleRules:
-    max_seeds: int | None = None
-    auto_advance: bool = True
-    strict_gates: bool = False
-    max_params: int | None = None  # the host's and every seed's together
-
-
-class MorphogeneticModel(nn.Module):
-    """Hooks a slot onto the output of each named submodule; the host's own code is untouched."""
+class MorphogeneticModel:
+    """Seeds that the host had before count as its own. The host's code is untouched."""
 
     def __init__(
         self,
         host: nn.Module,
-        sites: Mapping[str, SlotSite],
+        sites: Sites,
         blueprints: Mapping[str, Blueprint],
-        rules: LifecycleRules | None = None,
-        seed: int | Mapping[str, int] = 0,
+        rules: LifecycleRules,
+        rng_seeds: RngSeeds,
     ) -> None:
-        """`seed` fixes new seeds' weights. Given by slot, no slot's depend on another's actions."""
-        super().__init__()
-        self.host, self.sites = host, dict(sites)
+        self.host, self.sites, self.blueprints = host, dict(sites), blueprints
         self.host_params = count_params(host)
-        self.blueprints = blueprints
-        self.rules = rules or LifecycleRules()
-        if self.rules.max_params and self.rules.max_params < self.host_params:
+        if rules.max_params and rules.max_params < self.host_params:
             raise ConfigError(
                 f"max_params counts the whole model, which already has {self.host_params:,} "
-                f"parameters; got {self.rules.max_params:,}."
+                f"parameters; got {rules.max_params:,}."
             )
-        self.max_seeds = self.rules.max_seeds or len(sites)
-        self.slots = {
-            name: SeedSlot(name, sites[name].width, self.host_params, self.rules.strict_gates)
-            for name in ordered_slots(sites)
-        }
-        self.slot_modules = nn.ModuleList(self.slots.values())
-        if isinstance(seed, Mapping):
-            self._streams = {slot: torch.Generator().manual_seed(seed[slot]) for slot in sites}
-        else:
-            self._streams = dict.fromkeys(sites, torch.Generator().manual_seed(seed))
-        self._slot_inputs: dict[str, Tensor] | None = None
+        self.lifecycle = Lifecycle.dormant(sites, rules)
+        self.seeds: dict[str, Seed] = {}  # by slot
+        self._shown: dict[str, Seed] = {}  # for now, the host holds these in their place
+        self._expected: dict[str, object] = {}  # the style and alpha of each seed that it holds
+        self.draw_seeds_from(rng_seeds)
         self._segmented = isinstance(host, SegmentedHost) and sites.items() <= host.sites.items()
         self._costs: dict[tuple[str, str], int] = {}
-        submodule = bare_host(host).get_submodule
-        self._hooks = [
-            submodule(site.submodule).register_forward_hook(partial(self._grow, name))
-            for name, site in sites.items()
-        ]
+        self._first_number = max((n for n, _ in numbered_seeds(host)), default=-1) + 1
+        # By slot, the submodule that holds its seed, for as long as the host is growing.
+        self._open = {s: open_site(bare_host(host), site.submodule) for s, site in sites.items()}
+        for seeds in filter(None, map(seeds_at, self._open.values())):
+            seeds.growing_in = (bare_host(host),)
+            ATTACHED.add(seeds)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.host(*args, **kwargs)
+    @property
+    def is_attached(self) -> bool:
+        return bool(self._open)
 
-    def forward_with_ablations(self, x: Inputs, slots: Sequence[str]) -> list[Any]:
-        """The output, and then the output with each of `slots` in turn at alpha 0."""
-        inputs: dict[str, Tensor] = {}
-        self._slot_inputs = inputs
-        try:
-            outputs = [call(self, x)]
-        finally:
-            self._slot_inputs = None
-        for name in slots:
-            if self._segmented:  # all that comes before the slot is unchanged
-                assert isinstance(self.host, SegmentedHost)
-                outputs.append(self.host.forward_from_segment(name, inputs[name]))
-            else:
-                with self.force_alpha(name, 0.0):
-                    outputs.append(call(self, x))
-        return outputs
+    @property
+    def holds_its_seeds(self) -> bool:
+        """False once a `state_dict` from another moment has been loaded into the host."""
+        numbers, seeds = self._numbers(), self.held_seeds
+        for name, site in self._open.items():
+            held, seed = seeds_at(site), seeds.get(name)
+            if not held or held.by_number.get(numbers[name]) is not seed:
+                return False
+            if seed and (seed.style, seed.alpha) != self._expected[name]:
+                return False
+        return True
 
-    def force_alpha(self, slot: str, alpha: float) -> AbstractContextManager[None]:
-        return self.slots[slot].force_alpha(alpha)
+    @property
+    def held_seeds(self) -> dict[str, Seed]:
+        return self.seeds | self._shown
 
-    def get_slot_reports(self) -> dict[str, SeedStateReport]:
-        return {name: slot.report() for name, slot in self.slots.items()}
+    def show_until_training(self, seeds: Mapping[str, Seed]) -> None:
+        """The host holds these in place of the growing ones, until it runs in training mode."""
+        self._shown = {slot: match_host(seed, self.host) for slot, seed in seeds.items()}
+        self._hold()
+
+    def stop_showing(self) -> None:
+        if self._shown and self.holds_its_seeds:
+            for slot in self._shown.keys() & self.seeds.keys():
+                match_host(self.seeds[slot], self.host)  # the host may have moved meanwhile
+            self.show_until_training({})
+
+    def host_parameters(self) -> list[nn.Parameter]:
+        grown = {parameter for seed in self.held_seeds.values() for parameter in seed.parameters()}
+        return [parameter for parameter in self.host.parameters() if parameter not in grown]
 
     def active_params(self) -> int:
         """The parameters that pay rent: the host's, and those of seeds with alpha above 0."""
-        blended = (slot for slot in self.slots.values() if slot.alpha > 0)
-        return self.host_params + sum(slot.metrics.seed_param_count for slot in blended)
+        return self.host_params + sum(count_params(s) for s in self.seeds.values() if s.alpha > 0)
 
-    def within_budget(self) -> dict[str, dict[str, bool]] | None:
+    def reports(self, measured: Measured = UNMEASURED) -> dict[str, SeedStateReport]:
+        reports = self.lifecycle.reports(measured)
+        for slot, report in reports.items():
+            size = count_params(self.seeds[slot]) if slot in self.seeds else 0
+            sized = replace(
+                report.metrics, host_param_count=self.host_params, seed_param_count=size
+            )
+            reports[slot] = replace(report, metrics=sized)
+        return reports
+
+    def within_budget(self, reports: Reports) -> dict[str, dict[str, bool]] | None:
         """By slot and blueprint, whether a new seed would leave the model within `max_params`.
 
         Room is kept for a sample gate beside every seed, since its style may change.
         """
-        if self.rules.max_params is None:
+        if (most := self.lifecycle.rules.max_params) is None:
             return None
-        reports = self.get_slot_reports().values()
-        spent = sum(self._cost(each.slot, each.blueprint) for each in reports if each.blueprint)
-        room = self.rules.max_params - self.host_params - spent
-        return {s: {b: self._cost(s, b) <= room for b in self.blueprints} for s in self.slots}
+        spent = sum(self._cost(r.slot, r.blueprint) for r in reports.values() if r.blueprint)
+        room = most - self.host_params - spent
+        return {
+            slot: {
+                b: self._cost(slot, b) <= room for b in self.blueprints if b not in report.barred
+            }
+            for slot, report in reports.items()
+        }
 
-    def detach(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-
-    def harvest(self) -> GrownModel:
-        """Turn into a plain model, with the seeds whose alpha is above 0. This one is used up."""
-        self.detach()
-        grown = self.host if isinstance(self.host, GrownModel) else GrownModel(self.host)
-        for name, slot in self.slots.items():
-            seed = slot.report()
-            if seed.alpha > 0 and seed.blueprint and seed.style and slot.seed is not None:
-                site, gate = self.sites[name], slot.sample_gate
-                grown.add(Graft(site, seed.blueprint, seed.style, seed.alpha, slot.seed, gate))
-        return grown
-
-    @torch.inference_mode(False)  # a seed that was made during a validation could never learn
-    def act(self, action: FactoredAction) -> None:
+    def act(self, action: FactoredAction, measured: Measured = UNMEASURED) -> None:
         if action.op is LifecycleOp.WAIT:
             return
-        if reason := refusal(action.op, action.slot, self.get_slot_reports(), self.max_seeds):
-            raise InvalidStateMachineError(f"Cannot {action.op}: {reason}.")
-        slot = self.slots[action.slot]
-        with seeded(int(torch.randint(2**62, (), generator=self._streams[action.slot]))):
-            match action.op:
-                case LifecycleOp.GERMINATE:
-                    slot.germinate(self._build_seed(action.blueprint, slot.width), action)
-                case LifecycleOp.ADVANCE | LifecycleOp.FOSSILIZE:
-                    slot.advance()
-                case LifecycleOp.SET_ALPHA_TARGET:
-                    slot.set_alpha_target(action)
-                case LifecycleOp.PRUNE:
-                    slot.prune(action.alpha_speed, action.alpha_curve)
-        match_host(slot, self.host)
-        self.pass_open_gates()
+        if action.op is LifecycleOp.GERMINATE and action.blueprint not in self.blueprints:
+            raise InvalidStateMachineError(
+                f"No blueprint is named {action.blueprint!r}; use {', '.join(self.blueprints)}."
+            )
+        self.lifecycle.act(action, measured)
+        with seeded(draw(self._generators[action.slot])):
+            self._follow_lifecycle()
+        if action.slot in self.seeds:
+            match_host(self.seeds[action.slot], self.host)
+
+    def draw_seeds_from(self, rng_seeds: RngSeeds) -> None:
+        self._generators = rng_seeds.seed_weights(list(self.sites))
+
+    def latest_traffic(self) -> tuple[str, int]:
+        """A slot, and how many values passed there in the latest forward pass."""
+        slot, site = next(iter(self._open.items()))
+        return slot, held.latest_size if (held := seeds_at(site)) else 0
 
     def begin_step(self) -> None:
-        for slot in self.slots.values():
-            slot.begin_step()
+        self.lifecycle.begin_step()
+        self._follow_lifecycle()
 
-    def end_step(self) -> None:
-        for slot in self.slots.values():
-            slot.end_step()
-        self.pass_open_gates()
+    def end_step(self, measured: Measured = UNMEASURED) -> None:
+        self.lifecycle.end_step(measured)
+        self._follow_lifecycle()
 
-    def pass_open_gates(self) -> None:
-        if self.rules.auto_advance:
-            for slot in self.slots.values():
-                while slot.stage < SeedStage.HOLDING and slot.gate_open:
-                    slot.advance()
+    def add_fossil(self, germination: FactoredAction) -> None:
+        """As if the seed had been part of the host from the start."""
+        self.act(germination)
+        self.lifecycle.slots[germination.slot].fossilize_at_once()
+        self._follow_lifecycle()
 
-    def take_stage_changes(self) -> tuple[StageChange, ...]:
-        """The stage changes since the last call."""
-        changes = tuple(change for slot in self.slots.values() for change in slot.stage_changes)
-        for slot in self.slots.values():
-            slot.stage_changes.clear()
-        return changes
+    def prune_all_but_fossils(self) -> None:
+        for slot in self.lifecycle.slots.values():
+            if slot.stage.has_seed and slot.stage is not SeedStage.FOSSILIZED:
+                slot.prune()
+        self._follow_lifecycle()
 
-    def _build_seed(self, blueprint: str, width: int) -> nn.Module:
-        if blueprint not in self.blueprints:
-            known = ", ".join(self.blueprints)
-            raise InvalidStateMachineError(f"No blueprint is named {blueprint!r}; use {known}.")
-        return self.blueprints[blueprint](width)
+    @contextmanager
+    def without(self, slot: str) -> Iterator[None]:
+        """At alpha 0 for a while, with the seed's state unchanged."""
+        self.seeds[slot].ablated = True
+        try:
+            yield
+        finally:
+            self.seeds[slot].ablated = False
+
+    def with_ablations(self, run: Callable[[], T], slots: Sequence[str]) -> list[T]:
+        """What `run` gives, and then what it gives without each of `slots` in turn."""
+        results = [run()]
+        for slot in slots:
+            with self.without(slot):
+                results.append(run())
+        return results
+
+    def forward_with_ablations(self, x: Inputs, slots: Sequence[str]) -> list[Any]:
+        if not (self._segmented and isinstance(self.host, SegmentedHost)):
+            return self.with_ablations(partial(call, self.host, x), slots)
+        inputs: dict[str, Tensor] = {}  # all that comes before a slot is unchanged
+
+        def keep(slot: str, _seed: nn.Module, arguments: tuple[Tensor]) -> None:
+            (inputs[slot],) = arguments
+
+        with ExitStack() as hooks:
+            for slot in slots:
+                hooks.enter_context(self.seeds[slot].register_forward_pre_hook(partial(keep, slot)))
+            output = call(self.host, x)
+        return [output, *(self.host.forward_from_segment(slot, inputs[slot]) for slot in slots)]
+
+    def stop_growing(self, keep_seeds: bool = True) -> None:
+        """Without its seeds, the host is left as it was before."""
+        for slot, site in self._open.items():
+            seeds = sites_in(site)[site]
+            seeds.growing_in, seeds.on_training = (), None
+            ATTACHED.discard(seeds)
+            put_seeds(site, {} if keep_seeds else {self._numbers()[slot]: None})
+            close_if_empty(site)
+        self._open = {}
+
+    def plant(self, seeds: Mapping[str, Seed], host: nn.Module) -> dict[str, Seed]:
+        """Make these, by slot, the seeds of `host`, which is this model's or a copy of it."""
+        planted = {}
+        for slot, number in self._numbers().items():
+            wanted = {number: seeds[slot]} if slot in seeds else {}
+            submodule = self.sites[slot].submodule
+            if placed := replace_seeds(bare_host(host), submodule, wanted, self._first_number):
+                planted[slot] = placed[number]
+                planted[slot].load_state_dict(seeds[slot].state_dict())
+        return planted
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but the host's weights, and the lifecycle, which is plain data."""
+        return {
+            "host_params": self.host_params,
+            "first_number": self._first_number,
+            "seeds": save_seeds(self.seeds),
+            "random": {slot: each.get_state() for slot, each in self._generators.items()},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        seeds = load_seeds(state["seeds"])
+        self.host_params, self._first_number = state["host_params"], state["first_number"]
+        self.seeds = self.plant(seeds, self.host)
+        self.show_until_training({})
+        for slot, generator in self._generators.items():
+            generator.set_state(state["random"][slot].cpu())
+
+    @torch.inference_mode(False)  # a seed that was made during a validation could never learn
+    def _follow_lifecycle(self) -> None:
+        for name, slot in self.lifecycle.slots.items():
+            if not slot.stage.has_seed:
+                self.seeds.pop(name, None)
+                continue
+            if name not in self.seeds:
+                blueprint = slot.plan.blueprint
+                self.seeds[name] = Seed.new(self.sites[name], blueprint, self.blueprints[blueprint])
+            self.seeds[name].set(slot.style, slot.alpha, slot.stage)
+        self._hold()
+
+    def _hold(self) -> None:
+        numbers, seeds = self._numbers(), self.held_seeds
+        self._expected = {name: (seed.style, seed.alpha) for name, seed in seeds.items()}
+        for name, site in self._open.items():
+            put_seeds(site, {numbers[name]: seeds.get(name)})
+            if held := seeds_at(site):
+                held.on_training = self.stop_showing if self._shown else None
+
+    def _numbers(self) -> dict[str, int]:
+        return {slot: n for n, slot in enumerate(self.lifecycle.slots, self._first_number)}
 
     def _cost(self, slot: str, blueprint: str) -> int:
         if (slot, blueprint) not in self._costs:
-            width = self.slots[slot].width
+            site = self.sites[slot]
             with seeded(0):
-                parts = self._build_seed(blueprint, width), SampleGate(width)
+                parts = (
+                    Seed.new(site, blueprint, self.blueprints[blueprint]),
+                    SampleGate(site.width),
+                )
             self._costs[slot, blueprint] = sum(map(count_params, parts))
         return self._costs[slot, blueprint]
 
-    def _grow(self, name: str, _submodule: nn.Module, _inputs: object, output: Any) -> Any:
-        slot, h = self.slots[name], features_of(output)
-        if slot.training != self.host.training:  # a user's own loop sets the mode of the host only
-            slot.train(self.host.training)
-        if self._slot_inputs is not None:
-            self._slot_inputs[name] = h
-        return with_features(output, slot.forward(h))
+
+def save_seeds(seeds: Mapping[str, Seed]) -> dict[str, dict[str, Tensor]]:
+    return {slot: seed.state_dict() for slot, seed in seeds.items()}
 
 
-def match_host(part: nn.Module, host: nn.Module) -> None:
-    """Give a new part the host's device, precision, layout and mode."""
-    weight = next(host.parameters())
-    part.to(weight.device, weight.dtype).train(host.training)
-    if isinstance(host, CNNHost):  # other hosts may rely on `view`, which needs the usual layout
-        part.to(memory_format=torch.channels_last)
+def load_seeds(states: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Seed]:
+    seeds = {slot: new_seed(read_description(s[DESCRIPTION_KEY])) for slot, s in states.items()}
+    for slot, seed in seeds.items():
+        seed.load_state_dict({key: each.clone() for key, each in states[slot].items()}, assign=True)
+    return seeds
+
+
+def count_params(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
 
 
 def check_host(host: object) -> None:
     if not isinstance(host, nn.Module):
         raise ConfigError(f"The model must be a torch.nn.Module; got {type(host).__name__}.")
+    check_wrappers(host)
     if next(host.parameters(), None) is None:
         raise ConfigError("The model has no parameters.")
-    modules = set(host.modules())
-    for hook in (hook for module in modules for hook in module._forward_hooks.values()):
-        owner = getattr(getattr(hook, "func", hook), "__self__", None)
-        if isinstance(owner, MorphogeneticModel):
-            raise ConfigError("This model is already attached. Call its controller's detach().")
-        if isinstance(owner, Graft) and owner not in modules:
-            raise ConfigError(
-                "This is the host of a grown model, and needs seeds that it does not hold. "
-                "Give the grown model itself, or one that has never grown."
-            )
-
-
-def copy_of(model: M) -> M:
-    """`deepcopy`, which by itself refuses a model that has kept an activation with its graph."""
-    detached: dict[int, Tensor] = {}
-
-    def note(tensor: Tensor) -> None:
-        if not tensor.is_leaf:
-            detached[id(tensor)] = tensor.detach().clone()
-
-    for module in model.modules():
-        map_tensors(note, vars(module))
-    return deepcopy(model, detached)
+    if any(seeds in ATTACHED for seeds in sites_in(host).values()):
+        raise ConfigError("This model is already attached. Call its controller's detach().")

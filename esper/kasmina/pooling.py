@@ -7,7 +7,7 @@ from torch import Tensor
 
 def max_pool(h: Tensor) -> Tensor:
     """Halve the height and the width."""
-    if torch.is_grad_enabled() or h.size(2) % 2 or h.size(3) % 2:
+    if torch.is_grad_enabled() or torch.compiler.is_exporting() or h.size(2) % 2 or h.size(3) % 2:
         return F.max_pool2d(h, 2)
     # The same values several times faster, by not noting where each came from.
     rows = torch.maximum(h[:, :, ::2], h[:, :, 1::2])

@@ -1,25 +1,72 @@
 """Blueprints by topology and name: the built-in ones, and those that users add."""
 
-from collections.abc import Callable
-from typing import ClassVar, TypeVar
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
 
-from esper.errors import ConfigError
+from torch import nn
+
+from esper.config.registry import refuse_kwargs, with_settings
+from esper.errors import ConfigError, not_registered
 from esper.kasmina.cnn_blueprints import CNN_BLUEPRINTS
-from esper.kasmina.layers import Blueprint
+from esper.kasmina.layers import Blueprint, Sighted
+from esper.kasmina.map_blueprints import map_blueprints
+from esper.kasmina.mlp_blueprints import MLP_BLUEPRINTS
 from esper.kasmina.transformer_blueprints import TRANSFORMER_BLUEPRINTS
+from esper.leyline.slots import Sites, topologies_of
+from esper.seeding import seeded
 
 B = TypeVar("B", bound=Blueprint)
-BUILT_IN = {"cnn": CNN_BLUEPRINTS, "transformer": TRANSFORMER_BLUEPRINTS}
+BUILT_IN = {
+    "cnn": CNN_BLUEPRINTS,
+    "transformer": TRANSFORMER_BLUEPRINTS,
+    "mlp": MLP_BLUEPRINTS,
+    "cnn1d": map_blueprints(1),
+    "cnn3d": map_blueprints(3),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Namesakes:
+    """The blueprints of one name, in a model that mixes topologies. Called, it is the first."""
+
+    by_topology: Mapping[str, Blueprint]
+
+    def __call__(self, width: int) -> nn.Module:
+        return next(iter(self.by_topology.values()))(width)
+
+
+@dataclass(frozen=True, eq=False)
+class Configured:
+    """A user's blueprint with its settings, which its seeds then carry."""
+
+    blueprint: Blueprint
+    kwargs: Mapping[str, Any]
+
+    def __call__(self, width: int) -> nn.Module:
+        return self.blueprint(width, **self.kwargs)
 
 
 class BlueprintRegistry:
+    """The kinds of seed that policies choose among."""
+
     _blueprints: ClassVar[dict[str, dict[str, Blueprint]]] = {
         topology: dict(blueprints) for topology, blueprints in BUILT_IN.items()
     }
 
     @classmethod
     def register(cls, name: str, topology: str = "cnn") -> Callable[[B], B]:
-        """Decorate a function or class that takes a slot's width and returns a module."""
+        """Add a blueprint of your own.
+
+        Args:
+            name: What recipes and settings call it.
+            topology: What it takes: `"mlp"` for (batch, features); `"cnn1d"`, `"cnn"` or `"cnn3d"`
+                for maps with their channels first; `"transformer"` for (batch, tokens, features).
+
+        Returns:
+            A decorator, for a function or class that takes a slot's width and returns a module.
+            It takes `blueprints.kwargs.NAME` by name.
+        """
 
         def add(blueprint: B) -> B:
             if name in cls.blueprints(topology) and name in BUILT_IN[topology]:
@@ -31,14 +78,65 @@ class BlueprintRegistry:
 
     @classmethod
     def unregister(cls, name: str, topology: str = "cnn") -> None:
+        """Remove a blueprint.
+
+        Args:
+            name: Its name.
+            topology: As for `register`.
+        """
         if name not in cls.blueprints(topology):
             raise ConfigError(f"No {topology} blueprint is named {name!r}.")
         del cls._blueprints[topology][name]
 
     @classmethod
     def blueprints(cls, topology: str = "cnn") -> dict[str, Blueprint]:
-        """A topology's blueprints, in the order of Tamiyo's blueprint head."""
+        """List a topology's blueprints.
+
+        Args:
+            topology: As for `register`.
+
+        Returns:
+            Each by its name, in the order of Tamiyo's blueprint head.
+        """
         if topology not in cls._blueprints:
             known = ", ".join(cls._blueprints)
             raise ConfigError(f"topology must be one of {known}; got {topology!r}.")
         return dict(cls._blueprints[topology])
+
+
+def blueprints_for(sites: Sites) -> dict[str, Blueprint]:
+    """All that could grow in any of them. Each site says which of these it bars."""
+    each = {topology: BlueprintRegistry.blueprints(topology) for topology in topologies_of(sites)}
+    if len(each) == 1:
+        return each.popitem()[1]
+    names = (name for blueprints in each.values() for name in blueprints)
+    return {
+        name: Namesakes({t: own[name] for t, own in each.items() if name in own}) for name in names
+    }
+
+
+def configured(
+    blueprints: Mapping[str, Blueprint], settings: Mapping[str, Mapping[str, Any]]
+) -> dict[str, Blueprint]:
+    """`settings` are by blueprint."""
+    if unknown := [name for name in settings if name not in blueprints]:
+        raise not_registered("A name in blueprints.kwargs", unknown[0], list(blueprints))
+    return {name: _configured(name, each, settings.get(name)) for name, each in blueprints.items()}
+
+
+def _configured(name: str, blueprint: Blueprint, kwargs: Mapping[str, Any] | None) -> Blueprint:
+    if not kwargs:
+        return blueprint
+    if isinstance(blueprint, Namesakes):
+        own = blueprint.by_topology
+        return Namesakes({topology: _configured(name, own[topology], kwargs) for topology in own})
+    if any(blueprint is built_in.get(name) for built_in in BUILT_IN.values()):
+        refuse_kwargs("blueprints", kwargs, name)
+    with_settings(f"The blueprint {name}", blueprint, kwargs, arguments=1)
+    return Configured(blueprint, kwargs)
+
+
+@seeded(0)
+def sighted_blueprints(topology: str) -> set[str]:
+    """The built-in ones in which a position of a sequence reads others."""
+    return {name for name, build in BUILT_IN[topology].items() if isinstance(build(4), Sighted)}

@@ -1,157 +1,173 @@
-"""Where slots can sit in any model, found by running it once."""
+"""A model's slots: those that its owner names, or else an early, a mid and a late one."""
 
+import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from esper.errors import ConfigError, users_code
-from esper.kasmina.calls import Inputs, call, features_of, with_batch_size
-from esper.leyline.slots import SLOT_ORDER
+from esper.kasmina.calls import Inputs
+from esper.kasmina.calls import evaluating as evaluating
+from esper.kasmina.ownership import own_modules
+from esper.kasmina.registry import BlueprintRegistry, blueprints_for, sighted_blueprints
+from esper.kasmina.sequences import hides_context, is_causal, mixes_examples
+from esper.kasmina.survey import BATCH, Survey, is_used, survey_of
+from esper.leyline.layouts import LAYOUTS
+from esper.leyline.slots import SLOT_ORDER, Sites, SlotSite
 
-PROBE_BATCH = 3
-SHAPES = "(batch, channels, height, width) or (batch, tokens, features)"
+# Names or patterns, each with a layout or None: in a mapping, or else after a colon.
+SlotNames = str | Sequence[str] | Mapping[str, str | None]
+PREFERRED = ("cnn", "transformer")  # the topologies that a learned policy can grow
+UNUSED = (
+    "returns features that the model never uses. Of a recurrent layer, a seed changes the outputs "
+    "and not the last state, so read the last output instead"
+)
 
 
-@dataclass(frozen=True)
-class SlotSite:
-    """Where a slot sits: on the output of this submodule, which has this many channels."""
+def find_sites(host: nn.Module, example: Inputs, names: SlotNames | None = None) -> Sites:
+    """Up to three become the last of early, mid and late, in the order in which they run.
 
-    submodule: str
-    width: int
-    topology: str = "cnn"
-
-
-Sites = dict[str, SlotSite]  # by slot
-
-
-def find_sites(host: nn.Module, example: Inputs, names: Sequence[str] | None = None) -> Sites:
-    """The named submodules, or else an early, a mid and a late one.
-
-    Up to three become the last of early, mid and late, in the order in which they run. More
-    keep their own names.
+    More keep their own names.
     """
-    survey, names = _survey(host, example), [names] if isinstance(names, str) else names
-    chosen = _pick(survey) if names is None else _check(names, survey, dict(host.named_modules()))
+    with users_code("The model fails on the example", "Give its inputs alone, batch first."):
+        survey = _survey(host, example)
+    chosen = _choose(survey, names)
     slots = SLOT_ORDER[-len(chosen) :] if len(chosen) <= len(SLOT_ORDER) else chosen
-    return {slot: survey.usable[name].site for slot, name in zip(slots, chosen, strict=True)}
+    sites = {
+        slot: _site(survey, name, layout)
+        for slot, (name, layout) in zip(slots, chosen.items(), strict=True)
+    }
+    blueprints = list(blueprints_for(sites))
+    return {slot: _with_bars(survey, site, blueprints) for slot, site in sites.items()}
 
 
-def topology_of(sites: Sites) -> str:
-    return next(iter(sites.values())).topology
+def _survey(host: nn.Module, example: Inputs) -> Survey:
+    """With the inputs' batch first, unless only their second axis keeps examples apart."""
+    if not mixes_examples(survey := survey_of(host, example)):
+        return survey
+    with suppress(Exception):  # the model's own code, on inputs that it may not take
+        if not mixes_examples(second := survey_of(host, example, batch_axis=1)):
+            return second
+    return replace(survey, is_entangled=True)
 
 
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """In evaluation mode for a while. Each submodule then gets its own mode back."""
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
+def _choose(survey: Survey, names: SlotNames | None) -> dict[str, str | None]:
+    """Only a chosen submodule is tried for whether it is used, since that takes forward passes."""
+    chosen = dict.fromkeys(_pick(survey)) if names is None else _named(survey, names)
+    if not (unused := {name: UNUSED for name in chosen if not is_used(survey, name)}):
+        return chosen
+    places = {name: place for name, place in survey.places.items() if name not in unused}
+    return _choose(replace(survey, places=places, unusable=survey.unusable | unused), names)
 
 
-@dataclass(frozen=True)
-class _Place:
-    site: SlotSite
-    layers_before: int  # convolutions and linear maps
-    has_extent: bool  # more than one pixel or token
+def _site(survey: Survey, name: str, layout: str | None) -> SlotSite:
+    place = survey.places[name]
+    if layout is None:
+        assert place.layout
+        layout = place.layout
+        if LAYOUTS[layout].is_sequence and is_causal(survey, name, LAYOUTS[layout]):
+            layout += "_causal"
+    return SlotSite(name, place.shape[LAYOUTS[layout].axes.index("C")], layout)
 
 
-@dataclass
-class _Survey:
-    usable: dict[str, _Place] = field(default_factory=dict)  # in the order in which they end
-    unusable: dict[str, str] = field(default_factory=dict)  # and why
-    layers: int = 0
-    latest: nn.Module | None = None  # of the modules that show which axis holds the channels
-    channels: int = 0  # in its output
-
-    def note(self, name: str, module: nn.Module, _inputs: Any, output: Any) -> None:
-        h = features_of(output)
-        is_tensor = isinstance(h, Tensor) and h.is_floating_point()
-        self.layers += _is_layer(module)
-        if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Linear):
-            self.latest, self.channels = module, len(module.weight)
-        elif isinstance(module, nn.LayerNorm):
-            self.latest, self.channels = module, module.normalized_shape[-1]
-        if name in self.usable or name in self.unusable:
-            self.usable.pop(name, None)
-            self.unusable[name] = "is called more than once in a forward pass"
-        elif not is_tensor:
-            self.unusable[name] = f"returns no floating-point tensor of shape {SHAPES}"
-        elif h.dim() not in (3, 4) or len(h) != PROBE_BATCH or self._is_sideways(h.shape):
-            shape = f"{tuple(h.shape)} for a batch of {PROBE_BATCH}"
-            self.unusable[name] = f"returns the shape {shape}, and a slot needs {SHAPES}"
-        else:
-            width, topology = (h.size(1), "cnn") if h.dim() == 4 else (h.size(2), "transformer")
-            site = SlotSite(name, width, topology)
-            self.usable[name] = _Place(site, self.layers, h[0].numel() > width)
-
-    def _is_sideways(self, shape: torch.Size) -> bool:
-        """(batch, channels, length), or (batch, height, width, channels)."""
-        first, last = (shape[axis] == self.channels for axis in (1, -1))
-        if len(shape) == 4:
-            return last and not first and shape[2] != shape[3]
-        return (first or not last) if isinstance(self.latest, nn.Conv1d) else first and not last
-
-    def refusal(self, problem: str) -> ConfigError:
-        return ConfigError(f"{problem}. The usable names are: {', '.join(self.usable) or 'none'}.")
+def _with_bars(survey: Survey, site: SlotSite, blueprints: list[str]) -> SlotSite:
+    legal = set(BlueprintRegistry.blueprints(site.topology))
+    layout = LAYOUTS[site.layout]
+    if layout.is_sequence and (
+        survey.is_entangled or hides_context(survey, site.submodule, layout)
+    ):
+        legal -= sighted_blueprints(site.topology)
+    return replace(site, barred=tuple(name for name in blueprints if name not in legal))
 
 
-def _is_layer(module: nn.Module) -> bool:
-    weights = (each for name, each in module.named_parameters(recurse=False) if "weight" in name)
-    return not isinstance(module, nn.Embedding) and any(each.dim() >= 2 for each in weights)
+def _named(survey: Survey, names: SlotNames) -> dict[str, str | None]:
+    """By submodule, in the order in which they run, the layout that was given."""
+    if isinstance(names, Mapping):
+        given = list(names.items())
+    else:
+        parts = (name.partition(":") for name in ([names] if isinstance(names, str) else names))
+        given = [(name, layout or None) for name, _, layout in parts]
+    if not given or len(dict(given)) < len(given):
+        raise _refusal(survey, f"slots must name one submodule or more, each once; got {names}")
+    chosen: dict[str, str | None] = {}
+    for pattern, layout in given:
+        chosen |= {name: layout or chosen.get(name) for name in _matches(survey, pattern)}
+    for name, layout in chosen.items():
+        _check(survey, name, layout)
+    return {name: chosen[name] for name in survey.places if name in chosen}
 
 
-def _survey(host: nn.Module, example: Inputs) -> _Survey:
-    survey = _Survey()
-    with ExitStack() as hooks, evaluating(host), torch.no_grad(), torch.random.fork_rng(devices=[]):
-        for name, module in list(host.named_modules())[1:]:
-            hooks.enter_context(module.register_forward_hook(partial(survey.note, name)))
-        with users_code("The model fails on the example", "Give its inputs alone, batch first."):
-            call(host, with_batch_size(example, PROBE_BATCH))
-    return survey
+def _matches(survey: Survey, pattern: str) -> list[str]:
+    """A `*` stands for any text within one part of a name."""
+    submodules = list(own_modules(survey.host))[1:]
+    matches = re.compile("[^.]*".join(map(re.escape, str(pattern).split("*")))).fullmatch
+    if not (found := list(filter(matches, submodules))):
+        raise _refusal(survey, f"The model has no submodule {pattern!r}")
+    return [name for name in found if name in survey.places] or found
 
 
-def _check(names: Sequence[str], survey: _Survey, submodules: dict[str, nn.Module]) -> list[str]:
-    if not names or len(set(names)) < len(names):
-        raise survey.refusal(f"slots must name one submodule or more, each once; got {list(names)}")
-    for name in names:
-        if name not in submodules or not name:
-            raise survey.refusal(f"The model has no submodule {name!r}")
-        if name not in survey.usable:
-            reason = survey.unusable.get(name, "is never called in a forward pass")
-            raise survey.refusal(f"The submodule {name!r} {reason}")
-    if len({survey.usable[name].site.topology for name in names}) > 1:
-        raise survey.refusal("The slots must all be on feature maps, or all on tokens")
-    return [name for name in survey.usable if name in names]
+def _check(survey: Survey, name: str, layout: str | None) -> None:
+    if name not in survey.places:
+        reason = survey.unusable.get(name, "is never called in a forward pass")
+        raise _refusal(survey, f"The submodule {name!r} {reason}")
+    place = survey.places[name]
+    fitting = [
+        each
+        for each, known in LAYOUTS.items()
+        if (len(known.axes), known.axes.index("B")) == (len(place.shape), place.batch_axis)
+    ]
+    about = f"The submodule {name!r} returns the shape {place.shape} for a batch of {BATCH}"
+    if not fitting:
+        raise _refusal(survey, f"{about}, which is no layout")
+    if (layout or place.layout) not in fitting:
+        fault = f"which is not {layout!r}" if layout else "and nothing shows where its channels are"
+        raise ConfigError(
+            f"{about}, {fault}. Name its layout, one of {', '.join(fitting)}, "
+            f'as in slots=["{name}:{fitting[0]}"].'
+        )
 
 
-def _pick(survey: _Survey) -> list[str]:
+def _pick(survey: Survey) -> list[str]:
     """The first, the middle and the last of the outermost submodules that are stages of work."""
-    places = list(survey.usable.values())
+    places = {name: place for name, place in survey.places.items() if place.layout}
     if not places:
-        raise survey.refusal(f"No submodule is called once and returns the shape {SHAPES}")
-    ((topology, _),) = Counter(place.site.topology for place in places).most_common(1)
-    places = [place for place in places if place.site.topology == topology]
-    places = [place for place in places if place.has_extent] or places
+        for name in (*survey.places, *survey.unusable):
+            _check(survey, name, None)
+        raise _refusal(survey, "The model calls no submodule. Put its layers in an nn.Sequential")
+    layouts = {name: LAYOUTS[place.layout or ""] for name, place in places.items()}
     # Neither the raw input nor, after the last layer, the logits.
-    places = [place for place in places if 0 < place.layers_before < survey.layers] or places
-    for nesting in range(max(place.site.submodule.count(".") for place in places) + 1):
+    names = [name for name in places if 0 < places[name].layers_before < survey.layers]
+    names = names or list(places)
+    counts = Counter(layouts[name].topology for name in names)
+    topology = max(counts, key=lambda each: (each in PREFERRED, each != "mlp", counts[each]))
+    names = [name for name in names if layouts[name].topology == topology]
+    names = [name for name in names if _has_extent(places[name].shape, layouts[name].axes)] or names
+    for nesting in range(max(name.count(".") for name in names) + 1):
         stages: dict[int, str] = {}
-        for place in places:
-            # A convolution's stage ends after its activation; a block's, before any final norm.
-            is_end = topology == "cnn" or place.layers_before not in stages
-            if is_end and place.site.submodule.count(".") <= nesting:
-                stages[place.layers_before] = place.site.submodule
+        for name in names:
+            # A layer's stage ends after its activation; a block's, before any final norm.
+            earlier = stages.get(places[name].layers_before)
+            is_end = topology != "transformer" or not earlier or _is_block_around(name, earlier)
+            if is_end and name.count(".") <= nesting:
+                stages[places[name].layers_before] = name
         if len(stages) >= len(SLOT_ORDER):
             break
     names = list(stages.values())
     return list(dict.fromkeys([names[0], names[len(names) // 2], names[-1]]))
+
+
+def _is_block_around(name: str, part: str) -> bool:
+    """A numbered block is shown the masks, which its parts may not be."""
+    return name[-1].isdigit() and part.startswith(f"{name}.")
+
+
+def _has_extent(shape: tuple[int, ...], axes: str) -> bool:
+    """More than one pixel or token."""
+    return any(size > 1 for size, axis in zip(shape, axes, strict=True) if axis not in "BC")
+
+
+def _refusal(survey: Survey, problem: str) -> ConfigError:
+    return ConfigError(f"{problem}. The usable names are: {', '.join(survey.places) or 'none'}.")

@@ -1,36 +1,33 @@
-"""The built-in seeds for tokens, (B, T, width). None lets a token see a later one."""
+"""The built-in seeds for tokens, (B, T, width). Only `attention` lets one see another."""
 
 import math
 from functools import partial
 
 from torch import nn
 
-from esper.kasmina.layers import Blueprint, CausalAttention, Residual, mlp
-
-
-def _silent_at_first(*layers: nn.Module) -> nn.Module:
-    """A residual branch whose last linear map is zero, so that it starts as the identity."""
-    branch = Residual(*layers)
-    *_, last = (module for module in branch.modules() if isinstance(module, nn.Linear))
-    for parameter in last.parameters():
-        nn.init.zeros_(parameter)
-    return branch
+from esper.kasmina.layers import (
+    Attention,
+    Blueprint,
+    Residual,
+    SightedResidual,
+    mlp,
+    silent_at_first,
+)
 
 
 def lora(width: int, rank: int) -> nn.Module:
-    return _silent_at_first(
-        nn.LayerNorm(width, elementwise_affine=False),  # a residual stream may have any scale
-        nn.Linear(width, rank, bias=False),
-        nn.Linear(rank, width, bias=False),
-    )
+    norm = nn.LayerNorm(width, elementwise_affine=False)  # a residual stream may have any scale
+    maps = nn.Linear(width, rank, bias=False), nn.Linear(rank, width, bias=False)
+    return silent_at_first(Residual(norm, *maps))
 
 
 def attention(width: int) -> nn.Module:
-    return _silent_at_first(nn.LayerNorm(width), CausalAttention(width, math.gcd(width, 4)))
+    heads = math.gcd(width, 4)
+    return silent_at_first(SightedResidual(nn.LayerNorm(width), Attention(width, heads)))
 
 
 def feed_forward(width: int, factor: int) -> nn.Module:
-    return _silent_at_first(nn.LayerNorm(width), *mlp(width, factor * width))
+    return silent_at_first(Residual(nn.LayerNorm(width), *mlp(width, factor * width)))
 
 
 TRANSFORMER_BLUEPRINTS: dict[str, Blueprint] = {

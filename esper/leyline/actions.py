@@ -5,6 +5,8 @@ from enum import StrEnum
 
 
 class LifecycleOp(StrEnum):
+    """What an action does: WAIT, GERMINATE, ADVANCE, SET_ALPHA_TARGET, FOSSILIZE or PRUNE."""
+
     WAIT = "WAIT"
     GERMINATE = "GERMINATE"
     ADVANCE = "ADVANCE"
@@ -43,13 +45,26 @@ ARGUMENTS: dict[LifecycleOp, tuple[str, ...]] = {
 
 @dataclass(frozen=True, slots=True)
 class FactoredAction:
+    """A policy's move. Each op reads only some heads, and a name may be given as text.
+
+    Attributes:
+        op: What to do.
+        slot: Where, unless the op is WAIT.
+        blueprint: What to germinate.
+        style: How the seed joins the host: LINEAR_ADD, SIGMOID_ADD, LINEAR_MULTIPLY or GATED_GATE.
+        tempo: Steps to blend a new seed in: 3, 5 or 8.
+        alpha_target: The seed's weight once it has settled: 0.5, 0.7 or 1.0.
+        alpha_speed: Steps to a new target, or to fade out in: 0, 3, 5 or 8.
+        alpha_curve: The shape of that move: linear, cosine or sigmoid.
+    """
+
     op: LifecycleOp = LifecycleOp.WAIT
     slot: str = ""
     blueprint: str = ""
     style: BlendStyle = BlendStyle.SIGMOID_ADD
-    tempo: int = 5  # steps to blend in
+    tempo: int = 5
     alpha_target: float = 1.0
-    alpha_speed: int = 0  # steps to a new alpha
+    alpha_speed: int = 0
     alpha_curve: AlphaCurve = AlphaCurve.LINEAR
 
     def to_dict(self) -> dict[str, str | float]:
@@ -60,7 +75,16 @@ class FactoredAction:
 
 @dataclass(frozen=True, slots=True)
 class TamiyoDecision:
+    """An action, with what the run's log says about it.
+
+    Attributes:
+        action: The move.
+        reason: Why, in a few words.
+        confidence: The chance that the policy gave its op.
+        log_prob: Of the whole action; 0 for a policy that leaves nothing to chance.
+    """
+
     action: FactoredAction
     reason: str
     confidence: float = 1.0
-    log_prob: float = 0.0  # of the whole action; 0 for a policy that leaves nothing to chance
+    log_prob: float = 0.0

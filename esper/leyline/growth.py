@@ -7,7 +7,23 @@ from esper.leyline.traces import HostState, Step
 
 @dataclass(frozen=True)
 class StepRecord:
-    """A step's decision, and how things stood when the step was over."""
+    """A step's decision, and how things stood when the step was over.
+
+    Attributes:
+        step: From 0, as in a recipe.
+        action: The op, and the heads that count for it.
+        reason: Why the policy chose it.
+        confidence: The chance that the policy gave its op.
+        train_loss: The mean over the step's batches.
+        val_loss: The mean over the validation data.
+        val_quality: Accuracy from 0 to 100, or else 100 times the negative loss.
+        params: The host's parameters, and those of seeds with alpha above 0.
+        seeds: By slot, its seed's `blueprint`, `stage` and `alpha`.
+        rolled_back: Whether the step diverged, and was undone.
+        train_flops: What training has cost so far, with every seed that ran.
+        twin_flops: What the ungrown model would have spent by then.
+        val_metric: Your `metric`, over all the validation data, if you gave one.
+    """
 
     step: int
     action: dict[str, str | float]
@@ -17,8 +33,11 @@ class StepRecord:
     val_loss: float
     val_quality: float
     params: int
-    seeds: dict[str, dict[str, str | float]]  # by slot: blueprint, stage and alpha
+    seeds: dict[str, dict[str, str | float]]
     rolled_back: bool
+    train_flops: float | None = None  # None in a model that was saved in format 1
+    twin_flops: float | None = None
+    val_metric: float | None = None
 
 
 def step_record(step: Step, after: HostState) -> StepRecord:
@@ -38,4 +57,7 @@ def step_record(step: Step, after: HostState) -> StepRecord:
             if seed.blueprint
         },
         rolled_back=step.rolled_back,
+        train_flops=metrics.train_flops,
+        twin_flops=metrics.twin_flops,
+        val_metric=metrics.val_metric,
     )

@@ -1,9 +1,25 @@
 """What a task's quality is, and how people read it."""
 
 import math
+from dataclasses import dataclass
 from enum import StrEnum
 
 POINTS_PER_NAT = 100
+UNTRAINED_NATS = math.log(10)  # a blind guess among ten classes
+
+
+def loss_unit(first_loss: float, nats: float = UNTRAINED_NATS) -> float:
+    """The loss that a policy takes for one nat, if it is to take `first_loss` for `nats`."""
+    unit = abs(first_loss) / nats
+    return unit if 0 < unit < math.inf else 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Units:
+    """What a policy takes for one nat of loss, and for one point of quality."""
+
+    loss: float = 1.0
+    quality: float = 1.0
 
 
 class Measure(StrEnum):
@@ -17,6 +33,9 @@ class Measure(StrEnum):
     def loss_scale(self) -> float:
         """The points of quality that go with a nat of loss; for accuracy, roughly."""
         return 35.0 if self is Measure.ACCURACY else POINTS_PER_NAT
+
+    def units(self, loss: float) -> Units:
+        return Units(loss, 1.0 if self is Measure.ACCURACY else loss)
 
     @property
     def heading(self) -> str:
@@ -46,5 +65,6 @@ class Measure(StrEnum):
         return ", ".join(f"{name} {text}" for name, text in self._texts(quality).items())
 
     def _texts(self, quality: float) -> dict[str, str]:
-        formats = {"accuracy": "{:.1f}%", "loss": "{:.3f}", "perplexity": "{:.1f}"}
+        loss = "{:.4g}" if self is Measure.LOSS else "{:.3f}"  # the first may be in any units
+        formats = {"accuracy": "{:.1f}%", "loss": loss, "perplexity": "{:.1f}"}
         return {name: formats[name].format(v) for name, v in self.readings(quality).items()}

@@ -12,6 +12,7 @@ from esper.leyline.stages import SeedStage
 class Metrics:
     loss: float
     quality: float  # in points; see Measure
+    metric: float | None = None  # the user's own
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,18 +32,39 @@ class SeedMetrics:
 
 @dataclass(frozen=True, slots=True)
 class SeedStateReport:
+    """What a slot tells of itself, and of its seed if it has one.
+
+    Attributes:
+        slot: Its name.
+        stage: Where it is in a seed's life.
+        width: Its channels.
+        blueprint: The seed's, or None. So is `style`.
+        alpha: The seed's weight, which moves towards `alpha_target`.
+        age: Steps since germination.
+        steps_in_stage: Steps since the stage began.
+        metrics: `seed_param_count` and `quality_since_germination`; and, None until measured,
+            `counterfactual_contribution`, `loss_contribution`, `seed_gradient_norm` and
+            `seed_weight_norm`.
+        cost: What the seed adds to training, as a share of the ungrown host's compute.
+        prices: What a new one would add, by blueprint.
+        barred: The blueprints that may never grow here.
+    """
+
     slot: str
     stage: SeedStage = SeedStage.DORMANT
-    width: int = 1  # channels at the slot
+    width: int = 1
     seed_id: str | None = None
     blueprint: str | None = None
     style: BlendStyle | None = None
     alpha: float = 0.0
     alpha_target: float = 0.0
-    age: int = 0  # steps since germination
+    age: int = 0
     steps_in_stage: int = 0
     gate_open: bool = False  # the gate that leads on from this stage
     metrics: SeedMetrics = field(default_factory=SeedMetrics)
+    cost: float = 0.0
+    prices: Mapping[str, float] = field(default_factory=dict)
+    barred: tuple[str, ...] = ()
 
 
 Reports = Mapping[str, SeedStateReport]  # by slot

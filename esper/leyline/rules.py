@@ -1,6 +1,9 @@
 """Which op is possible in which slot. The masks and the model both ask here."""
 
-from esper.leyline.actions import LifecycleOp
+from dataclasses import dataclass, field
+from typing import Any
+
+from esper.leyline.actions import FactoredAction, LifecycleOp
 from esper.leyline.reports import Reports
 from esper.leyline.stages import MIN_PRUNE_AGE, SeedStage
 
@@ -11,6 +14,16 @@ _STAGES_FOR = {
     LifecycleOp.FOSSILIZE: (SeedStage.HOLDING,),
     LifecycleOp.PRUNE: tuple(stage for stage in SeedStage if stage.is_live),
 }
+
+
+@dataclass(frozen=True)
+class LifecycleRules:
+    max_seeds: int | None = None
+    auto_advance: bool = True
+    strict_gates: bool = False
+    max_params: int | None = None  # the host's and every seed's together
+    max_flops: float | None = None  # theirs too, for one example at inference
+    blueprint_kwargs: dict[str, dict[str, Any]] = field(default_factory=dict)  # by blueprint
 
 
 def refusal(op: LifecycleOp, slot: str, reports: Reports, max_seeds: int) -> str | None:
@@ -31,6 +44,19 @@ def refusal(op: LifecycleOp, slot: str, reports: Reports, max_seeds: int) -> str
     if op is LifecycleOp.PRUNE and report.age < MIN_PRUNE_AGE:
         return f"the seed in slot {slot} is too young to prune"
     return None
+
+
+def action_refusal(action: FactoredAction, reports: Reports, max_seeds: int) -> str | None:
+    """The same for a whole action, whose blueprint may be barred from its slot."""
+    if reason := refusal(action.op, action.slot, reports, max_seeds):
+        return reason
+    barred = reports[action.slot].barred if action.op is LifecycleOp.GERMINATE else ()
+    if action.blueprint not in barred:
+        return None
+    return (
+        f"{action.blueprint} is for another layout than slot {action.slot}'s, or would read across "
+        f"padding or a cache that it is not shown there. That slot bars {', '.join(barred)}"
+    )
 
 
 def seed_count(reports: Reports) -> int:

@@ -8,6 +8,12 @@ class InvalidStateMachineError(RuntimeError):
 
 
 class SeedStage(IntEnum):
+    """Where a slot is in a seed's life.
+
+    In order: DORMANT, GERMINATED, TRAINING, BLENDING, HOLDING, FOSSILIZED, PRUNED, EMBARGOED and
+    RESETTING. `is_live` is true from GERMINATED to HOLDING.
+    """
+
     DORMANT = 0
     GERMINATED = 1
     TRAINING = 2

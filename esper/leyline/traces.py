@@ -33,10 +33,19 @@ class EpisodeTrace:
     stable_at: int | None  # the step at which the stabilisation latch closed
     host_seconds: float = field(compare=False)  # spent on batches, training and validation
     sample: str | None = field(default=None, compare=False)  # what a language model wrote
+    shared_samples: int = field(default=0, compare=False)  # trained on once, with its twin
+
+    @property
+    def is_over(self) -> bool:
+        return len(self.steps) == self.states[-1].signals.metrics.episode_length
 
     @property
     def params(self) -> int:
         return self.states[-1].signals.metrics.params
+
+    @property
+    def train_flops(self) -> float:
+        return self.states[-1].signals.metrics.train_flops
 
     @property
     def grown(self) -> list[SeedStateReport]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from esper.config import TelemetryConfig
 from esper.leyline.events import Anomaly, Update
 
+WATCHED = {"discarded", "ratio_min", "ratio_max", "explained_variance"}
 RATIO_LIMITS = (0.1, 5.0)
 COLLAPSED_ENTROPY = 0.001
 LOW_EXPLAINED_VARIANCE = 0.0  # no better than a constant
@@ -28,7 +29,8 @@ class AnomalyDetector:
         return self.config.anomaly_level if raised else self.config.level
 
     def check(self, number: int, update: Update) -> list[Anomaly]:
-        anomalies = list(self._find(number, update)) if update.stats else []
+        is_ppos = update.stats.keys() >= WATCHED
+        anomalies = list(self._find(number, update)) if is_ppos else []
         if anomalies:
             self.raised_until = number + self.config.anomaly_rounds
         return anomalies

@@ -5,11 +5,12 @@ from typing import Any
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
+from esper.evaluation.intervals import Estimate
+from esper.leyline.flops import extra_compute
 from esper.leyline.measures import Measure
 from esper.nissa.figures import new_figure, to_png
-from esper.nissa.intervals import Estimate
 
 
 def verdict(versus: Mapping[str, Any]) -> str:
@@ -21,14 +22,15 @@ def verdict(versus: Mapping[str, Any]) -> str:
 
 def print_comparison(evaluation: Mapping[str, Any], console: Console) -> None:
     measure = Measure(evaluation["measure"])
-    table = Table("policy", box=box.SIMPLE_HEAD, pad_edge=False)
-    for title in ("gain [95%]", measure.heading, "params", "train GFLOP"):
+    twins_flops = evaluation["policies"]["never"]["train_flops"]
+    table = Table(Column("policy", no_wrap=True), box=box.SIMPLE_HEAD, pad_edge=False)
+    table.add_column("gain [95%]", justify="right", overflow="fold")  # the one that may wrap
+    for title in (measure.heading, "params", "train GFLOP"):
         table.add_column(title, justify="right", no_wrap=True)
     for name, row in evaluation["policies"].items():
-        gain, cost = Estimate(row["gain"], *row["ci"]), row["train_flops"] / 1e9
-        table.add_row(
-            name, str(gain), measure.cell(row["quality"]), f"{row['params']:,.0f}", f"{cost:,.2f}"
-        )
+        gain, cost = Estimate(row["gain"], *row["ci"]), row["train_flops"]
+        cells = measure.cell(row["quality"]), f"{row['params']:,.0f}", f"{cost / 1e9:,.2f}"
+        table.add_row(name, f"{gain}{extra_compute(cost / twins_flops)}", *cells)
     console.print(
         f"Test split, {evaluation['episodes']} fresh hosts, {evaluation['mode']} actions."
     )
@@ -36,6 +38,8 @@ def print_comparison(evaluation: Mapping[str, Any], console: Console) -> None:
     for name, versus in evaluation["versus"].items():
         diff = Estimate(versus["diff"], *versus["ci"])
         console.print(f"learned − {name:9} {diff!s:>24}  {verdict(versus)}")
+    if "plain" not in evaluation["policies"]:
+        console.print("There is no `plain`, since only a built-in host can be resized.")
     behaviour = evaluation["behaviour"]
     seeds, count = next(iter(behaviour["final_seeds"].items()))
     console.print(
@@ -46,17 +50,21 @@ def print_comparison(evaluation: Mapping[str, Any], console: Console) -> None:
 
 
 def draw_comparison(evaluation: Mapping[str, Any]) -> bytes:
-    """Quality against parameters, as a PNG. The bars are the intervals of the gains."""
-    figure, measure = new_figure(6.4, 4), Measure(evaluation["measure"])
-    axes = figure.subplots()
-    for (name, row), marker in zip(evaluation["policies"].items(), "osv^DP", strict=False):
-        height, margin = (
-            measure.plotted(row["quality"]),
-            abs(measure.plotted(row["ci"][1] - row["gain"])),
-        )
-        axes.errorbar(row["params"], height, margin, fmt=marker, capsize=3, label=name)
-    axes.set(xlabel="parameters", ylabel=f"test {measure.axis}")
-    axes.set_title(f"Means over {evaluation['episodes']} hosts, with paired 95% intervals")
-    axes.grid(alpha=0.3)
+    """Quality against training compute and against parameters, as a PNG."""
+    figure, measure = new_figure(10, 4), Measure(evaluation["measure"])
+    by_compute, by_size = figure.subplots(1, 2)
+    for (name, row), marker in zip(evaluation["policies"].items(), "osv^DPX*<>", strict=False):
+        flops, qualities = zip(*row["curve"], strict=True)
+        heights = [*map(measure.plotted, qualities)]
+        style = {"marker": marker, "markevery": [-1], "linewidth": 2 if name == "learned" else 1}
+        by_compute.plot([each / 1e9 for each in flops], heights, **style)
+        height = measure.plotted(row["quality"])
+        margin = abs(measure.plotted(row["ci"][1] - row["gain"]))  # the interval of its gain
+        by_size.errorbar(row["params"], height, margin, fmt=marker, capsize=3, label=name)
+    by_compute.set(xlabel="training GFLOP", ylabel=f"validation {measure.axis}")
+    by_size.set(xlabel="parameters", ylabel=f"test {measure.axis}")
+    for axes in (by_compute, by_size):
+        axes.grid(alpha=0.3)
+    figure.suptitle(f"Means over {evaluation['episodes']} hosts, with paired 95% intervals")
     figure.legend(loc="outside right center", frameon=False)
     return to_png(figure)

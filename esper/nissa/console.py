@@ -1,17 +1,17 @@
 """The terminal: the config, a progress bar, a line a round, and the result."""
 
 import json
-import shlex
 import textwrap
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, TextIO, cast
 
 from rich import progress
 from rich.console import Console
+from rich.text import Text
 
 from esper.config import flattened
 from esper.leyline.events import (
@@ -22,21 +22,32 @@ from esper.leyline.events import (
     RunFinished,
     RunStarted,
     Sink,
+    compute_factor,
     final_gain,
     last_rounds,
 )
+from esper.leyline.flops import extra_compute, in_flops
 from esper.leyline.measures import Measure
 from esper.leyline.traces import PairedEpisode
+from esper.terminal import Screen, legible, shell_word
+
+
+class _PlainConsole(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(legible(text), **options)  # every line and cell comes by here
 
 
 def plain_console(quiet: bool = False) -> Console:
-    """Prints text as it is: a path with brackets is no markup, and a long line is not cut."""
-    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet)
+    """Prints text as it is, on any terminal: brackets are no markup, and a long line is not cut."""
+    screen = cast(TextIO, Screen())
+    return _PlainConsole(
+        file=screen, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet
+    )
 
 
 def progress_bar(console: Console) -> progress.Progress:
     return progress.Progress(
-        progress.TextColumn("{task.description}"),
+        progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TimeElapsedColumn(),
@@ -71,7 +82,7 @@ class Terminal:
 
     def point_to(self, run_dir: Path) -> None:
         self.say(f"Results are in {run_dir}. To see the curves:")
-        self.say(f"  tensorboard --logdir {shlex.quote(str(run_dir))}")
+        self.say(f"  tensorboard --logdir {shell_word(str(run_dir))}")
 
     def close(self) -> None:
         if self._bar.live.is_started:
@@ -102,7 +113,7 @@ class Terminal:
             self.say(f"{label}The warm start comes before round 1, and may take some minutes.")
         self._rounds = event.settings["rounds"]
         self._tasks[label] = self._bar.add_task(
-            f"{label}rounds", total=self._rounds, completed=len(event.history)
+            legible(f"{label}rounds"), total=self._rounds, completed=len(event.history)
         )
         self._bar.start()
 
@@ -110,8 +121,9 @@ class Terminal:
         record, width = event.record, len(str(self._rounds))
         self.say(
             f"{label:{max(map(len, self._tasks))}}round {record.round:{width}}/{self._rounds}  "
-            f"gain {record.gain:+6.2f}  {Measure(record.measure).describe(record.quality)}  "
-            f"params {record.params:7,.0f}  {record.seconds:5.1f} s  "
+            f"gain {record.gain:+6.2f}{extra_compute(compute_factor([record]))}  "
+            f"{Measure(record.measure).describe(record.quality)}  params {record.params:7,.0f}  "
+            f"{in_flops(record.train_flops or 0)}  {record.seconds:5.1f} s  "
             f"grew {_what_was_grown(event.episodes)}"
         )
         for env, episode in enumerate(event.episodes):
@@ -127,7 +139,7 @@ class Terminal:
         self.say(
             f"\n{label}Gain over the ungrown host: {final_gain(event.history):+.2f} points in "
             f"{span} ({event.history[0].gain:+.2f} in the first), "
-            f"at validation {reached}.",
+            f"at validation {reached}{extra_compute(compute_factor(last))}.",
             "bold",
         )
 
@@ -149,8 +161,8 @@ def _as_overrides(name: str, values: dict[str, Any]) -> str:
     return textwrap.fill(
         " ".join(pairs),
         width=100,
-        initial_indent=f"{name:10}",
-        subsequent_indent=" " * 10,
+        initial_indent=f"{name:11}",
+        subsequent_indent=" " * 11,
         break_long_words=False,
         break_on_hyphens=False,
     )

@@ -10,7 +10,7 @@ DUEL_FORMAT = 1
 
 def judge_duel(histories: Mapping[str, Sequence[RoundRecord]]) -> dict[str, Any]:
     """Pair the arms' last rounds, each of which they played on the same hosts and batches."""
-    from esper.nissa.intervals import paired_difference  # SciPy is slow to load
+    from esper.evaluation.intervals import paired_difference  # SciPy is slow to load
 
     first, second = histories
     gains = [[record.gain for record in last_rounds(history)] for history in histories.values()]

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from esper.leyline.events import Anomaly, Event, Notice, RoundFinished, RunStart
 from esper.leyline.traces import PairedEpisode
 from esper.nissa.timeline import timeline_of
 from esper.run_folder import EVENTS_FILE
+from esper.terminal import note_once
 
 EVENTS_FORMAT = 1
 
@@ -19,19 +21,30 @@ Line = dict[str, Any]
 
 
 def read_events(run_dir: Path) -> Iterator[tuple[int, Line]]:
-    """Each whole line, with its length in bytes. A line cut off by a crash ends the file."""
-    path = run_dir / EVENTS_FILE
+    """Each sound line, with the byte at which it ends. A damaged line costs only itself."""
+    path, end, damaged = run_dir / EVENTS_FILE, 0, []
     if not path.exists():
         return
     with path.open("rb") as file:
-        for raw in file:
-            try:
-                line = json.loads(raw)
-            except ValueError:
-                return
-            if not raw.endswith(b"\n"):
-                return
-            yield len(raw), line
+        for number, raw in enumerate(file, start=1):
+            end += len(raw)
+            if not raw.endswith(b"\n"):  # cut off by a crash, or still being written
+                break
+            if line := _parsed(raw):
+                yield end, line
+            elif raw.strip():
+                damaged.append(number)
+    if damaged:
+        others = f" and {len(damaged) - 1:,} more" if damaged[1:] else ""
+        note_once(f"warning: skipped line {damaged[0]:,}{others} of {path}, as damaged.")
+
+
+def _parsed(raw: bytes) -> Line | None:
+    with suppress(ValueError, KeyError, TypeError, RecursionError):
+        line: Line = json.loads(raw)
+        if isinstance(line["event"], str) and isinstance(line["round"], int):
+            return line
+    return None
 
 
 class EventLog:
@@ -78,11 +91,8 @@ class EventLog:
 
     def _forget_later_rounds(self) -> int:
         """Cut off what a resumed run will play again, and return the bytes that are left."""
-        end = kept = 0
-        for size, line in read_events(self._run_dir):
-            end += size
-            kept = end if line["round"] <= self._round else kept
-        return self._file.truncate(kept)
+        earlier = (end for end, line in read_events(self._run_dir) if line["round"] <= self._round)
+        return self._file.truncate(max(earlier, default=0))
 
 
 def _episode_events(episode: PairedEpisode, rewards: list[float]) -> Iterator[tuple[str, Line]]:

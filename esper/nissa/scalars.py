@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Mapping
 from statistics import fmean
 
-from esper.leyline.events import RoundFinished
+from esper.leyline.events import RoundFinished, compute_factor
 from esper.leyline.measures import Measure
 from esper.leyline.stages import SeedStage
 
+OBJECTIVE = "1_result/6_gain_of_last_rounds"  # each sink adds it, from the history that it keeps
 _MILESTONES = {
     SeedStage.GERMINATED: "germinated",
     SeedStage.FOSSILIZED: "fossilized",
@@ -26,6 +27,7 @@ def round_scalars(event: RoundFinished) -> dict[str, float]:
             "1_gain": record.gain,
             f"2_{first}_over_twin": own[first] - twins[first],
             "3_params": record.params,
+            "3_compute_over_twin": compute_factor([record]) or 1.0,
             **{f"4_{name}": value for name, value in own.items()},
             **{f"5_twin_{name}": value for name, value in twins.items()},
         },
@@ -37,6 +39,7 @@ def round_scalars(event: RoundFinished) -> dict[str, float]:
             "samples_a_second": record.train_samples / record.seconds,
             "seconds": record.seconds,
             "train_samples": record.train_samples,
+            "train_flops": record.train_flops or 0.0,
         },
     }
     scalars = {f"{title}/{k}": v for title, values in sections.items() for k, v in values.items()}

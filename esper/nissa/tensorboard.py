@@ -1,7 +1,6 @@
 """A run in TensorBoard: curves, a sample episode, the config and a row of HParams."""
 
 import socket
-import textwrap
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -24,10 +23,11 @@ from esper.leyline.events import (
     final_gain,
 )
 from esper.nissa.figures import to_png
-from esper.nissa.scalars import round_scalars
+from esper.nissa.markup import plain_markdown
+from esper.nissa.scalars import OBJECTIVE, round_scalars
 from esper.nissa.timeline import draw_timeline, timeline_of
+from esper.terminal import legible
 
-OBJECTIVE = "1_result/6_gain_of_last_rounds"
 PICTURES = 10  # in a long run, and 10 rounds apart in a short one, since drawing takes time
 
 
@@ -66,7 +66,9 @@ class TensorBoardSink:
         restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
         self._write(step=len(event.history) + 1, session_log=restart)
         settings = flattened(event.settings)
-        simple = {k: v if isinstance(v, int | float) else str(v) for k, v in settings.items()}
+        simple = {
+            k: v if isinstance(v, int | float) else legible(str(v)) for k, v in settings.items()
+        }
         # `add_hparams` would make a second run for them, and fix the columns. Left to work the
         # columns out, TensorBoard puts those in which the runs differ first.
         _, hparams, _ = summary.hparams(simple, {})
@@ -82,7 +84,8 @@ class TensorBoardSink:
         self._add(
             number, [Summary(value=[Summary.Value(tag=k, simple_value=v) for k, v in values])]
         )
-        if (self._rounds - number) % max(self._rounds // PICTURES, 10) == 0:
+        apart = max(self._rounds // PICTURES, 10)
+        if (self._rounds - number) % apart == 0 or (number == 1 and self._rounds > apart):
             self._add(number, _sample_episode(event))
 
     def _add(self, step: int, summaries: Iterable[Summary]) -> None:
@@ -113,4 +116,4 @@ def _sample_episode(event: RoundFinished) -> list[Summary]:
 
 
 def _text(tag: str, text: str) -> Summary:
-    return summary.text(tag, textwrap.indent(text, "    "))  # a code block, so never Markdown
+    return summary.text(tag, plain_markdown(text))

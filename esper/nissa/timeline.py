@@ -1,10 +1,12 @@
 """One episode over time: as plain data, and as a picture."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from esper.leyline.measures import Measure
-from esper.leyline.traces import EpisodeTrace, PairedEpisode
+from esper.leyline.traces import HostState, PairedEpisode
 from esper.nissa.figures import new_figure
+from esper.nissa.markup import plain_label
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,38 +26,51 @@ STAGE_COLOURS = {
 
 
 def timeline_of(episode: PairedEpisode) -> Timeline:
-    """Entry n of each list is the state after step n, counted from 0."""
+    return timeline_from(episode.trace.states, episode.twin.states, episode.trace.measure)
 
-    def quality(trace: EpisodeTrace) -> list[float]:
-        return [state.signals.metrics.val_quality for state in trace.states[1:]]
 
-    states = episode.trace.states[1:]
+def timeline_from(
+    own: Sequence[HostState], twins: Sequence[HostState], measure: Measure, metric: str = ""
+) -> Timeline:
+    """Entry n of each list is the state after step n, counted from 0.
+
+    With the name of a user's `metric`, that stands in place of the quality.
+    """
+
+    def quality(states: Sequence[HostState]) -> list[float | None]:
+        found = (state.signals.metrics for state in states[1:])
+        return [each.val_metric if metric else each.val_quality for each in found]
+
+    states = own[1:]
     slots = {
         slot: {
             "stage": [state.reports[slot].stage.name for state in states],
             "blueprint": [state.reports[slot].blueprint for state in states],
             "alpha": [state.reports[slot].alpha for state in states],
         }
-        for slot in states[0].reports
+        for slot in (states[0].reports if states else ())
     }
     return {
         "slots": slots,
-        "measure": episode.trace.measure.value,
-        "quality": quality(episode.trace),
-        "twin_quality": quality(episode.twin),
+        "measure": measure.value,
+        "quality": quality(own),
+        "twin_quality": quality(twins),
+        **({"metric": metric} if metric else {}),
     }
 
 
 def draw_timeline(timeline: Timeline, title: str) -> "Figure":
     from matplotlib.patches import Patch
 
-    figure, slots = new_figure(8, 4.4), timeline["slots"]
-    top, bottom = figure.subplots(2, sharex=True)
+    slots = timeline["slots"]
+    inches = max(2.2, 0.5 * len(slots)), 2.2
+    figure = new_figure(8, sum(inches))
+    top, bottom = figure.subplots(2, sharex=True, height_ratios=inches)
     for row, slot in enumerate(slots.values()):
         _draw_slot(top, row, slot)
     top.set(yticks=[row - 0.45 for row in range(len(slots))], ylim=(len(slots) - 0.95, -0.95))
-    top.set_yticklabels(slots)
-    top.set_title(title, parse_math=False, fontsize=11)
+    top.set_yticklabels(map(plain_label, slots))
+    top.set_title(plain_label(title), fontsize=11)
     stages = [Patch(color=colour, label=stage.lower()) for stage, colour in STAGE_COLOURS.items()]
     alpha = bottom.plot([], color="black", label="alpha, 0 to 1")
     beside = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "frameon": False, "fontsize": 9}
@@ -63,11 +78,16 @@ def draw_timeline(timeline: Timeline, title: str) -> "Figure":
 
     ends = range(1, len(timeline["quality"]) + 1)
     measure = Measure(timeline.get("measure", Measure.ACCURACY))
-    own, twin = (list(map(measure.plotted, timeline[k])) for k in ("quality", "twin_quality"))
+    metric = timeline.get("metric")
+    plotted = float if metric else measure.plotted
+    own, twin = (list(map(plotted, timeline[k])) for k in ("quality", "twin_quality"))
     lines = bottom.plot(ends, own, color="#0072b2", label="host")
-    lines += bottom.plot(ends, twin, "--", color="grey", label="ungrown twin")
-    bottom.set(xlabel="step", ylabel=f"validation {measure.axis}", xlim=(0, len(ends)))
+    if twin:
+        lines += bottom.plot(ends, twin, "--", color="grey", label="ungrown twin")
+    label = plain_label(f"validation {metric or measure.axis}")
+    bottom.set(xlabel="step", ylabel=label, xlim=(0, len(ends)))
     bottom.legend(handles=lines, **beside)
+    bottom.locator_params("x", integer=True)
     bottom.grid(alpha=0.3)
     return figure
 
@@ -79,7 +99,7 @@ def _draw_slot(axes: "Axes", row: int, slot: dict[str, list[Any]]) -> None:
     stages = ("TRAINING" if (stage, alpha) == ("BLENDING", 0) else stage for stage, alpha in pairs)
     colours = [STAGE_COLOURS.get(stage, "#f7f7f7") for stage in stages]
     axes.broken_barh([(step, 1) for step in steps], (row - 0.9, 0.9), facecolors=colours)
-    heights = [row - 0.05 - 0.8 * alpha for alpha in slot["alpha"]]  # the axis points down
+    heights = [row - 0.05 - 0.5 * alpha for alpha in slot["alpha"]]  # upwards, below the names
     axes.stairs(heights, baseline=None, color="black")
     for step, before, blueprint in zip(
         steps, [None, *slot["blueprint"]], slot["blueprint"], strict=False
@@ -87,4 +107,4 @@ def _draw_slot(axes: "Axes", row: int, slot: dict[str, list[Any]]) -> None:
         if blueprint and not before:
             near_end = step > 0.85 * len(steps)  # where the name would run into the legend
             x, side = (step + 0.9, "right") if near_end else (step + 0.1, "left")
-            axes.text(x, row - 0.83, blueprint, ha=side, va="top", fontsize=9, parse_math=False)
+            axes.text(x, row - 0.86, plain_label(blueprint), ha=side, va="top", fontsize=9)

@@ -10,8 +10,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from esper.leyline.traces import PairedEpisode
 from esper.simic.rewards import leads, loss_lead, quality_lead
-from esper.tamiyo.features import observe
+from esper.tamiyo.features import Features, observe
 from esper.tamiyo.masks import action_masks
+from esper.tamiyo.network import ActorCritic, Choice
 from esper.tamiyo.space import ActionSpace
 
 
@@ -27,17 +28,18 @@ class Trajectory:
     rewards: Tensor  # (T,)
     group: int = 0
     truncated: bool = False  # cut short, so that its last state still has a value
+    affordable: Tensor | None = None  # (slots, blueprints), if a slot bars any
 
 
 def to_trajectory(
-    episode: PairedEpisode, rewards: Sequence[float], space: ActionSpace, use_telemetry: bool
+    episode: PairedEpisode, rewards: Sequence[float], space: ActionSpace, features: Features
 ) -> Trajectory:
     states, steps = episode.trace.states, episode.trace.steps
     last = states[-1].signals.metrics
-    masks = (action_masks(state.reports, last.max_seeds) for state in states[:-1])
+    masks = [action_masks(state.reports, last.max_seeds) for state in states[:-1]]
     both_leads = zip(leads(episode, quality_lead), leads(episode, loss_lead), strict=True)
     return Trajectory(
-        torch.tensor([observe(state.signals, state.reports, use_telemetry) for state in states]),
+        torch.tensor([observe(state.signals, state.reports, features) for state in states]),
         torch.tensor(
             [[math.asinh(quality), math.asinh(10 * loss)] for quality, loss in both_leads]
         ),
@@ -47,17 +49,25 @@ def to_trajectory(
         torch.tensor(rewards),
         episode.group,
         truncated=last.step < last.episode_length,
+        affordable=torch.tensor(space.affordable(masks[0])) if masks[0].barred else None,
     )
 
 
 class RolloutBuffer:
-    """Whole episodes, one to a row, padded to the longest.
+    """A round's episodes, one to a row, padded to the longest. A learner's `update` gets one.
 
     A state's value is `offset + scale × the value head`. The offset is what the episode's peers
     earned in all, less what it has earned so far. That takes the luck of the group's host, and
     the noise of the latest validation, out of the advantage without either being learned, and
     leaves the head one question on every task: how many spreads better than its peers will this
     episode end?
+
+    Attributes:
+        observations: (episodes, steps + 1, features), not normalised.
+        actions: (episodes, steps, 8), each head's index.
+        log_probs: (episodes, steps), of the actions as they were drawn.
+        rewards: (episodes, steps).
+        valid: (episodes, steps), false after an episode's end.
     """
 
     def __init__(self, trajectories: Sequence[Trajectory], usual_total: float = 0.0) -> None:
@@ -67,6 +77,8 @@ class RolloutBuffer:
 
         self.observations = padded("observations")  # (E, T + 1, features)
         self.legal = padded("legal", filler=True)
+        affordable = trajectories[0].affordable  # a run's hosts all bar the same
+        self.affordable = None if affordable is None else affordable[None, None]
         self.actions = padded("actions")
         self.log_probs = padded("log_probs")
         self.rewards = padded("rewards")  # (E, T)
@@ -86,6 +98,28 @@ class RolloutBuffer:
         self.value_offset = expected[:, None] - earned
         standing = (-self.value_offset / self.value_scale).asinh()
         self.privileged = torch.cat([padded("twin_leads"), standing[..., None]], -1)
+
+    def evaluate_actions(self, network: ActorCritic) -> tuple[Tensor, Tensor, Tensor]:
+        """Run the network over the episodes again, with gradients.
+
+        Args:
+            network: The one that is being trained.
+
+        Returns:
+            Each step's value, the log-probability of its action, and the entropy, summed over the
+            heads as a share of each one's most. All are (episodes, steps).
+        """
+        choice, head = evaluate(network, self)
+        return self.values(head)[:, :-1], choice.log_probs.sum(-1), choice.entropies.sum(-1)
+
+    def values(self, head: Tensor) -> Tensor:
+        return (self.value_offset + self.value_scale * head) * self.has_value
+
+
+def evaluate(network: ActorCritic, buffer: RolloutBuffer) -> tuple[Choice, Tensor]:
+    features, _ = network(buffer.observations)  # (E, T + 1, memory); each row starts afresh
+    choice = network.replay(features[:, :-1], buffer.legal, buffer.actions, buffer.affordable)
+    return choice, network.value(features, buffer.privileged)
 
 
 def _peer_means(totals: Tensor, groups: Tensor) -> Tensor:

@@ -2,14 +2,16 @@
 
 from dataclasses import replace
 
-from esper.config import MODES, TrainingConfig
-from esper.simic.hardware import Placement, place
+from esper.config import MODES, HardwareConfig, TrainingConfig
+from esper.workers.placement import Placement, place
 
 
-def arms_of(config: TrainingConfig) -> dict[str, tuple[TrainingConfig, Placement]]:
+def arms_of(
+    config: TrainingConfig, hardware: HardwareConfig
+) -> dict[str, tuple[TrainingConfig, Placement]]:
     """Each arm's config and its half of the hardware, by name."""
     assert config.dual_ab
-    whole, arms = place(config.hardware, 2 * config.n_envs), {}
+    whole, arms = place(hardware, 2 * config.envs), {}
     for side, name in enumerate(config.dual_ab.split("-vs-")):
         rewards = (
             replace(config.rewards, mode=name)
@@ -22,5 +24,5 @@ def arms_of(config: TrainingConfig) -> dict[str, tuple[TrainingConfig, Placement
             half = replace(whole, workers=max(1, whole.workers // 2))
         together = len(whole.devices) * whole.workers > 1
         arm = replace(config, rewards=rewards, dual_ab=None)
-        arms[name] = arm, replace(half, envs=config.n_envs, own_process=together)
+        arms[name] = arm, replace(half, envs=config.envs, own_process=together)
     return arms

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from esper.config import PPOConfig
 from esper.leyline.events import Update
-from esper.simic.buffer import RolloutBuffer, generalized_advantages
+from esper.simic.buffer import RolloutBuffer, evaluate, generalized_advantages
 from esper.simic.diagnostics import (
     head_changes,
     head_means,
     layer_gradient_norms,
     worst_transitions,
 )
-from esper.tamiyo.network import Choice, FactoredRecurrentActorCritic
+from esper.tamiyo.network import ActorCritic, Choice
 from esper.tamiyo.space import HEADS
 
 KL_STOP = 1.5
@@ -34,7 +34,7 @@ class _Targets:
 
 @dataclass
 class PPOAgent:
-    network: FactoredRecurrentActorCritic
+    network: ActorCritic
     config: PPOConfig
     epochs: int = 1
     anneal_rounds: int = 0
@@ -44,7 +44,7 @@ class PPOAgent:
         self.optimizer = _adam(self.network, self.config)
         self.rounds_done = 0
         self.usual_total = 0.0  # a running mean of what an episode earns
-        self._evaluate = torch.compile(_evaluate) if self.compile else _evaluate
+        self._evaluate = torch.compile(evaluate) if self.compile else evaluate
 
     def update(self, buffer: RolloutBuffer, debug: bool = False) -> Update:
         """Learn from one round. An update that is not finite is undone."""
@@ -113,7 +113,7 @@ class PPOAgent:
 
     def _targets(self, buffer: RolloutBuffer, head: Tensor) -> tuple[_Targets, dict[str, float]]:
         valid, config = buffer.valid, self.config
-        values = (buffer.value_offset + buffer.value_scale * head) * buffer.has_value
+        values = buffer.values(head)
         advantages, surprises = (
             generalized_advantages(buffer.rewards, values, valid, config.gamma, gae_lambda)[valid]
             for gae_lambda in (config.gae_lambda, 1.0)
@@ -164,21 +164,13 @@ class PPOAgent:
         return loss, choice, {name: value.item() for name, value in measured.items()}
 
 
-def _adam(network: FactoredRecurrentActorCritic, config: PPOConfig) -> torch.optim.Adam:
+def _adam(network: ActorCritic, config: PPOConfig) -> torch.optim.Adam:
     biases = network.policy_biases() if config.bias_lr else []
     others = [each for each in network.parameters() if not any(each is bias for bias in biases)]
     groups: list[dict[str, Any]] = [{"params": others}]
     if biases:
         groups.append({"params": biases, "lr": config.bias_lr})
     return torch.optim.Adam(groups, config.lr, (config.momentum, 0.999), eps=1e-5, fused=True)
-
-
-def _evaluate(
-    network: FactoredRecurrentActorCritic, buffer: RolloutBuffer
-) -> tuple[Choice, Tensor]:
-    features, _ = network(buffer.observations)  # (E, T + 1, memory); each row starts afresh
-    choice = network.replay(features[:, :-1], buffer.legal, buffer.actions)
-    return choice, network.value(features, buffer.privileged)
 
 
 def _explained(returns: Tensor, errors: Tensor) -> float:

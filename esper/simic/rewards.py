@@ -4,49 +4,51 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
-from typing import TypeVar
 
 from esper.config import RewardConfig
-from esper.errors import ConfigError, not_registered
+from esper.config.registry import REWARDS, Maker
+from esper.errors import ConfigError, users_code
 from esper.leyline.reports import Metrics, rent
 from esper.leyline.signals import StepMetrics
 from esper.leyline.stages import SeedStage
 from esper.leyline.traces import EpisodeTrace, HostState, PairedEpisode
 
 Parts = dict[str, list[float]]  # by name, then by step
-Score = Callable[[StepMetrics, StepMetrics], float]  # of a host beside its twin
-S = TypeVar("S", bound=Score)
-
-USERS_REWARDS: dict[str, Score] = {}
 
 
-def register_reward(name: str) -> Callable[[S], S]:
-    """Decorate a function that scores a host beside its twin. A step pays the score's change."""
+def register_reward(name: str) -> Callable[[Maker], Maker]:
+    """Add a reward of your own. A step pays the change in its score.
 
-    def add(score: S) -> S:
-        if name in FAMILIES:
-            raise ConfigError(f"{name!r} is a built-in reward. Choose another name.")
-        USERS_REWARDS[name] = score
-        return score
+    Args:
+        name: What `rewards=` calls it.
 
-    return add
+    Returns:
+        A decorator, for a function that scores a host's measurements beside its twin's. It
+        takes `rewards.kwargs` by name.
+    """
+    return REWARDS.register(name, FAMILIES)
 
 
 def check_reward(config: RewardConfig) -> None:
-    if config.family not in (known := [*FAMILIES, *USERS_REWARDS]):
-        raise not_registered("rewards.family", config.family, known)
+    if config.family not in FAMILIES:
+        REWARDS.configured(config.family, config.kwargs, FAMILIES)
 
 
 def reward_parts(episode: PairedEpisode, config: RewardConfig) -> Parts:
     parts = FAMILIES.get(config.family, _users)(episode, config)
     parts["rollback"] = [-config.rollback_charge * step.rolled_back for step in episode.trace.steps]
     if config.mode == "sparse":
-        return {name: [0.0] * (len(part) - 1) + [sum(part)] for name, part in parts.items()}
+        due = episode.trace.is_over
+        return {name: [0.0] * (len(part) - 1) + [due * sum(part)] for name, part in parts.items()}
     return parts
 
 
 def episode_rewards(episode: PairedEpisode, config: RewardConfig) -> list[float]:
-    return [sum(step) for step in zip(*reward_parts(episode, config).values(), strict=True)]
+    return summed(reward_parts(episode, config))
+
+
+def summed(parts: Parts) -> list[float]:
+    return [sum(step) for step in zip(*parts.values(), strict=True)]
 
 
 def leads(episode: PairedEpisode, lead: Callable[[Metrics, Metrics], float]) -> list[float]:
@@ -80,7 +82,9 @@ def _contribution(episode: PairedEpisode, config: RewardConfig) -> Parts:
         # A fossil is no longer measured, so it is credited with what the lead has done since.
         credit = _total_contribution(state) + lead - lead_before_fossils
         capped.append(min(credit, lead))  # a useless seed can have a contribution, but no lead
-    lent = [config.stage_potential * _stages_passed(state) for state in states[:-1]] + [0.0]
+    lent = [config.stage_potential * _stages_passed(state) for state in states]
+    if episode.trace.is_over:
+        lent[-1] = 0.0
     return {"contribution": _changes(capped), "rent": _rent(episode), "stages": _changes(lent)}
 
 
@@ -93,7 +97,9 @@ def _loss(episode: PairedEpisode, config: RewardConfig) -> Parts:
 
 def _users(episode: PairedEpisode, config: RewardConfig) -> Parts:
     pairs = zip(_measurements(episode.trace), _measurements(episode.twin), strict=True)
-    scores = [float(USERS_REWARDS[config.family](*pair)) for pair in pairs]
+    score = REWARDS.configured(config.family, config.kwargs)
+    with users_code(f"The reward {config.family} fails"):
+        scores = [float(score(*pair)) for pair in pairs]
     if not all(map(math.isfinite, scores)):
         raise ConfigError(f"The reward {config.family} gave a score that is not finite.")
     return {"score": _changes(scores)}
@@ -107,8 +113,10 @@ def _loss_scale(episode: PairedEpisode, config: RewardConfig) -> float:
 
 
 def _measurements(trace: EpisodeTrace) -> list[StepMetrics]:
-    """Each state's. The last is taken on the whole validation split, as the reported gain is."""
+    """Each state's. At the end it is on the whole validation split, as the reported gain is."""
     *earlier, last = (state.signals.metrics for state in trace.states)
+    if not trace.is_over:
+        return [*earlier, last]
     whole = trace.validation
     return [*earlier, replace(last, val_loss=whole.loss, val_quality=whole.quality)]
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 
 from esper.leyline.actions import BlendStyle
 from esper.leyline.measures import POINTS_PER_NAT
@@ -10,7 +11,10 @@ from esper.leyline.rules import seed_count
 from esper.leyline.signals import TrainingSignals
 from esper.leyline.slots import SLOT_ORDER, ordered_slots
 from esper.leyline.stages import SeedStage
+from esper.tamiyo.units import in_nats
 
+Feature = Callable[[TrainingSignals, Reports], float]
+Features = Sequence[str | Feature]  # the built-in ones go by name
 SlotFeatures = dict[str, Callable[[SeedStateReport], float]]
 
 _SLOTS = ordered_slots(SLOT_ORDER)  # all three, enabled or not, in the order of the masks
@@ -40,7 +44,12 @@ def _of_first_loss(value: float, signals: TrainingSignals) -> float:
     return value / max(abs(signals.initial_loss), 1e-8)
 
 
-HOST_FEATURES: dict[str, Callable[[TrainingSignals, Reports], float]] = {
+def _examples(signals: TrainingSignals) -> float:
+    """That the ungrown host trains on in the whole episode."""
+    return signals.metrics.planned_flops / signals.metrics.host_flops
+
+
+HOST_FEATURES: dict[str, Feature] = {
     "progress": lambda s, _: s.metrics.step / s.metrics.episode_length,
     "steps_left": lambda s, _: math.log1p(s.metrics.episode_length - s.metrics.step),
     "train_loss": lambda s, _: _squash(_of_first_loss(s.metrics.train_loss, s)),
@@ -86,23 +95,54 @@ TELEMETRY_FEATURES: SlotFeatures = {
 }
 
 
-def feature_names(use_telemetry: bool = True) -> list[str]:
+# Under a compute budget she also sees these, and in each slot `cost` and a `price` by blueprint.
+BUDGET_FEATURES: dict[str, Feature] = {
+    "budget": lambda s, _: math.log1p(s.metrics.planned_flops / 1e9) / 5,
+    "budget_in_examples": lambda s, _: math.log1p(_examples(s) / 1e3) / 5,
+    "examples_per_parameter": lambda s, _: math.log1p(_examples(s) / s.metrics.host_params),
+    "slowdown": lambda s, _: math.log2(s.metrics.flops / s.metrics.host_flops),
+}
+
+
+def feature_names(use_telemetry: bool = True, priced: Sequence[str] = ()) -> list[str]:
+    """`priced` are the blueprints of a policy that is trained under a compute budget."""
     tables = (SLOT_FEATURES, TELEMETRY_FEATURES) if use_telemetry else (SLOT_FEATURES,)
-    return [*HOST_FEATURES, *(f"{s}.{name}" for table in tables for s in _SLOTS for name in table)]
+    names = [*HOST_FEATURES, *(f"{s}.{name}" for table in tables for s in _SLOTS for name in table)]
+    if priced:
+        costs = ["cost", *(f"price.{blueprint}" for blueprint in priced)]
+        names += [*BUDGET_FEATURES, *(f"{slot}.{name}" for slot in _SLOTS for name in costs)]
+    return names
 
 
-def observe(signals: TrainingSignals, reports: Reports, use_telemetry: bool = True) -> list[float]:
-    """The values of `feature_names`. A disabled slot is all zeros."""
-    values = [float(feature(signals, reports)) for feature in HOST_FEATURES.values()]
-    slots = [reports.get(slot) for slot in _SLOTS]
-    for report in slots:
-        values += _read(SLOT_FEATURES, report)
-    if use_telemetry:
-        for report in slots:
-            values += _read(TELEMETRY_FEATURES, report if report and report.seed_id else None)
+def without_costs(names: Sequence[str]) -> list[str]:
+    """A policy keeps the features that it was made with, under either budget."""
+    of_slots = tuple(f"{slot}.{name}" for slot in _SLOTS for name in ("cost", "price."))
+    return [name for name in names if name not in BUDGET_FEATURES and not name.startswith(of_slots)]
+
+
+def observe(signals: TrainingSignals, reports: Reports, features: Features) -> list[float]:
+    """The values of those features. A disabled slot is all zeros."""
+    signals, reports = in_nats(signals, reports)
+    readers = (_feature(each) if isinstance(each, str) else each for each in features)
+    values = (float(read(signals, reports)) for read in readers)
     # A seed can overflow while still unseen, with its host in good health.
     return [value if math.isfinite(value) else 0.0 for value in values]
 
 
-def _read(table: SlotFeatures, report: SeedStateReport | None) -> list[float]:
-    return [float(feature(report)) if report else 0.0 for feature in table.values()]
+@cache
+def _feature(name: str) -> Feature:
+    if of_host := (HOST_FEATURES | BUDGET_FEATURES).get(name):
+        return of_host
+    slot, _, name = name.partition(".")
+    read = _slot_feature(name)
+    return lambda _, reports: read(reports[slot]) if slot in reports else 0.0
+
+
+def _slot_feature(name: str) -> Callable[[SeedStateReport], float]:
+    if name == "cost":
+        return lambda r: math.log1p(r.cost)
+    if name.startswith("price."):
+        return lambda r: math.log1p(r.prices.get(name.removeprefix("price."), 0.0))
+    if of_seed := TELEMETRY_FEATURES.get(name):
+        return lambda r: of_seed(r) if r.seed_id else 0.0
+    return SLOT_FEATURES[name]

@@ -1,25 +1,52 @@
 """A policy of fixed rules: grow on a plateau, then keep what earns its place."""
 
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import zip_longest
 
-from esper.config import HeuristicConfig
+from esper.config import HeuristicConfig, PolicyConfig
 from esper.errors import ConfigError
 from esper.leyline.actions import FactoredAction, LifecycleOp, TamiyoDecision
 from esper.leyline.reports import Reports, SeedStateReport
 from esper.leyline.signals import TrainingSignals
+from esper.leyline.slots import Sites, topologies_of
 from esper.leyline.stages import SeedStage
 from esper.tamiyo.masks import ActionMasks
+from esper.tamiyo.policy import HostSpec, PolicyFactory
 from esper.tamiyo.tracker import SignalTracker
+from esper.tamiyo.units import in_nats
 
 # Among several seeds, harm is stopped first. Ties go by the order of `signals.live_slots`.
 URGENCY = (LifecycleOp.PRUNE, LifecycleOp.ADVANCE, LifecycleOp.FOSSILIZE)
 PRUNE_SPEED = 3
+FOR_MAPS = ["conv_light", "conv_heavy", "attention", "norm", "depthwise"]
 ROTATIONS = {  # by topology, unless the settings give one
-    "cnn": ["conv_light", "conv_heavy", "attention", "norm", "depthwise"],
+    "cnn": FOR_MAPS,
+    "cnn1d": FOR_MAPS,
+    "cnn3d": FOR_MAPS,
+    "mlp": ["mlp_small", "mlp", "bottleneck", "norm"],
     "transformer": ["mlp", "attention", "mlp_small", "lora_large", "norm"],
 }
+
+
+def build(host: HostSpec, settings: PolicyConfig) -> PolicyFactory:
+    rotation = settings.heuristic.blueprints or _default_rotation(host.sites)
+    if unknown := [name for name in rotation if name not in host.blueprints]:
+        raise ConfigError(
+            f"policy.heuristic.blueprints must be among {', '.join(host.blueprints)}; "
+            f"got {unknown[0]!r}."
+        )
+    return partial(HeuristicTamiyo, replace(settings.heuristic, blueprints=rotation))
+
+
+def _default_rotation(sites: Sites) -> list[str]:
+    """With several topologies, the first choice of each, then the second, and so on."""
+    turns = zip_longest(*(ROTATIONS[topology] for topology in topologies_of(sites)))
+    rotation = list(dict.fromkeys(name for turn in turns for name in turn if name))
+    # Over padding that it is not shown, this is all the convolution that a slot can take.
+    is_padded = any(s.topology == "cnn1d" and "conv_light" in s.barred for s in sites.values())
+    return ["conv_small", *rotation] if is_padded else rotation
 
 
 @dataclass(frozen=True)
@@ -33,13 +60,8 @@ class _Trend:
 
 
 class HeuristicTamiyo:
-    def __init__(self, config: HeuristicConfig, blueprints: Collection[str], seed: int = 0) -> None:
-        self._rotation = list(config.blueprints or ROTATIONS["cnn"])
-        if unknown := [name for name in self._rotation if name not in blueprints]:
-            raise ConfigError(
-                f"policy.heuristic.blueprints must be among {', '.join(blueprints)}; "
-                f"got {unknown[0]!r}."
-            )
+    def __init__(self, config: HeuristicConfig, rng_seed: int = 0) -> None:
+        self._rotation = list(config.blueprints or FOR_MAPS)
         self._config = config
         self._tracker = SignalTracker(
             config.plateau_threshold, config.stable_threshold, config.stable_steps
@@ -52,6 +74,7 @@ class HeuristicTamiyo:
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
     ) -> TamiyoDecision:
+        signals, reports = in_nats(signals, reports)
         signals = self._tracker.update(signals.metrics, reports)  # by this policy's own thresholds
         self._note_prunes(signals.metrics.step, reports)
         self._note_trends(signals, reports)

@@ -9,22 +9,22 @@ from esper.leyline.actions import TamiyoDecision
 from esper.leyline.reports import Reports
 from esper.leyline.signals import TrainingSignals
 from esper.tamiyo.distributions import MaskedCategorical
-from esper.tamiyo.features import observe
+from esper.tamiyo.features import Features, observe
 from esper.tamiyo.masks import ActionMasks
-from esper.tamiyo.network import FactoredRecurrentActorCritic, Memory
+from esper.tamiyo.network import ActorCritic, Memory
 
 
 class LearnedTamiyo:
     def __init__(
         self,
-        network: FactoredRecurrentActorCritic,
-        seed: int,
-        use_telemetry: bool = True,
+        network: ActorCritic,
+        features: Features,
+        rng_seed: int,
         deterministic: bool = False,
     ) -> None:
-        self._network, self._use_telemetry = network, use_telemetry
+        self._network, self._features = network, features
         self._deterministic = deterministic
-        self._stream = torch.Generator().manual_seed(seed)
+        self._stream = torch.Generator().manual_seed(rng_seed)
         self._memory: Memory | None = None
 
     @torch.inference_mode()
@@ -32,10 +32,11 @@ class LearnedTamiyo:
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
     ) -> TamiyoDecision:
         space = self._network.space
-        observation = torch.tensor([[observe(signals, reports, self._use_telemetry)]])
+        observation = torch.tensor([[observe(signals, reports, self._features)]])
         features, self._memory = self._network(observation, self._memory)
         legal = torch.tensor(space.legal(masks))
-        affordable = torch.tensor(space.affordable(masks)) if masks.over_budget else None
+        is_limited = masks.over_budget or masks.barred
+        affordable = torch.tensor(space.affordable(masks)) if is_limited else None
         choice = self._network.choose(features[0, 0], legal, self._pick, affordable)
         log_probs = choice.log_probs.tolist()
         return TamiyoDecision(

@@ -5,24 +5,34 @@ from dataclasses import dataclass
 
 from esper.leyline.actions import FactoredAction, LifecycleOp
 from esper.leyline.reports import Reports
-from esper.leyline.rules import refusal
+from esper.leyline.rules import action_refusal, refusal
+from esper.leyline.signals import TrainingSignals
 from esper.leyline.slots import ordered_slots
 
 
 @dataclass(frozen=True)
 class ActionMasks:
-    slots_for: Mapping[LifecycleOp, tuple[str, ...]]  # where each op is possible; WAIT, anywhere
-    over_budget: frozenset[tuple[str, str]] = frozenset()  # slots and blueprints
+    """What a policy may do now. `allows(action)` answers for a whole action.
+
+    Attributes:
+        slots_for: For each op, the slots where it is legal.
+        over_budget: The pairs of a slot and a blueprint that would make the model too large.
+        barred: The pairs that are never legal, since the blueprint does not suit the slot.
+    """
+
+    slots_for: Mapping[LifecycleOp, tuple[str, ...]]
+    over_budget: frozenset[tuple[str, str]] = frozenset()
+    barred: frozenset[tuple[str, str]] = frozenset()
 
     def allows(self, action: FactoredAction) -> bool:
-        if action.op is LifecycleOp.WAIT:
+        if action.op == LifecycleOp.WAIT:
             return True
         return action.slot in self.slots_for[action.op] and self.affords(
             action.slot, action.blueprint
         )
 
     def affords(self, slot: str, blueprint: str) -> bool:
-        return (slot, blueprint) not in self.over_budget
+        return (slot, blueprint) not in self.over_budget and (slot, blueprint) not in self.barred
 
 
 def action_masks(
@@ -35,6 +45,16 @@ def action_masks(
         for op in LifecycleOp
     }
     free = slots_for[LifecycleOp.GERMINATE]
+    barred = frozenset((slot, name) for slot in slots for name in reports[slot].barred)
     slots_for[LifecycleOp.GERMINATE] = tuple(s for s in free if not fits or any(fits[s].values()))
     too_big = ((slot, name) for slot in fits for name, fit in fits[slot].items() if not fit)
-    return ActionMasks(slots_for, frozenset(too_big))
+    return ActionMasks(slots_for, frozenset(too_big), barred)
+
+
+def why_illegal(
+    action: FactoredAction, signals: TrainingSignals, reports: Reports, masks: ActionMasks
+) -> str | None:
+    if masks.allows(action):
+        return None
+    by_rule = action_refusal(action, reports, signals.metrics.max_seeds)
+    return by_rule or f"{action.blueprint} in slot {action.slot} would make the model too large"

@@ -64,7 +64,15 @@ def _row(table: Tensor, index: Tensor) -> Tensor:
     return table.take_along_dim(index[..., None, None], dim=-2).squeeze(-2)
 
 
-class FactoredRecurrentActorCritic(nn.Module):
+class ActorCritic(nn.Module):
+    """Tamiyo's network. A subclass can stand in for it, as `policy.network._target_`.
+
+    Args:
+        space: The slots and blueprints that she chooses among.
+        observation_size: Features in an observation.
+        memory_size: The width of `feature_net`'s output, and of the LSTM.
+    """
+
     head_counts: Tensor
 
     def __init__(self, space: ActionSpace, observation_size: int, memory_size: int) -> None:
@@ -110,7 +118,7 @@ class FactoredRecurrentActorCritic(nn.Module):
     ) -> Choice:
         """Op, then a slot where that op is legal, then the rest for that slot.
 
-        `legal` is (..., ops, slots), and `affordable`, under a budget, (..., slots, blueprints).
+        `legal` is (..., ops, slots), and `affordable`, if any is not, (..., slots, blueprints).
         `pick` samples, takes the mode, or replays recorded indices, so acting and learning cannot
         disagree about an action's probability.
         """
@@ -130,5 +138,7 @@ class FactoredRecurrentActorCritic(nn.Module):
         free = torch.stack([each.mask.sum(-1) > 1 for each in distributions], -1) & counts
         return Choice(torch.stack(indices, -1), log_probs * counts, entropies * counts, free)
 
-    def replay(self, features: Tensor, legal: Tensor, indices: Tensor) -> Choice:
-        return self.choose(features, legal, lambda head, _: indices[..., head])
+    def replay(
+        self, features: Tensor, legal: Tensor, indices: Tensor, affordable: Tensor | None = None
+    ) -> Choice:
+        return self.choose(features, legal, lambda head, _: indices[..., head], affordable)

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from esper.leyline.actions import ARGUMENTS, TEMPOS, FactoredAction, LifecycleOp, TamiyoDecision
 from esper.leyline.reports import Reports
@@ -23,21 +24,30 @@ def random_plan(space: ActionSpace, episode_length: int, draw: random.Random) ->
     return plan
 
 
-def simple_plans(space: ActionSpace) -> list[Plan]:
-    """For each blueprint: grow it in every slot, from the last to the first, as fast as can be."""
-    return [
-        {
-            step: FactoredAction(LifecycleOp.GERMINATE, slot, blueprint, tempo=min(TEMPOS))
-            for step, slot in enumerate(reversed(space.slots))
+class SeedsInTurn(NamedTuple):
+    """A plain plan: from `start` on, a seed at each step, blended in as fast as can be."""
+
+    start: int
+    seeds: tuple[tuple[str, str], ...]  # each a slot and a blueprint
+
+    @property
+    def plan(self) -> Plan:
+        return {
+            step: FactoredAction(LifecycleOp.GERMINATE, *seed, tempo=min(TEMPOS))
+            for step, seed in enumerate(self.seeds, self.start)
         }
-        for blueprint in space.blueprints
-    ]
+
+
+def simple_plans(space: ActionSpace) -> list[Plan]:
+    """For each blueprint: grow it in every slot at once, from the last to the first."""
+    slots = space.slots[::-1]
+    return [SeedsInTurn(0, tuple((slot, name) for slot in slots)).plan for name in space.blueprints]
 
 
 class PlannedTamiyo:
     """Germinates as planned, and moves each seed on as soon as it can."""
 
-    def __init__(self, plan: Plan, seed: int = 0) -> None:
+    def __init__(self, plan: Plan, rng_seed: int = 0) -> None:
         self._plan = plan
 
     def decide(

@@ -1,16 +1,19 @@
-"""The one interface of every policy, and the two baselines that need no thought."""
+"""The one interface of every policy, and what a policy is made for."""
 
-import random
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
 
-from esper.leyline.actions import ARGUMENTS, FactoredAction, LifecycleOp, TamiyoDecision
+from esper.leyline.actions import TamiyoDecision
 from esper.leyline.reports import Reports
+from esper.leyline.rules import LifecycleRules
 from esper.leyline.signals import TrainingSignals
+from esper.leyline.slots import Sites, ordered_slots, topology_of
 from esper.tamiyo.masks import ActionMasks
 from esper.tamiyo.space import ActionSpace
 
 
+@runtime_checkable
 class TamiyoPolicy(Protocol):
     """Decides for one host through one episode, so it may remember what it has seen."""
 
@@ -19,35 +22,34 @@ class TamiyoPolicy(Protocol):
     ) -> TamiyoDecision: ...
 
 
-PolicyFactory = Callable[[int], TamiyoPolicy]  # from the seed of the episode's random stream
+PolicyFactory = Callable[[int], TamiyoPolicy]  # from the `rng_seed` of the episode's draws
 
 
-class NeverTamiyo:
-    def __init__(self, seed: int = 0) -> None:
-        pass
+@dataclass(frozen=True)
+class HostSpec:
+    """What a policy's builder is told of the hosts that it will grow."""
 
-    def decide(
-        self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
-    ) -> TamiyoDecision:
-        return TamiyoDecision(FactoredAction(), "never grows")
+    sites: Sites
+    blueprints: tuple[str, ...]
+    episode_length: int
+    rules: LifecycleRules
+    varies: bool = False  # some hosts have fewer slots, or shorter episodes
+    budget: str = "batches"
+
+    @property
+    def topology(self) -> str:
+        return topology_of(self.sites)
+
+    @property
+    def space(self) -> ActionSpace:
+        return ActionSpace(ordered_slots(self.sites), self.blueprints)
+
+    @property
+    def choices(self) -> ActionSpace:
+        """What a policy explores. Under `batches`, stored runs go on drawing what they drew."""
+        names = self.blueprints if self.budget == "compute" else under_any_budget(self.blueprints)
+        return ActionSpace(ordered_slots(self.sites), names)
 
 
-class RandomTamiyo:
-    """Draws evenly among the legal ops, then among that op's slots, then for each other head."""
-
-    def __init__(self, space: ActionSpace, seed: int) -> None:
-        self._space, self._random = space, random.Random(seed)
-
-    def decide(
-        self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
-    ) -> TamiyoDecision:
-        ops = [op for op in LifecycleOp if masks.slots_for[op]]
-        op = self._random.choice(ops)
-        values = {**self._space.values, "slot": masks.slots_for[op]}
-        parts: dict[str, Any] = {}
-        for head in ARGUMENTS[op]:
-            legal = (
-                v for v in values[head] if head != "blueprint" or masks.affords(parts["slot"], v)
-            )
-            parts[head] = self._random.choice(list(legal))
-        return TamiyoDecision(FactoredAction(op, **parts), "by chance", 1 / len(ops))
+def under_any_budget(blueprints: Sequence[str]) -> tuple[str, ...]:
+    return tuple(name for name in blueprints if name != "grid_dense")

@@ -1,4 +1,4 @@
-"""Recipes: at this step, this action. They are YAML files, and a policy can follow one."""
+"""Recipes: at this step, this action. They are YAML files."""
 
 import reprlib
 from collections.abc import Mapping
@@ -7,51 +7,16 @@ from typing import Any
 
 import yaml
 
+from esper.config.schema import nearest_key
 from esper.errors import ConfigError
 from esper.files import check_format, read_yaml, write_atomically
-from esper.leyline.actions import ARGUMENTS, FactoredAction, LifecycleOp, TamiyoDecision
-from esper.leyline.reports import Reports
-from esper.leyline.rules import refusal
-from esper.leyline.signals import TrainingSignals
+from esper.leyline.actions import ARGUMENTS, FactoredAction, LifecycleOp
 from esper.leyline.traces import EpisodeTrace
-from esper.schema import nearest_key
-from esper.tamiyo.masks import ActionMasks
 from esper.tamiyo.space import ActionSpace
 
 RECIPE_FORMAT = 1
 
 Recipe = Mapping[int, FactoredAction]  # by step, counted from 0; any other step waits
-
-
-class ScriptedTamiyo:
-    def __init__(self, recipe: Recipe, seed: int = 0, lenient: bool = False) -> None:
-        """If `lenient`, it passes over what a host cannot do, as on hosts with fewer slots."""
-        self._recipe, self._lenient = recipe, lenient
-        self._sown: set[str] = set()  # slots whose seed the recipe has not pruned
-        self._rolled_back = False
-
-    def decide(
-        self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
-    ) -> TamiyoDecision:
-        step = signals.metrics.step
-        action = self._recipe.get(step, FactoredAction())
-        self._rolled_back |= any(not reports[slot].stage.has_seed for slot in self._sown)
-        if reason := refusal(action.op, action.slot, reports, signals.metrics.max_seeds):
-            if self._rolled_back or self._lenient:  # no fault of the recipe's
-                why = "after a rollback" if self._rolled_back else "on this host"
-                return TamiyoDecision(FactoredAction(), f"{why}, {reason}")
-            raise impossible_step(step, reason)
-        if not masks.allows(action):
-            raise impossible_step(step, f"{action.blueprint} there would exceed max_params")
-        if action.op is LifecycleOp.GERMINATE:
-            self._sown.add(action.slot)
-        elif action.op is LifecycleOp.PRUNE:
-            self._sown.discard(action.slot)
-        return TamiyoDecision(action, "by the recipe")
-
-
-def impossible_step(step: int, reason: str) -> ConfigError:
-    return ConfigError(f"The recipe cannot be carried out at step {step}: {reason}.")
 
 
 def recipe_of(trace: EpisodeTrace) -> Recipe:
@@ -97,13 +62,13 @@ def parse_recipe(entries: list[Any], space: ActionSpace) -> Recipe:
         try:
             if step in recipe:
                 raise ValueError("a step takes only one action")
-            recipe[int(step)] = _parse_action(entry, space)
+            recipe[int(step)] = parse_action(entry, space)
         except ValueError as error:
             raise ValueError(f"step {int(step)}: {error}") from None
     return recipe
 
 
-def _parse_action(entry: dict[Any, Any], space: ActionSpace) -> FactoredAction:
+def parse_action(entry: dict[Any, Any], space: ActionSpace) -> FactoredAction:
     op = _parse_value("op", entry.get("op"), space)
     known = ("step", "op", *ARGUMENTS[op])
     for key in entry:

@@ -1,6 +1,5 @@
 """Turns each step's raw measurements into signals: history, plateau and stability."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from esper.leyline.reports import Reports
@@ -16,17 +15,13 @@ class SignalTracker:
     plateau_threshold: float = 0.5  # a step that adds fewer points than this is on a plateau
     stable_threshold: float = 0.03  # a step that cuts the loss by less than this share is calm
     stable_steps: int = 2  # calm steps in a row that close the latch, for good
-    on_stable: Callable[[int], None] | None = None  # called once, with the step
     _last: TrainingSignals | None = field(default=None, init=False)
     _calm_steps: int = field(default=0, init=False)
 
     def update(self, metrics: StepMetrics, reports: Reports) -> TrainingSignals:
-        was_stable = self._last is not None and self._last.is_stable
         signals = self.peek(metrics, reports)
         self._calm_steps = self._calm_steps_after(metrics)
         self._last = signals
-        if signals.is_stable and not was_stable and self.on_stable:
-            self.on_stable(metrics.step)
         return signals
 
     def peek(self, metrics: StepMetrics, reports: Reports) -> TrainingSignals:
@@ -35,7 +30,7 @@ class SignalTracker:
         live = rank_live_slots(reports)
         if last is None:
             return TrainingSignals(metrics, (loss,), (quality,), loss, quality, 0, False, live)
-        flat = quality - last.metrics.val_quality < self.plateau_threshold
+        flat = quality - last.metrics.val_quality < self.plateau_threshold * metrics.units.quality
         return TrainingSignals(
             metrics,
             loss_history=(*last.loss_history, loss)[-HISTORY:],

@@ -1,13 +1,19 @@
 """One stream of training batches, gathered once for all the hosts that share it."""
 
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from copy import copy, deepcopy
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor
 
 B = TypeVar("B")
 MOST_TO_SHUFFLE = 2**22  # examples; from more, each is drawn on its own
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Without waiting, but where the copy could still be read, or its source freed, too soon."""
+    return tensor.to(device, non_blocking=device.type not in ("cpu", "mps"))
 
 
 class SharedBatchIterator(Iterator[Iterator[B]]):
@@ -18,10 +24,10 @@ class SharedBatchIterator(Iterator[Iterator[B]]):
         size: int,
         shape: tuple[int, int],  # batches in a step, and examples in a batch
         gather: Callable[[Tensor, torch.Generator], Iterator[B]],
-        seed: int,
+        rng_seed: int,
     ) -> None:
         self._size, self._shape, self._gather = size, shape, gather
-        self._stream = torch.Generator().manual_seed(seed)
+        self._stream = torch.Generator().manual_seed(rng_seed)
         self._unseen = torch.empty(0, dtype=torch.int64)
 
     def __next__(self) -> Iterator[B]:
@@ -33,3 +39,8 @@ class SharedBatchIterator(Iterator[Iterator[B]]):
             self._unseen = torch.cat([self._unseen, *fresh])
         index, self._unseen = self._unseen[:count], self._unseen[count:]
         return self._gather(index.view(self._shape), self._stream)
+
+    def __deepcopy__(self, _copies: object) -> Self:
+        fork = copy(self)
+        fork._stream = deepcopy(self._stream)
+        return fork

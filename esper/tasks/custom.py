@@ -8,15 +8,26 @@ from torch import Tensor, nn
 
 from esper.config import TaskConfig
 from esper.errors import ConfigError, users_code
-from esper.kasmina.model import seeded
-from esper.tasks.objective import Loss, infer_objective
-from esper.tasks.own_host import first_output
+from esper.seeding import seeded
+from esper.tasks.batches import send
+from esper.tasks.hosts import first_output
+from esper.tasks.losses import Loss
+from esper.tasks.objective import infer_objective, labelled
 from esper.tasks.task import Batch, StoredTask
 
 
 @dataclass(frozen=True, kw_only=True)
 class CustomTask:
-    """What a function under `register_task` returns. Each split is its inputs and its targets."""
+    """What a function under `register_task` returns.
+
+    Args:
+        build_host: Returns a new model at every call.
+        train: Inputs and targets, as two tensors.
+        validation: The same, for observations and rewards.
+        test: The same, scored only by `esper-eval` and `esper-grow`.
+        loss: From the model's output and the targets, a batch's mean; by default one that fits.
+        slots: Names of submodules to grow on; by default an early, a mid and a late one.
+    """
 
     build_host: Callable[[], nn.Module]
     train: tuple[Tensor, Tensor]
@@ -42,14 +53,9 @@ class Pairs:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TensorTask(StoredTask[Pairs]):
-    new_host: Callable[[], nn.Module]
-
-    def builtin_host(self) -> nn.Module:
-        return self.new_host()
-
+class PairsTask(StoredTask[Pairs]):
     def training_batches(self, index: Tensor, stream: torch.Generator) -> Iterator[Batch]:
-        for rows in index.to(self.device, non_blocking=True):
+        for rows in send(index, self.device):
             yield self.train.inputs[rows], self.train.targets[rows]
 
     def scoring_batches(self, split: Pairs) -> Iterator[Batch]:
@@ -57,16 +63,24 @@ class TensorTask(StoredTask[Pairs]):
         return zip(split.inputs.split(size), split.targets.split(size), strict=True)
 
 
+@dataclass(frozen=True, kw_only=True)
+class TensorTask(PairsTask):
+    new_host: Callable[[], nn.Module]
+
+    def builtin_host(self) -> nn.Module:
+        return self.new_host()
+
+
 def tensor_task(given: object, config: TaskConfig) -> TensorTask:
     if not isinstance(given, CustomTask):
         raise ConfigError(f"The task {config.dataset} must return an esper.CustomTask.")
     names = ("train", "validation", "test")
-    train, validation, test = (_pairs(getattr(given, name), name, config) for name in names)
-    inputs, targets = train.inputs[:2], train.targets[:2]
+    train, validation, test = (_pairs(given, name, config) for name in names)
+    inputs, targets = train.inputs[: config.batch_size], train.targets[: config.batch_size]
     about = f"{inputs.dtype} inputs of shape {tuple(inputs.shape)}"
     with users_code(f"The host of the task {config.dataset} fails on {about}"):
-        output = first_output(given.build_host, inputs)
-    objective = infer_objective(output, targets, given.loss)
+        host, output = first_output(given.build_host, inputs)
+    objective = infer_objective(host, (inputs, targets), output, given.loss, [train.targets])
     with seeded(0):
         # Shuffled, since only its first part is scored after each step.
         validation = validation[torch.randperm(len(validation))[: config.val_size]]
@@ -83,12 +97,16 @@ def tensor_task(given: object, config: TaskConfig) -> TensorTask:
     )
 
 
-def _pairs(split: tuple[Tensor, Tensor], name: str, config: TaskConfig) -> Pairs:
+def _pairs(task: CustomTask, name: str, config: TaskConfig) -> Pairs:
     with users_code(f"In the task {config.dataset}, {name} is not two tensors: inputs, targets"):
-        inputs, targets = map(torch.as_tensor, split)
+        inputs, targets = map(torch.as_tensor, getattr(task, name))
     if not len(inputs) == len(targets) > 0:
         raise ConfigError(
             f"The task {config.dataset} has {len(inputs):,} inputs and {len(targets):,} targets "
             f"in {name}. It needs as many of each, and at least one."
         )
-    return Pairs(inputs, targets)
+    # A batch of examples that have no label would have a loss of NaN.
+    has_label = labelled(targets, task.loss).reshape(len(targets), -1).any(1)
+    if not has_label.any():
+        raise ConfigError(f"In the task {config.dataset}, the loss ignores every target of {name}.")
+    return Pairs(inputs, targets)[slice(None) if has_label.all() else has_label]

@@ -13,21 +13,21 @@ from esper.tasks.task import StoredTask, Task
 from esper.tasks.text.mix import TextMix
 from esper.tasks.text.task import TextTask
 
-ROOMY_SHARE = 1 / 3
+LARGE_SHARE = 1 / 3
 FEWER_SLOTS_SHARE = 0.1  # a user's model may have only one or two
 HELD_OUT_ONE_IN = 5
 
 
 class Mix(Protocol):
-    def draw_host(self, draw: random.Random, roomy: bool) -> HostConfig: ...
+    def draw_host(self, draw: random.Random, large: bool) -> HostConfig: ...
 
-    def draw_task(self, draw: random.Random, host: HostConfig, roomy: bool) -> StoredTask[Any]: ...
+    def draw_task(self, draw: random.Random, host: HostConfig, large: bool) -> StoredTask[Any]: ...
 
 
 @dataclass(frozen=True)
 class Variant:
     task: StoredTask[Any]
-    roomy: bool  # already big enough for its task
+    large: bool  # already big enough for its task
     episode_length: int
     slots: int  # how many of the enabled ones it has, counted from the last
 
@@ -40,15 +40,15 @@ def mix_around(task: Task) -> Mix:
     raise ConfigError("vary_hosts draws built-in hosts, so it takes no host or task of your own.")
 
 
-def draw_variant(mix: Mix, seed: int, longest_episode: int, held_out: bool) -> Variant:
-    draw = random.Random(seed)
-    roomy = draw.random() < ROOMY_SHARE
-    while is_held_out(host := mix.draw_host(draw, roomy)) != held_out:
+def draw_variant(mix: Mix, rng_seed: int, longest_episode: int, held_out: bool) -> Variant:
+    draw = random.Random(rng_seed)
+    large = draw.random() < LARGE_SHARE
+    while is_held_out(host := mix.draw_host(draw, large)) != held_out:
         pass
     shortest = max(1, round(longest_episode * 0.4))
     length = round(draw.triangular(shortest, longest_episode, shortest))
     slots = draw.randint(1, 2) if draw.random() < FEWER_SLOTS_SHARE else 3
-    return Variant(mix.draw_task(draw, host, roomy), roomy, length, slots)
+    return Variant(mix.draw_task(draw, host, large), large, length, slots)
 
 
 def is_held_out(host: HostConfig) -> bool:

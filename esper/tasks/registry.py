@@ -1,17 +1,23 @@
 """Tasks by name: the built-in ones, and those that users add."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from esper.config import TaskConfig
-from esper.errors import ConfigError, not_registered
-from esper.tasks.custom import CustomTask, tensor_task
+from esper.config.registry import TASKS, Maker, refuse_kwargs
+from esper.errors import users_code
+from esper.tasks.custom import tensor_task
+from esper.tasks.hosts import with_own_host
 from esper.tasks.images import loading as images
-from esper.tasks.own_host import with_own_host
 from esper.tasks.task import StoredTask
 from esper.tasks.text import loading as text
 
-T = TypeVar("T", bound=Callable[[TaskConfig], CustomTask])
+
+def _table(config: TaskConfig) -> StoredTask[Any]:
+    from esper.tasks.tables.loading import users_table  # pandas is slow to import
+
+    return users_table(config)
+
 
 BUILT_IN: dict[str, Callable[[TaskConfig], StoredTask[Any]]] = {
     "cifar10": images.cifar10,
@@ -20,27 +26,30 @@ BUILT_IN: dict[str, Callable[[TaskConfig], StoredTask[Any]]] = {
     "torchvision": images.vision_set,
     "tinystories": text.tinystories,
     "text": text.users_text,
+    "table": _table,
 }
-USERS_TASKS: dict[str, Callable[[TaskConfig], CustomTask]] = {}
 
 
-def register_task(name: str) -> Callable[[T], T]:
-    """Decorate a function that takes the `task.` settings and returns a `CustomTask`."""
+def register_task(name: str) -> Callable[[Maker], Maker]:
+    """Add a task of your own.
 
-    def add(load: T) -> T:
-        if name in BUILT_IN:
-            raise ConfigError(f"{name!r} is a built-in task. Choose another name.")
-        USERS_TASKS[name] = load
-        return load
+    Args:
+        name: What `task=` calls it.
 
-    return add
+    Returns:
+        A decorator, for a function that takes the `task.` settings, and `task.kwargs` by name,
+        and returns a `CustomTask`.
+    """
+    return TASKS.register(name, BUILT_IN)
 
 
 def load_task(config: TaskConfig) -> StoredTask[Any]:
     if config.dataset in BUILT_IN:
+        refuse_kwargs("task", config.kwargs, config.dataset)
         task = BUILT_IN[config.dataset](config)
-    elif config.dataset in USERS_TASKS:
-        task = tensor_task(USERS_TASKS[config.dataset](config), config)
     else:
-        raise not_registered("task.dataset", config.dataset, [*BUILT_IN, *USERS_TASKS])
-    return with_own_host(task) if config.host._target_ else task
+        load = TASKS.configured(config.dataset, config.kwargs, BUILT_IN)
+        with users_code(f"The task {config.dataset} cannot be loaded"):
+            given = load(config)
+        task = tensor_task(given, config)
+    return task if config.host.is_built_in else with_own_host(task)

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from esper.config import TaskConfig
 from esper.kasmina.calls import Inputs
 from esper.kasmina.hosts import SegmentedHost
-from esper.kasmina.model import seeded
-from esper.kasmina.sites import Sites, find_sites, topology_of
+from esper.kasmina.sites import find_sites
+from esper.leyline.slots import Sites, topology_of
+from esper.seeding import seeded
 from esper.tasks.batches import SharedBatchIterator
 from esper.tasks.objective import Objective
 from esper.tasks.optimizers import NewOptimizer, new_optimizer
@@ -39,23 +40,48 @@ class Task(ABC):
     def sites(self) -> Sites: ...
 
     @abstractmethod
-    def steps(self, seed: int) -> Iterator[Iterable[Batch]]:
-        """Each step's training batches, without end. The same seed gives the same ones."""
+    def steps(self, rng_seed: int) -> Iterator[Iterable[Batch]]:
+        """Each step's training batches, without end. The same seed gives the same ones.
+
+        A deep copy goes on from the same place, and shares the data.
+        """
 
     @abstractmethod
     def scoring(self, split: Literal["step", "validation", "test"]) -> Iterable[Batch]:
         """For "step", the part of the validation split that follows every step; it is reused."""
 
     @property
+    @abstractmethod
+    def example_inputs(self) -> Inputs: ...
+
+    @property
+    @abstractmethod
+    def batches_per_step(self) -> int:
+        """Or 0, if only a step can tell."""
+
+    @property
+    @abstractmethod
+    def examples_per_step(self) -> int:
+        """As far as can be told beforehand."""
+
+    def with_steps_of(self, batches: int) -> Self:
+        return replace(self, config=replace(self.config, batches_per_step=batches))
+
+    @property
     def topology(self) -> str:
         return topology_of(self.sites)
 
-    @property
-    def optimizers(self) -> tuple[NewOptimizer, NewOptimizer]:
-        """For the host, and for each seed."""
+    def host_optimizer(self, initial_loss: float) -> NewOptimizer:
+        """`initial_loss` is the host's on validation, which tells whether it has been trained."""
+        return self.seed_optimizer()
+
+    def seed_optimizer(self) -> NewOptimizer:
         config = self.config
-        both = partial(new_optimizer, config.optimizer, config.lr, config.momentum)
-        return both, both
+        settings = config.optimizer, config.lr, config.momentum
+        return partial(new_optimizer, *settings, weight_decay=config.weight_decay)
+
+    def describe(self, initial_loss: float) -> str:
+        return self.summary
 
     def to(self, device: torch.device) -> Self:
         return replace(self, device=device)
@@ -105,7 +131,7 @@ class StoredTask(Task, Generic[S]):
         return {}
 
     def build_host(self) -> nn.Module:
-        return (self.own_host or self.builtin_host)()
+        return (self.own_host or self.config.host.builder(task=self))()
 
     @cached_property
     def sites(self) -> Sites:
@@ -124,15 +150,23 @@ class StoredTask(Task, Generic[S]):
         return self.config.batches_per_step or len(self.train) // self.batch_size
 
     @property
+    def examples_per_step(self) -> int:
+        return self.batches_per_step * self.batch_size
+
+    @property
+    def example_inputs(self) -> Inputs:
+        return self.example()[0]
+
+    @property
     def step_validation(self) -> S:
         return self.validation[: self.config.step_val_size]
 
     def example(self) -> Batch:
         return next(self.scoring_batches(self.train[:2]))
 
-    def steps(self, seed: int) -> Iterator[Iterable[Batch]]:
+    def steps(self, rng_seed: int) -> Iterator[Iterable[Batch]]:
         shape = self.batches_per_step, self.batch_size
-        return SharedBatchIterator(len(self.train), shape, self.training_batches, seed)
+        return SharedBatchIterator(len(self.train), shape, self.training_batches, rng_seed)
 
     def scoring(self, split: Literal["step", "validation", "test"]) -> Iterable[Batch]:
         if split == "step":

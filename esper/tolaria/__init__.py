@@ -1,1 +1,1 @@
-"""Tolaria, the academy: the inner loop, where a host is trained, validated and rescued."""
+"""Tolaria, the academy: the whole inner loop, in which one host trains and grows."""

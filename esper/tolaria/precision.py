@@ -1,29 +1,52 @@
-"""Mixed precision and compilation for hosts."""
+"""Mixed precision for hosts and their seeds."""
+
+from collections.abc import Iterable
 
 import torch
-from torch import nn
+from torch import Tensor
 
-from esper.config import HardwareConfig
+from esper.kasmina.seed import Seed
 
 
-def amp_dtype(hardware: HardwareConfig, device: torch.device) -> torch.dtype | None:
-    if not hardware.amp:
-        return None
-    if hardware.amp_dtype == "auto":
-        return torch.float16 if device.type == "cuda" else torch.bfloat16
-    dtype: torch.dtype = getattr(torch, hardware.amp_dtype)
+def amp_dtype(name: str | None, device: torch.device) -> torch.dtype | None:
+    """`auto` is bfloat16, which needs no scaling, unless a GPU would only emulate it."""
+    if name == "auto":
+        too_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+        return torch.float16 if too_old else torch.bfloat16
+    dtype: torch.dtype | None = getattr(torch, name) if name else None
     return dtype
 
 
-def compile_submodules(host: nn.Module, names: list[str]) -> None:
-    """Compile the insides of these submodules only.
+class SeedUnscaler:
+    """Takes float16's scale off the seeds' gradients, and zeroes those that have overflowed.
 
-    Slots hook onto their outputs and stay eager, so a seed that germinates later takes effect,
-    and neither a new seed nor a new alpha causes a recompilation.
+    The scaler hears only of seeds that the host can see, so an unseen one cannot move its scale.
     """
-    # Blocks share one `forward`, and each needs graphs for training and for scoring.
-    limits = torch._dynamo.config
-    limits.recompile_limit = max(limits.recompile_limit, 8 * len(names))
-    for name in names:
-        submodule = host.get_submodule(name)
-        submodule.forward = torch.compile(submodule.forward, dynamic=False)
+
+    def __init__(self, scaler: torch.amp.GradScaler) -> None:
+        self._scaler = scaler
+        self._unscaled: dict[int, Tensor] = {}  # this batch's gradients, by id
+        self._overflows: list[Tensor] = []
+        # A scaler learns of an overflow only from an optimizer's gradients.
+        self._messenger = torch.optim.SGD([torch.zeros(())], lr=0.0)
+
+    def unscale(self, seeds: Iterable[Seed]) -> None:
+        for seed in seeds:
+            present = (each.grad for each in seed.parameters() if each.grad is not None)
+            if not (gradients := [each for each in present if id(each) not in self._unscaled]):
+                continue
+            finite = torch.stack([each.isfinite().all() for each in gradients]).all()
+            scale = self._scaler.scale(torch.ones((), device=finite.device))
+            for each in gradients:
+                self._unscaled[id(each)] = each.copy_(torch.where(finite, each / scale, 0))
+            self._overflows.append(~finite & (seed.alpha > 0))
+
+    def report_overflow(self) -> None:
+        """Once a batch, before the scaler's `update`."""
+        overflows, self._overflows, self._unscaled = self._overflows, [], {}
+        if overflows:
+            gradient = torch.where(torch.stack(overflows).any(), torch.inf, 0.0)
+            flag = torch.zeros_like(gradient)
+            flag.grad = gradient
+            self._messenger.param_groups[0]["params"] = [flag]
+            self._scaler.unscale_(self._messenger)

@@ -5,42 +5,52 @@ import math
 import torch
 from torch import Tensor
 
-from esper.leyline.stages import SeedStage
+from esper.errors import ConfigError
+from esper.leyline.traces import EpisodeTrace
 from esper.tolaria.trainer import HostTrainer
 
 DIVERGED_LOSS_RATIO = 20
-LEAST_INITIAL_LOSS = 0.5  # a host that is already trained may start near 0
+LEAST_INITIAL_LOSS = 0.5  # nats; a host that is already trained may start near 0
 
 
-def is_healthy(losses: list[float], initial_loss: float) -> bool:
-    limit = DIVERGED_LOSS_RATIO * max(abs(initial_loss), LEAST_INITIAL_LOSS)
-    return all(math.isfinite(loss) and loss <= limit for loss in losses)
+class Rollback:
+    """Keeps the weights, norm statistics, optimizers' state and loss scale of that step."""
 
-
-class Snapshot:
-    """The weights, norm statistics and optimizer state of every part, as they are now."""
-
-    def __init__(self, trainer: HostTrainer) -> None:
+    def __init__(self, trainer: HostTrainer, initial_loss: float) -> None:
         self._trainer = trainer
-        self._copies = {tensor: tensor.detach().clone() for tensor in self._tensors()}
+        least = LEAST_INITIAL_LOSS * trainer.objective.unit
+        self._limit = DIVERGED_LOSS_RATIO * max(abs(initial_loss), least)
+        self._keep()
+
+    def if_diverged(self, *losses: float) -> bool:
+        """Restore the host and its fossils, and prune every other seed at once."""
+        diverged = not all(math.isfinite(loss) and loss <= self._limit for loss in losses)
+        if diverged:
+            self._trainer.seed_trainer.model.prune_all_but_fossils()
+            self._restore()
+        self._keep()
+        return diverged
+
+    def _keep(self) -> None:
+        host = self._trainer.host
+        trainable = (each for each in host.parameters() if each.requires_grad)
+        tensors = [*trainable, *host.buffers(), *self._optimizer_state()]
+        self._copies = [(tensor, tensor.detach().clone()) for tensor in tensors]
+        self._scale = self._trainer.scaler.state_dict()
 
     @torch.no_grad()
-    def roll_back(self) -> None:
-        """Restore the host and its fossils, and prune every other seed at once."""
-        for slot in self._trainer.model.slots.values():
-            if slot.seed is not None and slot.stage is not SeedStage.FOSSILIZED:
-                slot.prune()
+    def _restore(self) -> None:
         for tensor in self._optimizer_state():  # some of it may not have existed yet
             tensor.zero_()
-        for tensor, copy in self._copies.items():
+        for tensor, copy in self._copies:
             tensor.copy_(copy)
-
-    def _tensors(self) -> list[Tensor]:
-        model = self._trainer.model
-        trainable = (each for each in model.parameters() if each.requires_grad)
-        return [*trainable, *model.buffers(), *self._optimizer_state()]
+        self._trainer.scaler.load_state_dict(self._scale)
 
     def _optimizer_state(self) -> list[Tensor]:
-        optimizers = (*self._trainer.optimizers.values(), *self._trainer.seeds.optimizers.values())
-        states = (state for optimizer in optimizers for state in optimizer.state.values())
-        return [each for state in states for each in state.values() if isinstance(each, Tensor)]
+        trainer = self._trainer
+        return trainer.optimizers.state_tensors() + trainer.seed_trainer.optimizers.state_tensors()
+
+
+def check_twin(twin: EpisodeTrace, lr: float) -> None:
+    if any(step.rolled_back for step in twin.steps):
+        raise ConfigError(f"The host diverges even without seeds. Lower task.lr, which is {lr:g}.")

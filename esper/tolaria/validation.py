@@ -1,19 +1,33 @@
-"""Scores a model, and measures how much it leans on each seed."""
+"""Scores a model, whole and without each of some seeds."""
 
+import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from esper.kasmina.calls import prediction_of
 from esper.kasmina.model import MorphogeneticModel
 from esper.leyline.reports import Metrics
+from esper.tasks.metric import Predicted, for_metric
 from esper.tasks.objective import Objective
 from esper.tasks.task import Batch
 
 
-def slots_to_ablate(model: MorphogeneticModel) -> list[str]:
-    """Those with a live seed that the host can see. A fossil keeps its last contribution."""
-    return [name for name, slot in model.slots.items() if slot.stage.is_live and slot.alpha > 0]
+def validate(
+    model: MorphogeneticModel,
+    objective: Objective,
+    batches: Iterable[Batch],
+    ablate: Sequence[str] = (),
+) -> list[Metrics]:
+    """The model's score, then its score without each of `ablate`. The first has the metric."""
+    sums, predicted = tally(model, objective, batches, ablate)
+    scores = [Metrics(loss / n, quality / n) for loss, quality, n in sums.cpu().tolist()]
+    if objective.metric:  # a metric may refuse what a host that has diverged predicts
+        metric = objective.metric(predicted) if math.isfinite(scores[0].loss) else math.nan
+        scores[0] = replace(scores[0], metric=metric)
+    return scores
 
 
 @torch.no_grad()  # not inference mode, since a host may cache a tensor that training then uses
@@ -22,28 +36,13 @@ def tally(
     objective: Objective,
     batches: Iterable[Batch],
     ablate: Sequence[str] = (),
-) -> Tensor:
-    """Sums for the model, then for it without each of `ablate`: (1 + ablations, 3), on device."""
-    model.eval()
-    sums = []
+) -> tuple[Tensor, list[Predicted]]:
+    """Sums of the shape (1 + ablations, 3), on the device; and what a metric needs, if any."""
+    model.host.eval()
+    sums, predicted = [], []
     for inputs, targets in batches:
         outputs = model.forward_with_ablations(inputs, ablate)
         sums.append(torch.stack([objective.tally(output, targets) for output in outputs]))
-    return torch.stack(sums).sum(0)
-
-
-def to_metrics(sums: Tensor) -> list[Metrics]:
-    return [Metrics(loss / count, quality / count) for loss, quality, count in sums.tolist()]
-
-
-def record_contributions(
-    model: MorphogeneticModel, whole: Metrics, ablated: dict[str, Metrics]
-) -> None:
-    for name, without in ablated.items():
-        slot = model.slots[name]
-        contribution = whole.quality - without.quality
-        slot.record(
-            counterfactual_contribution=contribution,
-            loss_contribution=without.loss - whole.loss,
-            contribution_change=contribution - (slot.metrics.counterfactual_contribution or 0.0),
-        )
+        if objective.metric:
+            predicted.append(for_metric(prediction_of(outputs[0]), targets))
+    return torch.stack(sums).sum(0), predicted

@@ -5,12 +5,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torchvision import models
 
 import esper
 from esper import ConfigError
 from esper.tasks.loaders import adamw
-from esper.tolaria.trainer import lr_factor
+from esper.tolaria.controller import lr_factor
 from tests.support import UsersNet, digit_loaders, germinate, same_state, write_recipe
 
 IMAGES, LABELS = digit_loaders()[1].dataset.tensors
@@ -64,7 +63,7 @@ def test_a_loop_of_ones_own_grows_what_grow_does(tmp_path, scaled):
     controller = attach(model, scaler=scaler, **options)
     first, *records = own_loop(model, controller, 6, scaler)
     result = controller.result()
-    assert first is None and records == result.history and list(model.state_dict()) == keys
+    assert first is None and records == result.history
     assert [r.val_loss for r in records] == pytest.approx([r.val_loss for r in grown.history], 1e-4)
     assert torch.allclose(result.model(IMAGES), grown.model(IMAGES), atol=1e-3)
     assert torch.equal(model.eval()(IMAGES), result.model(IMAGES))
@@ -74,6 +73,8 @@ def test_a_loop_of_ones_own_grows_what_grow_does(tmp_path, scaled):
         attach(model)
     controller.detach()
     assert not torch.equal(model(IMAGES), result.model(IMAGES))
+    assert list(model.state_dict()) == keys and not model.body._forward_hooks
+    assert torch.equal(controller.result().model(IMAGES), result.model(IMAGES))
     attach(model)
 
 
@@ -104,34 +105,16 @@ def test_a_submodule_that_returns_a_tuple_keeps_its_other_parts(tmp_path):
     [
         (["act"], "'act' is called more than once"),
         (["bdy"], "no submodule 'bdy'"),
-        (["head"], r"'head' returns the shape \(3, 10\)"),
+        (["head.*"], r"no submodule 'head\.\*'"),
         (["spare"], "'spare' is never called"),
         (["stem", "stem"], "each once"),
     ],
 )
 def test_an_unusable_slot_is_refused_with_the_usable_names(slots, reason):
-    model, usable = UsersNet(), "stem, body.0, body.1, body.2, body.3, body."
+    model, usable = UsersNet(), "stem, body.0, body.1, body.2, body.3, body, head."
     with pytest.raises(ConfigError, match=f"{reason}.*The usable names are: {usable}"):
         attach(model, slots=slots)
     assert not any(module._forward_hooks for module in model.modules())
-
-
-@pytest.mark.parametrize(
-    ("model", "example"),
-    [
-        (nn.Sequential(nn.Linear(4, 4), nn.ReLU()), torch.zeros(2, 4)),
-        (nn.Sequential(nn.Conv1d(2, 4, 3), nn.ReLU(), nn.MaxPool1d(2)), torch.zeros(2, 2, 9)),
-    ],
-)
-def test_a_model_with_no_usable_shape_is_refused(model, example):
-    with pytest.raises(ConfigError, match="The usable names are: none"):
-        attach(model, example)
-
-
-def test_a_channels_last_feature_map_is_no_slot():
-    swin = models.SwinTransformer([4, 4], 12, [1, 1], [2, 2], [2, 2], num_classes=4)
-    with pytest.raises(ConfigError, match=r"usable names are: features\.0\.0, permute, avgpool\."):
-        attach(swin, torch.zeros(1, 3, 32, 32), slots=["features.1"])
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
@@ -141,7 +124,8 @@ def test_an_encoder_that_drops_its_padding_still_runs_its_seeds(tmp_path):
     inputs = {"src": torch.randn(2, 5, 8), "src_key_padding_mask": padding}
     batches, options = [(inputs, inputs["src"])], {"batches_per_step": 2, "episode_length": 4}
     recipe = write_recipe(tmp_path / "recipe.yaml", germinate("mid", "attention"))
-    grown = esper.grow(encoder, batches, batches, policy=recipe, loss=F.mse_loss, **options).model
+    options |= {"policy": recipe, "loss": F.mse_loss, "slots": "layers.*"}
+    grown = esper.grow(encoder, batches, batches, **options).model
     padded = grown(**inputs)
     with torch.no_grad():
         ragged = grown(**inputs)

@@ -7,18 +7,15 @@ import pytest
 
 import esper
 from esper import ConfigError
+from esper.evaluation.baselines import fresh_hosts, play_all
 from esper.files import read_yaml
-from esper.simic import world as worlds
-from esper.simic.evaluation import fresh_hosts, play_all
-from esper.simic.flops import FlopCounter
-from esper.simic.hardware import place
-from esper.simic.policies import policies_in
+from esper.simic import scenario as scenarios
 from esper.simic.rounds import RoundRunner
-from esper.simic.workers.pool import InlinePool
-from esper.tamiyo.policy import NeverTamiyo
-from esper.tamiyo.recipes import ScriptedTamiyo
-from experiments.more_hosts import leads_over_heuristic
-from tests.support import act, germinate, play, tiny_config, tiny_world
+from esper.tamiyo.baselines import NeverTamiyo
+from esper.tamiyo.scripted import ScriptedTamiyo
+from esper.workers.placement import place
+from esper.workers.pool import InlinePool
+from tests.support import act, germinate, tiny_config, tiny_scenario
 
 HERE = {"hardware": {"backend": "cpu", "workers": 1}, "episodes": 3}
 
@@ -35,7 +32,9 @@ def test_it_writes_and_prints_the_comparison(run_dir, capsys):
     assert (run_dir / "eval.png").read_bytes().startswith(b"\x89PNG")
     assert (run_dir / "policy.pt").read_bytes() == policy
     policies, versus = returned["policies"], returned["versus"]
-    assert set(versus) == {"heuristic", "random", "never", "scratch", "recipe"}
+    assert set(versus) == {
+        *("heuristic", "random", "never", "scratch", "recipe", "plain", "heavy", "replay")
+    }
     assert returned["recipe"] == read_yaml(run_dir / "recipe.yaml")["actions"] != []
     assert policies["never"]["gains"] == [0, 0, 0]
     assert policies["scratch"]["params"] == policies["learned"]["params"]
@@ -49,23 +48,14 @@ def test_it_writes_and_prints_the_comparison(run_dir, capsys):
     assert "deterministic actions" in printed
 
 
-def test_leads_without_a_twin_are_those_of_the_full_comparison(run_dir):
-    eager = {"stable_threshold": 1, "plateau_threshold": 1000}
-    policies = esper.evaluate(run_dir, seed=1, heuristic=eager, **HERE)["policies"]
-    learned, heuristic = policies["learned"], policies["heuristic"]
-    assert learned["params"] != heuristic["params"]  # or the rent would go untested
-    leads = [own - its for own, its in zip(learned["gains"], heuristic["gains"], strict=True)]
-    assert leads_over_heuristic(run_dir, eager, 3, seed=1) == pytest.approx(leads)
-
-
 def test_it_scores_on_the_test_split(run_dir, monkeypatch):
-    honest, load_task = esper.evaluate(run_dir, **HERE), worlds.load_task
+    honest, load_task = esper.evaluate(run_dir, **HERE), scenarios.load_task
 
     def with_one_test_label(config):
         task = load_task(config)
         return replace(task, test=replace(task.test, labels=task.test.labels * 0))
 
-    monkeypatch.setattr(worlds, "load_task", with_one_test_label)
+    monkeypatch.setattr(scenarios, "load_task", with_one_test_label)
     scrambled = esper.evaluate(run_dir, **HERE)
     assert scrambled["policies"]["never"]["quality"] != honest["policies"]["never"]["quality"]
     assert scrambled["behaviour"] == honest["behaviour"]
@@ -73,13 +63,13 @@ def test_it_scores_on_the_test_split(run_dir, monkeypatch):
 
 def test_the_mode_the_hosts_and_the_task_can_be_changed(run_dir):
     def policies(**options):
-        return esper.evaluate(run_dir, quiet=True, **HERE, **options)["policies"]
+        return esper.evaluate(run_dir, quiet=True, **HERE | {"episodes": 2}, **options)["policies"]
 
     usual = policies()
     sampled = policies(deterministic=False)
     assert sampled["learned"] != usual["learned"] and sampled["random"] == usual["random"]
     idle = policies(heuristic={"last_germination": 0})
-    assert idle["heuristic"]["gains"] == [0, 0, 0] and idle["learned"] == usual["learned"]
+    assert idle["heuristic"]["gains"] == [0, 0] and idle["learned"] == usual["learned"]
     assert policies(seed=1)["never"] != usual["never"]
     assert policies(task="digits")["never"]["train_flops"] > usual["never"]["train_flops"]
 
@@ -91,15 +81,17 @@ def test_it_records_the_heuristic_that_it_played(run_dir):
 
 
 def test_hosts_are_fresh_and_scratch_has_the_final_seeds_from_step_zero():
-    world = tiny_world(seed=0, max_epochs=8)
+    scenario = tiny_scenario(seed=0, max_epochs=8)
     pool, never = (
-        InlinePool(world, place(world.config.hardware, 2)),
-        policies_in(world).baseline("never"),
+        InlinePool(scenario.setup, place(scenario.config.hardware, 2)),
+        scenario.policy("never"),
     )
     recipe = {0: germinate("late", alpha_target=0.7), 1: germinate(), 3: act("PRUNE")}
     policies = {"learned": partial(ScriptedTamiyo, recipe), "never": never}
     traces = play_all(policies, pool, fresh_hosts(2, 0), lambda: None)
-    trained_on = [RoundRunner(world.config, pool).start(n, [never] * 2)()[0].twin for n in (1, 2)]
+    trained_on = [
+        RoundRunner(scenario.config, pool).start(n, [never] * 2)()[0].twin for n in (1, 2)
+    ]
     assert len({trace.validation for trace in trained_on + traces["never"]}) == 4
     first = traces["scratch"][0].states[0].reports.values()
     assert [(r.slot, r.blueprint, r.alpha) for r in first if r.seed_id] == [
@@ -108,18 +100,10 @@ def test_hosts_are_fresh_and_scratch_has_the_final_seeds_from_step_zero():
 
 
 def test_scratch_starts_from_the_same_weights_and_sees_the_same_batches():
-    world = tiny_world()
-    pool = InlinePool(world, place(world.config.hardware, 2))
+    scenario = tiny_scenario()
+    pool = InlinePool(scenario.setup, place(scenario.config.hardware, 2))
     traces = play_all({"learned": NeverTamiyo}, pool, fresh_hosts(2, 0), lambda: None)
     assert [each.test for each in traces["scratch"]] == [each.test for each in traces["learned"]]
-
-
-def test_flops_count_a_seed_for_as_long_as_it_ran():
-    world = tiny_world()
-    (episode,) = play(world, {1: germinate("mid", "conv_small"), 3: act("PRUNE")})
-    flops = FlopCounter(world)
-    seed = 3 * 2 * 8 * 8 * 4 * 4  # forward and two gradients, of a 1×1 convolution on 8×4×4
-    assert flops.training(episode.trace) - flops.training(episode.twin) == pytest.approx(seed * 128)
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ from torch import nn
 
 import esper
 from esper import ConfigError
-from esper.kasmina.slot import count_params
+from esper.kasmina.model import count_params
 from esper.leyline.actions import BlendStyle
-from esper.simic.policy_file import PRETRAINED
+from esper.tamiyo.policy_file import PRETRAINED
 from tests.support import (
     UsersNet,
     act,
@@ -121,9 +121,7 @@ def test_a_saved_model_is_restored_and_trains_and_grows_on(recipe, tmp_path):
     assert torch.equal(twice(IMAGES), again.model(IMAGES))
     with pytest.raises(ConfigError, match="another kind of model"):
         esper.restore(tmp_path / "grown.pt", UsersNet(width=4))
-    for misuse in (grow, partial(esper.restore, tmp_path / "grown.pt")):
-        with pytest.raises(ConfigError, match="needs seeds that it does not hold"):
-            misuse(result.model.host)
+    assert grow(result.model.host, policy=recipe).history == again.history
 
 
 @pytest.mark.parametrize("frozen", ["body", ""])
@@ -132,7 +130,8 @@ def test_frozen_parts_keep_their_weights_and_statistics(tmp_path, frozen):
     model.get_submodule(frozen).requires_grad_(False)
     recipe = write_recipe(tmp_path / "late.yaml", act("WAIT"), germinate("body"))
     result = grow(model, [digit_loaders()[1]] * 2, policy=recipe, batches_per_step=6)
-    assert same_state(result.model.host.get_submodule(frozen), model.get_submodule(frozen))
+    found, kept = (each.get_submodule(frozen).state_dict() for each in (result.model.host, model))
+    assert all(torch.equal(found[key], value) for key, value in kept.items())
     assert result.history[-1].val_loss < result.history[0].val_loss
 
 
@@ -165,8 +164,6 @@ def test_the_shipped_policies_are_small():
 def test_a_loss_and_optimizers_of_ones_own_in_double_precision(recipe):
     pairs = [[(x.double(), x.double().mean(2)[:, 0]) for x, _ in each] for each in digit_loaders()]
     model, still = UsersNet(num_classes=8).double(), partial(torch.optim.SGD, lr=0.0)
-    with pytest.raises(ConfigError, match="Give a loss"):
-        grow(model, pairs)
     options = {"loss": F.mse_loss, "policy": recipe, "optimizer": still}
     moving, resting = (
         grow(model, pairs, **options),

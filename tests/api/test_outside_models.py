@@ -47,8 +47,10 @@ def check_growth(model, batches, example, slots, tmp_path):
     controller = esper.attach(model, example, policy=recipe, quiet=True)
     controller.after_validation(lambda: 1.0)  # germinates a seed, which is still unseen
     assert torch.equal(prediction_of(call(model, example)), before)
-    assert list(model.state_dict()) == keys and list(controller.result().slots.values()) == slots
+    assert list(controller.result().slots.values()) == slots
+    assert set(keys) < set(model.state_dict())
     controller.detach()
+    assert list(model.state_dict()) == keys
 
     options = {"episode_length": 4, "batches_per_step": 1, "quiet": True}
     result = esper.grow(model, batches, batches, policy=recipe, **options)

@@ -9,12 +9,10 @@ import esper
 from esper import ConfigError, EsperError
 from esper.leyline.events import final_gain
 from esper.run_folder import locked, read_result
-from esper.simic import run as run_module
-from esper.simic.policy_file import load_policy
-from experiments.kills import what_happened
-from tests.support import saved_weights, tiny_world, untimed
-
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+from esper.simic import trainer as trainer_module
+from esper.tamiyo.policy_file import read_policy
+from experiments.benchmarks.kills import what_happened
+from tests.support import saved_weights, untimed
 
 
 @pytest.fixture
@@ -22,7 +20,7 @@ def interrupted(train, monkeypatch, tmp_path):
     """A run that stops in a round after writing its events, but before its checkpoint."""
 
     def run(at_round, **changes):
-        save = run_module.save_checkpoint
+        save = trainer_module.save_checkpoint
 
         def save_or_stop(run_dir, state, is_best):
             if len(state["history"]) == at_round:
@@ -30,7 +28,7 @@ def interrupted(train, monkeypatch, tmp_path):
             save(run_dir, state, is_best)
 
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(run_module, "save_checkpoint", save_or_stop)
+            patch.setattr(trainer_module, "save_checkpoint", save_or_stop)
             train(**changes)
         return tmp_path / "run-0"
 
@@ -42,6 +40,7 @@ def interrupted(train, monkeypatch, tmp_path):
     [
         (3, {"entropy_anneal_episodes": 4}),
         (1, {"policy": {"warm_start": "heuristic", "warm_start_rounds": 1}}),
+        (2, {"ppo": {"race_episodes": 4}}),
         (3, {"policy": {"name": "search"}}),
         (5, {"policy": {"name": "search"}}),
     ],
@@ -82,11 +81,28 @@ def test_the_latest_and_the_best_checkpoints_load_without_running_code(train):
         torch.load(run.run_dir / f"checkpoints/{name}.pt", weights_only=True)
         for name in ("latest", "best")
     )
-    assert (latest["format"], len(latest["history"])) == (1, 6)
+    assert (latest["format"], len(latest["history"])) == (2, 6)
     assert latest["learner"]["optimizer"]["state"] and latest["random"]["next_round"] == 7
     assert len(best["history"]) == max(range(1, 7), key=lambda n: final_gain(run.history[:n]))
-    network = load_policy(run.run_dir / "checkpoints/best.pt", tiny_world())
+    network = read_policy(run.run_dir / "checkpoints/best.pt").network
     assert torch.equal(network.op_head.weight, best["learner"]["network"]["op_head.weight"])
+
+
+def test_a_round_of_the_race_is_never_the_best_checkpoint(train, monkeypatch):
+    monkeypatch.setattr(trainer_module, "final_gain", lambda history: -len(history))
+    run = train(n_episodes=4, ppo={"race_episodes": 4})
+    best = torch.load(run.run_dir / "checkpoints/best.pt", weights_only=True)
+    assert len(best["history"]) == 3 and "race" not in best["learner"]
+
+
+def test_a_run_that_is_stopped_in_the_race_says_that_its_policy_is_untrained(interrupted):
+    def stop(event):
+        if isinstance(event, esper.RoundFinished):
+            raise esper.StopRun("enough")
+
+    run_dir = interrupted(1, n_episodes=4, ppo={"race_episodes": 4})
+    esper.resume(run_dir, quiet=True, callbacks=[stop])
+    assert "still untrained" in (run_dir / "events.jsonl").read_text()
 
 
 class Touch:
@@ -115,8 +131,8 @@ def test_with_a_damaged_checkpoint_the_previous_one_resumes(train, capsys, tmp_p
 
 def test_with_no_usable_checkpoint_nothing_is_touched(train):
     run_dir = train().run_dir
-    torch.save({"format": 2}, run_dir / "checkpoints/latest.pt")
-    with pytest.raises(ConfigError, match="format 2; upgrade"):
+    torch.save({"format": 3}, run_dir / "checkpoints/latest.pt")
+    with pytest.raises(ConfigError, match="format 3; upgrade"):
         esper.resume(run_dir)
     for path in run_dir.glob("checkpoints/*"):
         path.write_bytes(b"")
@@ -132,16 +148,3 @@ def test_a_live_folder_is_refused(train):
     run_dir = train().run_dir
     with locked(run_dir), pytest.raises(EsperError, match="Another process"):
         esper.resume(run_dir)
-
-
-def test_a_run_of_format_1_still_opens(tmp_path):
-    run_dir = Path(shutil.copytree(FIXTURES / "run-format-1", tmp_path / "run"))
-    stored = read_result(run_dir)[1]
-    options = {"hardware": {"backend": "cpu", "workers": 1}, "quiet": True}
-    compared = esper.evaluate(run_dir, episodes=2, recipe=run_dir / "recipe.yaml", **options)
-    assert "recipe" in compared["versus"]
-    history = esper.resume(run_dir, rounds=3, quiet=True).history
-    assert history[:2] == stored and len(history) == 3
-    rounds = [line["round"] for line in what_happened(run_dir)[1] if line["event"] == "round"]
-    assert rounds == [1, 2, 3]
-    assert "1 finished" in esper.report(run_dir, quiet=True).read_text()

@@ -10,10 +10,18 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import esper
 from esper.kasmina.transformer_blueprints import TRANSFORMER_BLUEPRINTS
 from esper.leyline.actions import BlendStyle
-from esper.simic.environment import build_model
-from esper.simic.flops import FlopCounter
-from esper.simic.world import EpisodeSpec, load_world
-from tests.support import events_of, germinate, needs_data, play, text_task, tiny_config, untimed
+from esper.simic.scenario import load_scenario
+from tests.support import (
+    events_of,
+    germinate,
+    needs_data,
+    new_episode,
+    play,
+    scores_of,
+    text_task,
+    tiny_config,
+    untimed,
+)
 
 
 @pytest.fixture
@@ -22,34 +30,26 @@ def on_text(train, corpus):
 
 
 @pytest.fixture(scope="module")
-def world(corpus):
-    return load_world(tiny_config(task=text_task(corpus)))
+def scenario(corpus):
+    return load_scenario(tiny_config(task=text_task(corpus)))
 
 
-def test_quality_is_a_hundred_times_the_negative_loss_of_a_token(world):
-    (episode,) = play(world, {})
-    ((inputs, targets),) = world.task.scoring("step")
+def test_quality_is_a_hundred_times_the_negative_loss_of_a_token(scenario):
+    (episode,) = play(scenario, {})
+    ((inputs, targets),) = scenario.task.scoring("step")
     with torch.no_grad():
-        logits = build_model(world, EpisodeSpec(0, 0, None))(inputs)
+        logits = new_episode(scenario).model.host(inputs)
     loss = F.cross_entropy(logits.transpose(1, 2), targets).item()
     assert episode.trace.states[0].signals.metrics.val_quality == pytest.approx(-100 * loss)
     assert episode.trace.validation.loss < loss
 
 
 @pytest.mark.parametrize("style", BlendStyle)
-def test_seeds_are_unseen_until_they_blend_and_then_count(world, style):
+def test_seeds_are_unseen_until_they_blend_and_then_count(scenario, style):
     recipes = [{0: germinate("mid", name, style=style)} for name in TRANSFORMER_BLUEPRINTS]
-    for episode in play(world, *recipes):
-        own, twin = (trace.states[1].signals.metrics for trace in (episode.trace, episode.twin))
+    for episode in play(scenario, *recipes):
+        own, twin = (scores_of(trace.states[1]) for trace in (episode.trace, episode.twin))
         assert own == twin and episode.trace.validation != episode.twin.validation
-
-
-def test_attention_counts_towards_the_flops(world):
-    (episode,) = play(world, {0: germinate("mid", "attention")})
-    flops, tokens, width = FlopCounter(world), 8, 8
-    seed = 3 * 2 * (4 * tokens * width**2 + 2 * tokens**2 * width)
-    added = flops.training(episode.trace) - flops.training(episode.twin)
-    assert added == pytest.approx(seed * episode.trace.train_samples)
 
 
 @pytest.mark.parametrize(
@@ -96,8 +96,12 @@ def test_people_see_loss_perplexity_and_a_sample(tmp_path, corpus, capsys):
 
 @pytest.mark.slow
 @needs_data
-def test_a_host_learns_real_stories_and_seeds_help_it():
-    world = load_world(esper.TrainingConfig.for_tinystories())
-    (episode,) = play(world, dict(enumerate(germinate(slot, "mlp") for slot in world.sites)))
-    assert episode.twin.validation.loss < 0.6 * math.log(world.config.task.vocab_size)
+def test_a_host_learns_real_stories_and_seeds_help_it_on_the_same_batches():
+    config = esper.TrainingConfig.for_tinystories()
+    config.budget = "batches"
+    scenario = load_scenario(config)
+    (episode,) = play(
+        scenario, dict(enumerate(germinate(slot, "mlp") for slot in scenario.setup.sites))
+    )
+    assert episode.twin.validation.loss < 0.6 * math.log(scenario.config.task.vocab_size)
     assert episode.gain > 0

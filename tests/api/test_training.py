@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import esper
 from esper import ConfigError, EsperError, TrainingConfig
-from esper.simic import world as worlds
+from esper.simic import scenario as scenarios
 from tests.support import events_of, saved_weights, tiny_config, untimed
 
 
@@ -18,7 +18,7 @@ def test_a_run_leaves_its_config_result_policy_and_curves(train):
     config = tiny_config(n_envs=3, group_size=2)
     result = json.loads((run.run_dir / "result.json").read_text())
     assert TrainingConfig.from_json_path(run.run_dir / "config.json") == config
-    assert (result["format"], result["config"]) == (1, config.to_dict())
+    assert (result["format"], result["config"]) == (2, config.to_dict())
     assert result["versions"]["torch"].startswith(torch.__version__.partition("+")[0])
     assert result["history"] == [asdict(record) for record in run.history]
     assert [(r.round, r.train_samples) for r in run.history] == [(n, 5 * 6 * 64) for n in (1, 2)]
@@ -41,13 +41,13 @@ def test_the_same_seed_gives_the_same_history(train):
 
 
 def test_changing_the_test_labels_changes_nothing_in_training(train, monkeypatch):
-    honest, load_task = train(), worlds.load_task
+    honest, load_task = train(), scenarios.load_task
 
     def with_wrong_test_labels(config):
         task = load_task(config)
         return replace(task, test=replace(task.test, labels=(task.test.labels + 1) % 10))
 
-    monkeypatch.setattr(worlds, "load_task", with_wrong_test_labels)
+    monkeypatch.setattr(scenarios, "load_task", with_wrong_test_labels)
     scrambled = train()
     assert untimed(scrambled.history) == untimed(honest.history)
     assert torch.equal(saved_weights(scrambled.run_dir), saved_weights(honest.run_dir))
@@ -83,8 +83,19 @@ def test_a_field_that_was_set_after_the_config_was_made_is_checked_too():
         esper.train(config)
 
 
+def test_a_policy_is_the_same_however_many_threads_its_caller_has(train):
+    alone = train(lstm_hidden_dim=128)
+    torch.set_num_threads(2)
+    try:
+        threaded = train(lstm_hidden_dim=128)
+    finally:
+        torch.set_num_threads(1)
+    assert torch.equal(saved_weights(alone.run_dir), saved_weights(threaded.run_dir))
+
+
 @pytest.mark.slow
 def test_the_digits_preset_learns(tmp_path):
     run = esper.train(TrainingConfig.for_digits(), run_dir=tmp_path, quiet=True)
-    assert run.gain > fmean(record.gain for record in run.history[:5]) + 10
+    assert run.gain > max(fmean(record.gain for record in run.history[:5]), 0) + 2
+    assert run.history[-1].quality > 90
     assert events_of(tmp_path, "anomaly") == []

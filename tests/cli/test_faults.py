@@ -14,7 +14,7 @@ import pytest
 
 from esper.cli.train import main
 from esper.run_folder import read_result
-from experiments.kills import survives
+from experiments.benchmarks.kills import survives
 from tests.support import TINY_ARGUMENTS, untimed
 
 TRAIN = [sys.executable, "-m", "esper.cli.train"]
@@ -62,15 +62,15 @@ def test_a_signal_stops_the_run_and_its_workers(command, tmp_path, stop):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("fault", "cause"), [(signal.SIGKILL, "code -9"), (signal.SIGSTOP, "hung")]
-)
-def test_a_worker_that_dies_or_hangs_is_replaced(command, tmp_path, fault, cause):
-    with running(tmp_path, "rounds=30", "hardware.hang_seconds=3") as process:
-        process.children()[0].send_signal(fault)
+def test_a_worker_that_dies_and_one_that_hangs_are_replaced(command, tmp_path):
+    with running(tmp_path, "rounds=20", "hardware.hang_seconds=3") as process:
+        dying, hanging = process.children()
+        dying.send_signal(signal.SIGKILL)
+        hanging.send_signal(signal.SIGSTOP)
         printed, _ = process.communicate(timeout=200)
-    assert process.returncode == 0 and cause in printed and "run again" in printed
-    command(main, *TINY_ARGUMENTS, "rounds=30", "hydra.run.dir=calm")
+    assert process.returncode == 0 and printed.count("run again") >= 2
+    assert "code -9" in printed and "hung" in printed
+    command(main, *TINY_ARGUMENTS, "rounds=20", "hydra.run.dir=calm")
     assert history("run") == history("calm")
 
 
@@ -87,14 +87,15 @@ def test_a_full_disk_is_explained_and_the_run_resumes(command, tmp_path):
         'mount -t tmpfs -o size=700k tmpfs disk && "$@"; code=$?; cp -r disk/run run; exit $code'
     )
     small_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
-    arguments = [*TINY_ARGUMENTS, "rounds=500", "hydra.run.dir=disk/run"]
+    tiny = [*TINY_ARGUMENTS, "ppo.race_episodes=0"]  # a race's length would follow `rounds`
+    arguments = [*tiny, "rounds=500", "hydra.run.dir=disk/run"]
     stopped = subprocess.run([*small_disk, *TRAIN, *arguments], capture_output=True, text=True)
     assert stopped.returncode == 1 and "Traceback" not in stopped.stderr
     assert "No space left on device. Free some space." in stopped.stderr
     rounds = f"rounds={len(history('run')) + 2}"
     assert rounds != "rounds=2"
     command(main, "resume=run", rounds)
-    command(main, *TINY_ARGUMENTS, rounds, "hydra.run.dir=calm")
+    command(main, *tiny, rounds, "hydra.run.dir=calm")
     assert history("run") == history("calm")
     assert not Path("run/failure.txt").exists()
 
@@ -131,3 +132,14 @@ def test_a_requeued_slurm_job_resumes_by_itself(command, monkeypatch, capsys, wh
     command(main, *TINY_ARGUMENTS, *where)
     assert "from round 2" in capsys.readouterr().out
     assert list(Path().rglob("result.json")) == [result]
+    assert len(list(Path("outputs").iterdir())) == 1
+
+
+def test_a_requeued_sweep_begins_its_other_jobs_in_the_same_folder(command, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "77")
+    command(main, "-m", *TINY_ARGUMENTS, "seed=1,2")
+    results = sorted(Path().rglob("result.json"))
+    shutil.rmtree(results[1].parent)  # as if it had never begun
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    command(main, "-m", *TINY_ARGUMENTS, "seed=1,2")
+    assert sorted(Path().rglob("result.json")) == results

@@ -10,7 +10,7 @@ import esper
 from esper.cli import eval as eval_command
 from esper.cli import grow as grow_command
 from esper.cli import train as train_command
-from tests.support import TINY_ARGUMENTS, UsersNet
+from tests.support import TINY_ARGUMENTS, UsersNet, germinate, write_recipe
 
 SHORT = ("episode_length=4", "task.batches_per_step=3", "out=ré sults")
 OWN_HOST = "task.host._target_=tests.support.UsersNet"
@@ -35,13 +35,34 @@ def test_it_grows_a_users_host_on_a_users_images_and_writes_all_that_it_takes(
     assert (outputs.argmax(1).numpy() == digits.target).mean() > 0.7
     restored = esper.restore(out / "grown.pt", UsersNet(num_classes=3, width=4)).eval()
     assert torch.allclose(restored(images), outputs, atol=1e-5)
+    verdict = growth["comparison"]
+    assert verdict["grown"]["score"] == pytest.approx(growth["test"]["quality"])
+    assert "For the same compute" in printed and ": test accuracy is" in printed
+    assert verdict["split"] == "test"
+    assert (out / "ungrown.pt2").exists() == (verdict["keep"] == "ungrown")
     with pytest.raises(SystemExit, match="would overwrite"):
         command(grow_command.main, *arguments)
 
 
+def test_it_hands_over_the_ungrown_model_where_that_is_the_one_to_keep(command, tmp_path, capsys):
+    """A heavy seed takes most of a short budget."""
+    recipe = write_recipe(tmp_path / "heavy.yaml", germinate("early", "conv_heavy"))
+    arguments = "task=digits", OWN_HOST, f"policy={recipe}", "budget=compute", "compare=2"
+    command(grow_command.main, *arguments, *SHORT, "task.batches_per_step=12", "task.lr=0.01")
+    *_, verdict, kept = capsys.readouterr().out.splitlines()
+    assert "2 pairs of runs" in verdict and "the one to keep:" in verdict
+    assert kept.endswith("ungrown.pt2")
+    restored = esper.restore(tmp_path / "ré sults/ungrown.pt", UsersNet()).eval()
+    images = torch.rand(3, 1, 8, 8)
+    exported = torch.export.load(tmp_path / "ré sults/ungrown.pt2").module()
+    assert not restored.grafts and torch.allclose(restored(images), exported(images), atol=1e-5)
+
+
 def test_it_grows_a_language_model(command, tmp_path, corpus, capsys):
-    command(grow_command.main, "task=text", f"task.path={corpus}", "task.context=8", *SHORT)
-    assert "perplexity" in capsys.readouterr().out
+    text = "task=text", f"task.path={corpus}", "task.context=8"
+    command(grow_command.main, *text, "compare=false", *SHORT)
+    printed = capsys.readouterr().out
+    assert "perplexity" in printed and "ungrown" not in printed
     tokenizer = Tokenizer.from_file(str(tmp_path / "ré sults/tokenizer.json"))
     tokens = torch.tensor([tokenizer.encode("The cat saw").ids])
     logits = torch.export.load(tmp_path / "ré sults/grown.pt2").module()(tokens)
@@ -57,6 +78,7 @@ def test_it_grows_a_language_model(command, tmp_path, corpus, capsys):
         ([OWN_HOST, "task.host.kwargs.num_classes=12"], "12 outputs, for 10 classes"),
         ([OWN_HOST, "task.host.slots=[act]"], "The usable names are"),
         (["policy=clever"], "policy must be pretrained"),
+        (["compare=yes"], "compare"),
         (["rounds=3"], "Unknown key"),
         (["plugins=absent.py"], "no such file"),
         (["device=tpu"], "no device"),
@@ -68,14 +90,15 @@ def test_mistakes_are_refused_before_anything_is_written(command, tmp_path, argu
     assert not list(tmp_path.iterdir())
 
 
-def test_a_saved_host_is_imported_only_when_it_is_named_again(command, tmp_path):
+@pytest.mark.parametrize("named", [OWN_HOST, "trust=a.B,tests.support.UsersNet"])
+def test_a_saved_host_is_imported_only_when_it_is_named_again(command, tmp_path, named):
     command(train_command.main, *TINY_ARGUMENTS, OWN_HOST, "hydra.run.dir=run")
     for main, *arguments in (
         (train_command.main, "resume=run", "rounds=3"),
         (train_command.main, "config_json=run/config.json", "hydra.run.dir=copy"),
         (eval_command.main, "run=run", "episodes=2", "hardware.workers=1"),
     ):
-        with pytest.raises(SystemExit, match=f"If you trust it, add {OWN_HOST}"):
+        with pytest.raises(SystemExit, match=r"add trust=tests\.support\.UsersNet"):
             command(main, *arguments)
-        command(main, *arguments, OWN_HOST)
+        command(main, *arguments, named)
     assert (tmp_path / "run/eval.json").exists() and (tmp_path / "copy/policy.pt").exists()

@@ -1,6 +1,7 @@
 """The examples in docs/extending.md, from a file outside the package."""
 
 import json
+import sys
 from dataclasses import replace
 
 import pytest
@@ -9,9 +10,10 @@ from torch import nn
 
 import esper
 from esper import ConfigError
+from esper.cli import eval as eval_command
+from esper.cli import grow as grow_command
 from esper.cli import train as train_command
 from esper.config import TaskConfig
-from esper.simic import rewards
 from esper.simic.rewards import episode_rewards
 from esper.tasks.custom import tensor_task
 from tests.support import (
@@ -20,39 +22,69 @@ from tests.support import (
     events_of,
     germinate,
     play,
-    run_python,
-    tiny_world,
+    tiny_scenario,
 )
 from tests.test_docs import examples
 
 
-@pytest.mark.slow
-def test_a_task_a_blueprint_and_a_reward_reach_the_workers(tmp_path):
+@pytest.fixture
+def mine(tmp_path):
     (tmp_path / "mine.py").write_text("\n\n".join(examples("extending", "python")))
-
-    def run(command, *arguments):
-        return run_python("-P", "-m", f"esper.cli.{command}", *arguments, cwd=tmp_path)
-
-    choices = "task=stripes", "rewards=frugal", "policy.warm_start=heuristic", "episode_length=8"
-    small = "task.batches_per_step=2", "policy.heuristic.blueprints=[dilated]", "hydra.run.dir=run"
-    trained = run(
-        "train", *TINY_ARGUMENTS, "hardware.workers=2", "plugins=mine.py", *choices, *small
-    )
-    assert trained.returncode == 0, trained.stderr
-    assert "2 workers" in trained.stdout and "600 training" in trained.stdout
-    assert "dilated" in {line["blueprint"] for line in events_of(tmp_path / "run", "stage_change")}
-    assert json.loads((tmp_path / "run/config.json").read_text())["rewards"]["family"] == "frugal"
-    assert "name that in plugins=" in run("train", "resume=run", "rounds=3").stderr
-    evaluated = run("eval", "run=run", "episodes=2", "plugins=mine")
-    assert evaluated.returncode == 0, evaluated.stderr
+    yield "plugins=mine.py"
+    del sys.modules["mine"]
+    esper.BlueprintRegistry.unregister("dilated")
 
 
-def test_a_users_reward_pays_the_changes_in_its_score(monkeypatch):
-    monkeypatch.setattr(rewards, "USERS_REWARDS", {})
+TASK = "task=stripes", "task.kwargs.size=4", "task.batches_per_step=2"
+TAUGHT = (
+    *("rewards=frugal", "rewards.kwargs.price=2", "learner=reinforce", "learner.kwargs.lr=1e-6"),
+    *("features.names=[overfit,young]", "features.kwargs.young.steps=1"),
+    *("policy.warm_start=heuristic", "policy.heuristic.blueprints=[dilated]"),
+    *("policy.network._target_=mine.Deeper", "policy.network.kwargs.layers=2"),
+)
+WRITTEN = "policy=patient", "policy.kwargs.blueprint=dilated", "policy.kwargs.wait=0"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("policy", [TAUGHT, WRITTEN], ids=["taught", "written"])
+def test_every_part_works_in_workers_and_in_each_command(command, mine, tmp_path, capsys, policy):
+    stop = "callbacks.names=[good_enough]", "callbacks.kwargs.good_enough.quality=0"
+    parts = *TASK, *policy, *stop, "blueprints.kwargs.dilated.dilation=3", "episode_length=8"
+    here = "trainer._target_=mine.Noting", "hardware.workers=2", "hydra.run.dir=run"
+    command(train_command.main, *TINY_ARGUMENTS, mine, *parts, *here)
+    printed, run_dir = capsys.readouterr().out, tmp_path / "run"
+    assert "2 workers" in printed and "shape (1, 4, 4)" in printed
+    assert "stopped the run after round 1" in printed
+    assert "dilated" in {line["blueprint"] for line in events_of(run_dir, "stage_change")}
+
+    again = mine, "trust=mine.Deeper,mine.Noting"
+    command(train_command.main, "resume=run", "rounds=2", "hardware.workers=1", *again)
+    assert len(events_of(run_dir, "round")) == 2 and (run_dir / "gain.txt").is_file()
+    command(eval_command.main, "run=run", "episodes=2", "hardware.workers=1", *again)
+    evaluation = json.loads((run_dir / "eval.json").read_text())
+    assert "dilated" in str(evaluation["behaviour"]["final_seeds"])
+
+    assert grown_dilations(command, "policy=run", *again) == {1, 3}
+
+
+def grown_dilations(command, *arguments):
+    command(grow_command.main, *TASK, "episode_length=8", "compare=false", "out=grown", *arguments)
+    grown = esper.restore("grown/grown.pt", sys.modules["mine"].stripes_host())
+    return {module.dilation[0] for module in grown.modules() if isinstance(module, nn.Conv2d)}
+
+
+def test_esper_grow_takes_the_settings_of_a_policy_and_a_blueprint(command, mine):
+    wider = "blueprints.kwargs.dilated.dilation=4"
+    assert grown_dilations(command, mine, *WRITTEN, wider) == {1, 4}
+    with pytest.raises(SystemExit, match="kwargs is for a part of your own"):
+        command(grow_command.main, mine, *TASK, "policy=heuristic", "policy.kwargs.wait=1")
+
+
+def test_a_users_reward_pays_the_changes_in_its_score():
     esper.register_reward("lead")(lambda host, twin: host.val_quality - twin.val_quality)
-    world = tiny_world(rewards={"family": "lead"})
-    (episode,) = play(world, {0: germinate(blueprint="conv_heavy")})
-    paid = episode_rewards(episode, world.config.rewards)
+    scenario = tiny_scenario(rewards={"family": "lead"})
+    (episode,) = play(scenario, {0: germinate(blueprint="conv_heavy")})
+    paid = episode_rewards(episode, scenario.config.rewards)
     assert len(paid) == 6 and sum(paid) == pytest.approx(episode.gain + episode.rent) != 0
 
 
@@ -69,13 +101,19 @@ def test_a_task_that_cannot_work_is_explained():
 
 
 def test_a_blueprint_that_changes_the_shape_is_named():
-    world = replace(tiny_world(), blueprints={"bare": lambda width: nn.Conv2d(width, width, 3)})
+    scenario = replace(
+        tiny_scenario(), blueprints={"bare": lambda width: nn.Conv2d(width, width, 3)}
+    )
     with pytest.raises(ConfigError, match="bare must keep the shape"):
-        play(world, {0: germinate(blueprint="bare")})
+        play(scenario, {0: germinate(blueprint="bare")})
 
 
 def test_built_in_names_are_taken_and_unknown_ones_refused(command):
-    for register, name in ((esper.register_task, "digits"), (esper.register_reward, "gain")):
+    for register, name in (
+        (esper.register_task, "digits"),
+        (esper.register_reward, "gain_in_quality"),
+        (esper.register_policy, "lstm_from_plans"),
+    ):
         with pytest.raises(ConfigError, match="built-in"):
             register(name)(print)
     for key in ("task.dataset", "rewards.family"):

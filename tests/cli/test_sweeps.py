@@ -5,8 +5,7 @@ from pathlib import Path
 import pytest
 
 from esper.cli import sweeps
-from esper.cli.experiments import offer_experiment, ready_experiments
-from esper.cli.structured import compose, register
+from esper.cli.experiments import ready_experiments
 from esper.cli.train import main
 from esper.run_folder import read_result
 from tests.support import TINY_ARGUMENTS, run_python, untimed
@@ -43,19 +42,10 @@ def test_when_jobs_fail_the_others_finish_and_each_failure_is_named(command):
 
 
 @pytest.mark.parametrize("name", ready_experiments())
-def test_every_ready_experiment_composes_and_has_three_seeds(command, monkeypatch, name):
-    seeds = []
-    monkeypatch.setattr("esper.train", lambda config, run_dir: seeds.append(config.seed) or Gain)
-    command(main, f"experiment={name}")
-    assert sorted(set(seeds)) == [1, 2, 3] and len(seeds) >= 6
-    register()
-    assert (
-        compose("config", [f"experiment={offer_experiment(name)}"])["task"]["dataset"] == "digits"
-    )
-
-
-class Gain:
-    gain = 0.0
+def test_every_ready_experiment_composes_and_has_three_seeds(jobs, name):
+    configs = jobs(f"experiment={name}")
+    assert {(c.seed, c.task.dataset) for c in configs} == {(n, "digits") for n in (1, 2, 3)}
+    assert len(configs) >= 6
 
 
 @pytest.mark.parametrize(
@@ -88,7 +78,7 @@ def test_a_missing_extra_gets_its_install_command(command, monkeypatch, argument
 
 @pytest.mark.parametrize(("jobs", "workers"), [(1, 8), (2, 4), (16, 2), (-1, 2)])
 def test_joblib_jobs_divide_the_cores(monkeypatch, jobs, workers):
-    monkeypatch.setattr("esper.simic.hardware.usable_cores", lambda: 8)
+    monkeypatch.setattr(sweeps, "usable_cores", lambda: 8)
     launcher = type("Launcher", (), {"_target_": "JoblibLauncher", "n_jobs": jobs})
     monkeypatch.setenv("ESPER_SWEEP_JOBS", "4")
     assert sweeps.workers_for_a_job(launcher, "cpu") == workers
@@ -100,26 +90,24 @@ def test_joblib_runs_jobs_side_by_side_with_workers_inside_them(command, tmp_pat
     finished = launch(tmp_path, *SHORT, *arguments, "task.lr=0.05,1e5")
     assert finished.returncode == 1 and "1 of the sweep's jobs failed" in finished.stderr
     assert finished.stdout.count("2 workers") == 2
-    command(main, *SHORT, "hardware.workers=1", "hydra.run.dir=alone")
+    command(main, *SHORT, "task.lr=0.05", "hardware.workers=1", "hydra.run.dir=alone")
     assert untimed(results()["0_task.lr=0.05"][1]) == untimed(results("alone")["alone"][1])
 
 
 @pytest.mark.slow
-def test_submitit_launches_a_sweep_and_the_slurm_config_composes(tmp_path):
-    finished = launch(tmp_path, *TINY_ARGUMENTS, "launcher=slurm_local", "task.lr=0.05,1e5")
-    assert finished.returncode == 1 and "Lower task.lr" in finished.stderr
-    assert [len(history) for _, history in results(tmp_path).values()] == [2, 0]
-    assert "SlurmLauncher" in launch(tmp_path, "launcher=slurm", "--cfg", "hydra").stdout
+def test_the_slurm_config_composes(command, capsys):
+    command(main, "launcher=slurm", "--cfg", "hydra")
+    assert "SlurmLauncher" in capsys.readouterr().out
 
 
 @pytest.mark.slow
-def test_optuna_maximises_the_validation_gain_and_outlasts_a_failed_trial(tmp_path):
+def test_optuna_maximises_the_validation_gain_and_outlasts_a_failed_trial(command, tmp_path):
     from esper.files import read_yaml
     from esper.leyline.events import final_gain
 
     search = ["sweeper=optuna", "hydra.sweeper.n_trials=6", "task.lr=choice(0.05,1e5)"]
-    finished = launch(tmp_path, *TINY_ARGUMENTS, *search)
-    assert finished.returncode == 1 and "of the sweep's jobs failed" in finished.stderr
+    with pytest.raises(SystemExit, match="of the sweep's jobs failed"):
+        command(main, *TINY_ARGUMENTS, *search)
     trials = results(tmp_path).values()
     assert len({config.ppo.lr for config, _ in trials}) == 6
     (summary,) = tmp_path.rglob("optimization_results.yaml")

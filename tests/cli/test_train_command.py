@@ -3,31 +3,12 @@ from pathlib import Path
 
 import pytest
 
-import esper
 from esper import TrainingConfig
 from esper.cli import eval as eval_command
 from esper.cli.train import main
-from esper.config import KEY_OF_FIELD
-from esper.presets import GROUPS, options, read_option
+from esper.config import with_key_names
+from esper.config.presets import GROUPS, options
 from tests.support import TINY_ARGUMENTS, run_python
-
-
-@pytest.fixture
-def composed(command, monkeypatch):
-    """The config that a command line hands to `esper.train`."""
-    seen = []
-
-    def record(config, run_dir):
-        assert TrainingConfig.for_digits().task.dataset == "digits"  # also inside a Hydra job
-        seen.append(config)
-        return esper.TrainingResult(run_dir, [esper.api.training.RoundRecord(1, 0, 0, 0, 0, 0)])
-
-    def compose(*arguments):
-        command(main, *arguments)
-        return seen.pop()
-
-    monkeypatch.setattr(esper, "train", record)
-    return compose
 
 
 @pytest.mark.parametrize("name", options("preset"))
@@ -47,7 +28,7 @@ def test_the_default_is_cifar10_and_keys_set_their_fields(composed):
     ("group", "name"), [(g, n) for g in GROUPS for n in options(g) if n != "scripted"]
 )
 def test_choosing_a_group_replaces_the_presets_whole(composed, group, name):
-    expected = TrainingConfig.from_dict({group: read_option(group, name)})
+    expected = TrainingConfig.from_dict({group: name})
     config = composed("preset=cifar10_deep", f"{group}={name}")
     assert getattr(config, group) == getattr(expected, group)
 
@@ -61,7 +42,7 @@ def test_the_order_is_defaults_preset_json_command_line(composed, tmp_path, monk
     assert (config.seed, config.max_epochs, config.n_episodes) == (42, digits.max_epochs, 7)
     assert (config.n_envs, config.ppo.lr, config.ppo.gamma) == (8, 0.3, 0.5)
     assert (config.task.dataset, config.task.lr) == ("digits", 0.2)
-    assert composed(*arguments, "task=cifar10").task == TrainingConfig().task
+    assert composed(*arguments, "task=cifar10_short").task == TrainingConfig().task
 
 
 def test_a_runs_saved_config_can_be_the_start_of_another(composed, tmp_path):
@@ -86,7 +67,11 @@ def test_a_runs_saved_config_can_be_the_start_of_another(composed, tmp_path):
         ("--episode-length=5", "write episode_length=5"),
         ("--n_envs 5", "write envs=5"),
         ("round=5", "nearest valid one is 'rounds'"),
-        ("n_envs=5", "nearest valid one is 'envs'"),
+        ("n_envs=5 envs=5", "both envs and n_envs"),
+        ("ppo.learning_rate=0.1", "nearest valid one is 'ppo.lr'"),
+        ("trainer.kwargs.x=1", "needs a trainer._target_ of your own"),
+        ("--config-name absent", "There is no absent.yaml"),
+        ("--config-dir absent", "absent is no folder"),
         ("+round=5", "nearest valid one is"),
         ("rounds", "Write key=value"),
         ("rounds=1,2", "Add -m"),
@@ -100,7 +85,7 @@ def test_a_bad_value_gets_a_line_or_two_and_leaves_nothing(command, arguments, m
         command(main, *arguments.split())
     assert message in stopped.value.code
     assert stopped.value.code.count("\n") <= 1
-    assert not list(Path().glob("outputs/*"))
+    assert not list(Path().iterdir())
 
 
 @pytest.mark.parametrize(
@@ -120,7 +105,8 @@ def test_help_explains_the_loops_and_every_top_level_key(command, capsys):
     text = capsys.readouterr().out
     assert "envs × episode_length" in text and "without adding updates" in text
     assert all(
-        f"\n  {key}" in text for key in [*KEY_OF_FIELD.values(), "preset", "config_json", "resume"]
+        f"\n  {key}" in text
+        for key in [*with_key_names(TrainingConfig()), "preset", "config_json", "resume"]
     )
 
 

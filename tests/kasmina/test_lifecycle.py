@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from esper.leyline.actions import AlphaCurve, BlendStyle, FactoredAction, LifecycleOp
+from esper.leyline.reports import SeedMetrics
 from esper.leyline.stages import TRANSITIONS, InvalidStateMachineError, SeedStage
 from esper.tamiyo.masks import action_masks
 from tests.support import SPACE, act, germinate, pass_steps, some_digits, tiny_model
@@ -15,7 +16,7 @@ def alphas(model, steps):
     values = []
     for _ in range(steps):
         pass_steps(model, 1)
-        values.append(model.slots["mid"].alpha)
+        values.append(model.lifecycle.slots["mid"].alpha)
     return values
 
 
@@ -30,7 +31,7 @@ def test_a_seed_passes_its_gates_by_itself_and_stops_at_holding():
     model = tiny_model()
     model.act(germinate(style=BlendStyle.LINEAR_ADD))
     assert alphas(model, 6) == pytest.approx([0, 1 / 3, 2 / 3, 1, 1, 1])
-    stages = [change.after.name for change in model.take_stage_changes()]
+    stages = [change.after.name for change in model.lifecycle.take_stage_changes()]
     assert stages == ["GERMINATED", "TRAINING", "BLENDING", "HOLDING"]
 
 
@@ -45,9 +46,9 @@ def test_the_curve_shapes_a_later_ramp():
     model.act(
         act("SET_ALPHA_TARGET", alpha_target=0.5, alpha_speed=3, alpha_curve=AlphaCurve.COSINE)
     )
-    assert model.slots["mid"].stage is SeedStage.BLENDING
+    assert model.lifecycle.slots["mid"].stage is SeedStage.BLENDING
     assert alphas(model, 3) == pytest.approx([0.875, 0.625, 0.5])
-    assert model.slots["mid"].stage is SeedStage.HOLDING
+    assert model.lifecycle.slots["mid"].stage is SeedStage.HOLDING
 
 
 def test_with_manual_advance_a_seed_waits_at_every_gate():
@@ -55,33 +56,30 @@ def test_with_manual_advance_a_seed_waits_at_every_gate():
     model.act(germinate())
     for stage in ("GERMINATED", "TRAINING", "BLENDING"):
         pass_steps(model, 5)
-        assert model.slots["mid"].stage.name == stage
+        assert model.lifecycle.slots["mid"].stage.name == stage
         model.act(act("ADVANCE"))
-    assert model.slots["mid"].stage is SeedStage.HOLDING
+    assert model.lifecycle.slots["mid"].stage is SeedStage.HOLDING
 
 
 def test_strict_gates_need_time_gradient_and_contribution():
     model = tiny_model(gates="strict")
-    slot = model.slots["mid"]
+    slot = model.lifecycle.slots["mid"]
     model.act(germinate())
-    slot.record(seed_gradient_norm_ratio=0.5)
-    pass_steps(model, 2)
+    pass_steps(model, 2, {"mid-1": SeedMetrics(seed_gradient_norm_ratio=0.5)})
     assert slot.stage is SeedStage.TRAINING
-    slot.record(seed_gradient_norm_ratio=0.09)
-    pass_steps(model, 2)
+    pass_steps(model, 2, {"mid-1": SeedMetrics(seed_gradient_norm_ratio=0.09)})
     assert slot.stage is SeedStage.TRAINING
-    slot.record(seed_gradient_norm_ratio=0.1, counterfactual_contribution=0.0)
-    pass_steps(model, 4)
+    idle = {"mid-1": SeedMetrics(seed_gradient_norm_ratio=0.1, counterfactual_contribution=0.0)}
+    pass_steps(model, 4, idle)
     with pytest.raises(InvalidStateMachineError, match="gate out of HOLDING"):
-        model.act(act("FOSSILIZE"))
-    slot.record(counterfactual_contribution=0.1)
-    model.act(act("FOSSILIZE"))
+        model.act(act("FOSSILIZE"), idle)
+    model.act(act("FOSSILIZE"), {"mid-1": SeedMetrics(counterfactual_contribution=0.1)})
     assert slot.stage is SeedStage.FOSSILIZED
 
 
 def test_a_pruned_seed_fades_is_freed_and_leaves_an_embargo():
     model = holding()
-    slot, seed = model.slots["mid"], weakref.ref(model.slots["mid"].seed)
+    slot, seed = model.lifecycle.slots["mid"], weakref.ref(model.seeds["mid"])
     model.act(act("PRUNE", alpha_speed=3))
     assert alphas(model, 2) == pytest.approx([2 / 3, 1 / 3])
     assert model.active_params() > model.host_params
@@ -117,27 +115,28 @@ def test_legal_actions_keep_the_lifecycle_valid_and_others_are_refused(
 ):
     model = tiny_model(advance=advance, gates=gates, max_seeds=max_seeds)
     images, _ = some_digits(2)
-    stages = dict.fromkeys(SPACE.slots, SeedStage.DORMANT)
+    stages, measured = dict.fromkeys(SPACE.slots, SeedStage.DORMANT), {}
     for _ in range(60):
-        reports = model.get_slot_reports()
+        reports = model.reports(measured)
         action = FactoredAction(**{head: random.choice(v) for head, v in SPACE.values.items()})
         masks = action_masks(reports, max_seeds)
         assert advance == "manual" or not masks.slots_for[LifecycleOp.ADVANCE]
         if masks.allows(action):
-            model.act(action)
+            model.act(action, measured)
         else:
             with pytest.raises(InvalidStateMachineError):
-                model.act(action)
-            assert model.get_slot_reports() == reports
-        for slot in model.slots.values():
-            slot.record(seed_gradient_norm_ratio=random.random(), counterfactual_contribution=1.0)
-        pass_steps(model, 1)
-        for change in model.take_stage_changes():
+                model.act(action, measured)
+            assert model.reports(measured) == reports
+        for slot in model.lifecycle.slots.values():
+            ratio = {"seed_gradient_norm_ratio": random.random()}
+            measured[slot.seed_id] = SeedMetrics(counterfactual_contribution=1.0, **ratio)
+        pass_steps(model, 1, measured)
+        for change in model.lifecycle.take_stage_changes():
             assert change.after in TRANSITIONS[stages[change.slot]]
             stages[change.slot] = change.after
-        for name, slot in model.slots.items():
+        for name, slot in model.lifecycle.slots.items():
             assert slot.stage is stages[name]
-            assert (slot.seed is not None) == slot.stage.has_seed
+            assert (name in model.seeds) == slot.stage.has_seed
             assert 0 <= slot.alpha <= (SeedStage.BLENDING <= slot.stage <= SeedStage.PRUNED)
-        assert sum(slot.seed is not None for slot in model.slots.values()) <= max_seeds
-    assert model(images).isfinite().all()
+        assert len(model.seeds) <= max_seeds and model.holds_its_seeds
+    assert model.host(images).isfinite().all()

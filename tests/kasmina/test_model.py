@@ -6,14 +6,13 @@ from torch import nn
 from esper import BlueprintRegistry, ConfigError, TrainingConfig
 from esper.kasmina.blending import SampleGate, blend
 from esper.kasmina.cnn_blueprints import CNN_BLUEPRINTS
-from esper.kasmina.model import MorphogeneticModel
+from esper.kasmina.model import count_params
 from esper.kasmina.pooling import max_pool
-from esper.kasmina.sites import SlotSite
-from esper.kasmina.slot import count_params
 from esper.leyline.actions import BlendStyle
+from esper.leyline.slots import SlotSite
 from esper.tasks.images.data import Images
 from esper.tasks.images.task import image_task
-from tests.support import SPACE, germinate, pass_steps, some_digits, tiny_model
+from tests.support import SPACE, germinate, growing, pass_steps, some_digits, tiny_model
 
 
 @pytest.fixture
@@ -22,7 +21,8 @@ def grown():
     for slot, style in zip(SPACE.slots, list(BlendStyle)[1:], strict=True):
         model.act(germinate(slot, style=style, alpha_target=0.7))
     pass_steps(model, 4)
-    return model.eval()
+    model.host.eval()
+    return model
 
 
 @pytest.mark.parametrize("style", BlendStyle)
@@ -42,19 +42,19 @@ def test_each_style_follows_its_formula_and_is_the_identity_at_zero(style):
 def test_segments_compose_to_forward(grown, slot):
     images, _ = some_digits()
     features = grown.host.forward_to_segment(slot, images)
-    assert torch.equal(grown.host.forward_from_segment(slot, features), grown(images))
+    assert torch.equal(grown.host.forward_from_segment(slot, features), grown.host(images))
 
 
 def test_an_ablation_from_the_prefix_equals_forcing_alpha_and_changes_nothing(grown):
     images, _ = some_digits()
-    before = grown.get_slot_reports()
+    before = grown.reports()
     whole, *ablated = grown.forward_with_ablations(images, SPACE.slots)
     for slot, output in zip(SPACE.slots, ablated, strict=True):
-        with grown.force_alpha(slot, 0.0):
-            assert torch.equal(grown(images), output)
+        with grown.without(slot):
+            assert torch.equal(grown.host(images), output)
         assert not torch.equal(output, whole)
-    assert grown.get_slot_reports() == before
-    assert torch.equal(grown(images), whole)
+    assert grown.reports() == before
+    assert torch.equal(grown.host(images), whole)
 
 
 def test_any_module_takes_any_number_of_slots_and_keeps_its_keys():
@@ -62,13 +62,13 @@ def test_any_module_takes_any_number_of_slots_and_keeps_its_keys():
     images, keys = torch.randn(3, 2, 4, 4), list(host.state_dict())
     plain = host(images)
     sites = {f"slot{n}": SlotSite(str(n), 2) for n in range(5)}
-    model = MorphogeneticModel(host, sites, CNN_BLUEPRINTS).eval()
+    model = growing(host, sites, CNN_BLUEPRINTS)
     model.act(germinate("slot3", "norm"))
     pass_steps(model, 4)
     whole, ablated = model.forward_with_ablations(images, ["slot3"])
-    reports = model.get_slot_reports()
+    reports = model.reports()
     assert torch.equal(ablated, plain) and not torch.equal(whole, plain)
-    assert list(reports) == list(sites) and list(host.state_dict()) == keys
+    assert list(reports) == list(sites) and set(keys) < set(host.state_dict())
     assert reports["slot3"].metrics.seed_param_count == 4
     assert reports["slot3"].metrics.host_param_count == 30
 
@@ -102,3 +102,14 @@ def test_the_registry_refuses_a_built_in_name_and_an_unknown_topology():
         BlueprintRegistry.register("norm")(nn.BatchNorm2d)
     with pytest.raises(ConfigError, match="topology must be one of cnn"):
         BlueprintRegistry.blueprints("graph")
+
+
+@pytest.mark.parametrize("size", [(4, 4), (8, 12), (3, 5), (1, 1)])
+def test_grid_dense_starts_as_the_identity_and_reads_the_means_of_its_cells(size):
+    seed, h = CNN_BLUEPRINTS["grid_dense"](6), torch.randn(5, 6, *size)
+    read = []
+    seed.dense.register_forward_pre_hook(lambda _, inputs: read.extend(inputs))
+    assert torch.equal(seed(h), h) and read[0].isfinite().all()
+    if size[0] % 4 == 0:
+        means = nn.functional.adaptive_avg_pool2d(h, 4).permute(0, 2, 3, 1)
+        assert torch.allclose(read[0], means.flatten(1), atol=1e-6)

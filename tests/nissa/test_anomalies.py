@@ -8,7 +8,7 @@ from esper.config import TelemetryConfig
 from esper.leyline.events import Update
 from esper.nissa.anomalies import AnomalyDetector
 from esper.simic.learners.lstm import PPOLearner
-from tests.support import events_of, play, tiny_world
+from tests.support import events_of, learn, play, tiny_scenario
 
 HEALTHY = {"discarded": False, "ratio_min": 0.5, "ratio_max": 2, "explained_variance": 0.5}
 WILD = {"n_envs": 4, "ppo_updates_per_batch": 3, "ppo": {"lr": 0.3, "target_kl": None}}
@@ -70,13 +70,13 @@ def test_a_ratio_explosion_brings_its_worst_transitions_and_then_debug_telemetry
 
 
 def test_an_update_that_is_not_finite_leaves_the_policy_as_it_was():
-    world = tiny_world()
-    learner = PPOLearner(world)
-    episodes = play(world, *learner.policies(1))
-    learner.learn(episodes)
+    scenario = tiny_scenario()
+    learner = PPOLearner(scenario)
+    episodes = play(scenario, *learner.policies(1))
+    learn(learner, episodes)
     before = deepcopy(learner.agent.state_dict())
     learner.network.op_head.weight.register_hook(lambda gradient: gradient * math.nan)
-    assert learner.learn(episodes).stats["discarded"]
+    assert learn(learner, episodes).stats["discarded"]
     after = learner.agent.state_dict()
     torch.testing.assert_close(after["network"], before["network"], rtol=0, atol=0)
     torch.testing.assert_close(

@@ -47,7 +47,7 @@ def test_the_report_shows_its_table_and_pictures_and_fetches_nothing(sweep, page
     address, requests = esper.report(sweep, quiet=True).as_uri(), []
     page.on("request", lambda request: requests.append(request.url))
     page.goto(address)
-    assert page.locator("tr").count() == 3
+    assert page.locator("tr").count() == 5  # two ranks and their difference, with headings
     widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
     assert len(widths) == 4 and min(widths) > 0
     assert [url for url in requests if not url.startswith("data:")] == [address]

@@ -7,8 +7,9 @@ from esper.config import PPOConfig
 from esper.simic.buffer import RolloutBuffer, Trajectory, generalized_advantages, to_trajectory
 from esper.simic.learners.lstm import PPOLearner
 from esper.simic.ppo import PPOAgent
-from esper.tamiyo.network import FactoredRecurrentActorCritic
-from tests.support import SPACE, germinate, play, tiny_world
+from esper.simic.scenario import load_scenario
+from esper.tamiyo.network import ActorCritic
+from tests.support import SPACE, germinate, learn, play, tiny_config, tiny_scenario
 
 
 def trajectory(rewards, **fields):
@@ -52,21 +53,31 @@ def test_each_group_has_its_own_spread_down_to_a_tenth_of_the_rounds():
 
 
 def test_every_ratio_is_one_before_the_first_gradient_step_of_every_round():
-    world = tiny_world(n_envs=3, ppo_updates_per_batch=1, ppo={"lr": 0.02})
-    learner = PPOLearner(world)
+    scenario = tiny_scenario(n_envs=3, ppo_updates_per_batch=1, ppo={"lr": 0.02})
+    learner = PPOLearner(scenario)
     for number in range(1, 4):
-        stats = learner.learn(play(world, *learner.policies(number), host=10 * number)).stats
+        stats = learn(learner, play(scenario, *learner.policies(number), host=10 * number)).stats
         assert (stats["ratio_min"], stats["ratio_max"]) == pytest.approx((1, 1), abs=1e-4)
         assert learner.network.normalizer.count == number * 3 * 6
 
 
+def test_ratios_are_one_where_each_slot_bars_some_blueprints():
+    host = {"_target_": "tests.api.own_loop.stack", "slots": ["2", "3"]}  # a map, and features
+    config = tiny_config(task={"host": host}, n_envs=4, ppo_updates_per_batch=1)
+    learner = PPOLearner(scenario := load_scenario(config))
+    episodes = play(scenario, *learner.policies(1))
+    assert any(step.decision.action.blueprint for each in episodes for step in each.trace.steps)
+    stats = learn(learner, episodes).stats
+    assert (stats["ratio_min"], stats["ratio_max"]) == pytest.approx((1, 1), abs=1e-4)
+
+
 def test_ratios_are_one_beside_episodes_of_other_lengths():
-    world = tiny_world()
-    learner = PPOLearner(world)
+    scenario = tiny_scenario()
+    learner = PPOLearner(scenario)
     rows = []
     for length in (6, 2):
-        for episode in play(tiny_world(max_epochs=length), *learner.policies(1)):
-            rows.append(to_trajectory(episode, [1.0] * length, SPACE, True))
+        for episode in play(tiny_scenario(max_epochs=length), *learner.policies(1)):
+            rows.append(to_trajectory(episode, [1.0] * length, SPACE, scenario.features))
     assert not any(row.log_probs.requires_grad for row in rows)
     stats = PPOAgent(learner.network, PPOConfig()).update(RolloutBuffer(rows)).stats
     assert (stats["ratio_min"], stats["ratio_max"]) == pytest.approx((1, 1), abs=1e-4)
@@ -76,14 +87,16 @@ def test_ratios_are_one_beside_episodes_of_other_lengths():
     ("limit", "stopped_at"), [({"target_kl": 1e-6}, 1), ({"max_ratio": 1.001}, 1), ({}, 0)]
 )
 def test_an_update_stops_when_the_kl_or_a_ratio_is_too_large(limit, stopped_at):
-    world = tiny_world(ppo_updates_per_batch=4, ppo={"target_kl": None} | limit)
-    learner = PPOLearner(world)
-    assert learner.learn(play(world, *learner.policies(1))).stats["early_stop_epoch"] == stopped_at
+    scenario = tiny_scenario(ppo_updates_per_batch=4, ppo={"target_kl": None} | limit)
+    learner = PPOLearner(scenario)
+    assert (
+        learn(learner, play(scenario, *learner.policies(1))).stats["early_stop_epoch"] == stopped_at
+    )
 
 
 @pytest.mark.parametrize("better", [True, False])
 def test_a_lone_episode_is_judged_against_earlier_rounds(better):
-    network = FactoredRecurrentActorCritic(SPACE, 4, 8)
+    network = ActorCritic(SPACE, 4, 8)
     network.value_head[-1].weight.data.zero_()
     episode = trajectory([0.0, 3.0 if better else 1.0])
 
@@ -101,7 +114,7 @@ def test_a_lone_episode_is_judged_against_earlier_rounds(better):
 
 def test_entropy_anneals_by_round_to_a_floor_that_rises_as_the_policy_collapses():
     config = PPOConfig(entropy_coef=0.1, entropy_coef_end=0.0, entropy_floor=0.02)
-    agent = PPOAgent(FactoredRecurrentActorCritic(SPACE, 4, 8), config, anneal_rounds=4)
+    agent = PPOAgent(ActorCritic(SPACE, 4, 8), config, anneal_rounds=4)
     coefficients = []
     for agent.rounds_done in (0, 2, 9):
         coefficients.append(agent.entropy_coef(op_entropy=1.0))
@@ -112,7 +125,7 @@ def test_entropy_anneals_by_round_to_a_floor_that_rises_as_the_policy_collapses(
 
 @pytest.mark.parametrize("detail_entropy", [0, 1])
 def test_detail_entropy_spares_the_bonus_of_op_and_slot(detail_entropy):
-    network = FactoredRecurrentActorCritic(SPACE, 4, 8)
+    network = ActorCritic(SPACE, 4, 8)
     network.value_head[-1].weight.data.zero_()  # with no reward either, only the bonus pulls
     actions = torch.tensor([SPACE.encode(germinate())])
     episode = replace(trajectory([0.0]), observations=torch.ones(2, 4), actions=actions)
@@ -122,10 +135,10 @@ def test_detail_entropy_spares_the_bonus_of_op_and_slot(detail_entropy):
 
 
 def test_only_the_policy_heads_biases_move_at_their_own_rate():
-    world = tiny_world(ppo_updates_per_batch=1, ppo={"lr": 1e-4, "bias_lr": 0.1})
-    learner = PPOLearner(world)
+    scenario = tiny_scenario(ppo_updates_per_batch=1, ppo={"lr": 1e-4, "bias_lr": 0.1})
+    learner = PPOLearner(scenario)
     before = {name: each.clone() for name, each in learner.network.named_parameters()}
-    learner.learn(play(world, *learner.policies(1)))
+    learn(learner, play(scenario, *learner.policies(1)))
     # Adam's first step is as long as its rate.
     fast = {n for n, p in learner.network.named_parameters() if (p - before[n]).abs().max() > 0.01}
     assert {"op_head.bias", "slot_head.logits.bias", "detail_heads.0.logits.bias"} <= fast
@@ -150,7 +163,7 @@ def recall_round(network, episodes=32, steps=4):
 
 
 def test_ppo_solves_a_task_that_needs_memory_and_masks():
-    network = FactoredRecurrentActorCritic(SPACE, 4, 32)
+    network = ActorCritic(SPACE, 4, 32)
     agent = PPOAgent(network, PPOConfig(lr=3e-3, entropy_coef=0.0), epochs=4)
     for _ in range(30):
         agent.update(recall_round(network))
@@ -161,7 +174,7 @@ def test_ppo_solves_a_task_that_needs_memory_and_masks():
 def test_a_compiled_network_learns_the_same():
     def updated(compile):
         torch.manual_seed(0)
-        agent = PPOAgent(FactoredRecurrentActorCritic(SPACE, 4, 8), PPOConfig(), 3, compile=compile)
+        agent = PPOAgent(ActorCritic(SPACE, 4, 8), PPOConfig(), 3, compile=compile)
         return agent.update(recall_round(agent.network)).stats
 
     torch._dynamo.utils.counters.clear()

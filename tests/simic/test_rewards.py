@@ -7,11 +7,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 from esper.config import RewardConfig
+from esper.evaluation.intervals import paired_difference
 from esper.leyline.reports import Metrics
-from esper.nissa.intervals import paired_difference
-from esper.simic.policies import policies_in
 from esper.simic.rewards import episode_rewards
-from tests.support import act, germinate, play, tiny_world
+from tests.support import act, germinate, play, tiny_scenario
 
 FAMILIES = ("gain", "contribution", "loss")
 STEPS = 20
@@ -42,9 +41,9 @@ RECIPES = {
 
 @pytest.fixture(scope="module")
 def episodes():
-    world = tiny_world(max_epochs=STEPS, task={"batches_per_step": 4})
-    world.blueprints.update(idle=nn.Identity, rotate=Rotate)
-    by_host = [play(world, *RECIPES.values(), host=100 * host) for host in range(5)]
+    scenario = tiny_scenario(max_epochs=STEPS, task={"batches_per_step": 4})
+    scenario.blueprints.update(idle=nn.Identity, rotate=Rotate)
+    by_host = [play(scenario, *RECIPES.values(), host=100 * host) for host in range(5)]
     return dict(zip(RECIPES, zip(*by_host, strict=True), strict=True))
 
 
@@ -100,8 +99,8 @@ def test_only_a_fall_in_loss_is_clipped(episodes, change, paid):
 @settings(max_examples=10)
 @given(st.integers(0, 10_000), st.floats(0, 1), st.sampled_from(["shaped", "sparse"]))
 def test_gain_rewards_sum_to_the_final_gain_less_upkeep(host, upkeep, mode):
-    world = tiny_world(max_epochs=10)
-    (episode,) = play(world, policies_in(world).baseline("random"), host=host)
+    scenario = tiny_scenario(max_epochs=10)
+    (episode,) = play(scenario, scenario.policy("random"), host=host)
     reports = (report for state in episode.trace.states for report in state.reports.values())
     charged = upkeep * sum(report.stage.is_live for report in reports)
     by_loss = 35 * (episode.twin.validation.loss - episode.trace.validation.loss) - episode.rent

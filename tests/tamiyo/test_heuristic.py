@@ -3,11 +3,10 @@ import pytest
 from esper import ConfigError
 from esper.config import HeuristicConfig
 from esper.leyline.stages import SeedStage
-from esper.simic.policies import policies_in
 from esper.tamiyo.heuristic import HeuristicTamiyo
 from esper.tamiyo.masks import action_masks
 from esper.tamiyo.tracker import SignalTracker
-from tests.support import SPACE, play, reports_with, seed_report, step_metrics, tiny_world
+from tests.support import SPACE, play, reports_with, seed_report, step_metrics, tiny_scenario
 
 SETTINGS = {
     "blueprints": ["conv_light", "norm"],
@@ -27,7 +26,7 @@ SETTINGS = {
 
 def adviser(**changes):
     """Ask the heuristic about one step after another; by default the host is on a plateau."""
-    policy = HeuristicTamiyo(HeuristicConfig(**SETTINGS | changes), SPACE.blueprints)
+    policy = HeuristicTamiyo(HeuristicConfig(**SETTINGS | changes))
     tracker, steps = SignalTracker(), iter(range(25))
 
     def ask(*seeds, loss=1.0, quality=50.0):
@@ -105,12 +104,12 @@ def test_with_every_blueprint_penalised_it_still_rotates():
 
 def test_it_checks_its_blueprints_when_built():
     with pytest.raises(ConfigError, match=r"policy\.heuristic\.blueprints .* got 'conv'"):
-        adviser(blueprints=["conv"])
+        tiny_scenario(policy={"heuristic": {"blueprints": ["conv"]}}).policy("heuristic")
 
 
 @pytest.mark.parametrize("advance", ["auto", "manual"])
 def test_it_grows_every_enabled_slot_of_a_real_host(advance):
-    world = tiny_world(advance=advance, slots=["early", "late"], max_epochs=20)
-    (episode,) = play(world, policies_in(world).baseline("heuristic"))
+    scenario = tiny_scenario(advance=advance, slots=["early", "late"], max_epochs=20)
+    (episode,) = play(scenario, scenario.policy("heuristic"))
     changes = [change for step in episode.trace.steps for change in step.stage_changes]
     assert {each.slot for each in changes if each.after is SeedStage.HOLDING} == {"early", "late"}

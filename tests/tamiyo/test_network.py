@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from esper.leyline.actions import BlendStyle, LifecycleOp
 from esper.leyline.stages import InvalidStateMachineError
 from esper.tamiyo.distributions import MaskedCategorical
-from esper.tamiyo.network import FactoredRecurrentActorCritic
+from esper.tamiyo.network import ActorCritic
 from esper.tamiyo.normalizer import RunningMeanStd
 from esper.tamiyo.space import HEADS
 from tests.support import SPACE, act, germinate
@@ -17,7 +17,7 @@ ALL_LEGAL = torch.ones(6, 3, dtype=torch.bool)
 
 
 def network():
-    return FactoredRecurrentActorCritic(SPACE, 80, 16)
+    return ActorCritic(SPACE, 80, 16)
 
 
 def test_an_all_false_mask_is_an_error():

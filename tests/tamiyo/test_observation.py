@@ -12,14 +12,14 @@ SIGNALS = SignalTracker().update(step_metrics(5), reports_with())
 
 
 def named(reports):
-    return dict(zip(feature_names(), observe(SIGNALS, reports), strict=True))
+    return dict(zip(feature_names(), observe(SIGNALS, reports, feature_names()), strict=True))
 
 
 def test_there_are_eighty_named_features_and_fifty_without_telemetry():
     reports = reports_with(seed_report("mid", SeedStage.HOLDING))
     assert len(named(reports)) == 80
     assert feature_names(False) == feature_names()[:50]
-    assert observe(SIGNALS, reports, False) == observe(SIGNALS, reports)[:50]
+    assert observe(SIGNALS, reports, feature_names(False)) == [*named(reports).values()][:50]
 
 
 def test_slot_order_survives_a_reordered_dict():

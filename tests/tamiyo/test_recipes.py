@@ -1,9 +1,8 @@
 import pytest
 
 from esper import ConfigError
-from esper.simic.policies import policies_in
 from esper.tamiyo.recipes import load_recipe, recipe_of, save_recipe
-from tests.support import SPACE, act, germinate, play, tiny_world, untimed
+from tests.support import SPACE, act, germinate, play, tiny_scenario, untimed
 
 GROW = "{step: 0, op: GERMINATE, slot: late, blueprint: norm, tempo: 3}"
 
@@ -15,12 +14,12 @@ def recipe_file(tmp_path, *actions, encoding="utf-8"):
 
 
 def test_an_episode_saved_as_a_recipe_replays_exactly(tmp_path):
-    world = tiny_world(max_epochs=20)
-    (original,) = play(world, policies_in(world).baseline("random"))
+    scenario = tiny_scenario(max_epochs=20)
+    (original,) = play(scenario, scenario.policy("random"))
     save_recipe(recipe_of(original.trace), tmp_path / "recipe.yaml")
     recipe = load_recipe(tmp_path / "recipe.yaml", SPACE)
     assert len(recipe) > 5
-    assert play(world, recipe)[0].trace.states == original.trace.states
+    assert play(scenario, recipe)[0].trace.states == original.trace.states
 
 
 def test_the_recipe_that_a_run_leaves_replays_its_episode(train):
@@ -61,4 +60,4 @@ def test_a_bad_recipe_is_refused_before_any_work(train, tmp_path, second, messag
 
 def test_under_strict_gates_the_episode_itself_refuses_a_step():
     with pytest.raises(ConfigError, match="step 4: slot mid is BLENDING"):
-        play(tiny_world(gates="strict"), {0: germinate(), 4: act("FOSSILIZE")})
+        play(tiny_scenario(gates="strict"), {0: germinate(), 4: act("FOSSILIZE")})

@@ -11,10 +11,8 @@ def feed(tracker, losses, qualities=None):
 
 
 def test_the_latch_closes_once_and_stays_closed():
-    events = []
-    signals = feed(SignalTracker(on_stable=events.append), [2, 1, 0.99, 0.98, 0.5, 0.49, 0.48])
+    signals = feed(SignalTracker(), [2, 1, 0.99, 0.98, 0.5, 0.49, 0.48])
     assert [each.is_stable for each in signals] == [False] * 3 + [True] * 4
-    assert events == [3]
 
 
 def test_a_step_whose_loss_rose_is_never_stable():
@@ -29,11 +27,10 @@ def test_plateaus_are_counted_in_points():
 
 
 def test_peek_changes_nothing():
-    events = []
-    tracker = SignalTracker(on_stable=events.append)
+    tracker = SignalTracker()
     feed(tracker, [1, 0.99])
     peeked = [tracker.peek(step_metrics(2, 0.98), reports_with()) for _ in range(3)]
-    assert peeked[0].is_stable and events == []
+    assert peeked[0].is_stable
     assert peeked == [tracker.update(step_metrics(2, 0.98), reports_with())] * 3
 
 

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from esper import ConfigError, TrainingConfig
-from esper.presets import overlay, read_option
+from esper.config.presets import overlay, read_option
 from esper.tasks.images import sizes
 from esper.tasks.registry import load_task
 
@@ -71,7 +71,7 @@ def test_the_split_is_stratified_and_shares_no_image_and_the_host_fits(tmp_path)
     splits = task.train, task.validation, task.test
     assert [split.labels.bincount().tolist() for split in splits] == [[21, 7], [5, 1], [4, 2]]
     assert len(torch.cat([split.pixels for split in splits]).unique(dim=0)) == 40
-    assert task.summary == (
+    assert task.summary.splitlines()[0] == (
         "28 training, 6 validation and 6 test images of 1×6×5, in 2 classes: 0, 1"
     )
     host = task.build_host()
@@ -81,6 +81,7 @@ def test_the_split_is_stratified_and_shares_no_image_and_the_host_fits(tmp_path)
 
 def test_a_set_smaller_than_a_batch_trains(tmp_path, train):
     task = read_option("task", "images") | {"path": class_folders(tmp_path / "pets")}
+    task["batches_per_step"] = 2
     shapeless = {"host": dict.fromkeys(("channels", "kernels", "pools"))}
     assert train(task=task | shapeless).history[0].train_samples == 3 * 6 * 2 * 2
 
@@ -95,7 +96,7 @@ def test_a_set_smaller_than_a_batch_trains(tmp_path, train):
         ({"x": X, "y": Y[1:]}, "40 images, for 39 labels"),
         ({"x": X.reshape(40, -1), "y": Y}, r"shape \(40, 90\)"),
         ({"data": X, "y": Y}, "it has data, y"),
-        ({"x": X[29:31], "y": Y[29:31]}, "too few images"),
+        ({"x": X[29:31], "y": Y[29:31]}, "too few examples"),
         ({"x_train": X, "y_train": Y, "x_test": X, "y_test": Y + 1}, "'2' is in the test split"),
     ],
 )

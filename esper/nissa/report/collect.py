@@ -1,101 +1,115 @@
-"""Finds the runs under a folder, and groups those that differ only in their seed."""
+"""Groups the runs that are one experiment, and ranks the groups that can be compared."""
 
 import json
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
-from esper.config import flattened, with_key_names
-from esper.errors import ConfigError
-from esper.leyline.events import RoundRecord, final_gain, last_rounds
-from esper.nissa.intervals import Estimate, estimate
-from esper.run_folder import FAILURE_FILE, RESULT_FILE, holds_run, read_result
+from esper.evaluation.intervals import Estimate, estimate
+from esper.leyline.measures import Measure
+from esper.nissa.report.runs import FoundRun, differing_keys, spelled
 
-# These decide where a run went on, not what it was.
-_IGNORED = (
-    "seed",
-    "hardware.workers",
-    "hardware.address",
-    "hardware.hang_seconds",
-    "task.data_dir",
+T = TypeVar("T")
+Score = Callable[[FoundRun], float | None]
+
+# Of `task.`, only these leave the problem as it is. They say how a host trains on it.
+_TRAINING_KEYS = (
+    *("lr", "optimizer", "momentum", "weight_decay"),
+    *("batch_size", "batches_per_step", "step_val_size", "flip", "shift"),
 )
+# With these, a point of gain is another thing.
+_YARDSTICKS = ("data", "vary_hosts", "rent_weight", "budget", "budget_range")
 
 
-@dataclass
-class FoundRun:
-    name: str
-    folder: Path
-    status: str  # finished, unfinished or failed
-    note: str = ""
-    settings: dict[str, Any] = field(default_factory=dict)  # empty if it never started
-    history: list[RoundRecord] = field(default_factory=list)
-
-    def figure(self, name: str) -> float | None:
-        """The mean of `gain`, `quality` or `params` over the last rounds."""
-        last = last_rounds(self.history)
-        return fmean(getattr(record, name) for record in last) if last else None
+def validation_gain(run: FoundRun) -> float | None:
+    return run.figure("gain")
 
 
 @dataclass
 class Group:
-    swept: dict[str, Any]  # its values of the keys in which the groups differ
+    """Runs that are the same experiment but for the seed."""
+
     runs: list[FoundRun]
+    swept: dict[str, Any]  # its values of the keys in which its ranking's groups differ
 
     @property
     def label(self) -> str:
-        if not self.runs[0].settings:
-            return self.runs[0].name
-        return " ".join(f"{key}={value}" for key, value in self.swept.items()) or "all runs"
+        return spelled(self.swept) or "all runs"
 
     @cached_property
     def finished(self) -> list[FoundRun]:
         """Only these count: an unfinished run's gain is that of an earlier policy."""
-        return [run for run in self.runs if run.status == "finished"]
+        return [run for run in self.runs if run.state.is_finished]
+
+    def by_seed(self, score: Score) -> dict[int | None, float]:
+        """Repeats of a seed are one sample."""
+        scored = [(run.seed, found) for run in self.finished if (found := score(run)) is not None]
+        repeats = _gathered(scored, lambda pair: pair[0])
+        return {pairs[0][0]: fmean(value for _, value in pairs) for pairs in repeats}
 
     def figure(self, name: str) -> float | None:
-        return fmean(run.figure(name) or 0 for run in self.finished) if self.finished else None
+        values = self.by_seed(lambda run: run.figure(name)).values()
+        return fmean(values) if values else None
+
+    @cached_property
+    def interval(self) -> Estimate | None:
+        """Of the gain, over the seeds, if there are two or more."""
+        gains = list(self.by_seed(validation_gain).values())
+        return estimate(gains) if len(gains) > 1 else None
+
+
+@dataclass
+class Ranking:
+    """Groups with one task and one measure: the best first, and last those with no finished run."""
+
+    title: str
+    measure: Measure
+    groups: list[Group]
 
     @property
-    def interval(self) -> Estimate | None:
-        """Over the seeds, if there are two or more. Repeats of a seed are one sample."""
-        gains = {run.settings["seed"]: final_gain(run.history) for run in self.finished}
-        return estimate(list(gains.values())) if len(gains) > 1 else None
+    def ranked(self) -> list[Group]:
+        return [group for group in self.groups if group.finished]
 
 
-def find_groups(root: Path) -> list[Group]:
-    """The best mean gain first, and groups with no finished run last."""
-    folders = {path.parent for name in (RESULT_FILE, FAILURE_FILE) for path in root.rglob(name)}
-    runs = [_read(folder, root) for folder in sorted(folders)]
-    runs = [run for run in runs if not run.settings.get("dual_ab")]  # its two arms are the runs
-    if not runs:
-        raise ConfigError(f"There are no runs in {root}. Name a folder that esper-train wrote.")
-    started = [run.settings for run in runs if run.settings]
-    keys = [key for key in (started or [{}])[0] if key not in _IGNORED]
-    swept = [key for key in keys if any(each[key] != started[0][key] for each in started)]
-    groups: dict[str, Group] = {}
-    for run in runs:
-        values = {key: run.settings[key] for key in swept} if run.settings else {}
-        identity = json.dumps(values if run.settings else run.name)
-        groups.setdefault(identity, Group(values, [])).runs.append(run)
-    return sorted(groups.values(), key=lambda g: (not g.finished, -(g.figure("gain") or 0)))
+def rank(runs: Sequence[FoundRun]) -> list[Ranking]:
+    """An experiment that has played no round yet is in none."""
+    experiments = _gathered((run for run in runs if run.traits), lambda run: run.traits)
+    begun = [each for each in experiments if any(run.history for run in each)]
+    problems = _gathered(begun, _problem)
+    return [_ranking(each, [_problem(other[0]) for other in problems]) for each in problems]
 
 
-def _read(folder: Path, root: Path) -> FoundRun:
-    name = folder.resolve().name if folder == root else folder.relative_to(root).as_posix()
-    run = FoundRun(name, folder, "failed")
-    if (folder / FAILURE_FILE).exists():
-        run.note = (folder / FAILURE_FILE).read_text("utf-8", "replace").strip()
-    if holds_run(folder):
-        try:
-            config, run.history = read_result(folder)
-        except ConfigError as error:
-            run.note = str(error)
-            return run
-        run.settings = flattened(with_key_names(config))
-        if len(run.history) >= config.n_episodes:
-            run.status = "finished"
-        elif not run.note:
-            run.status, run.note = "unfinished", f"{len(run.history)} of {config.n_episodes} rounds"
-    return run
+def keys_not_compared(rankings: Sequence[Ranking]) -> list[str]:
+    """Those that set the rankings apart. With another data set, the rest follow."""
+    keys = differing_keys(_problem(ranking.groups[0].runs) for ranking in rankings)
+    return ["task.dataset"] if "task.dataset" in keys else keys
+
+
+def _problem(experiment: Sequence[FoundRun]) -> dict[str, Any]:
+    """All that must be equal for two gains to be compared."""
+    measure = next(run.history[0].measure for run in experiment if run.history)
+    return {"measure": measure} | {
+        key: value
+        for key, value in experiment[0].traits.items()
+        if key in _YARDSTICKS or (key.startswith("task.") and key[5:] not in _TRAINING_KEYS)
+    }
+
+
+def _ranking(experiments: list[list[FoundRun]], problems: list[dict[str, Any]]) -> Ranking:
+    swept = differing_keys(runs[0].traits for runs in experiments)
+    groups = [Group(runs, {key: runs[0].traits.get(key) for key in swept}) for runs in experiments]
+    groups.sort(key=lambda group: (not group.finished, -(group.figure("gain") or 0)))
+    own = _problem(experiments[0])
+    dataset, measure = own["task.dataset"], Measure(own["measure"])
+    telling = differing_keys(each for each in problems if each["task.dataset"] == dataset)
+    title = f"{dataset} ({measure}) {spelled({key: own.get(key) for key in telling})}"
+    return Ranking(title.strip(), measure, groups)
+
+
+def _gathered(items: Iterable[T], identity: Callable[[T], Any]) -> list[list[T]]:
+    found: dict[str, list[T]] = {}
+    for item in items:
+        found.setdefault(json.dumps(identity(item), sort_keys=True), []).append(item)
+    return list(found.values())

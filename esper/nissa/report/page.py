@@ -11,48 +11,50 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
+from esper.leyline.flops import extra_compute
 from esper.nissa.event_log import read_events
 from esper.nissa.figures import new_figure, to_png
-from esper.nissa.report.collect import FoundRun, Group
-from esper.nissa.report.tables import COLUMNS, ranking, troubled
+from esper.nissa.markup import plain_label
+from esper.nissa.report.collect import Group, Ranking
+from esper.nissa.report.runs import FoundRun, factor_of
+from esper.nissa.report.tables import Findings, limits, troubled
 from esper.nissa.timeline import draw_timeline
 
 MOST_DRAWN = 10  # groups in a chart; the table has them all
 
 
-def to_html(title: str, groups: Sequence[Group]) -> bytes:
-    ranked = [group for group in groups if group.finished]
-    started = [run for group in groups for run in group.runs if run.history]
-    keys = max((list(group.swept) for group in groups), key=len)
-    curves = [(f"Gain by {key}", _curves(_by_value(started, key))) for key in keys[:MOST_DRAWN]]
-    if started and not keys:
-        curves = [("Gain by seed", _curves(_by_value(started, "seed")))]
-    drawn = [group for group in groups if any(run.history for run in group.runs)][:MOST_DRAWN]
-    sections = {
-        "Learning curves": curves,
-        "Gain against parameters": [("Each number is a rank", _scatter(ranked))] if ranked else [],
-        "Growth timelines": [each for group in drawn for each in _timeline(group)],
-    }
+def to_html(title: str, runs: Sequence[FoundRun], findings: Sequence[Findings]) -> bytes:
     source = Path(__file__).with_name("page.html").read_text("utf-8")
     page: str = jinja2.Template(source, autoescape=True).render(
         title=title,
-        columns=COLUMNS,
-        rows=ranking(groups),
-        troubled=troubled(groups),
-        sections={
-            heading: [
-                (caption, base64.b64encode(to_png(figure)).decode()) for caption, figure in pictures
-            ]
-            for heading, pictures in sections.items()
-        },
+        limits=limits([each.ranking for each in findings]),
+        troubled=troubled(runs),
+        parts=[(each.tables, _pictures(each.ranking)) for each in findings],
     )
     return page.encode(errors="replace")
+
+
+def _pictures(ranking: Ranking) -> dict[str, list[tuple[str, str]]]:
+    """By heading, each picture's caption and its PNG in base64."""
+    groups, ranked = ranking.groups, ranking.ranked
+    started = [run for group in groups for run in group.runs if run.history]
+    keys = list(groups[0].swept)[:MOST_DRAWN] or ["seed"]
+    sections = {
+        "Learning curves": [(f"Gain by {key}", _curves(_by_value(started, key))) for key in keys],
+        "Gain against parameters": [("Each number is a rank", _scatter(ranked))] if ranked else [],
+        "Growth timelines": [each for group in groups[:MOST_DRAWN] for each in _timeline(group)],
+    }
+    return {
+        heading: [(caption, base64.b64encode(to_png(figure)).decode()) for caption, figure in drawn]
+        for heading, drawn in sections.items()
+    }
 
 
 def _by_value(runs: Sequence[FoundRun], key: str) -> dict[str, list[FoundRun]]:
     sets: dict[str, list[FoundRun]] = {}
     for run in runs:
-        sets.setdefault(f"{key}={run.settings[key]}", []).append(run)
+        value = run.seed if key == "seed" else run.traits.get(key)
+        sets.setdefault(f"{key}={value}", []).append(run)
     return sets
 
 
@@ -66,12 +68,12 @@ def _curves(sets: dict[str, list[FoundRun]]) -> Figure:
         for own in gains:
             axes.plot(range(1, len(own) + 1), own, color=colour, alpha=0.25, linewidth=0.8)
         mean = np.mean(list(zip(*gains, strict=False)), axis=1)
-        axes.plot(range(1, len(mean) + 1), mean, ".-", color=colour, linewidth=2, label=label[-40:])
+        name = plain_label(label[-40:]) + extra_compute(factor_of(runs))
+        axes.plot(range(1, len(mean) + 1), mean, ".-", color=colour, linewidth=2, label=name)
     axes.set(xlabel="round", ylabel="validation gain (points)")
     axes.locator_params(axis="x", integer=True)
     axes.grid(alpha=0.3)
-    for text in axes.legend(fontsize=9).get_texts():
-        text.set_parse_math(False)
+    axes.legend(fontsize=9)
     return figure
 
 
@@ -82,18 +84,20 @@ def _scatter(groups: Sequence[Group]) -> Figure:
         point: Any = group.figure("params"), group.figure("gain")
         margin = group.interval.high - group.interval.mean if group.interval else None
         axes.errorbar(point[0], point[1], margin, fmt="o", capsize=3, color="#0072b2")
-        axes.annotate(str(rank), point, xytext=(6, 4), textcoords="offset points")
+        name = f"{rank}{extra_compute(factor_of(group.finished))}"
+        axes.annotate(name, point, xytext=(6, 4), textcoords="offset points")
     axes.set(xlabel="parameters", ylabel="validation gain (points)")
     axes.grid(alpha=0.3)
     return figure
 
 
 def _timeline(group: Group) -> list[tuple[str, Figure]]:
-    run, last = max(group.runs, key=lambda run: len(run.history)), None
+    """The last that can be drawn."""
+    run, lines = max(group.runs, key=lambda run: len(run.history)), []
     with suppress(OSError):
-        for _, line in read_events(run.folder):
-            last = line if line["event"] == "timeline" else last
-    if last is None:
-        return []
-    title = f"Seed {run.settings['seed']}, round {last['round']}, environment 0"
-    return [(group.label, draw_timeline(last, title))]
+        lines = [line for _, line in read_events(run.folder) if line["event"] == "timeline"]
+    for line in reversed(lines):
+        title = f"Seed {run.seed}, round {line['round']}, environment 0"
+        with suppress(KeyError, TypeError, ValueError, AttributeError):  # damaged, yet JSON
+            return [(group.label, draw_timeline(line, title))]
+    return []

@@ -1,67 +1,129 @@
-"""The ranking as rows of text, and every run as CSV."""
+"""What the report finds, as tables of text that the terminal and the page both show."""
 
-import csv
-import io
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from statistics import fmean
 
+from esper.evaluation.intervals import Estimate, estimate
+from esper.evaluation.records import factor_in
+from esper.leyline.flops import extra_compute, in_flops
 from esper.leyline.measures import Measure
-from esper.nissa.report.collect import FoundRun, Group
+from esper.nissa.report.collect import Group, Ranking, keys_not_compared, validation_gain
+from esper.nissa.report.differences import FEWEST_SEEDS, Difference, differences
+from esper.nissa.report.runs import FoundRun, factor_of, spelled
+from esper.nissa.report.tested import Tested, evaluations_of
 
-REPORT_FORMAT = 1
-COLUMNS = ("rank", "settings", "gain [95%]", "validation", "params", "runs")
+MOST_UNDECIDED = 12  # rows with too few seeds; a search has hundreds
 
 
-def ranking(groups: Sequence[Group]) -> list[list[str]]:
-    rows = []
-    for rank, group in enumerate(groups, start=1):
-        statuses = Counter(run.status for run in group.runs)
+@dataclass
+class Table:
+    title: str
+    columns: Sequence[str]
+    rows: list[list[str]]
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Findings:
+    ranking: Ranking
+    tables: list[Table]
+    differences: dict[str, list[Difference]]  # by where the gain was measured
+
+
+def findings_of(ranking: Ranking) -> Findings:
+    found = {"validation": differences(ranking.groups, validation_gain)}
+    tables = [_ranks(ranking), _differences("validation", found["validation"], factor_of)]
+    for title, tested in evaluations_of(ranking).items():
+        found[title] = differences(ranking.groups, partial(_test_gain, tested))
+        tables.append(_tests(title, ranking, tested))
+        tables.append(_differences(title, found[title], partial(_test_factor, tested)))
+    return Findings(ranking, [table for table in tables if table.rows or table.notes], found)
+
+
+def limits(rankings: Sequence[Ranking]) -> list[str]:
+    keys = ", ".join(keys_not_compared(rankings))
+    return [f"Not compared, since they change the task or the measure: {keys}."] if keys else []
+
+
+def troubled(runs: Sequence[FoundRun]) -> list[FoundRun]:
+    return [run for run in runs if not run.state.is_finished]
+
+
+def _test_gain(tested: Tested, run: FoundRun) -> float | None:
+    return tested[run.folder]["policies"]["learned"]["gain"] if run.folder in tested else None
+
+
+def _test_factor(tested: Tested, runs: Sequence[FoundRun]) -> float:
+    return fmean(factor_in(tested[run.folder], "learned") for run in runs)
+
+
+def _ranks(ranking: Ranking) -> Table:
+    columns = ("rank", "settings", "gain [95%]", "validation", "params", "train_flops", "runs")
+    table = Table(f"Ranking by gain, on {ranking.title}", columns, [])
+    for rank, group in enumerate(ranking.groups, start=1):
+        statuses = Counter(run.state.status for run in group.runs)
         runs = ", ".join(f"{count} {status}" for status, count in statuses.items())
         if not group.finished:
-            rows.append(["", group.label, "", "", "", runs])
+            table.rows.append(["", group.label, "", "", "", "", runs])
             continue
         gain = str(group.interval or f"{group.figure('gain'):+.2f}")
-        quality = Measure(group.finished[0].history[0].measure).describe(
-            group.figure("quality") or 0
-        )
-        rows.append([str(rank), group.label, gain, quality, f"{group.figure('params'):,.0f}", runs])
-    return rows
+        gain += extra_compute(factor_of(group.finished))
+        quality = ranking.measure.describe(group.figure("quality") or 0)
+        params, flops = f"{group.figure('params'):,.0f}", group.figure("train_flops")
+        cost = in_flops(flops) if flops else ""
+        table.rows.append([str(rank), group.label, gain, quality, params, cost, runs])
+    counted = [run for group in ranking.ranked for run in group.finished]
+    if any(run.figure("train_flops") is None for run in counted):
+        table.notes.append("A run with no train_flops had more compute than its twin, if it grew.")
+    commits = {each for run in counted for each in run.commits}
+    if len(commits) > 1:
+        table.notes.append(f"These runs were made by {len(commits)} different commits of Esper.")
+    return table
 
 
-def troubled(groups: Sequence[Group]) -> list[FoundRun]:
-    return [run for group in groups for run in group.runs if run.status != "finished"]
+def _differences(
+    where: str, found: Sequence[Difference], factor: Callable[[Sequence[FoundRun]], float | None]
+) -> Table:
+    columns = ("this", "less this", "gain [95%]", "seeds", "verdict")
+    table = Table(f"Differences, paired by seed, on {where}", columns, [])
+    undecided = sum(not each.can_tell for each in found)
+    for each in found:
+        if each.can_tell or undecided <= MOST_UNDECIDED:
+            gain = str(each.interval or ("" if each.mean is None else f"{each.mean:+.2f}"))
+            named = zip((each.first, each.second), each.runs, strict=True)
+            sides = (spelled(values) + extra_compute(factor(runs)) for values, runs in named)
+            table.rows.append([*sides, gain, str(len(each.by_seed)), each.verdict])
+    if undecided > MOST_UNDECIDED:
+        table.notes.append(f"For {undecided}, in differences.csv, there are too few seeds to tell.")
+    if undecided:
+        table.notes.append(f"A verdict needs {FEWEST_SEEDS} seeds that both sides have finished.")
+    return table
 
 
-def to_csv(groups: Sequence[Group]) -> bytes:
-    rows = []
-    for rank, group in enumerate(groups, start=1):
-        interval = group.interval
-        for run in group.runs:
-            rows.append(
-                {
-                    "rank": rank if group.finished else None,
-                    "run": run.name,
-                    "status": run.status,
-                    "seed": run.settings.get("seed"),
-                    **group.swept,
-                    "rounds_done": len(run.history),
-                    **{name: run.figure(name) for name in ("gain", "quality", "params")},
-                    "group_gain": group.figure("gain"),
-                    "group_low": interval and interval.low,
-                    "group_high": interval and interval.high,
-                    "note": run.note,
-                    "format": REPORT_FORMAT,
-                }
-            )
-    text = io.StringIO()
-    writer = csv.DictWriter(text, max(map(list, rows), key=len))
-    writer.writeheader()
-    writer.writerows({key: _inert(value) for key, value in row.items()} for row in rows)
-    return text.getvalue().encode("utf-8-sig", "replace")  # the mark tells Excel that it is UTF-8
+def _tests(title: str, ranking: Ranking, tested: Tested) -> Table:
+    columns = ("settings", "gain [95%]", "test", "train_flops", "best rival", "lead [95%]", "over")
+    groups = (g for g in ranking.ranked if any(run.folder in tested for run in g.finished))
+    return Table(f"Results on {title}", columns, [_test_row(group, tested) for group in groups])
 
 
-def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if is_formula else value
+def _test_row(group: Group, tested: Tested) -> list[str]:
+    runs = [*{run.seed: run for run in group.finished if run.folder in tested}.values()]
+    own = [tested[run.folder] for run in runs]
+    rivals = [name for name in own[0]["versus"] if all(name in each["versus"] for each in own)]
+    leads = {name: [each["versus"][name]["diff"] for each in own] for name in rivals}
+    best = min(leads, key=lambda name: fmean(leads[name]))
+    learned = [each["policies"]["learned"] for each in own]
+    if len(own) > 1:
+        gain, lead = estimate([each["gain"] for each in learned]), estimate(leads[best])
+        samples = f"{len(own)} seeds"
+    else:
+        gain = Estimate(learned[0]["gain"], *learned[0]["ci"])
+        lead = Estimate(leads[best][0], *own[0]["versus"][best]["ci"])
+        samples = "one seed's hosts"
+    quality = Measure(own[0]["measure"]).describe(fmean(each["quality"] for each in learned))
+    flops = in_flops(fmean(each["train_flops"] for each in learned))
+    more = extra_compute(_test_factor(tested, runs))
+    return [group.label, f"{gain}{more}", quality, flops, best, str(lead), samples]

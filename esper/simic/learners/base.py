@@ -7,9 +7,11 @@ from typing import Any, Protocol
 
 from esper.leyline.events import Update
 from esper.leyline.traces import PairedEpisode
-from esper.simic.workers.pool import Pool
 from esper.tamiyo.policy import PolicyFactory
 from esper.tamiyo.recipes import Recipe, recipe_of
+from esper.workers.pool import Pool
+
+Rewards = Sequence[Sequence[float]]  # by environment and step
 
 
 class Learner(Protocol):
@@ -20,7 +22,17 @@ class Learner(Protocol):
         """Any work before round 1."""
         return None
 
-    def learn(self, episodes: Sequence[PairedEpisode], debug: bool = False) -> Update:
+    def announcement(self) -> str | None:
+        """What users should know of the rounds to come."""
+        return None
+
+    def is_warming_up(self) -> bool:
+        """Whether others play the next round, so that its gain says nothing of the policy."""
+        return False
+
+    def learn(
+        self, episodes: Sequence[PairedEpisode], rewards: Rewards, debug: bool = False
+    ) -> Update:
         return Update()
 
     def recipe(self, episodes: Sequence[PairedEpisode]) -> Recipe:

@@ -1,72 +1,122 @@
-"""Tamiyo's network, taught by PPO."""
+"""Tamiyo's network, taught by PPO or by a user's learner."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from esper.files import full_path
 from esper.leyline.events import Update
 from esper.leyline.traces import PairedEpisode
-from esper.simic.buffer import RolloutBuffer, to_trajectory
+from esper.seeding import Stream, derive
+from esper.simic.buffer import RolloutBuffer, Trajectory, to_trajectory
 from esper.simic.cloning import clone_decisions
-from esper.simic.learners.base import Learner
-from esper.simic.policies import policies_in
-from esper.simic.policy_file import check_fit, load_policy, new_network, policy_fit, save_policy
+from esper.simic.learners.base import Learner, Rewards
+from esper.simic.learners.users import UsersAgent
 from esper.simic.ppo import PPOAgent
+from esper.simic.race import Race, race_for
 from esper.simic.rewards import episode_rewards
-from esper.simic.seeding import Stream, derive
-from esper.simic.warm_start import lessons
-from esper.simic.workers.pool import Pool
-from esper.simic.world import World
+from esper.simic.scenario import Scenario
+from esper.simic.warm_start import TEACHERS
 from esper.tamiyo.learned import LearnedTamiyo
+from esper.tamiyo.network import ActorCritic
+from esper.tamiyo.plans import PlannedTamiyo
 from esper.tamiyo.policy import PolicyFactory
+from esper.tamiyo.policy_file import PolicyFit, read_policy, save_policy
+from esper.workers.pool import Pool
 
 
 class PPOLearner(Learner):
-    def __init__(self, world: World, fresh: bool = True) -> None:
-        self._world, config = world, world.config
-        if config.policy.warm_start == "heuristic":
-            policies_in(world).baseline("heuristic")  # checks its settings, before any work
-        if start := fresh and config.policy.init_from:
-            self.network = load_policy(full_path(start), world)
+    def __init__(self, scenario: Scenario, fresh: bool = True) -> None:
+        self._config, self._host = config, host = scenario.config, scenario.host
+        settings = config.policy
+        self._teacher = TEACHERS[settings.warm_start](scenario) if settings.warm_start else None
+        self._race = race_for(scenario)
+        fit = PolicyFit(
+            host.topology,
+            list(host.space.slots),
+            list(host.choices.blueprints),
+            scenario.built_in_features,
+            config.memory_size,
+            asdict(settings.network),
+            config.features.chosen,
+            config.blueprints.kwargs,
+        )
+        if fresh and settings.init_from:
+            saved = read_policy(Path(settings.init_from), [str(settings.network._target_)])
+            saved.fit.check(str(saved.path), host, to_train_as=fit)
+            self._train(saved.network, saved.fit)
         else:
-            self.network = new_network(policy_fit(world), derive(config.seed, Stream.NETWORK))
+            self._train(fit.new_network(derive(config.seed, Stream.NETWORK)), fit)
+
+    def prepare(self, pool: Pool) -> None:
+        if self._teacher:
+            episodes = self._teacher.demonstrations(pool)
+            rewards = [episode_rewards(each, self._config.rewards) for each in episodes]
+            shown = RolloutBuffer(self._trajectories(episodes, rewards))
+            clone_decisions(self.network, shown, seen=shown)
+
+    def announcement(self) -> str | None:
+        if self._race:
+            return f"{self._race.rounds_left} rounds race plain plans. She starts from the winner."
+        return None
+
+    def is_warming_up(self) -> bool:
+        return self._race is not None
+
+    def policies(self, number: int) -> Sequence[PolicyFactory]:
+        envs = self._config.envs
+        if self._race:
+            return [partial(PlannedTamiyo, each.plan) for each in self._race.entrants(envs)]
+        return [partial(LearnedTamiyo, self.network, self._fit.observed)] * envs
+
+    def learn(
+        self, episodes: Sequence[PairedEpisode], rewards: Rewards, debug: bool = False
+    ) -> Update:
+        trajectories, race = self._trajectories(episodes, rewards), self._race
+        if not race:
+            return self.agent.update(RolloutBuffer(trajectories, self.agent.usual_total), debug)
+        race.record(trajectories)
+        if not race.rounds_left:
+            won = RolloutBuffer(race.played[race.standings[0]])
+            seen = RolloutBuffer([each for own in race.played.values() for each in own])
+            clone_decisions(self.network, won, seen, enough=0.95)  # one stray seed costs the gain
+            self._race = None
+        return Update()
+
+    def state_dict(self) -> dict[str, Any]:
+        race = {"race": self._race.state_dict()} if self._race else {}
+        return {"fit": asdict(self._fit), **race, **self.agent.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        fit = PolicyFit(**state["fit"])
+        fit.check("the checkpoint", self._host, to_train_as=self._fit)
+        if fit != self._fit:  # she was made for other features or blueprints
+            self._train(fit.new_network(), fit)
+        self.agent.load_state_dict(state)
+        self._race = Race.from_state_dict(state["race"]) if "race" in state else None
+
+    def save(self, run_dir: Path) -> None:
+        save_policy(self.network, self._fit, run_dir)
+
+    def _train(self, network: ActorCritic, fit: PolicyFit) -> None:
+        config, self.network, self._fit = self._config, network, fit
+        self.agent: PPOAgent | UsersAgent
+        if not config.learner.is_built_in:
+            self.agent = UsersAgent(network, config.learner, config.seed)
+            return
         self.agent = PPOAgent(
-            self.network,
+            network,
             config.ppo,
-            config.ppo_updates_per_batch,
-            config.entropy_anneal_episodes,
+            config.ppo_epochs,
+            config.entropy_anneal_rounds,
             config.hardware.compile,
         )
 
-    def prepare(self, pool: Pool) -> None:
-        if self._world.config.policy.warm_start:
-            clone_decisions(self.network, self._buffer(lessons(self._world, pool)))
-
-    def policies(self, number: int) -> Sequence[PolicyFactory]:
-        config = self._world.config
+    def _trajectories(
+        self, episodes: Sequence[PairedEpisode], rewards: Rewards
+    ) -> list[Trajectory]:
         return [
-            partial(LearnedTamiyo, self.network, use_telemetry=config.use_telemetry)
-        ] * config.n_envs
-
-    def learn(self, episodes: Sequence[PairedEpisode], debug: bool = False) -> Update:
-        return self.agent.update(self._buffer(episodes), debug)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"fit": policy_fit(self._world), **self.agent.state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        check_fit(state["fit"], self._world, "the checkpoint")
-        self.agent.load_state_dict(state)
-
-    def save(self, run_dir: Path) -> None:
-        save_policy(self.network, self._world, run_dir)
-
-    def _buffer(self, episodes: Sequence[PairedEpisode]) -> RolloutBuffer:
-        config, space = self._world.config, self.network.space
-        trajectories = [
-            to_trajectory(each, episode_rewards(each, config.rewards), space, config.use_telemetry)
-            for each in episodes
+            to_trajectory(episode, paid, self.network.space, self._fit.observed)
+            for episode, paid in zip(episodes, rewards, strict=True)
         ]
-        return RolloutBuffer(trajectories, self.agent.usual_total)

@@ -8,9 +8,9 @@ from typing import Any
 
 from esper.leyline.events import Update
 from esper.leyline.traces import PairedEpisode
-from esper.simic.learners.base import Learner
-from esper.simic.seeding import Stream, derive
-from esper.simic.world import World
+from esper.seeding import Stream, derive
+from esper.simic.learners.base import Learner, Rewards
+from esper.simic.scenario import Scenario
 from esper.tamiyo.plans import Plan, PlannedTamiyo, random_plan
 from esper.tamiyo.policy import PolicyFactory
 from esper.tamiyo.recipes import Recipe, parse_recipe, recipe_entries, recipe_of
@@ -33,21 +33,23 @@ class RecipeSearch(Learner):
     plan, and the best mean validation gain wins.
     """
 
-    def __init__(self, world: World) -> None:
-        self._config, self._space = world.config, world.space
-        rounds = self._config.n_episodes
+    def __init__(self, scenario: Scenario, fresh: bool = True) -> None:
+        self._config, self._space = scenario.config, scenario.host.choices
+        rounds = self._config.rounds
         self._first_final = rounds - int(FINALS_SHARE * rounds) + 1
         self._round = 0
         self._best: list[_Candidate] = []
 
     def policies(self, number: int) -> Sequence[PolicyFactory]:
         self._round = number
-        origins = [(number, env) for env in range(self._config.n_envs)]
+        origins = [(number, env) for env in range(self._config.envs)]
         if number >= self._first_final:
             origins = [candidate.origin for candidate in self._best]
         return [partial(PlannedTamiyo, self._plan(*origin)) for origin in origins]
 
-    def learn(self, episodes: Sequence[PairedEpisode], debug: bool = False) -> Update:
+    def learn(
+        self, episodes: Sequence[PairedEpisode], rewards: Rewards, debug: bool = False
+    ) -> Update:
         if self._round >= self._first_final:
             for candidate, episode in zip(self._best, episodes, strict=True):
                 candidate.final_gains += episode.gain
@@ -73,4 +75,4 @@ class RecipeSearch(Learner):
 
     def _plan(self, number: int, env: int) -> Plan:
         draw = random.Random(derive(self._config.seed, Stream.SEARCH, number, env))
-        return random_plan(self._space, self._config.max_epochs, draw)
+        return random_plan(self._space, self._config.episode_length, draw)

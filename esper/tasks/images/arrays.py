@@ -1,107 +1,83 @@
-"""Images in arrays: an `.npz`, or IDX files as MNIST ships them."""
+"""Images and labels in arrays: which array is which, and the forms that they may have."""
 
-import gzip
-import math
-import re
-import struct
-import zipfile
-import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from esper.errors import ConfigError
-from esper.files import visible_files
-from esper.tasks.folders import split_named_in
+from esper.tasks.folders import a_few
+from esper.tasks.images.bundles import Array, is_bundle, open_bundle
 from esper.tasks.images.sizes import check_memory
 from esper.tasks.images.splits import Found
+from esper.tasks.split_names import split_named_in, words_in
+from esper.tasks.splitting import KEYS
+from esper.terminal import note
 
-Array = NDArray[Any]
 ROLES = {**dict.fromkeys(("x", "images"), "x"), **dict.fromkeys(("y", "labels"), "y")}
-IDX_NAME = re.compile(r"idx\d-ubyte(\.gz)?$", re.IGNORECASE)
-IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 CHANNEL_COUNTS = (1, 3, 4)
+NAME_THEM = "Name a split's images and labels as in task.test=IMAGES+LABELS"
+ARRAYS_SHOWN = 20
+
+Pair = tuple[str, str]  # the names of images and of their labels
 
 
-def read_npz(path: Path) -> Found:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            members = {name.removesuffix(".npy"): name for name in archive.namelist()}
-            pairs = _pairs(members, path)
-            used = {name: members[name] for pair in pairs.values() for name in pair}
-            size = sum(archive.getinfo(member).file_size for member in used.values())
-            check_memory(size, str(path), "Save fewer or smaller images")
-            arrays = {name: _read_member(archive, member, path) for name, member in used.items()}
-    except (OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise ConfigError(f"Cannot read {path} as an .npz file: {error}.") from None
-    return {
-        split: labelled(arrays[x], arrays[y], f"{x} in {path}", f"{y} in {path}")
-        for split, (x, y) in pairs.items()
+def read_arrays(root: Path | None, given: Mapping[str, Path]) -> tuple[Found, dict[str, list[str]]]:
+    """Each split's images and labels, and where they are from. Says which arrays go unused."""
+    chosen = {split: _named_pair(path, split) for split, path in given.items()}
+    bundles = {path: open_bundle(path) for path, _ in chosen.values()}
+
+    def unused(path: Path) -> list[str]:
+        used = {name for source, pair in chosen.values() if source == path for name in pair}
+        return [name for name in bundles[path] if name not in used]
+
+    if root and is_bundle(root):
+        bundles[root] = open_bundle(root)
+        names = [name for name in unused(root) if (split_named_in(name) or "train") not in given]
+        pairs = _pairs(names, root, needed="train" not in given)
+        chosen |= {split: (root, pair) for split, pair in pairs.items()}
+    if len({(path, pair[0]) for path, pair in chosen.values()}) < len(chosen):
+        raise ConfigError("task.train, task.val and task.test must each name other arrays.")
+    for path in bundles:
+        if names := unused(path):
+            note(f"Not used, of the arrays in {path}: {a_few(names, ARRAYS_SHOWN)}. {NAME_THEM}.")
+    found = {
+        split: labelled(bundles[path][x](), bundles[path][y](), f"{x} in {path}", f"{y} in {path}")
+        for split, (path, (x, y)) in chosen.items()
     }
+    return found, {split: [f"{x} and {y} in {path}"] for split, (path, (x, y)) in chosen.items()}
 
 
-def _read_member(archive: zipfile.ZipFile, member: str, path: Path) -> Array:
-    try:
-        with archive.open(member) as file:
-            return np.lib.format.read_array(file, allow_pickle=False)
-    except (ValueError, MemoryError) as error:
-        pickled = "it holds Python objects, which Esper never unpickles. Save numbers or strings"
-        cause = pickled if "pickle" in str(error) else error
-        raise ConfigError(f"Cannot read {member} in {path}: {cause}.") from None
+def _named_pair(path: Path, split: str) -> tuple[Path, Pair]:
+    """`path` is a bundle, or ends in the names of two arrays in one."""
+    if is_bundle(path):
+        pairs = _pairs(open_bundle(path), path, needed=True)
+        if split not in pairs and len(pairs) > 1:
+            raise ConfigError(f"{path} has several splits, but none for {split}. {NAME_THEM}.")
+        return path, pairs.get(split) or next(iter(pairs.values()))
+    if not is_bundle(path.parent):
+        raise ConfigError(f"{KEYS[split]} is {path}, which is no .npz or folder of IDX files.")
+    (x, _, y), names = path.name.partition("+"), list(open_bundle(path.parent))
+    if x not in names or y not in names:
+        raise ConfigError(
+            f"{KEYS[split]} must name two arrays, as IMAGES+LABELS; got {path.name}. "
+            f"{path.parent} has {a_few(names, ARRAYS_SHOWN)}."
+        )
+    return path.parent, (x, y)
 
 
-def idx_files(folder: Path) -> dict[str, Path]:
-    """By name. Where a file is there both plain and gzipped, one of them."""
-    files = (path for path in visible_files(folder) if IDX_NAME.search(path.name))
-    found: dict[str, Path] = {}
-    for path in files:
-        first = found.setdefault(path.name.lower().removesuffix(".gz"), path)
-        if first.parent not in path.parents and path.parent not in first.parents:
-            raise ConfigError(f"There are two sets: {first} and {path}. Name the folder of one.")
-    return found
-
-
-def read_idx(files: Mapping[str, Path]) -> Found:
-    pairs = _pairs(files, next(iter(files.values())).parent)
-    paths = {split: (files[x], files[y]) for split, (x, y) in pairs.items()}
-    return {s: labelled(_read_idx(x), _read_idx(y), str(x), str(y)) for s, (x, y) in paths.items()}
-
-
-def _read_idx(path: Path) -> Array:
-    try:
-        with path.open("rb") as raw:
-            # By content, since a browser may unpack a file and leave its name.
-            file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            _, code, rank = struct.unpack(">HBB", file.read(4))
-            shape, dtype = (
-                struct.unpack(f">{rank}I", file.read(4 * rank)),
-                np.dtype(IDX_TYPES[code]),
-            )
-            size = math.prod(shape) * dtype.itemsize
-            check_memory(size, str(path), "Use a part of it")
-            return np.frombuffer(file.read(size), dtype).reshape(shape)
-    except ConfigError:
-        raise
-    except (OSError, EOFError, KeyError, ValueError, struct.error, zlib.error):
-        raise ConfigError(f"{path} cannot be read, is cut short, or is no IDX file.") from None
-
-
-def _pairs(names: Iterable[str], source: Path) -> dict[str, tuple[str, str]]:
-    """By split, the names of its images and of its labels."""
+def _pairs(names: Collection[str], source: Path, needed: bool) -> dict[str, Pair]:
+    """By split, as the arrays' names tell."""
     roles: dict[str, dict[str, str]] = {}
     for name in names:
-        words = re.split(r"[^a-z0-9]+", name.lower())
-        if role := next((ROLES[word] for word in words if word in ROLES), None):
+        if role := next((ROLES[word] for word in words_in(name) if word in ROLES), None):
             first = roles.setdefault(split_named_in(name) or "train", {}).setdefault(role, name)
             if first != name:
-                raise ConfigError(f"{source} has both {first} and {name}. Keep one.")
-    if not roles or any(len(pair) < 2 for pair in roles.values()):
+                raise ConfigError(f"{source} has both {first} and {name}. {NAME_THEM}.")
+    if (needed and not roles) or any(len(pair) < 2 for pair in roles.values()):
         raise ConfigError(
             f"{source} must hold images and their labels, such as x and y; "
-            f"it has {', '.join(names) or 'nothing'}."
+            f"it has {a_few(list(names), ARRAYS_SHOWN) or 'nothing'}. {NAME_THEM}."
         )
     return {split: (pair["x"], pair["y"]) for split, pair in roles.items()}
 

@@ -1,7 +1,6 @@
 """CIFAR-10 from disk, in its binary or its Python layout, downloaded if it is absent."""
 
 import pickle
-import sys
 import tarfile
 import tempfile
 from collections.abc import Callable
@@ -15,7 +14,10 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from esper.errors import EsperError
+from esper.files import move_over
 from esper.tasks.images.data import Images
+from esper.tasks.images.vision_sets import torchvision_datasets
+from esper.terminal import note
 
 BINARY_FOLDER, PYTHON_FOLDER = "cifar-10-batches-bin", "cifar-10-batches-py"
 FILES = (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch")
@@ -94,24 +96,23 @@ def _read_pickled(path: Path) -> tuple[NDArray[Any], NDArray[Any]]:
 
 
 def _download(folder: Path) -> tuple[list[Path], Reader]:
-    from torchvision.datasets import CIFAR10
-    from torchvision.datasets.utils import download_and_extract_archive
-
+    datasets = torchvision_datasets(f"CIFAR-10 is not in {folder}, and downloading it")
+    url, md5 = datasets.CIFAR10.url, datasets.CIFAR10.tgz_md5
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # Unpacked aside and moved in whole, so that an interrupted try leaves no half of a set.
         with FileLock(folder / ".lock"), tempfile.TemporaryDirectory(dir=folder) as scratch:
             if found := _find(folder):  # another job of a sweep was first
                 return found
-            print(f"Downloading CIFAR-10 (170 MB) to {folder}", file=sys.stderr)
-            download_and_extract_archive(CIFAR10.url, scratch, md5=CIFAR10.tgz_md5)
+            note(f"Downloading CIFAR-10 (170 MB) to {folder}")
+            datasets.utils.download_and_extract_archive(url, scratch, md5=md5)
             if (folder / PYTHON_FOLDER).exists():  # with none of the images, or they would be found
                 (folder / PYTHON_FOLDER).replace(tempfile.mkdtemp(prefix="leftover-", dir=folder))
-            (Path(scratch) / PYTHON_FOLDER).replace(folder / PYTHON_FOLDER)
+            move_over(Path(scratch, PYTHON_FOLDER), folder / PYTHON_FOLDER)
     except (OSError, RuntimeError, HTTPException, tarfile.TarError) as error:
         raise EsperError(
             f"CIFAR-10 is not in {folder}, and downloading it there failed ({error}).\n"
-            f"Unpack {CIFAR10.url} so that data_batch_1 to data_batch_5 and test_batch lie in "
+            f"Unpack {url} so that data_batch_1 to data_batch_5 and test_batch lie in "
             f"{folder / PYTHON_FOLDER} (or the .bin files in {folder / BINARY_FOLDER}), "
             "or point task.data_dir or ESPER_DATA at a copy."
         ) from None

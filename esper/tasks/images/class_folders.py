@@ -1,116 +1,107 @@
-"""Images in a folder for each class, with or without folders for the splits above them."""
+"""Images whose folders give their classes, and perhaps their splits."""
 
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from itertools import combinations
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps
-
+from esper.config import TaskConfig
 from esper.errors import ConfigError
-from esper.files import visible_files
-from esper.tasks.folders import note_left_out, splits_among
-from esper.tasks.images.sizes import check_memory, common_size
-from esper.tasks.images.splits import Found
+from esper.tasks.folders import note_left_out
+from esper.tasks.split_names import split_named_in
+from esper.tasks.splitting import (
+    KEYS,
+    NAME_THEM,
+    Names,
+    Place,
+    given_splits,
+    place_files,
+    shared_depth,
+)
+from esper.terminal import note
 
-# Not all that Pillow knows: it would hand PostScript to another program.
-FORMATS = {
-    "JPEG": (".jpg", ".jpeg", ".jfif", ".jpe"),
-    "PNG": (".png",),
-    "BMP": (".bmp",),
-    "GIF": (".gif",),
-    "TIFF": (".tif", ".tiff"),
-    "WEBP": (".webp",),
-    "PPM": (".ppm", ".pgm", ".pbm", ".pnm"),
-}
-SUFFIXES = {suffix for suffixes in FORMATS.values() for suffix in suffixes}
-SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
+# An image's split and source, with its class as the only name.
+Labelled = dict[Path, Place]
 
-
-@dataclass(frozen=True)
-class _Header:
-    size: tuple[int, int]  # height and width, once upright
-    is_grey: bool
-    is_deep: bool  # more than 8 bits
+USE_A_TABLE = "If a table has the labels, name it with task.labels=FILE"
 
 
-def read_class_folders(root: Path, image_size: int | None) -> Found:
-    labels = _label_files(root)
-    headers = [_header(path) for paths in labels.values() for path in paths]
-    size = common_size([header.size for header in headers], image_size)
-    channels = 1 if all(header.is_grey for header in headers) else 3
-    dtype = np.dtype(np.float32 if any(header.is_deep for header in headers) else np.uint8)
-    needed = len(headers) * size[0] * size[1] * channels * dtype.itemsize
-    check_memory(needed, str(root), "Lower task.image_size")
-    found = {}
-    with ThreadPoolExecutor(8) as threads:  # Pillow decodes without the interpreter's lock
-        for split, paths in labels.items():
-            pixels = np.empty((len(paths), *size, channels), dtype)
-            for row, image in enumerate(threads.map(partial(_read, size, channels), paths)):
-                pixels[row] = image
-            found[split] = pixels, np.array(list(paths.values()))
-    return found
+def folder_names(config: TaskConfig, images: Collection[Path]) -> dict[Path, Names]:
+    """Of the images below `task.path`. Their own names count only if all of them tell a split."""
+    root = Path(config.path or "")
+    inside = (image for image in images if config.path and image.is_relative_to(root))
+    names = {image: image.relative_to(root).parts[:-1] for image in inside}
+    in_folders = any(split_named_in(name) for own in set(names.values()) for name in own)
+    if in_folders or not all(split_named_in(image.stem) for image in names):
+        return names
+    return {image: (*own, f"*{split_named_in(image.stem)}*") for image, own in names.items()}
 
 
-def _label_files(root: Path) -> dict[str, dict[Path, str]]:
-    """By split, each image's class."""
-    files = visible_files(root)
-    images = {p: p.relative_to(root).parts[:-1] for p in files if p.suffix.lower() in SUFFIXES}
-    splits = splits_among({folders[0] for folders in images.values() if len(folders) > 1})
-    labels: dict[str, dict[Path, str]] = {}
-    for path, folders in images.items():
-        if not splits and folders:
-            labels.setdefault("train", {})[path] = folders[0]
-        elif len(folders) > 1 and folders[0] in splits:
-            doubled = len(folders) > 2 and folders[0] == folders[1]  # as unzipping leaves it
-            labels.setdefault(splits[folders[0]], {})[path] = folders[1 + doubled]
-    if not labels:
+def label_by_folders(config: TaskConfig, images: Collection[Path]) -> Labelled:
+    given, root = given_splits(config), Path(config.path or "")
+    places = _unwrapped(place_files(config, images, folder_names(config, images), classes=True))
+    labelled = {image: place for image, place in places.items() if place.names}
+    sources = {place.source for place in labelled.values()}
+    flat = {place.source: place.split for place in places.values() if place.source not in sources}
+    for source, split in flat.items():
+        is_all = split == "train" and all(place.split != split for place in labelled.values())
+        if is_all or source in given.values():
+            raise ConfigError(
+                f"{source} has no images in class folders, such as cats/1.jpg. {USE_A_TABLE}."
+            )
+        if root in sources and source != root:
+            raise ConfigError(
+                f"{source} may be a class, or {split} images without labels. {USE_A_TABLE}. "
+                f"If every folder is a class, say so with task.train={root}"
+            )
+    if "train" not in given:
+        _check_classes([place.names for place in labelled.values() if place.source == root], root)
+        _check_file_names(labelled, root)
+    for split in KEYS:
+        unlabelled = [i for i, place in places.items() if place.split == split and not place.names]
+        note_left_out(unlabelled, f"{split} images in no class folder")
+    return {image: replace(place, names=place.names[:1]) for image, place in labelled.items()}
+
+
+def _unwrapped(places: Mapping[Path, Place]) -> dict[Path, Place]:
+    """Without the folders that hold all of a source and no image, as unzipping leaves them."""
+    above: dict[Path, set[Names]] = defaultdict(set)
+    for place in places.values():
+        if place.names:
+            above[place.source].add(place.names[:-1])
+    wrappers = {source: shared_depth(some) for source, some in above.items()}
+    return {i: replace(p, names=p.names[wrappers.get(p.source, 0) :]) for i, p in places.items()}
+
+
+def _check_classes(names: Collection[Names], root: Path) -> None:
+    """Splits with names of their own show in their subfolders, which are the same classes."""
+    inside: dict[str, set[str]] = defaultdict(set)
+    for name, *below in sorted(set(names)):
+        inside[name].update(below[:1])
+    nested = {name: own for name, own in inside.items() if len(own) > 1}
+    for name, own, others in (
+        *((name, own, inside.keys() - {name}) for name, own in nested.items()),
+        *((a, nested[a], nested[b]) for a, b in combinations(nested, 2)),
+    ):
+        if len(common := sorted(own & others)) > 1:
+            raise ConfigError(
+                f"{name} in {root} looks like a split and not a class: {common[0]} and {common[1]} "
+                f"are in it, and elsewhere too. {NAME_THEM}. If it is a class: task.train={root}"
+            )
+    for name in inside:
+        if split := split_named_in(name):
+            note(f"{name} is read as a class. If it is a split, name it with {KEYS[split]}=.")
+
+
+def _check_file_names(labelled: Labelled, root: Path) -> None:
+    """A class may be called `test_tube`. But if every class has a `test_1.jpg`, that is a split."""
+    training = {
+        image: place.names[0] for image, place in labelled.items() if place.split == "train"
+    }
+    marked = [image for image in training if split_named_in(image.stem) not in (None, "train")]
+    if marked and set(map(training.get, marked)) == set(training.values()):
         raise ConfigError(
-            f"{root} has no images in class folders, such as cats/1.jpg or train/cats/1.jpg."
+            f"{marked[0]} and others may be meant for validation or testing. {NAME_THEM}, as "
+            f"folders or as lists of files. To train on all of it: task.train={root}"
         )
-    unused = [path for path in files if not any(path in paths for paths in labels.values())]
-    note_left_out(unused, "no image in a class folder")
-    return labels
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-    try:
-        with Image.open(path, formats=list(FORMATS)) as image:
-            yield image
-    except Exception as error:  # a broken image fails in many ways
-        raise ConfigError(f"Cannot read the image {path} ({error}). Mend or remove it.") from None
-
-
-def _header(path: Path) -> _Header:
-    with _opened(path) as image:
-        turned = image.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS
-        size = image.size if turned else (image.height, image.width)
-        return _Header(size, _is_deep(image) or image.mode in ("1", "L", "LA"), _is_deep(image))
-
-
-def _is_deep(image: Image.Image) -> bool:
-    return image.mode.startswith(("I", "F"))
-
-
-def _read(size: tuple[int, int], channels: int, path: Path) -> NDArray[Any]:
-    """(H, W, 1 or `channels`), with white at 255."""
-    with _opened(path) as opened:
-        image = ImageOps.exif_transpose(opened)
-        if _is_deep(image):
-            values = np.asarray(image, np.float32) / (1 if image.mode == "F" else 257)
-            if not np.isfinite(values).all():
-                raise ValueError("it has NaN or infinity")
-            image = Image.fromarray(values)
-        else:
-            if image.has_transparency_data:  # on white, as a viewer shows it
-                paper = Image.new("RGBA", image.size, "white")
-                image = Image.alpha_composite(paper, image.convert("RGBA"))
-            image = image.convert("L" if channels == 1 else "RGB")
-        image = image.resize((size[1], size[0]), Image.Resampling.BILINEAR)
-        return np.atleast_3d(np.asarray(image))

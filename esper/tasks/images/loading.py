@@ -1,17 +1,19 @@
 """From settings to an image task."""
 
+from dataclasses import replace
+
 from esper.config import TaskConfig
-from esper.errors import ConfigError
-from esper.tasks.folders import data_folder, users_path
+from esper.tasks.folders import data_folder
+from esper.tasks.holding_out import held_out_size
 from esper.tasks.images import cifar
-from esper.tasks.images.arrays import idx_files, read_idx, read_npz
-from esper.tasks.images.class_folders import read_class_folders
 from esper.tasks.images.data import Images, hold_out
 from esper.tasks.images.digits import load_digits
+from esper.tasks.images.finding import find_images
 from esper.tasks.images.sizes import resized
-from esper.tasks.images.splits import Found, held_out_size, three_splits
+from esper.tasks.images.splits import Found, three_splits
 from esper.tasks.images.task import ImageTask, image_task
 from esper.tasks.images.vision_sets import read_vision_set
+from esper.tasks.splitting import origins
 
 
 def cifar10(config: TaskConfig) -> ImageTask:
@@ -27,17 +29,9 @@ def vision_set(config: TaskConfig) -> ImageTask:
 
 
 def users_images(config: TaskConfig) -> ImageTask:
-    path = users_path(config.path, "images")
-    if path.is_file() and path.suffix.lower() == ".npz":
-        return _from_found(config, read_npz(path))
-    if path.is_file():
-        raise ConfigError(
-            f"{path} is no .npz file. task.path takes that, a folder of class folders, "
-            "or a folder of IDX files."
-        )
-    if files := idx_files(path):
-        return _from_found(config, read_idx(files))
-    return _from_found(config, read_class_folders(path, config.image_size))
+    found, sources = find_images(config)
+    task = _from_found(config, found)
+    return replace(task, summary=task.summary + origins(sources))
 
 
 def _built_in(

@@ -29,10 +29,10 @@ class ImageMix:
             sources.append(image_task(config, train, validation, test, task.classes))
         return cls(tuple(sources))
 
-    def draw_host(self, draw: random.Random, roomy: bool) -> HostConfig:
+    def draw_host(self, draw: random.Random, large: bool) -> HostConfig:
         depth = draw.choice((3, 3, 4, 5))
         halved = draw.sample(range(3), draw.randint(1, 2))
-        if roomy:
+        if large:
             channels = [draw.choice((16, 24, 32, 40)) for _ in range(depth)]
             channels[-1] = draw.choice((32, 40, 48))
             kernels, halved = [draw.choice((3, 3, 5)) for _ in channels], sorted({0, *halved})[:2]
@@ -44,12 +44,12 @@ class ImageMix:
             blind = draw.choice((0, 0.3, 0.6, 1))
             kernels = [1 if draw.random() < blind else draw.choice((3, 3, 5)) for _ in channels]
         pools = [2 if block in halved else 1 for block in range(depth)]
-        norm = roomy or draw.random() < 0.75
+        norm = large or draw.random() < 0.75
         return HostConfig(channels=channels, kernels=kernels, pools=pools, norm=norm)
 
-    def draw_task(self, draw: random.Random, host: HostConfig, roomy: bool) -> ImageTask:
-        """A roomy host gets the digits, and learns nearly all of them by itself."""
-        source = self.sources[0] if roomy else draw.choices(self.sources, (5, 3, 1))[0]
+    def draw_task(self, draw: random.Random, host: HostConfig, large: bool) -> ImageTask:
+        """A large host gets the digits, and learns nearly all of them by itself."""
+        source = self.sources[0] if large else draw.choices(self.sources, (5, 3, 1))[0]
         every = range(len(source.classes))
         count = len(every) if source is self.sources[0] else draw.choice((2, 4, 10))
         kept = torch.tensor(sorted(draw.sample(every, min(count, len(every)))))

@@ -1,15 +1,13 @@
 """The one size that a set's images get, and whether the set then fits in memory."""
 
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 from statistics import median_low
 
-import psutil
 import torch
 import torch.nn.functional as F
 
 from esper.errors import ConfigError
+from esper.machine import free_memory, gigabytes
 from esper.tasks.images.data import Images
 
 LONGEST_SIDE = 64
@@ -44,14 +42,6 @@ def resized(splits: Sequence[Images], wanted: int | None) -> list[Images]:
 def check_memory(size: int, what: str, remedy: str) -> None:
     if COPIES * size > (free := free_memory()):
         raise ConfigError(
-            f"{what} is too large for memory: loading it takes {COPIES * size / 1e9:,.1f} GB, and "
-            f"{free / 1e9:,.1f} GB are free. {remedy}."
+            f"{what} is too large for memory: loading it takes {gigabytes(COPIES * size)}, and "
+            f"{gigabytes(free)} are free. {remedy}."
         )
-
-
-def free_memory() -> int:
-    limits = [psutil.virtual_memory().available]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # a container's
-        with suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(limits)

@@ -10,16 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from esper.errors import ConfigError
+from esper.tasks.holding_out import held_out_size, stratified
 from esper.tasks.images.data import Images
-
-HELD_OUT_SHARE, MOST_HELD_OUT = 0.15, 5000
 
 # By split: pixels, (N, H, W, C), and labels of any kind, (N,). Only "train" need be there.
 Found = Mapping[str, tuple[NDArray[Any], NDArray[Any]]]
-
-
-def held_out_size(count: int) -> int:
-    return min(max(1, round(HELD_OUT_SHARE * count)), MOST_HELD_OUT)
 
 
 def three_splits(found: Found, val_size: int | None) -> tuple[list[Images], tuple[str, ...]]:
@@ -42,7 +37,7 @@ def three_splits(found: Found, val_size: int | None) -> tuple[list[Images], tupl
     usual = held_out_size(len(everything))
     for split, size in (("test", usual), ("validation", val_size or usual)):
         if split not in splits:
-            held = _stratified(everything.labels[rest], size, split)
+            held = stratified(everything.labels[rest], size, split)
             splits[split], rest = everything[rest[held]], rest[~held]
     # Shuffled, since only its first part is scored after each step.
     order = torch.randperm(len(splits["validation"]), generator=stream)[:val_size]
@@ -64,16 +59,3 @@ def _numbered(labels: NDArray[Any], classes: tuple[str, ...], split: str) -> Ten
         if name not in numbers:
             raise ConfigError(f"The class {name!r} is in the {split} split, but not in train.")
     return torch.tensor([numbers[name] for name in names])[torch.from_numpy(inverse)]
-
-
-def _stratified(labels: Tensor, size: int, split: str) -> Tensor:
-    """A mask of about `size` of the shuffled labels: each class's share, but never all of one."""
-    if size >= len(labels):
-        raise ConfigError(f"task.val_size must be under {len(labels):,}; got {size:,}.")
-    held = torch.zeros(len(labels), dtype=torch.bool)
-    for members in labels.argsort(stable=True).split(labels.bincount().tolist()):
-        share = max(1, round(len(members) * size / len(labels)))
-        held[members[: min(share, len(members) - 1)]] = True
-    if not held.any():
-        raise ConfigError(f"There are too few images for a {split} split. A class needs three.")
-    return held

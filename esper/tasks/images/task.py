@@ -10,15 +10,18 @@ from torch import Tensor
 from esper.config import HostConfig, TaskConfig
 from esper.errors import ConfigError
 from esper.kasmina.hosts import CNNHost
+from esper.kasmina.kernels.gather import gather
+from esper.kasmina.kernels.layout import FULL_BATCH, SMALLEST_BATCH
 from esper.leyline.measures import Measure
+from esper.tasks.batches import send
 from esper.tasks.images.data import Images, gather_augmented
 from esper.tasks.objective import Objective
 from esper.tasks.task import Batch, StoredTask
 
 # On a CPU, scoring is fastest while a batch's features fit in the core's cache.
-SCORING_PIXELS = {"cpu": 64 * 32 * 32, "cuda": 2500 * 32 * 32}
+SCORING_PIXELS, GPU_SCORING_PIXELS = 64 * 32 * 32, 2500 * 32 * 32
 WIDTH, DOUBLINGS, SMALLEST_SIDE = 8, 4, 4
-CLASSES_SHOWN = 12
+CLASSES_SHOWN = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +29,7 @@ class ImageTask(StoredTask[Images]):
     classes: tuple[str, ...]
     mean: float
     std: float
+    fused: bool = False  # lay batches out for the fused kernels, where those can serve the host
 
     def builtin_host(self) -> CNNHost:
         host, (_, height, width, in_channels) = self.config.host, self.train.pixels.shape
@@ -49,16 +53,32 @@ class ImageTask(StoredTask[Images]):
         offsets = torch.randint(-shift, shift + 1, (*index.shape, 2), generator=stream)
         mirrored = torch.rand(index.shape, generator=stream) < (0.5 if self.config.flip else 0)
         # Drawn on the CPU, so that every device sees the same batches.
-        draws = (draw.to(self.device, non_blocking=True) for draw in (index, offsets, mirrored))
+        draws = (send(draw, self.device) for draw in (index, offsets, mirrored))
         for rows, offset, mirror in zip(*draws, strict=True):
-            pixels = gather_augmented(self.train.pixels, rows, offset, mirror)
-            yield self._normalised(pixels), self.train.labels[rows]
+            if self._is_for_kernels(len(rows)):
+                images = gather(self.train.pixels, rows, offset, mirror, self.mean, self.std)
+            else:
+                images = self._normalised(gather_augmented(self.train.pixels, rows, offset, mirror))
+            yield images, self.train.labels[rows]
 
     def scoring_batches(self, split: Images) -> Iterator[Batch]:
         _, height, width, _ = split.pixels.shape
-        size = max(SCORING_PIXELS[self.device.type] // (height * width), 1)
+        most = SCORING_PIXELS if self.device.type == "cpu" else GPU_SCORING_PIXELS
+        size = max(most // (height * width), 1)
+        if self._is_for_kernels(len(split)):
+            size = (
+                size // FULL_BATCH | 1
+            ) * FULL_BATCH  # an odd multiple: powers of two crowd the cache
         for pixels, labels in zip(split.pixels.split(size), split.labels.split(size), strict=True):
-            yield self._normalised(pixels), labels
+            if self._is_for_kernels(count := len(labels)):
+                unmoved = labels.new_zeros(count, 2), labels.new_zeros(count, dtype=torch.bool)
+                yield gather(pixels, torch.arange(count), *unmoved, self.mean, self.std), labels
+            else:
+                yield self._normalised(pixels), labels
+
+    def _is_for_kernels(self, batch_size: int) -> bool:
+        is_served = self.device.type == "cpu" and not self.own_host and batch_size >= SMALLEST_BATCH
+        return self.fused and is_served
 
     def _normalised(self, pixels: Tensor) -> Tensor:
         scaled = pixels.to(torch.float32, copy=True).sub_(self.mean).mul_(1 / self.std)

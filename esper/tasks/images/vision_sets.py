@@ -1,7 +1,8 @@
 """The data sets that torchvision fetches and reads for us."""
 
-import sys
 from http.client import HTTPException
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from esper.config import VISION_SETS
 from esper.errors import ConfigError, EsperError
 from esper.tasks.images.arrays import labelled
 from esper.tasks.images.splits import Found
+from esper.terminal import note
 
 
 def read_vision_set(name: str | None, folder: Path) -> Found:
@@ -26,15 +28,20 @@ def read_vision_set(name: str | None, folder: Path) -> Found:
     return found
 
 
-def _open(name: str, split: str, folder: Path) -> Any:
-    from torchvision import datasets  # slow to import
+def torchvision_datasets(use: str) -> Any:
+    """It is slow to import, and `make run` leaves it out if only torch has a CPU build on offer."""
+    if not find_spec("torchvision"):
+        raise EsperError(f"{use} needs torchvision. Run: pip install torchvision")
+    return import_module("torchvision.datasets")
 
+
+def _open(name: str, split: str, folder: Path) -> Any:
     which = {"split": split} if name == "SVHN" else {"train": split == "train"}
-    dataset = getattr(datasets, name)
+    dataset = getattr(torchvision_datasets(f"Reading {name}"), name)
     try:
         return dataset(folder, **which)  # first, since the folder may be read-only
     except RuntimeError:
-        print(f"Downloading {name} to {folder}", file=sys.stderr)
+        note(f"Downloading {name} to {folder}")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"):

@@ -2,10 +2,11 @@
 
 import hashlib
 import json
-import sys
 import tempfile
+import zlib
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +14,11 @@ from filelock import FileLock
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from esper.errors import ConfigError, EsperError
-from esper.tasks.folders import cache_folder
-from esper.tasks.text.documents import END, read_documents
+from esper.files import cache_folder, move_over
+from esper.tasks.text.documents import END, read_documents, read_marked
+from esper.terminal import note
 
-CORPUS_FORMAT = 1
+CORPUS_FORMAT = 3
 SPLITS = ("train", "validation", "test")
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.05, 20_000  # documents in a split that has to be cut
 MOST_FOR_BPE = 100_000  # documents
@@ -34,10 +36,10 @@ def tokenized(files: Files, vocab_size: int) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"):
             if not _is_whole(folder):
-                print(f"Tokenizing the text, once, into {folder}", file=sys.stderr)
+                note(f"Tokenizing the text, once, into {folder}")
                 with tempfile.TemporaryDirectory(dir=folder) as scratch:
                     for made in _build(files, vocab_size, Path(scratch)):
-                        made.replace(folder / made.name)
+                        move_over(made, folder / made.name)
     except OSError as error:
         raise EsperError(
             f"Cannot keep tokens in {folder}: {error.strerror}. Set XDG_CACHE_HOME elsewhere."
@@ -47,6 +49,11 @@ def tokenized(files: Files, vocab_size: int) -> Path:
 
 def document_counts(folder: Path) -> dict[str, int]:
     return dict(json.loads((folder / MANIFEST_FILE).read_bytes())["documents"])
+
+
+def marked_splits(folder: Path) -> list[str]:
+    """Those that records in the training files were held out for, at their own wish."""
+    return list(json.loads((folder / MANIFEST_FILE).read_bytes())["marked"])
 
 
 def _key(files: Files, vocab_size: int) -> str:
@@ -63,25 +70,35 @@ def _key(files: Files, vocab_size: int) -> str:
 
 def _is_whole(folder: Path) -> bool:
     try:
-        sizes = json.loads((folder / MANIFEST_FILE).read_bytes())["bytes"]
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValueError, KeyError):
+        manifest = json.loads((folder / MANIFEST_FILE).read_bytes())
+        complete = manifest["documents"].keys() == set(SPLITS) and "marked" in manifest
+        return bool(complete and manifest["files"] == _fingerprints(folder))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return False
+
+
+def _fingerprints(folder: Path) -> dict[str, int]:
+    """Tokens go by their size alone, since they may be gigabytes."""
+    sizes = {f"{split}.tokens": (folder / f"{split}.tokens").stat().st_size for split in SPLITS}
+    return sizes | {TOKENIZER_FILE: zlib.crc32((folder / TOKENIZER_FILE).read_bytes())}
 
 
 def _build(files: Files, vocab_size: int, folder: Path) -> list[Path]:
     """The files that were made, the manifest last."""
-    held_out = _held_out(files)
+    held_out, marked = _held_out(files)
 
     def documents(split: str) -> Iterator[str]:
-        candidates = read_documents(files.get(split) or files["train"])
+        own = files.get(split, ())
+        candidates = read_documents(own)
+        if split in marked or not own:
+            candidates = chain(candidates, read_documents(files["train"]))
         return (each for each in candidates if held_out.get(_identity(each), "train") == split)
 
     tokenizer = _train_bpe(islice(documents("train"), MOST_FOR_BPE), vocab_size)
     (folder / TOKENIZER_FILE).write_text(tokenizer.to_str(), "utf-8")
     counts = {s: _encode(documents(s), tokenizer, folder / f"{s}.tokens") for s in SPLITS}
     made = list(folder.iterdir())
-    manifest = {"documents": counts, "bytes": {path.name: path.stat().st_size for path in made}}
+    manifest = {"documents": counts, "marked": sorted(marked), "files": _fingerprints(folder)}
     (folder / MANIFEST_FILE).write_text(json.dumps(manifest))
     return [*made, folder / MANIFEST_FILE]
 
@@ -92,20 +109,24 @@ def _identity(document: str) -> int:
     return int.from_bytes(hashlib.blake2b(words.encode(), digest_size=8).digest())
 
 
-def _held_out(files: Files) -> dict[int, str]:
-    """The split of each document that is not for training. It goes by content, as do copies."""
+def _held_out(files: Files) -> tuple[dict[int, str], set[str]]:
+    """The split of each document that is not for training, and the splits that records ask for.
 
-    def identities(split: str) -> np.typing.NDArray[np.uint64]:
-        return np.unique(np.fromiter(map(_identity, read_documents(files[split])), np.uint64))
-
+    It goes by content, as do copies.
+    """
+    identities = {split: array("Q") for split in SPLITS}
+    for document, split in read_marked(files["train"]):
+        identities[split].append(_identity(document))
+    marked = {split for split in SPLITS[1:] if identities[split]}
     held: dict[int, str] = {}
-    for split in filter(files.get, SPLITS[1:]):
-        held |= dict.fromkeys(identities(split).tolist(), split)
-    free = np.setdiff1d(identities("train"), np.fromiter(held, np.uint64))
+    for split in SPLITS[1:]:
+        identities[split].extend(map(_identity, read_documents(files.get(split, ()))))
+        held |= dict.fromkeys(identities[split], split)
+    free = np.setdiff1d(np.asarray(identities["train"], np.uint64), np.fromiter(held, np.uint64))
     size = min(max(1, round(HELD_OUT_SHARE * len(free))), MOST_HELD_OUT)
-    for number, split in enumerate(split for split in SPLITS[1:] if not files.get(split)):
+    for number, split in enumerate(s for s in SPLITS[1:] if s not in marked and not files.get(s)):
         held |= dict.fromkeys(free[number * size : (number + 1) * size].tolist(), split)
-    return held
+    return held, marked
 
 
 def _train_bpe(documents: Iterator[str], vocab_size: int) -> Tokenizer:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from itertools import repeat
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TextIO
@@ -11,6 +12,7 @@ import ijson
 
 from esper.errors import ConfigError
 from esper.files import open_text
+from esper.tasks.split_names import splits_in_column
 
 END = "<|endoftext|>"
 FIELDS = ("text", "story", "content")
@@ -18,8 +20,14 @@ CHUNK = 1 << 20  # characters
 PASSAGE = 4000  # the longest document that is cut out of unmarked text
 MANY_FILES, SHORT_FILE = 10, 50_000  # among so many files, one this short is one document
 
+Marked = tuple[str, str]  # a document, and the split that its JSON record asks for, else "train"
+
 
 def read_documents(paths: Sequence[Path]) -> Iterator[str]:
+    return (document for document, _ in read_marked(paths))
+
+
+def read_marked(paths: Sequence[Path]) -> Iterator[Marked]:
     for path in paths:
         with open_text(path) as file:
             if path.suffix.lower() == ".jsonl":
@@ -27,8 +35,8 @@ def read_documents(paths: Sequence[Path]) -> Iterator[str]:
             elif path.suffix.lower() == ".json":
                 found = _json_list(file, path)
             else:
-                found = _plain(file, one_of_many=len(paths) >= MANY_FILES)
-            yield from filter(None, map(str.strip, found))
+                found = zip(_plain(file, len(paths) >= MANY_FILES), repeat("train"))
+            yield from ((text.strip(), split) for text, split in found if text.strip())
 
 
 def _plain(file: TextIO, one_of_many: bool) -> Iterator[str]:
@@ -47,7 +55,7 @@ def _plain(file: TextIO, one_of_many: bool) -> Iterator[str]:
             yield from (piece[at : at + longest] for at in range(0, len(piece), longest))
 
 
-def _json_lines(file: TextIO, path: Path) -> Iterator[str]:
+def _json_lines(file: TextIO, path: Path) -> Iterator[Marked]:
     for number, line in enumerate(file, start=1):
         if line.strip():
             try:
@@ -55,16 +63,22 @@ def _json_lines(file: TextIO, path: Path) -> Iterator[str]:
             except (ValueError, RecursionError) as error:
                 reason = getattr(error, "msg", "it cannot be parsed")
                 raise ConfigError(f"{path}, line {number} is no JSON: {reason}.") from None
-            yield _text_of(record, f"{path}, line {number}")
+            yield _text_of(record, f"{path}, line {number}"), _split_of(record, path)
 
 
-def _json_list(file: TextIO, path: Path) -> Iterator[str]:
+def _json_list(file: TextIO, path: Path) -> Iterator[Marked]:
     as_utf8 = SimpleNamespace(read=lambda size: file.read(size).encode())
     try:
         for number, record in enumerate(ijson.items(as_utf8, "item"), start=1):
-            yield _text_of(record, f"{path}, entry {number}")
+            yield _text_of(record, f"{path}, entry {number}"), _split_of(record, path)
     except ijson.JSONError:
         raise ConfigError(f"{path} is cut short, or is no JSON list of stories.") from None
+
+
+def _split_of(record: Any, path: Path) -> str:
+    value = record.get("split") if isinstance(record, dict) else None
+    splits = splits_in_column("split", [value], path) if isinstance(value, str) else None
+    return splits[str(value)] if splits else "train"
 
 
 def _text_of(record: Any, where: str) -> str:

@@ -15,22 +15,22 @@ SCARCE_TOKENS = (1500, 3000)
 class TextMix:
     source: TextTask
 
-    def draw_host(self, draw: random.Random, roomy: bool) -> HostConfig:
-        width = draw.choice((40, 44, 48, 56) if roomy else (12, 16, 20, 24, 28, 32))
+    def draw_host(self, draw: random.Random, large: bool) -> HostConfig:
+        width = draw.choice((40, 44, 48, 56) if large else (12, 16, 20, 24, 28, 32))
         depth, heads = draw.choice((3, 3, 4)), draw.choice((1, 2, 4))
-        mlp_ratio = draw.choice((2, 4) if roomy else (0, 0, 0, 1, 4))
+        mlp_ratio = draw.choice((2, 4) if large else (0, 0, 0, 1, 4))
         return HostConfig(width=width, depth=depth, heads=heads, mlp_ratio=mlp_ratio)
 
-    def draw_task(self, draw: random.Random, host: HostConfig, roomy: bool) -> TextTask:
-        """A roomy host gets so little text that it can learn it by heart."""
+    def draw_task(self, draw: random.Random, host: HostConfig, large: bool) -> TextTask:
+        """A large host gets so little text that it can learn it by heart."""
         source, context = self.source, draw.choice((4, 8, 16))
-        tokens = draw.choice(SCARCE_TOKENS if roomy else (20_000, 1_000_000))
+        tokens = draw.choice(SCARCE_TOKENS if large else (20_000, 1_000_000))
         config = replace(
             source.config,
             host=host,
             context=context,
             batch_size=BATCH_TOKENS // context,
-            batches_per_step=draw.choice((4, 6) if roomy else (12, 16, 20)),
+            batches_per_step=draw.choice((4, 6) if large else (12, 16, 20)),
             step_val_size=STEP_TOKENS // context,
             optimizer="adamw",
             lr=draw.choice((3e-3, 1e-2)),

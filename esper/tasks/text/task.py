@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from esper.errors import ConfigError
 from esper.kasmina.calls import prediction_of
 from esper.kasmina.hosts import TransformerHost
+from esper.tasks.batches import send
 from esper.tasks.task import Batch, StoredTask
 from esper.tasks.text.corpus import TOKENIZER_FILE
 from esper.tasks.text.documents import END
 from esper.tasks.text.windows import Windows
 
 WIDTH = 32
-SCORING_TOKENS = {"cpu": 1024, "cuda": 16_384}
+SCORING_TOKENS, GPU_SCORING_TOKENS = 1024, 16_384
 SAMPLE_TOKENS, SAMPLE_TEMPERATURE = 80, 0.7
 
 
@@ -54,7 +55,8 @@ class TextTask(StoredTask[Windows]):
             yield self._batch(self.train.gather(rows, offset))
 
     def scoring_batches(self, split: Windows) -> Iterator[Batch]:
-        size = max(SCORING_TOKENS[self.device.type] // split.context, 1)
+        tokens = SCORING_TOKENS if self.device.type == "cpu" else GPU_SCORING_TOKENS
+        size = max(tokens // split.context, 1)
         return (self._batch(split.gather(rows)) for rows in torch.arange(len(split)).split(size))
 
     @torch.no_grad()
@@ -69,5 +71,5 @@ class TextTask(StoredTask[Windows]):
         return str(self.tokenizer.decode(ids))
 
     def _batch(self, windows: Tensor) -> Batch:
-        windows = windows.to(self.device, non_blocking=True)
+        windows = send(windows, self.device)
         return windows[:, :-1].contiguous(), windows[:, 1:]

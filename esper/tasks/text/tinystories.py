@@ -1,12 +1,12 @@
 """TinyStories' files on disk, downloaded if they are absent."""
 
-import sys
 from pathlib import Path
 
 from filelock import FileLock
 
 from esper.errors import EsperError
-from esper.files import visible_files
+from esper.files import move_over, visible_files
+from esper.terminal import note
 
 REPOSITORY = "roneneldan/TinyStories"
 DOWNLOADS = ("TinyStories-train.txt", "TinyStories-valid.txt")
@@ -36,11 +36,11 @@ def _download(folder: Path) -> None:
                 return
             urls = (hub.hf_hub_url(REPOSITORY, name, repo_type="dataset") for name in DOWNLOADS)
             size = sum(hub.get_hf_file_metadata(url).size or 0 for url in urls)
-            print(f"Downloading TinyStories ({size / 1e6:,.1f} MB) to {folder}", file=sys.stderr)
+            note(f"Downloading TinyStories ({size / 1e6:,.1f} MB) to {folder}")
             for name in DOWNLOADS:
                 hub.hf_hub_download(REPOSITORY, name, repo_type="dataset", local_dir=staging)
             for name in DOWNLOADS:
-                (staging / name).replace(folder / name)
+                move_over(staging / name, folder / name)
     except Exception as error:  # the hub's errors are those of whichever HTTP library it uses
         cause = str(error).strip().partition("\n")[0]
         raise EsperError(

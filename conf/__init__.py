@@ -1,0 +1,1 @@
+"""Esper's YAML, for `hydra.initialize_config_module("esper.conf")`."""

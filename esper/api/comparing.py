@@ -1,0 +1,85 @@
+"""The verdict: on an episode and its twin or, by `esper.compare`, on any two models."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from rich.console import Console
+from torch import nn
+
+from esper.api.grown import GrowthResult
+from esper.config import GrowConfig
+from esper.errors import ConfigError
+from esper.evaluation.paired_scores import paired_scores
+from esper.evaluation.twins import against_twins
+from esper.evaluation.verdict import Comparison, Trained, comparison_of
+from esper.kasmina.calls import with_batch_size
+from esper.kasmina.costs import EXAMPLES, batch_axis_of
+from esper.kasmina.grown import bare_host
+from esper.kasmina.model import check_host
+from esper.kasmina.ownership import numbered_seeds
+from esper.nissa.growth import watching_comparison
+from esper.nissa.timeline import timeline_from
+from esper.seeding import RngSeeds
+from esper.tasks.loaders import scoring_on
+from esper.tasks.losses import Loss
+from esper.tasks.metric import MetricFunction, users_metric
+from esper.tasks.task import Task
+from esper.tolaria.episode import Episode
+
+
+def with_verdict(
+    result: GrowthResult,
+    episode: Episode,
+    config: GrowConfig,
+    new_task: Callable[[], Task],
+    console: Console,
+) -> GrowthResult:
+    """`result` is the finished episode's. `new_task` gives its task as that was before it began."""
+    pairs, objective = int(config.compare), episode.setup.task.objective
+    others = [RngSeeds.for_growing(config.seed + n) for n in range(1, pairs)]
+    with watching_comparison(pairs, len(result.history), console) as on_step:
+        comparison, twin = against_twins(episode, others, new_task, on_step)
+    console.print(str(comparison))
+    states = episode.controller.states, twin.controller.states
+    timeline = timeline_from(*states, objective.measure, objective.metric_name)
+    return replace(result, comparison=comparison, _timeline=timeline)
+
+
+def compare(
+    grown: nn.Module,
+    ungrown: nn.Module,
+    val_loader: Iterable[Any],
+    *,
+    loss: Loss | None = None,
+    metric: MetricFunction | None = None,
+    higher_is_better: bool | None = None,
+    train_flops: tuple[float, float] | None = None,
+) -> Comparison:
+    """Say whether a grown model is better than an ungrown one. Neither is changed.
+
+    Args:
+        grown: A model that grew in a loop of your own.
+        ungrown: Its twin, on the same device. It is a fair one if it trained for as many FLOPs.
+        val_loader: Batches, as for `grow`.
+        loss: As for `grow`.
+        metric: As for `grow`. Without one, the score is accuracy, or else the loss.
+        higher_is_better: The metric's direction.
+        train_flops: What each of the two cost to train, if you know.
+
+    Returns:
+        Their scores and costs, and the difference with its interval. Print it for a sentence.
+    """
+    for model in (grown, ungrown):
+        check_host(model)
+    if len(devices := {str(next(each.parameters()).device) for each in (grown, ungrown)}) > 1:
+        raise ConfigError(f"The two models must be on one device; got {sorted(devices)}.")
+    own_metric = users_metric(metric, higher_is_better)
+    batches, (inputs, _), objective = scoring_on(grown, val_loader, loss, own_metric)
+    host = bare_host(grown)
+    sites = {seed.site.submodule: seed.site for _, seed in numbered_seeds(host)}
+    axis = batch_axis_of(host, sites, inputs)
+    scores = paired_scores((grown, ungrown), objective, batches, axis)
+    sides = list(map(Trained, (grown, ungrown), train_flops or (None, None)))
+    example = with_batch_size(inputs, EXAMPLES, axis)
+    return comparison_of(sides, example, [scores], objective, "validation")

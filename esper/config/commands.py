@@ -1,0 +1,61 @@
+"""The settings of `esper-eval` and `esper-grow`."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from esper.config.budget import budget_setting
+from esper.config.hardware import HardwareConfig
+from esper.config.heuristic import HeuristicConfig
+from esper.config.own_parts import BlueprintsConfig, CallbacksConfig
+from esper.config.schema import Settings, setting
+from esper.config.task import TaskConfig
+
+TRUST = "Classes of your own that stored settings may run, such as my.module.Net."
+
+
+@dataclass
+class EvalConfig(Settings):
+    run: str | None = setting(None, "The folder of the run whose policy is judged.", path=True)
+    episodes: int = setting(30, "Fresh hosts that every policy grows.", within=(2, 10_000))
+    seed: int = setting(
+        0, "Fixes those hosts. None is ever a training host.", within=(0, 2**32 - 1)
+    )
+    deterministic: bool = setting(True, "Take the likeliest actions, and do not sample.")
+    recipe: str | None = setting(None, "A recipe to add to the comparison.", path=True)
+    task: TaskConfig = field(default_factory=TaskConfig)
+    heuristic: HeuristicConfig = field(default_factory=HeuristicConfig)
+    hardware: HardwareConfig = field(default_factory=HardwareConfig)
+    budget: str | None = budget_setting(None)
+
+
+@dataclass
+class GrowConfig(Settings):
+    policy: str = setting(
+        "pretrained", "pretrained, heuristic, random, never, a recipe or a run's folder."
+    )
+    episode_length: int = setting(25, "Steps, and so decisions.", within=(1, 10_000))
+    seed: int = setting(0, "Fixes every random choice.", within=(0, 2**32 - 1))
+    max_params: int | None = setting(
+        None, "The most parameters that the grown model may have.", within=(1, 10**13)
+    )
+    out: str | None = setting(
+        None, "The folder to write to; null is a new one under outputs/.", path=True
+    )
+    device: str | None = setting(None, "Where to train; null is a GPU if there is one.")
+    task: TaskConfig = field(default_factory=TaskConfig)
+    trust: list[str] = setting([], TRUST, may_be_empty=True)
+    deterministic: bool = setting(True, "On a GPU, use only kernels that repeat.")
+    budget: str = budget_setting()
+    max_flops: float | None = setting(
+        None, "The most FLOPs that the grown model may take for one example.", within=(1, 1e18)
+    )
+    compare: int | bool = setting(
+        True,
+        "Also train the ungrown twin for the same compute. A number runs that many pairs.",
+        within=(0, 1000),
+    )
+    callbacks: CallbacksConfig = field(default_factory=CallbacksConfig)
+    blueprints: BlueprintsConfig = field(default_factory=BlueprintsConfig)
+    policy_kwargs: dict[str, Any] = setting(
+        {}, "A policy of your own: its settings, also spelled policy.kwargs."
+    )

@@ -1,0 +1,176 @@
+"""Dataclasses that check their own fields, and say in one line what a field accepts."""
+
+import difflib
+import json
+import os
+import reprlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from copy import copy
+from dataclasses import Field, dataclass, field, fields, is_dataclass
+from inspect import getattr_static
+from numbers import Real
+from types import NoneType, UnionType
+from typing import TYPE_CHECKING, Any, ClassVar, Self, get_args, get_origin
+
+from esper.config.spellings import KEY_OF_FIELD
+from esper.errors import ConfigError
+from esper.files import full_path
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What a setting means and accepts. For a list, `within` and `choices` bind its items."""
+
+    help: str
+    within: tuple[float, float] | None = None
+    choices: Sequence[Any] = ()
+    path: bool = False
+    relative: bool = False  # of a path that its section makes absolute
+    may_be_empty: bool = False  # of a list
+
+
+class UnknownSettingError(ConfigError, AttributeError):
+    """An attribute was set that is no setting."""
+
+
+def setting(default: Any, help: str, **limits: Any) -> Any:
+    metadata = {"spec": Spec(help, **limits)}
+    if isinstance(default, list | dict):
+        return field(default_factory=lambda: copy(default), metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+@dataclass
+class Settings:
+    prefix: ClassVar[str] = ""
+
+    def __post_init__(self) -> None:
+        for item in fields(self):
+            setattr(self, item.name, checked(item, getattr(self, item.name), self.prefix))
+
+    if not TYPE_CHECKING:  # a type checker that sees this accepts every name
+
+        def __setattr__(self, name, value):
+            known = name in vars(self) or name in self._names()
+            if not known and not hasattr(getattr_static(self, name, None), "__set__"):
+                raise UnknownSettingError(str(self._unknown(name)))
+            super().__setattr__(name, value)
+
+    @classmethod
+    def build(cls, values: Any) -> Self:
+        """Make the settings from a mapping of field names; those left out keep their defaults."""
+        if not isinstance(values, Mapping):
+            name = cls.prefix.rstrip(".") or "A config"
+            raise ConfigError(f"{name} must be a mapping of settings; got {reprlib.repr(values)}.")
+        for key in values:
+            if key not in cls._names():
+                raise cls._unknown(str(key))
+        return cls(**values)
+
+    @classmethod
+    def _names(cls) -> list[str]:
+        return [item.name for item in fields(cls)]
+
+    @classmethod
+    def _unknown(cls, key: str) -> ConfigError:
+        known = [*cls._names(), *leaves(cls)]
+        known += [KEY_OF_FIELD[name] for name in cls._names() if name in KEY_OF_FIELD]
+        return unknown_key(cls.prefix + key, cls.prefix + nearest_key(key, known))
+
+
+def spec_of(item: Field[Any]) -> Spec:
+    spec: Spec = item.metadata["spec"]
+    return spec
+
+
+def leaves(cls: type[Settings]) -> dict[str, Field[Any]]:
+    """Every single setting below `cls`, by its dotted name."""
+
+    def walk(section: Any, prefix: str) -> Iterator[tuple[str, Field[Any]]]:
+        for item in fields(section):
+            if item.metadata:
+                yield prefix + item.name, item
+            elif is_dataclass(item.type):
+                yield from walk(item.type, f"{prefix}{item.name}.")
+
+    return dict(walk(cls, ""))
+
+
+def nearest_key(key: str, known: Collection[str]) -> str:
+    section, dot, last = key.rpartition(".")
+    initials = section + dot + "".join(word[:1] for word in last.split("_"))  # learning_rate: lr
+    for wanted in (key, initials):
+        if found := [name for name in known if f".{name}".endswith(f".{wanted}")]:
+            return found[0]
+    return difflib.get_close_matches(key, known, n=1, cutoff=0)[0]
+
+
+def unknown_key(key: str, nearest: str) -> ConfigError:
+    return ConfigError(f"Unknown key {key!r}. The nearest valid one is {nearest!r}.")
+
+
+def checked(item: Field[Any], value: Any, prefix: str = "") -> Any:
+    """Return `value` in the field's own type, or refuse it by name."""
+    kind: Any = item.type
+    if not item.metadata:
+        return value if isinstance(value, kind) else kind.build(value)
+    spec = spec_of(item)
+    try:
+        return _convert(kind, value, spec)
+    except ValueError:
+        key = KEY_OF_FIELD.get(item.name)
+        name = f"{key} ({item.name})" if key else prefix + item.name
+        raise ConfigError(f"{name} must be {accepts(item)}; got {reprlib.repr(value)}.") from None
+
+
+def accepts(item: Field[Any]) -> str:
+    return _describe(item.type, spec_of(item))
+
+
+def _convert(kind: Any, value: Any, spec: Spec) -> Any:
+    if isinstance(kind, UnionType):
+        usual, other = get_args(kind)  # the second is None or bool
+        return value if isinstance(value, other) else _convert(usual, value, spec)
+    if get_origin(kind) is list:
+        if not isinstance(value, list | tuple) or not (value or spec.may_be_empty):
+            raise ValueError
+        return [_convert(get_args(kind)[0], entry, spec) for entry in value]
+    if get_origin(kind) is dict:
+        try:
+            return json.loads(json.dumps({**value}, allow_nan=False))  # it is saved as JSON
+        except TypeError:
+            raise ValueError from None
+    if spec.path and value and isinstance(value, str | os.PathLike):
+        value = os.fspath(value if spec.relative else full_path(value))
+    if kind in (int, float):
+        value = _convert_number(kind, value, spec)
+    if not isinstance(value, kind) or value == "" or (spec.choices and value not in spec.choices):
+        raise ValueError
+    return value
+
+
+def _convert_number(kind: type, value: Any, spec: Spec) -> Any:
+    low, high = spec.within or (min(spec.choices), max(spec.choices))
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise ValueError
+    number: Any = value
+    if not low <= number <= high or (kind is int and number != int(number)):  # NaN fails too
+        raise ValueError
+    return kind(number)
+
+
+def _describe(kind: Any, spec: Spec) -> str:
+    if isinstance(kind, UnionType):
+        usual, other = get_args(kind)
+        return f"{_describe(usual, spec)}, or {'null' if other is NoneType else 'true or false'}"
+    if get_origin(kind) is list:
+        some = "" if spec.may_be_empty else "one or more "
+        return f"a list of {some}items, each {_describe(get_args(kind)[0], spec)}"
+    if get_origin(kind) is dict:
+        return "a mapping of plain values"
+    if spec.choices:
+        return "one of " + ", ".join(map(str, spec.choices))
+    if spec.within:
+        low, high = (f"{bound:,}" if kind is int else f"{bound:g}" for bound in spec.within)
+        return f"{'a whole number' if kind is int else 'a number'} from {low} to {high}"
+    return "true or false" if kind is bool else "a path" if spec.path else "text"

@@ -1,0 +1,339 @@
+"""`TrainingConfig`: the settings of a whole run."""
+
+import os
+import sys
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from functools import wraps
+from itertools import permutations
+from typing import Any, Self, TypeVar
+
+from omegaconf import DictConfig
+
+from esper.config.budget import budget_setting
+from esper.config.composer import plain
+from esper.config.hardware import HardwareConfig
+from esper.config.own_parts import BlueprintsConfig, CallbacksConfig, FeaturesConfig, LearnerConfig
+from esper.config.parts import Part
+from esper.config.policy import PolicyConfig
+from esper.config.ppo import PPOConfig
+from esper.config.presets import expand_groups, read_option
+from esper.config.rewards import FAMILIES, MODES, RewardConfig
+from esper.config.schema import Settings, setting
+from esper.config.spellings import FieldAlias, as_fields, as_keys, refuse_both
+from esper.config.task import TaskConfig
+from esper.config.telemetry import TelemetryConfig
+from esper.config.trainer import TrainerConfig
+from esper.errors import ConfigError
+from esper.files import full_path, read_json
+from esper.leyline.slots import SLOT_ORDER
+
+DUALS = [f"{a}-vs-{b}" for kinds in (FAMILIES, MODES) for a, b in permutations(kinds, 2)]
+# What `esper-train` takes besides the settings.
+COMMAND_KEYS = ("config_json", "resume", "plugins")
+
+_Config = TypeVar("_Config", bound=Settings)
+
+
+def _taking_both_spellings(cls: type[_Config]) -> type[_Config]:
+    generated = cls.__init__
+
+    @wraps(generated)
+    def __init__(self: _Config, *args: Any, **given: Any) -> None:
+        names = [item.name for item in fields(cls)]
+        if given.keys() >= set(names):  # `replace` passes every field, changed or not
+            refuse_both(given, "dataclasses.replace takes only the second; or set the attribute.")
+        refuse_both([*names[: len(args)], *given])
+        generated(self, *args, **as_fields(given))
+
+    cls.__init__ = __init__  # type: ignore[assignment, method-assign]
+    return cls
+
+
+@_taking_both_spellings
+@dataclass
+class TrainingConfig(Settings):
+    """All that a training run depends on. docs/configuration.md lists every setting.
+
+    Start from a preset, such as `for_digits()`, and set attributes; a name that is no setting
+    raises `ConfigError`. The constructor gives the bare defaults, before any preset.
+
+    Args:
+        rounds: Rounds to run, each ending in one PPO update. Also `n_episodes`.
+        envs: Fresh hosts trained in each round. Also `n_envs`.
+        episode_length: Steps, and so decisions, in a host's life. Also `max_epochs`.
+        ppo_epochs: Passes of PPO over a round. Also `ppo_updates_per_batch`.
+        memory_size: Width of Tamiyo's LSTM. Also `lstm_hidden_dim`.
+        entropy_anneal_rounds: Rounds over which the entropy bonus shrinks. Also
+            `entropy_anneal_episodes`.
+        task, policy, rewards, hardware, ppo, telemetry, trainer, learner, features, blueprints,
+            callbacks: Sections, each given as its settings object or as a mapping.
+    """
+
+    n_episodes: int = setting(
+        100, "Rounds to run. Each ends in one PPO update.", within=(1, 100_000)
+    )
+    n_envs: int = setting(4, "Fresh hosts trained in each round.", within=(1, 4096))
+    max_epochs: int = setting(25, "Steps, and so decisions, in a host's life.", within=(1, 10_000))
+    ppo_updates_per_batch: int = setting(
+        1, "Passes of PPO over a round's transitions.", within=(1, 1000)
+    )
+    lstm_hidden_dim: int = setting(128, "Width of Tamiyo's LSTM.", within=(2, 4096))
+    entropy_anneal_episodes: int = setting(
+        0,
+        "Rounds over which the entropy bonus shrinks; 0 means none.",
+        within=(0, 100_000),
+    )
+    seed: int = setting(42, "Fixes every random choice of the run.", within=(0, 2**32 - 1))
+    group_size: int = setting(
+        8, "Environments that share weights, batches and an ungrown twin.", within=(1, 4096)
+    )
+    unseen_rate: float | None = setting(
+        None,
+        "An unseen seed's rate over the host's; null is 0.02 under budget=compute, or else 1.",
+        within=(0, 1),
+    )
+    share_seed_weights: bool = setting(
+        False, "In a group, a slot's first seeds start alike if their blueprint is the same."
+    )
+    vary_hosts: bool = setting(False, "Draw another host and task for each group.")
+    slots: list[str] = setting(list(SLOT_ORDER), "Where seeds may grow.", choices=SLOT_ORDER)
+    max_seeds: int | None = setting(
+        None, "Most seeds in a host, fossils included; null is one a slot.", within=(1, 1000)
+    )
+    advance: str = setting(
+        "auto", "Whether seeds pass gates by themselves or by ADVANCE.", choices=("auto", "manual")
+    )
+    gates: str = setting(
+        "permissive",
+        "Whether gates check structure only, or evidence too.",
+        choices=("permissive", "strict"),
+    )
+    use_telemetry: bool = setting(True, "Show Tamiyo 10 more features for each slot.")
+    gradient_telemetry_stride: int = setting(
+        16, "Measure gradients on every n-th minibatch of a step.", within=(1, 100_000)
+    )
+    rent_weight: float = setting(
+        0.5, "Points of score lost for each doubling of parameters.", within=(0, 1000)
+    )
+    dual_ab: str | None = setting(
+        None, "Train two policies side by side, as in gain-vs-loss.", choices=DUALS
+    )
+    task: TaskConfig = field(default_factory=TaskConfig)
+    policy: PolicyConfig = field(default_factory=PolicyConfig)
+    rewards: RewardConfig = field(default_factory=RewardConfig)
+    hardware: HardwareConfig = field(default_factory=HardwareConfig)
+    ppo: PPOConfig = field(default_factory=PPOConfig)
+    telemetry: TelemetryConfig = field(default_factory=TelemetryConfig)
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    budget: str = budget_setting()
+    budget_range: list[float] | None = setting(
+        None,
+        "Draw each group's budget between two multiples of the usual one, as in [0.2, 2].",
+        within=(1e-3, 1e3),
+    )
+    learner: LearnerConfig = field(default_factory=LearnerConfig)
+    features: FeaturesConfig = field(default_factory=FeaturesConfig)
+    blueprints: BlueprintsConfig = field(default_factory=BlueprintsConfig)
+    callbacks: CallbacksConfig = field(default_factory=CallbacksConfig)
+    logger: str | None = setting(
+        None, "An experiment tracker that also gets each round.", choices=("wandb", "mlflow")
+    )
+    required_plugins: list[str] = setting(
+        [], "Modules that must have been imported. A run adds its plugins.", may_be_empty=True
+    )
+
+    rounds = FieldAlias()
+    envs = FieldAlias()
+    episode_length = FieldAlias()
+    ppo_epochs = FieldAlias()
+    memory_size = FieldAlias()
+    entropy_anneal_rounds = FieldAlias()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(set(self.slots)) < len(self.slots):
+            raise ConfigError(f"slots must name each slot once; got {self.slots}.")
+        if self.budget_range and len(self.budget_range) != 2:
+            raise ConfigError(f"budget_range must be two numbers; got {self.budget_range}.")
+        if self.dual_ab and not self.policy.kind.rewarded:
+            raise ConfigError("dual_ab compares rewards, and only policy=lstm learns from them.")
+        if not self.policy.kind.rewarded and (self.features.names or not self.learner.is_built_in):
+            raise ConfigError("A feature or a learner of your own needs policy=lstm.")
+        transitions, task = self.envs * self.episode_length, self.task
+        examples = task.batch_size * (task.batches_per_step or 1)
+        for name, size, limit in (
+            ("envs × episode_length", transitions, 250_000),
+            ("envs × episode_length × memory_size", transitions * self.memory_size, 10**8),
+            ("task.batch_size × task.batches_per_step", examples, 10**7),
+        ):
+            if size > limit:
+                raise ConfigError(f"{name} must be at most {limit:,}; got {size:,}.")
+
+    @property
+    def chunk_length(self) -> int:
+        """Length of PPO's recurrent sequences: always a whole episode."""
+        return self.episode_length
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        """The settings that name what is built: the host, Tamiyo's network and the trainer."""
+        return self.task.host, self.policy.network, self.trainer
+
+    def check_trusted(self, trust: Collection[str]) -> None:
+        """Refuse stored settings that name code outside Esper, unless `trust` names it too.
+
+        Args:
+            trust: Import paths that may be run.
+        """
+        for part in self.parts:
+            part.check_trusted(trust)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The settings as a run's `config.json` holds them.
+
+        Returns:
+            Plain values under the fields' names, such as `n_episodes`, and `chunk_length`.
+        """
+        return {**asdict(self), "chunk_length": self.chunk_length}
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """Build from a mapping, or from what `hydra.compose` returns.
+
+        Args:
+            values: Settings under either spelling. A group may be given by name, as in
+                `"task": "digits"`. What is left out keeps its bare default.
+
+        Returns:
+            The checked config.
+        """
+        values = field_values(plain(values) if isinstance(values, DictConfig) else values)
+        for key in COMMAND_KEYS:
+            if values.pop(key, None) is not None:
+                raise ConfigError(f"{key} is no setting. Give it on esper-train's command line.")
+        chunk_length = values.pop("chunk_length", None)
+        config = cls.build(expand_groups(values))
+        if chunk_length not in (None, config.max_epochs):
+            raise ConfigError(
+                f"chunk_length ({chunk_length}) must equal max_epochs ({config.max_epochs}), "
+                "since PPO learns from whole episodes. Leave it out."
+            )
+        return config
+
+    @classmethod
+    def from_json_path(cls, path: str | os.PathLike[str]) -> Self:
+        """Build from a JSON file, such as a run's `config.json`.
+
+        Args:
+            path: A file that holds what `from_dict` takes.
+
+        Returns:
+            The checked config.
+        """
+        return cls.from_dict(read_json(full_path(path)))
+
+    @classmethod
+    def for_cifar10(cls) -> Self:
+        """CIFAR-10 on three small blocks, the command's default.
+
+        Returns:
+            What `esper-train preset=cifar10` runs.
+        """
+        return cls.from_dict(read_option("preset", "cifar10"))
+
+    @classmethod
+    def for_cifar10_stable(cls) -> Self:
+        """CIFAR-10, with smaller and more careful updates.
+
+        Returns:
+            What `esper-train preset=cifar10_stable` runs.
+        """
+        return cls.from_dict(read_option("preset", "cifar10_stable"))
+
+    @classmethod
+    def for_cifar10_deep(cls) -> Self:
+        """CIFAR-10 on five blocks.
+
+        Returns:
+            What `esper-train preset=cifar10_deep` runs.
+        """
+        return cls.from_dict(read_option("preset", "cifar10_deep"))
+
+    @classmethod
+    def for_cifar10_blind(cls) -> Self:
+        """CIFAR-10 on a host that sees one pixel at a time.
+
+        Returns:
+            What `esper-train preset=cifar10_blind` runs.
+        """
+        return cls.from_dict(read_option("preset", "cifar10_blind"))
+
+    @classmethod
+    def for_digits(cls) -> Self:
+        """The 8×8 digits: about a minute, with nothing to download.
+
+        Returns:
+            What `esper-train preset=digits` runs.
+        """
+        return cls.from_dict(read_option("preset", "digits"))
+
+    @classmethod
+    def for_tinystories(cls) -> Self:
+        """TinyStories on a small transformer.
+
+        Returns:
+            What `esper-train preset=tinystories` runs.
+        """
+        return cls.from_dict(read_option("preset", "tinystories"))
+
+    @classmethod
+    def for_generalist(cls) -> Self:
+        """Another CNN and task for each group.
+
+        Returns:
+            What `esper-train preset=generalist` runs.
+        """
+        return cls.from_dict(read_option("preset", "generalist"))
+
+    @classmethod
+    def for_generalist_transformer(cls) -> Self:
+        """Another transformer and text for each group.
+
+        Returns:
+            What `esper-train preset=generalist_transformer` runs.
+        """
+        return cls.from_dict(read_option("preset", "generalist_transformer"))
+
+
+def preset(name: str) -> TrainingConfig:
+    """What `esper-train preset=NAME` runs."""
+    return TrainingConfig.from_dict(read_option("preset", name))
+
+
+def check_plugins(config: TrainingConfig) -> None:
+    """They are never imported for a stored config, which may be a stranger's."""
+    if missing := [name for name in config.required_plugins if name not in sys.modules]:
+        raise ConfigError(
+            f"These settings are of a run with the plugin {' and the plugin '.join(missing)}. "
+            "Import it, or name that in plugins=. A new run can do without: required_plugins=[]."
+        )
+
+
+def with_key_names(config: TrainingConfig) -> dict[str, Any]:
+    return as_keys(asdict(config))
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings under dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        nested = isinstance(value, Mapping) and key != "kwargs"  # those are one setting
+        flat |= flattened(value, f"{prefix}{key}.") if nested else {prefix + key: value}
+    return flat
+
+
+def field_values(values: Any) -> dict[str, Any]:
+    if not isinstance(values, Mapping):
+        raise ConfigError('A config must be a mapping of settings, such as {"envs": 8}.')
+    return as_fields(values)

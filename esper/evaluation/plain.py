@@ -1,0 +1,55 @@
+"""The rival that does without Esper: the best ungrown host of a few widths and depths."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from esper.config import TrainingConfig
+from esper.evaluation.baselines import Traces
+from esper.leyline.traces import EpisodeTrace, PairedEpisode
+from esper.tasks.resizing import Resize
+from esper.tolaria.setup import EpisodeSpec, StandIn
+from esper.workers.pool import Pending, Pool
+
+GRID = [Resize(wider, more) for wider in (1, 1.5, 2) for more in ((), (1,), (2,), (1, 1))]
+CHOOSING_ONE_IN = 10  # of the hosts
+
+
+def play_plain(
+    pool: Pool, hosts: Sequence[EpisodeSpec], traces: Traces, config: TrainingConfig
+) -> list[EpisodeTrace]:
+    """Each host at the size with the best validation score after rent, for `learned`'s compute.
+
+    Hosts that differ choose for themselves. Otherwise the first few choose for all.
+    """
+    twins, hosts_vary = traces["never"], config.vary_hosts or config.budget_range
+    effort = 1.0 if config.budget == "compute" else _flops(traces["learned"]) / _flops(twins)
+    jobs: dict[tuple[int, Resize], Pending] = {}
+
+    def submit(number: int, size: Resize) -> None:
+        if (number, size) not in jobs:
+            spec = replace(hosts[number], stand_in=StandIn(size, effort))
+            jobs[number, size] = pool.submit([spec], pool.placement.device_of(len(jobs)))
+
+    numbers = range(len(hosts))
+    choosers = numbers if hosts_vary else numbers[: max(len(hosts) // CHOOSING_ONE_IN, 1)]
+    for number in choosers:
+        for size in GRID:
+            submit(number, size)
+    tried = {key: job()[0] for key, job in jobs.items()}
+
+    def best(among: Sequence[int]) -> Resize:
+        def gain(size: Resize) -> float:
+            pairs = (PairedEpisode(tried[n, size], twins[n], n, config.rent_weight) for n in among)
+            return fmean(each.gain for each in pairs)
+
+        return max(GRID, key=gain)
+
+    sizes = [best([number] if hosts_vary else choosers) for number in numbers]
+    for key in enumerate(sizes):
+        submit(*key)
+    return [tried.get(key) or jobs[key]()[0] for key in enumerate(sizes)]
+
+
+def _flops(traces: Sequence[EpisodeTrace]) -> float:
+    return sum(trace.train_flops for trace in traces)

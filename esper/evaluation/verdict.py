@@ -1,0 +1,217 @@
+"""Whether growing was worth it: a grown model beside its ungrown twin."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from functools import partial
+from statistics import fmean, median
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import nn
+
+from esper.evaluation.intervals import estimate
+from esper.evaluation.paired_scores import PairedScores
+from esper.kasmina.calls import Inputs, call, evaluating
+from esper.kasmina.costs import EXAMPLES
+from esper.kasmina.flops import count_flops
+from esper.kasmina.model import count_params
+from esper.leyline.flops import SAME_WITHIN, in_flops
+from esper.leyline.measures import Measure
+from esper.seeding import seeded
+from esper.tasks.objective import Objective
+
+WARM_CALLS, TIMED_CALLS = 3, 15
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One side of a `Comparison`.
+
+    Attributes:
+        score: By the comparison's `measure`; of several pairs of runs, the mean.
+        model: That of the first pair, as are its costs.
+        params: Its parameters.
+        train_flops: What its training cost, if that is known.
+        flops: Of a forward pass, for one example.
+        latency: The seconds that a forward pass took here, on a batch of two.
+        diverged: The steps that were rolled back, in all its runs.
+    """
+
+    score: float
+    model: nn.Module = field(repr=False, compare=False)
+    params: int
+    train_flops: float | None
+    flops: float
+    latency: float = field(compare=False)
+    diverged: int
+
+    def _costs(self) -> str:
+        cost, milliseconds = in_flops(self.flops), 1000 * self.latency
+        return f"{self.params:,} parameters, {cost} an example, {milliseconds:.2f} ms a call"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A grown model beside an ungrown one. As a string, it is the verdict in a sentence.
+
+    Attributes:
+        grown: The grown model, its score and its costs.
+        ungrown: The same, for the twin.
+        measure: What the scores are: `accuracy`, from 0 to 100, `loss`, or a metric's name.
+        higher_is_better: Their direction.
+        split: The data that they were taken on.
+        diff: The grown model's score, less the ungrown one's.
+        ci: The 95% interval of `diff`.
+        over: What that interval is taken over: the examples, or several pairs of runs.
+        diffs: The difference in each pair of runs.
+    """
+
+    grown: Contender
+    ungrown: Contender
+    measure: str
+    higher_is_better: bool
+    split: str
+    diff: float
+    ci: tuple[float, float]
+    over: str
+    diffs: tuple[float, ...]
+    _is_percent: bool = field(repr=False)
+    _twins_differ: bool = field(repr=False)
+
+    @property
+    def winner(self) -> Literal["grown", "ungrown"] | None:
+        """None if the interval includes 0."""
+        if not (self.ci[0] > 0 or self.ci[1] < 0):
+            return None
+        return "grown" if (self.diff > 0) == self.higher_is_better else "ungrown"
+
+    @property
+    def keep(self) -> Literal["grown", "ungrown"]:
+        """The winner or, without one, the ungrown model, which costs no more."""
+        return self.winner or "ungrown"
+
+    def to_dict(self) -> dict[str, Any]:
+        """All but the models.
+
+        Returns:
+            Plain values, for JSON. Where there is no interval, `ci` is None.
+        """
+        values = _without_model(self) | {"winner": self.winner, "keep": self.keep}
+        values |= {} if self._has_interval else {"ci": None}
+        return values | {
+            "grown": _without_model(self.grown),
+            "ungrown": _without_model(self.ungrown),
+        }
+
+    def __str__(self) -> str:
+        grown, ungrown = self.grown, self.ungrown
+        decimals = _decimals(grown.score, ungrown.score)
+        percent, points = ("%", " points") if self._is_percent else ("", "")
+        first, second = (f"{side.score:,.{decimals}f}{percent}" for side in (grown, ungrown))
+        diff, low, high = (f"{each:+,.{decimals}f}" for each in (self.diff, *self.ci))
+        interval = f"95% interval {low} to {high}, over {self.over}"
+        interval = interval if self._has_interval else "on too little data for an interval"
+        return (
+            f"{self._compute()}, {self._advice()}: {self.split} {self.measure} is {first} grown "
+            f"({grown._costs()}) and {second} ungrown ({ungrown._costs()}), "
+            f"a difference of {diff}{points} ({interval}){self._caveats()}."
+        )
+
+    @property
+    def _has_interval(self) -> bool:
+        return all(map(math.isfinite, self.ci))
+
+    def _compute(self) -> str:
+        first, second = self.grown.train_flops, self.ungrown.train_flops
+        if not (first and second):
+            return "As they were trained"
+        if math.isclose(first, second, rel_tol=SAME_WITHIN):
+            return "For the same compute"
+        return f"With {first / second:.2f}× the compute for the grown model"
+
+    def _advice(self) -> str:
+        if self.winner == "grown":
+            return "the grown model is better"
+        if self.winner == "ungrown":
+            return "the ungrown model is better, and the one to keep"
+        if not any(self.diffs) and self.grown.params == self.ungrown.params:
+            return "nothing grew, so the two models are alike"
+        return "neither model is clearly better, so the ungrown one is the one to keep"
+
+    def _caveats(self) -> str:
+        caveats = [
+            f"the {name} model diverged in {side.diverged:,} of its steps"
+            for name, side in (("grown", self.grown), ("ungrown", self.ungrown))
+            if side.diverged
+        ]
+        if len(self.diffs) == 1:
+            caveats.append("one pair of runs does not cover the luck of the seed")
+        elif not self._twins_differ:  # as when the batches are a list, and there is no dropout
+            caveats.append("every twin scored the same, so the interval leaves out its luck")
+        return f", though {', and '.join(caveats)}" if caveats else ""
+
+
+class Trained(NamedTuple):
+    model: nn.Module
+    train_flops: float | None
+    diverged: int = 0
+
+
+def comparison_of(
+    sides: Sequence[Trained],
+    example: Inputs,
+    pairs: Sequence[PairedScores],
+    objective: Objective,
+    split: str,
+) -> Comparison:
+    """The grown side comes first.
+
+    `example` has `EXAMPLES` examples: of a single one, a model may squeeze the batch away.
+    """
+    diffs = tuple(grown - ungrown for grown, ungrown in (pair.scores for pair in pairs))
+    diff, margin, over = fmean(diffs), pairs[0].margin, pairs[0].over
+    if len(pairs) > 1:
+        margin, over = estimate(diffs).high - diff, f"{len(pairs)} pairs of runs"
+    scores = map(fmean, zip(*(pair.scores for pair in pairs), strict=True))
+    with evaluating(sides[0].model), evaluating(sides[1].model), seeded(0):
+        latencies = _latencies([side.model for side in sides], example)
+        grown, ungrown = map(partial(_contender, example), sides, scores, latencies)
+    is_accuracy = objective.measure is Measure.ACCURACY
+    name, higher = "accuracy" if is_accuracy else "loss", is_accuracy
+    if metric := objective.metric:
+        name, higher = metric.name, metric.higher_is_better
+    ci, is_percent = (diff - margin, diff + margin), is_accuracy and not metric
+    wording = is_percent, len({pair.scores[1] for pair in pairs}) > 1
+    return Comparison(grown, ungrown, name, higher, split, diff, ci, over, diffs, *wording)
+
+
+def _contender(example: Inputs, side: Trained, score: float, latency: float) -> Contender:
+    params, flops = count_params(side.model), count_flops(side.model, example, EXAMPLES).inference
+    return Contender(score, side.model, params, side.train_flops, flops, latency, side.diverged)
+
+
+@torch.no_grad()
+def _latencies(models: Sequence[nn.Module], example: Inputs) -> list[float]:
+    """They take turns, so that a busy spell of the machine slows both."""
+
+    def seconds(model: nn.Module) -> float:
+        device, started = next(model.parameters()).device, time.perf_counter()
+        call(model, example)
+        torch.get_device_module(device).synchronize()
+        return time.perf_counter() - started
+
+    turns = [list(map(seconds, models)) for _ in range(WARM_CALLS + TIMED_CALLS)]
+    return list(map(median, zip(*turns[WARM_CALLS:], strict=True)))
+
+
+def _decimals(*scores: float) -> int:
+    """For four significant digits of the largest."""
+    largest = max(map(abs, scores))
+    return max(0, 3 - math.floor(math.log10(largest))) if 0 < largest < math.inf else 3
+
+
+def _without_model(record: Comparison | Contender) -> dict[str, Any]:
+    names = (each.name for each in fields(record) if each.repr)
+    return {name: getattr(record, name) for name in names}

@@ -1,0 +1,1 @@
+"""Esper inside other libraries. Each module imports its library, which is an extra."""

@@ -1,0 +1,85 @@
+"""What the callbacks for Lightning and for Transformers share."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from esper.api.attaching import Controller, attach
+from esper.api.grown import GrowthResult
+from esper.config import GrowConfig
+from esper.errors import ConfigError
+from esper.kasmina.calls import Inputs
+from esper.kasmina.grown import bare_host, drop_unused_seeds
+from esper.tamiyo.resolver import PolicyChoice
+from esper.tolaria.controller_state import lengthened
+
+_FROM_THE_TRAINER = {"model", "example_input", "scaler"}
+
+
+class TrainersGrowth:
+    """Makes a controller's calls for a trainer that owns the loop."""
+
+    def __init__(self, policy: PolicyChoice = GrowConfig.policy, **options: Any) -> None:
+        known = inspect.signature(attach).parameters.keys() - _FROM_THE_TRAINER
+        if unknown := sorted(options.keys() - known):
+            raise ConfigError(
+                f"GrowthCallback has no option {unknown[0]}; it takes {', '.join(sorted(known))}."
+            )
+        self._options: dict[str, Any] = {"policy": policy} | options
+        self._controller: Controller | None = None
+        self._host: nn.Module | None = None  # while it grows
+        self._has_trained = False  # in this step
+
+    def result(self) -> GrowthResult:
+        """The model as it has grown so far.
+
+        Returns:
+            A result with a copy of the model, and the record of each step.
+        """
+        return self._started.result()
+
+    @property
+    def _started(self) -> Controller:
+        if self._controller is None:
+            raise ConfigError("Nothing has grown yet, since training has not begun.")
+        return self._controller
+
+    def _attach(
+        self,
+        model: nn.Module,
+        example: Inputs,
+        validations: int | None,
+        scaler: torch.amp.GradScaler | None,
+        saved: Mapping[str, Any] | None,
+    ) -> None:
+        self._detach()  # from a run that was interrupted
+        if not (length := self._options.get("episode_length") or validations):
+            raise ConfigError(
+                "The trainer's settings do not say how often it will validate. "
+                "Give GrowthCallback that number as episode_length."
+            )
+        if saved:
+            saved, length = lengthened(saved, length)
+        options: dict[str, Any] = self._options | {"episode_length": length, "scaler": scaler}
+        self._controller = attach(model, example, **options)
+        self._host, self._has_trained = bare_host(model), False
+        if saved:
+            self._controller.load_state_dict(saved)
+
+    def _after_batch(self, loss: Tensor) -> None:
+        self._started.after_batch(loss)
+        self._has_trained = True
+
+    def _after_validation(self, validate: Callable[[], float]) -> None:
+        with torch.random.fork_rng(devices=[]):  # a loader draws, even one that does not shuffle
+            self._started.after_validation(validate)
+        self._has_trained = False
+
+    def _detach(self) -> None:
+        if self._host is not None:
+            self._started.detach(keep_seeds=True)
+            drop_unused_seeds(self._host)
+        self._host, self._has_trained = None, False

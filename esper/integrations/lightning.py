@@ -1,0 +1,173 @@
+"""Growth under Lightning's `Trainer`."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from esper.config import GrowConfig
+from esper.errors import ConfigError
+from esper.integrations.growth import TrainersGrowth
+from esper.integrations.lightning_validation import Validation
+from esper.kasmina.averages import match_seeds
+from esper.kasmina.loading import accept_any_seeds, drop_seeds
+from esper.kasmina.ownership import numbered_seeds
+from esper.kasmina.wrappers import cannot_spread
+from esper.tamiyo.resolver import PolicyChoice
+from esper.tolaria.controller_state import first_seed_number
+
+__all__ = ["GrowthCallback"]
+
+
+class GrowthCallback(TrainersGrowth, Callback):
+    """Grows the module during `fit`, in place. A step ends at each validation.
+
+    Args:
+        policy: As for `esper.grow`.
+        monitor: The logged loss that seeds are judged by. By default `val_loss`, or else the loss
+            that `validation_step` returns, or else the only logged name with "loss" in it.
+        **options: For `esper.attach`, such as `slots`, `max_params` and `seed`.
+    """
+
+    def __init__(
+        self,
+        policy: PolicyChoice = GrowConfig.policy,
+        *,
+        monitor: str | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(policy, **options)
+        self._monitor = monitor
+        self._saved: dict[str, Any] | None = None  # from the checkpoint that `fit` goes on with
+        self._fitting: LightningModule | None = None
+        self._began_at = 0, 0  # the trainer's epoch and update, since it may have trained before
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._detach()
+        self._saved, self._fitting = None, pl_module if stage == "fit" else None
+        if stage == "fit":
+            _check_strategy(trainer)
+        for model in pl_module, *_averages(trainer):
+            accept_any_seeds(model)  # Lightning loads a checkpoint before it tells any callback
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._controller is None:
+            return {}
+        is_due = self._has_trained and self._validation.is_due()
+        return self._controller.state_dict() | {"began_at": self._began_at, "is_due": is_due}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._fitting is not None:
+            # The optimizer is about to be built, and must hold what it held at first.
+            drop_seeds(self._fitting, first_seed_number(state_dict))
+            self._saved = state_dict
+            self._fitting.trainer.num_sanity_val_steps = 0  # it would run before they are back
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if len(trainer.optimizers) != 1:
+            raise ConfigError(
+                f"Seeds follow one optimizer, and the module has {len(trainer.optimizers)}. "
+                "Call esper.attach on the part that is to grow."
+            )
+        self._validation = Validation(trainer, pl_module, self._monitor)
+        saved, self._saved = self._saved, None
+        self._began_at = (
+            saved["began_at"] if saved else (trainer.current_epoch, trainer.global_step)
+        )
+        length = _validations(trainer, *self._began_at)
+        with torch.random.fork_rng(devices=[]), self._validation.example() as example:
+            self._attach(pl_module, example, length, _scaler(trainer), saved)
+        if not saved or saved["is_due"]:  # Lightning skips a validation that was about to begin
+            self._after_validation(self._validation.loss)
+        _match_averages(trainer, pl_module)
+        vars(trainer.precision_plugin)["main_params"] = partial(_with_seeds, pl_module)
+        vars(trainer.optimizers[0])["add_param_group"] = partial(self._add_group, trainer)
+
+    def on_before_backward(
+        self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
+    ) -> None:
+        self._loss = loss.detach() * trainer.accumulate_grad_batches
+        if scaler := _scaler(trainer):
+            self._loss /= scaler.scale(torch.ones((), device=loss.device))
+
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._after_batch(self._loss)
+        _match_averages(trainer, pl_module)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._has_trained:
+            self._after_validation(self._validation.loss)
+            _match_averages(trainer, pl_module)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        vars(trainer.precision_plugin).pop("main_params", None)
+        for optimizer in trainer.optimizers:
+            vars(optimizer).pop("add_param_group", None)
+        self._detach()
+
+    def _add_group(self, trainer: Trainer, group: dict[str, Any]) -> None:
+        """As when a body is unfrozen. With seeds in it, a checkpoint's optimizer would not load."""
+        first, (optimizer,) = first_seed_number(self._started.state_dict()), trainer.optimizers
+        seeds = (seed for n, seed in numbered_seeds(trainer.lightning_module) if n >= first)
+        grown = {each for seed in seeds for each in seed.parameters()}
+        given = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
+        own = [each for each in given if each not in grown]
+        type(optimizer).add_param_group(optimizer, group | {"params": own})
+
+
+def _check_strategy(trainer: Trainer) -> None:
+    strategy = trainer.strategy
+    is_ddp = isinstance(strategy, DDPStrategy) and not isinstance(strategy, DeepSpeedStrategy)
+    if not is_ddp and not isinstance(strategy, SingleDeviceStrategy):
+        raise cannot_spread(type(strategy).__name__.removesuffix("Strategy"))
+    if getattr(strategy, "_start_method", "popen") != "popen":
+        raise ConfigError(
+            'Spawned processes would hand the module back without its seeds. Use strategy="ddp".'
+        )
+
+
+def _validations(trainer: Trainer, epoch: int, update: int) -> int | None:
+    """How many `fit` will run from there on, if that can be told."""
+    batches, interval = trainer.num_training_batches, trainer.val_check_batch
+    epochs = math.inf if trainer.max_epochs in (None, -1) else (trainer.max_epochs or 0) - epoch
+    updates = math.inf if trainer.max_steps == -1 else trainer.max_steps - update
+    every_n_epochs, accumulation = trainer.check_val_every_n_epoch, trainer.accumulate_grad_batches
+    if interval is None:  # it validates by the clock
+        return None
+    if math.isinf(batches):  # a stream, which validates every few batches or at its end
+        count = epochs / (every_n_epochs or 1)
+        count = count if math.isinf(interval) else updates * accumulation / interval
+    else:
+        epochs = min(epochs, updates / math.ceil(batches / accumulation))
+        each_epoch = batches // interval / every_n_epochs if every_n_epochs else batches / interval
+        count = epochs * each_epoch
+    return max(1, int(round(count, 6))) if math.isfinite(count) else None
+
+
+def _scaler(trainer: Trainer) -> torch.amp.GradScaler | None:
+    return getattr(trainer.precision_plugin, "scaler", None)
+
+
+def _with_seeds(module: nn.Module, optimizer: Optimizer) -> Iterator[Tensor]:
+    """What Lightning clips, which would be only the optimizer's own."""
+    own = (each for group in optimizer.param_groups for each in group["params"])
+    grown = (each for _, seed in numbered_seeds(module) for each in seed.parameters())
+    return iter(dict.fromkeys(chain(own, grown)))
+
+
+def _averages(trainer: Trainer) -> list[nn.Module]:
+    """The copies that `WeightAveraging` and `StochasticWeightAveraging` pair by position."""
+    found = (getattr(each, "_average_model", None) for each in trainer.callbacks)  # type: ignore[attr-defined]
+    return [getattr(each, "module", each) for each in found if each is not None]
+
+
+def _match_averages(trainer: Trainer, module: nn.Module) -> None:
+    for average in _averages(trainer):
+        match_seeds(average, module)

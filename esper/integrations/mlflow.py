@@ -1,0 +1,57 @@
+"""`logger=mlflow`. Its own variables, such as `MLFLOW_TRACKING_URI`, say where to."""
+
+import os
+import re
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from mlflow import MlflowClient, MlflowException
+from mlflow.entities import Metric, Param
+
+from esper.sweep_plan import holds_sweep
+
+
+class MlflowRun:
+    """By a client of its own, which leaves the user's active run alone."""
+
+    def __init__(self, run_dir: Path, settings: dict[str, Any], earlier_id: str | None) -> None:
+        self._client = MlflowClient()
+        if earlier_id:
+            with suppress(MlflowException):  # it may be in another store
+                self._client.update_run(earlier_id, status="RUNNING")
+                self.id = earlier_id
+                return
+        tags = {"folder": str(run_dir)}
+        tags |= {"sweep": run_dir.parent.name} if holds_sweep(run_dir.parent) else {}
+        run = self._client.create_run(self._experiment(), tags=tags, run_name=run_dir.name)
+        self.id = run.info.run_id
+        params = [Param(key, str(value)) for key, value in settings.items()]
+        self._client.log_batch(self.id, params=params)
+
+    def log(self, number: int, scalars: Mapping[str, float]) -> None:
+        now = round(time.time() * 1000)
+        metrics = [Metric(_key(name), value, now, number) for name, value in scalars.items()]
+        self._client.log_batch(self.id, metrics=metrics)
+
+    def tag(self, name: str, text: str) -> None:
+        self._client.set_tag(self.id, name, text)
+
+    def end(self, finished: bool) -> None:
+        self._client.set_terminated(self.id, "FINISHED" if finished else "FAILED")
+
+    def _experiment(self) -> str:
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "esper")
+        with suppress(MlflowException):  # it exists, perhaps since another job has just made it
+            return self._client.create_experiment(name)
+        found = self._client.get_experiment_by_name(name)
+        if found is None:
+            raise LookupError(f"The experiment {name} cannot be made.")
+        return str(found.experiment_id)
+
+
+def _key(name: str) -> str:
+    """A user's slot or blueprint may have characters in its name that MLflow refuses."""
+    return re.sub(r"[^\w./ -]", "_", name)

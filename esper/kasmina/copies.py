@@ -1,0 +1,97 @@
+"""Copies of users' models."""
+
+from collections.abc import Iterable, Iterator
+from copy import deepcopy
+from functools import partial
+from types import CellType, FunctionType, MethodType
+from typing import Any, TypeVar
+
+from torch import nn
+
+from esper.kasmina.calls import tensors_in
+
+T = TypeVar("T")
+M = TypeVar("M", bound=nn.Module)
+
+
+def copy_of(model: M) -> M:
+    return copy_with(model, model)
+
+
+def copy_with(owner: T, model: nn.Module, shared: Iterable[object] = ()) -> T:
+    """A deep copy of `owner`, which holds `model`, but of nothing in `shared`.
+
+    By itself, `deepcopy` refuses a model that has kept an activation with its graph. It also shares
+    functions, so that a hook or a patched `forward` would go on running the original's layers.
+    """
+    copies: dict[int, Any] = {id(each): each for each in shared}
+    attributes = [vars(module) for module in model.modules()]
+    for tensor in tensors_in(attributes):
+        if not tensor.is_leaf:
+            copies[id(tensor)] = tensor.detach().clone()
+
+    parts = {id(each) for each in (*model.modules(), *model.parameters(), *model.buffers())}
+    reached = (each for each in _reach(attributes, parts, set()) if isinstance(each, FunctionType))
+    patches = [each for each in reached if _uses(each, parts)]
+    copies |= {id(patch): _unbound_copy(patch) for patch in patches}
+    copy = deepcopy(owner, copies)
+    for patch in patches:
+        _bind(
+            copies[id(patch)], lambda each: deepcopy(each, copies) if _uses(each, parts) else each
+        )
+    return copy
+
+
+def _reach(value: Any, parts: set[int], seen: set[int]) -> Iterator[Any]:
+    """It, and all that it holds, short of the insides of the model's `parts` and other objects."""
+    if id(value) not in seen:
+        seen.add(id(value))
+        yield value
+        for held in () if id(value) in parts else _held_by(value):
+            yield from _reach(held, parts, seen)
+
+
+def _uses(value: Any, parts: set[int]) -> bool:
+    return any(id(each) in parts for each in _reach(value, parts, set()))
+
+
+def _held_by(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, tuple | list):
+        return value
+    if isinstance(value, partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, MethodType):
+        return (value.__self__,)
+    if isinstance(value, FunctionType):
+        cells = (cell.cell_contents for cell in value.__closure__ or () if cell != CellType())
+        return *cells, value.__defaults__, value.__kwdefaults__, *_layers_named_by(value).values()
+    return ()
+
+
+def _layers_named_by(function: FunctionType) -> dict[str, Any]:
+    """The global variables that it reads and that could be a model's parts, as in a script."""
+    named = {name: function.__globals__.get(name) for name in function.__code__.co_names}
+    return {k: v for k, v in named.items() if isinstance(v, nn.Module | nn.Parameter | MethodType)}
+
+
+def _unbound_copy(function: FunctionType) -> FunctionType:
+    """With variables of its own, which still hold the original's parts."""
+    cells = [
+        CellType(c.cell_contents) if c != CellType() else c for c in function.__closure__ or ()
+    ]
+    scope = dict(function.__globals__) if _layers_named_by(function) else function.__globals__
+    copy = FunctionType(function.__code__, scope, None, function.__defaults__, tuple(cells))
+    copy.__kwdefaults__ = function.__kwdefaults__
+    vars(copy).update(vars(function))
+    return copy
+
+
+def _bind(function: FunctionType, copied: Any) -> None:
+    for cell in function.__closure__ or ():
+        if cell != CellType():
+            cell.cell_contents = copied(cell.cell_contents)
+    function.__defaults__ = copied(function.__defaults__)
+    function.__kwdefaults__ = copied(function.__kwdefaults__)
+    function.__globals__.update({k: copied(v) for k, v in _layers_named_by(function).items()})

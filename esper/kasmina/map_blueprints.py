@@ -1,0 +1,95 @@
+"""The built-in seeds for 1-D and 3-D feature maps, (B, C, L) and (B, C, D, H, W).
+
+They are those of 2-D maps, but each position is normalised alone: a batch's statistics would carry
+padding and later positions into it.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from esper.kasmina.layers import Blueprint, Residual, Sighted, SightedResidual
+from esper.kasmina.sight import Sight
+
+KERNELS = {1: 5, 3: 3}  # by the number of dimensions
+WHOLE = Sight(causal=False)
+
+
+class ChannelNorm(nn.LayerNorm):
+    def forward(self, h: Tensor) -> Tensor:
+        return super().forward(h.movedim(1, -1)).movedim(-1, 1)
+
+
+class SequenceConv(nn.Conv1d, Sighted):
+    """Centred or, in a causal model, ending at its own position."""
+
+    def forward(self, h: Tensor, sight: Sight = WHOLE) -> Tensor:
+        reach = self.kernel_size[0] - 1
+        return super().forward(F.pad(h, (reach, 0) if sight.causal else (reach // 2, reach // 2)))
+
+
+class SqueezeExcite(Sighted):
+    """Scales the channels by their means which, in a causal model, are those so far."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        hidden = max(channels // 2, 8)
+        self.excite = nn.Sequential(
+            nn.Linear(channels, hidden), nn.ReLU(), nn.Linear(hidden, channels)
+        )
+
+    def forward(self, h: Tensor, sight: Sight = WHOLE) -> Tensor:
+        if sight.causal:
+            counts = torch.arange(1, h.size(2) + 1, device=h.device)
+            means = (h.cumsum(2) / counts).to(h.dtype)
+        else:
+            means = h.mean(tuple(range(2, h.dim())), keepdim=True)
+        scale: Tensor = 2 * self.excite(means.movedim(1, -1)).sigmoid()  # near 1 at first
+        return h * scale.movedim(-1, 1)
+
+
+def _filter(dims: int, inputs: int, outputs: int, groups: int = 1) -> nn.Module:
+    conv = SequenceConv if dims == 1 else partial(nn.Conv3d, padding=KERNELS[3] // 2)
+    return conv(inputs, outputs, KERNELS[dims], groups=groups)
+
+
+def _conv(dims: int, inputs: int, outputs: int, pointwise: bool = False) -> list[nn.Module]:
+    plain = nn.Conv1d if dims == 1 else nn.Conv3d
+    conv = plain(inputs, outputs, 1) if pointwise else _filter(dims, inputs, outputs)
+    return [conv, ChannelNorm(outputs), nn.ReLU()]
+
+
+def depthwise(dims: int, channels: int) -> nn.Module:
+    spatial = _filter(dims, channels, channels, groups=channels)
+    return SightedResidual(spatial, *_conv(dims, channels, channels, pointwise=True))
+
+
+def bottleneck(dims: int, channels: int) -> nn.Module:
+    narrow = max(channels // 4, 4)
+    return SightedResidual(
+        *_conv(dims, channels, narrow, pointwise=True),
+        *_conv(dims, narrow, narrow),
+        *_conv(dims, narrow, channels, pointwise=True),
+    )
+
+
+def conv_small(dims: int, channels: int) -> nn.Module:
+    return Residual(*_conv(dims, channels, channels, pointwise=True))
+
+
+def conv_light(dims: int, channels: int) -> nn.Module:
+    return SightedResidual(*_conv(dims, channels, channels))
+
+
+def conv_heavy(dims: int, channels: int) -> nn.Module:
+    return SightedResidual(*_conv(dims, channels, channels), *_conv(dims, channels, channels))
+
+
+def map_blueprints(dims: int) -> dict[str, Blueprint]:
+    convs: list[Callable[[int, int], nn.Module]]
+    convs = [depthwise, bottleneck, conv_small, conv_light, conv_heavy]
+    by_name: dict[str, Blueprint] = {conv.__name__: partial(conv, dims) for conv in convs}
+    return {"norm": ChannelNorm, "attention": SqueezeExcite} | by_name

@@ -1,0 +1,174 @@
+"""A seed: a blueprint's module, and how it joins the host, while it grows and afterwards."""
+
+import json
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from esper.config.registry import with_settings
+from esper.errors import ConfigError
+from esper.kasmina.blending import SampleGate, blend, straight_through
+from esper.kasmina.cnn_blueprints import CNN_BLUEPRINTS
+from esper.kasmina.kernels.layout import is_fused
+from esper.kasmina.layers import Blueprint, Sighted
+from esper.kasmina.registry import BlueprintRegistry, Configured, Namesakes, configured
+from esper.kasmina.sight import Sight
+from esper.leyline.actions import BlendStyle
+from esper.leyline.layouts import LAYOUTS, TOPOLOGIES
+from esper.leyline.slots import SlotSite
+from esper.leyline.stages import SeedStage
+
+SEED_FORMAT = 1
+DESCRIPTION_KEY = "_extra_state"  # PyTorch's name for what `get_extra_state` gives
+_FIRST_LAYOUTS = {"cnn": "2d", "transformer": "tokens_causal"}  # of seeds that name only a topology
+
+
+class Seed(nn.Module):
+    def __init__(self, site: SlotSite, blueprint: str, body: nn.Module) -> None:
+        super().__init__()
+        self.site, self.blueprint, self.body = site, blueprint, body
+        self.kwargs: dict[str, Any] = {}  # the blueprint's settings
+        self.gate: nn.Module | None = None
+        self.style, self.alpha, self.stage = BlendStyle.SIGMOID_ADD, 0.0, SeedStage.GERMINATED
+        self.ablated = False
+        self.layout = LAYOUTS[site.layout]
+        order = self.layout.order
+        self._order = None if order == tuple(sorted(order)) else order
+        self._back = tuple(order.index(axis) for axis in range(len(order)))
+        self._is_sighted = isinstance(body, Sighted)
+
+    @classmethod
+    def new(cls, site: SlotSite, name: str, blueprint: Blueprint) -> Self:
+        if isinstance(blueprint, Namesakes):
+            blueprint = blueprint.by_topology[site.topology]
+        build = with_settings(f"The blueprint {name}", blueprint, {}, arguments=1)
+        seed = cls(site, name, build(site.width))
+        seed.kwargs = dict(blueprint.kwargs) if isinstance(blueprint, Configured) else {}
+        return seed
+
+    @classmethod
+    def described(cls, about: dict[str, Any]) -> Self:
+        """A seed of that description, with new weights."""
+        site, name = _site(about), about["blueprint"]
+        blueprints = BlueprintRegistry.blueprints(site.topology)
+        if name not in blueprints:
+            raise ConfigError(f"A saved seed needs the blueprint {name!r}. Register it.")
+        seed = cls.new(site, name, configured(blueprints, {name: about.get("kwargs", {})})[name])
+        seed.set(BlendStyle(about["style"]), float(about["alpha"]), SeedStage[about["stage"]])
+        return seed
+
+    @property
+    def seed(self) -> nn.Module:
+        """Its body, by the name that it has in format 1."""
+        return self.body
+
+    @property
+    def attends(self) -> bool:
+        """Whether it needs to be shown its site's masks and cache."""
+        return self._is_sighted and "T" in self.layout.axes
+
+    def forward(self, h: Tensor, sight: Sight | None = None) -> Tensor:
+        if self.alpha > 0 and not self.ablated:
+            return self._blended(h, self.alpha, sight)
+        if self.training and self.stage is SeedStage.TRAINING:
+            return straight_through(h, self._blended(h.detach(), 1, sight))
+        return h
+
+    def set(self, style: BlendStyle, alpha: float, stage: SeedStage) -> None:
+        self.style, self.alpha, self.stage = style, alpha, stage
+        if style is not BlendStyle.GATED_GATE:
+            self.gate = None
+        elif self.gate is None:
+            self.gate = SampleGate(self.site.width, TOPOLOGIES[self.layout.topology].index("C"))
+
+    def view(self) -> "Seed":
+        """A seed with the same weights, whose style, alpha and stage stay as these are now."""
+        view = Seed(self.site, self.blueprint, self.body)
+        view.kwargs, view.gate = self.kwargs, self.gate
+        view.set(self.style, self.alpha, self.stage)
+        return view
+
+    def is_built_like(self, other: "Seed") -> bool:
+        return _build(self._description()) == _build(other._description())
+
+    def get_extra_state(self) -> Tensor:
+        """Its description, as the bytes of some JSON, since safetensors takes only tensors."""
+        text = json.dumps(self._description())
+        return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        about = read_description(state)
+        if _build(about) != _build(self._description()):
+            raise ConfigError(
+                f"The state has another kind of seed in place of {self.extra_repr()}. "
+                "Load it with esper.load_state_dict(model, state_dict)."
+            )
+        self.set(BlendStyle(about["style"]), about["alpha"], SeedStage[about["stage"]])
+
+    def extra_repr(self) -> str:
+        return f"{self.blueprint} on {self.site.submodule}, {self.style}, alpha={self.alpha:g}"
+
+    def _description(self) -> dict[str, Any]:
+        return {
+            "format": SEED_FORMAT,
+            "site": {key: getattr(self.site, key) for key in ("submodule", "width", "layout")},
+            "blueprint": self.blueprint,
+            **({"kwargs": self.kwargs} if self.kwargs else {}),
+            "style": self.style.value,
+            "alpha": self.alpha,
+            "stage": self.stage.name,
+        }
+
+    def _blended(self, h: Tensor, alpha: float, sight: Sight | None) -> Tensor:
+        """Computed with the axes that its blueprint takes, and in its own precision."""
+        own = h if self._order is None else h.permute(self._order)
+        precision = h.dtype if is_fused(own) else next(self.parameters(), h).dtype
+        if precision is not h.dtype and not _is_autocast(h):
+            own = own.to(precision)
+        blended = blend(self.style, own, self._bodys_output(own, sight), alpha, self.gate)
+        if self._order is not None:
+            blended = blended.permute(self._back).contiguous()  # the host may rely on `view`
+        return blended if own.dtype is h.dtype else blended.to(h.dtype)
+
+    def _bodys_output(self, h: Tensor, sight: Sight | None) -> Tensor:
+        if self.blueprint not in CNN_BLUEPRINTS and is_fused(h):
+            h = h.contiguous(memory_format=torch.channels_last)  # a user's may rely on `view`
+        shown = (sight or Sight(self.layout.causal),) if self._is_sighted else ()
+        output: Tensor = self.body(h, *shown)
+        if output.shape != h.shape:
+            raise ConfigError(
+                f"The blueprint {self.blueprint} must keep the shape of its input, "
+                f"and turns {tuple(h.shape)} into {tuple(output.shape)}."
+            )
+        return output
+
+
+def _is_autocast(h: Tensor) -> bool:
+    return not h.is_meta and torch.is_autocast_enabled(h.device.type)
+
+
+def _site(about: dict[str, Any]) -> SlotSite:
+    site = about["site"]
+    layout = site.get("layout") or _FIRST_LAYOUTS[site["topology"]]
+    return SlotSite(site["submodule"], site["width"], layout)
+
+
+def _build(about: dict[str, Any]) -> tuple[object, ...]:
+    """What fixes a seed's modules and their shapes."""
+    is_gated = about["style"] == BlendStyle.GATED_GATE
+    blueprint = about["blueprint"], about.get("kwargs")
+    return _site(about).layout, about["site"]["width"], blueprint, is_gated
+
+
+def read_description(state: Tensor) -> dict[str, Any]:
+    try:
+        about: dict[str, Any] = json.loads(bytes(state.to(torch.uint8).tolist()))
+        newer = about["format"] > SEED_FORMAT
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise ConfigError(
+            f"A seed's {DESCRIPTION_KEY} is damaged. It is text: copy it, and never average it."
+        ) from None
+    if newer:
+        raise ConfigError(f"A seed has format {about['format']}; upgrade Esper to open it.")
+    return about

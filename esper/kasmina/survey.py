@@ -1,0 +1,163 @@
+"""Where slots could sit in a model, and in which layout, found by running it on small batches."""
+
+import re
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
+from torch.nn.utils.rnn import PackedSequence
+from torch.overrides import BaseTorchFunctionMode
+
+from esper.kasmina.axes import ChannelAxes
+from esper.kasmina.calls import (
+    Inputs,
+    call,
+    evaluating,
+    features_of,
+    parameter_names,
+    tensors_in,
+    with_batch_size,
+    with_features,
+)
+from esper.kasmina.ownership import own_modules
+from esper.leyline.layouts import LAYOUTS
+from esper.seeding import seeded
+
+BATCH = 3  # and one fewer, to see which axis follows it
+_MASK = re.compile(r"mask|pad|length|(^|_)lens?$")  # in the name of an argument
+# By the number of axes, then where the batch is, and where the channels are.
+_LAYOUT_NAMES = {
+    (len(axes := LAYOUTS[name].axes), axes.index("B"), axes.index("C")): name
+    for name in ("features", "1d", "2d", "2d_last", "3d", "3d_last", "tokens", "sequence_first")
+}
+
+
+@dataclass(frozen=True)
+class Place:
+    """A submodule's output. Whether it is causal is not known yet."""
+
+    shape: tuple[int, ...]
+    batch_axis: int
+    layout: str | None  # None if nothing shows it
+    layers_before: int  # convolutions and linear maps
+
+
+@dataclass(frozen=True)
+class Survey:
+    host: nn.Module
+    inputs: Inputs
+    batch_axis: int  # of the inputs
+    places: dict[str, Place]  # in the order in which they end
+    unusable: dict[str, str]  # and why
+    layers: int
+    has_masks: bool  # or lengths, for each example
+    is_entangled: bool = False  # examples affect each other, so the batch's axis is in doubt
+
+
+def probe(host: nn.Module, inputs: Inputs) -> Any:
+    """A forward pass that leaves no trace, and gives the same every time."""
+    with evaluating(host), torch.no_grad(), seeded(0), torch.compiler.set_stance("force_eager"):
+        inputs = with_batch_size(inputs, None)  # a copy, since the model may change it
+        with BaseTorchFunctionMode():  # under which PyTorch's encoder does not drop its padding
+            return call(host, inputs)
+
+
+def survey_of(host: nn.Module, example: Inputs, batch_axis: int = 0) -> Survey:
+    inputs = with_batch_size(example, BATCH, batch_axis)
+    run, fewer = _run(host, inputs), _run(host, with_batch_size(example, BATCH - 1, batch_axis))
+    places, unusable = {}, dict(run.unusable)
+    for name, (shape, channels, layers_before, is_packed) in run.outputs.items():
+        other = fewer.outputs[name][0] if name in fewer.outputs else ()
+        sizes = list(zip(shape[:2], other, strict=False))
+        if is_packed:  # every position of every sequence is a row
+            places[name] = Place(shape, 0, "features", layers_before)
+        elif (BATCH, BATCH - 1) not in sizes or not 2 <= len(shape) <= 5:
+            unusable[name] = f"returns the shape {shape} for a batch of {BATCH}, which is no layout"
+        else:
+            batch = sizes.index((BATCH, BATCH - 1))
+            if len(shape) == 2 or (channels is None and len(shape) == 4 and run.is_2d):
+                channels = 1
+            layout = _LAYOUT_NAMES.get((len(shape), batch, -1 if channels is None else channels))
+            places[name] = Place(shape, batch, layout, layers_before)
+    return Survey(host, inputs, batch_axis, places, unusable, run.layers, run.flags != fewer.flags)
+
+
+def is_used(survey: Survey, name: str) -> bool:
+    """Whether the model's answers depend on that submodule's features, if it gives any answer."""
+
+    def answers(change: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        with survey.host.get_submodule(name).register_forward_hook(
+            lambda _site, _inputs, output: with_features(output, change(features_of(output)))
+        ):
+            output = probe(survey.host, survey.inputs)
+        return [each for each in tensors_in(output) if each.is_floating_point()]
+
+    usual = answers(lambda h: h)
+    with suppress(Exception):  # a model that objects to the change has read it
+        # Only NaN gets through a layer that starts at zero. It comes last, as some kernels abort.
+        for change in (torch.randn_like, lambda h: h * torch.nan):
+            if not all(map(torch.equal, usual, answers(change))):
+                return True
+        return not usual
+    return True
+
+
+@dataclass
+class _Run:
+    outputs: dict[str, tuple[tuple[int, ...], int | None, int, bool]] = field(default_factory=dict)
+    unusable: dict[str, str] = field(default_factory=dict)
+    layers: int = 0
+    flags: int = 0
+    is_2d: bool = False
+
+
+def _run(host: nn.Module, inputs: Inputs) -> _Run:
+    run, axes = _Run(), ChannelAxes()
+    seen: dict[str, tuple[Tensor, int, bool]] = {}
+
+    def note(name: str, module: nn.Module, _inputs: Any, output: Any) -> None:
+        h = features_of(output)
+        run.layers += _is_layer(module)
+        if seen.pop(name, None) or name in run.unusable:
+            run.unusable[name] = "is called more than once in a forward pass"
+        elif not (isinstance(h, Tensor) and h.is_floating_point()):
+            run.unusable[name] = "returns no floating-point tensor"
+        else:
+            first = output[0] if type(output) is tuple else output
+            seen[name] = h, run.layers, isinstance(first, PackedSequence)
+
+    def note_masks(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        axes.flags += _flags_in(dict(zip(parameter_names(module), args, strict=False)) | kwargs)
+
+    with ExitStack() as hooks:
+        for name, module in own_modules(host).items():
+            if isinstance(module, torch.jit.ScriptModule):  # which takes no hook
+                continue
+            hooks.enter_context(module.register_forward_pre_hook(note_masks, with_kwargs=True))
+            if name:
+                hooks.enter_context(module.register_forward_hook(partial(note, name)))
+        with axes:
+            probe(host, inputs)
+    # Only now, since the layer that reads a tensor may be the first to show its channels.
+    for name, (h, layers, is_packed) in seen.items():
+        run.outputs[name] = tuple(h.shape), axes.of(h), layers, is_packed
+    run.flags, run.is_2d = axes.flags, axes.has_2d_convolutions
+    return run
+
+
+def _flags_in(given: Mapping[Any, Any]) -> int:
+    masks = (v for k, v in given.items() if isinstance(v, Tensor) and _MASK.search(str(k)))
+    inner = (each for each in given.values() if isinstance(each, Mapping))
+    return sum(map(Tensor.numel, masks)) + sum(map(_flags_in, inner))
+
+
+def _is_layer(module: nn.Module) -> bool:
+    weights = [each for name, each in module.named_parameters(recurse=False) if "weight" in name]
+    if is_parametrized(module):  # such as by a weight norm, which keeps the weight in a child
+        weights += module.get_submodule("parametrizations").parameters()
+    return not isinstance(module, nn.Embedding) and any(each.dim() >= 2 for each in weights)

@@ -1,0 +1,179 @@
+"""A slot's lifecycle, as plain data. The model's seeds follow it, and a recipe is tried on it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from esper.leyline.actions import AlphaCurve, BlendStyle, FactoredAction, LifecycleOp
+from esper.leyline.gates import gate_is_open
+from esper.leyline.ramps import AlphaRamp, first_curve
+from esper.leyline.reports import SeedMetrics, SeedStateReport, StageChange
+from esper.leyline.rules import LifecycleRules, action_refusal
+from esper.leyline.slots import Sites, ordered_slots
+from esper.leyline.stages import EMBARGO_STEPS, TRANSITIONS, InvalidStateMachineError, SeedStage
+
+Measured = Mapping[str, SeedMetrics]  # by seed id; strict gates open on these
+UNMEASURED: Measured = {}
+
+
+@dataclass
+class Slot:
+    """A place in a host where one seed at a time lives out its life."""
+
+    name: str
+    width: int
+    barred: tuple[str, ...] = ()  # blueprints
+    stage: SeedStage = SeedStage.DORMANT
+    steps_in_stage: int = 0
+    germinations: int = 0
+    plan: FactoredAction = field(default_factory=FactoredAction)  # the latest GERMINATE
+    style: BlendStyle = BlendStyle.SIGMOID_ADD
+    ramp: AlphaRamp = field(default_factory=AlphaRamp)
+    age: int = 0
+    stage_changes: list[StageChange] = field(default_factory=list)
+
+    @property
+    def seed_id(self) -> str:
+        return f"{self.name}-{self.germinations}"
+
+    @property
+    def alpha(self) -> float:
+        return self.ramp.alpha
+
+    def germinate(self, plan: FactoredAction) -> None:
+        self.germinations += 1
+        self.plan, self.style, self.ramp, self.age = plan, plan.style, AlphaRamp(), 0
+        self._move_to(SeedStage.GERMINATED)
+
+    def advance(self) -> None:
+        """Go on to the next stage; out of HOLDING, that fossilizes the seed."""
+        self._move_to(SeedStage(self.stage + 1))
+        if self.stage is SeedStage.BLENDING:
+            self._ramp_to(self.plan.alpha_target, self.plan.tempo, first_curve(self.plan.style))
+
+    def fossilize_at_once(self) -> None:
+        """Skip every gate and ramp, as if the seed had been part of the host from the start."""
+        while self.stage < SeedStage.FOSSILIZED:
+            self.advance()
+        self._ramp_to(self.plan.alpha_target, 0, AlphaCurve.LINEAR)
+
+    def set_alpha_target(self, action: FactoredAction) -> None:
+        self.style, moving = action.style, action.alpha_target != self.alpha
+        self._ramp_to(action.alpha_target, action.alpha_speed if moving else 0, action.alpha_curve)
+        if moving and self.stage is SeedStage.HOLDING:
+            self._move_to(SeedStage.BLENDING)
+
+    def prune(self, steps: int = 0, curve: AlphaCurve = AlphaCurve.LINEAR) -> None:
+        if self.stage is not SeedStage.PRUNED:  # a fade already under way may be cut short
+            self._move_to(SeedStage.PRUNED)
+        self._ramp_to(0.0, steps if self.alpha > 0 else 0, curve)
+        self._free_if_faded()
+
+    def begin_step(self) -> None:
+        """Move alpha, so that a step trains and validates at the same weight."""
+        self.ramp.elapsed += 1
+        self._free_if_faded()
+
+    def end_step(self) -> None:
+        self.steps_in_stage += 1
+        self.age += 1
+        if self.stage is SeedStage.EMBARGOED and self.steps_in_stage >= EMBARGO_STEPS:
+            self._move_to(SeedStage.RESETTING)
+            self._move_to(SeedStage.DORMANT)
+
+    def report(self, measured: Measured, strict_gates: bool) -> SeedStateReport:
+        stage, steps = self.stage, self.steps_in_stage
+        empty = SeedStateReport(
+            self.name, stage, self.width, steps_in_stage=steps, barred=self.barred
+        )
+        if not stage.has_seed:
+            return empty
+        metrics = measured.get(self.seed_id, empty.metrics)
+        return replace(
+            empty,
+            seed_id=self.seed_id,
+            blueprint=self.plan.blueprint,
+            style=self.style,
+            alpha=self.alpha,
+            alpha_target=self.plan.alpha_target if stage < SeedStage.BLENDING else self.ramp.target,
+            age=self.age,
+            gate_open=gate_is_open(stage, steps, self.ramp.settled, metrics, strict_gates),
+            metrics=metrics,
+        )
+
+    def _ramp_to(self, target: float, steps: int, curve: AlphaCurve) -> None:
+        self.ramp = AlphaRamp(self.alpha, target, steps, curve)
+
+    def _free_if_faded(self) -> None:
+        if self.stage is SeedStage.PRUNED and self.ramp.settled:
+            self._move_to(SeedStage.EMBARGOED)
+
+    def _move_to(self, stage: SeedStage) -> None:
+        if stage not in TRANSITIONS[self.stage]:
+            raise InvalidStateMachineError(
+                f"Slot {self.name} cannot go from {self.stage.name} to {stage.name}."
+            )
+        self.stage_changes.append(
+            StageChange(self.name, self.seed_id, self.plan.blueprint, self.stage, stage)
+        )
+        self.stage, self.steps_in_stage = stage, 0
+
+
+@dataclass
+class Lifecycle:
+    """All of a host's slots, under one set of rules."""
+
+    slots: dict[str, Slot]
+    rules: LifecycleRules
+
+    @classmethod
+    def dormant(cls, sites: Sites, rules: LifecycleRules) -> Self:
+        slots = (Slot(name, sites[name].width, sites[name].barred) for name in ordered_slots(sites))
+        return cls({slot.name: slot for slot in slots}, rules)
+
+    @property
+    def max_seeds(self) -> int:
+        return self.rules.max_seeds or len(self.slots)
+
+    def reports(self, measured: Measured = UNMEASURED) -> dict[str, SeedStateReport]:
+        strict = self.rules.strict_gates
+        return {name: slot.report(measured, strict) for name, slot in self.slots.items()}
+
+    def refusal(self, action: FactoredAction, measured: Measured = UNMEASURED) -> str | None:
+        return action_refusal(action, self.reports(measured), self.max_seeds)
+
+    def act(self, action: FactoredAction, measured: Measured = UNMEASURED) -> None:
+        if reason := self.refusal(action, measured):
+            raise InvalidStateMachineError(f"Cannot {action.op}: {reason}.")
+        match action.op:
+            case LifecycleOp.GERMINATE:
+                self.slots[action.slot].germinate(action)
+            case LifecycleOp.ADVANCE | LifecycleOp.FOSSILIZE:
+                self.slots[action.slot].advance()
+            case LifecycleOp.SET_ALPHA_TARGET:
+                self.slots[action.slot].set_alpha_target(action)
+            case LifecycleOp.PRUNE:
+                self.slots[action.slot].prune(action.alpha_speed, action.alpha_curve)
+        self._pass_open_gates(measured)
+
+    def begin_step(self) -> None:
+        for slot in self.slots.values():
+            slot.begin_step()
+
+    def end_step(self, measured: Measured = UNMEASURED) -> None:
+        for slot in self.slots.values():
+            slot.end_step()
+        self._pass_open_gates(measured)
+
+    def take_stage_changes(self) -> tuple[StageChange, ...]:
+        """The stage changes since the last call."""
+        changes = tuple(change for slot in self.slots.values() for change in slot.stage_changes)
+        for slot in self.slots.values():
+            slot.stage_changes.clear()
+        return changes
+
+    def _pass_open_gates(self, measured: Measured) -> None:
+        strict = self.rules.strict_gates
+        for slot in self.slots.values() if self.rules.auto_advance else ():
+            while slot.stage < SeedStage.HOLDING and slot.report(measured, strict).gate_open:
+                slot.advance()

@@ -1,0 +1,57 @@
+"""Users' callbacks: they hear each event, and may stop the run."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from esper.config import CallbacksConfig
+from esper.config.registry import CALLBACKS, Maker
+from esper.errors import ConfigError, users_code
+
+Callback = Callable[[Any], object]
+
+
+class StopRun(Exception):
+    """Raise it in a callback, with a reason. The run ends once its round, or step, is stored."""
+
+
+def register_callback(name: str) -> Callable[[Maker], Maker]:
+    """Add a callback of your own.
+
+    Args:
+        name: What `callbacks.names` calls it.
+
+    Returns:
+        A decorator, for a function of an event, or for a class whose instances are one.
+        Either takes `callbacks.kwargs.NAME` by name.
+    """
+    return CALLBACKS.register(name)
+
+
+class Callbacks:
+    """A sink. Every callback hears the event, even if an earlier one has asked to stop."""
+
+    def __init__(self, config: CallbacksConfig, given: Sequence[Callback] = ()) -> None:
+        self.stop_reason: str | None = None
+        self._callbacks = [_built(*each) for each in config.chosen.items()]
+        self.add(given)
+
+    def add(self, callbacks: Sequence[Callback]) -> None:
+        if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+            raise ConfigError("callbacks must be a list of functions, each of one event.")
+        self._callbacks += callbacks
+
+    def __call__(self, event: object) -> None:
+        for callback in self._callbacks:
+            try:
+                callback(event)
+            except StopRun as stop:
+                self.stop_reason = self.stop_reason or str(stop) or "no reason was given"
+
+
+def _built(name: str, kwargs: dict[str, Any]) -> Callback:
+    configured = CALLBACKS.configured(name, kwargs)
+    with users_code(f"The callback {name} cannot be built"):
+        callback: Callback = configured() if isinstance(configured.func, type) else configured
+    if not callable(callback):
+        raise ConfigError(f"The callback {name} needs a method __call__(event).")
+    return callback

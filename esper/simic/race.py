@@ -1,0 +1,89 @@
+"""A race among plans, whose winner gives Tamiyo her start.
+
+Under a compute budget most random growth loses, and PPO alone learns never to grow before it has
+met a seed that pays. Here each environment plays one plain plan instead.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import chain, cycle, islice, product
+from typing import Any, Self
+
+from esper.simic.buffer import Trajectory
+from esper.simic.scenario import Scenario
+from esper.tamiyo.plans import SeedsInTurn
+
+STARTS = (0.1, 0.0, 0.25)  # shares of the episode; single seeds are tried at the first
+NO_SEEDS = SeedsInTurn(0, ())
+
+
+@dataclass
+class Race:
+    seeds: list[tuple[str, str]]  # each slot and blueprint that may be grown
+    episode_length: int
+    rounds_left: int
+    played: dict[SeedsInTurn, list[Trajectory]] = field(default_factory=dict)
+
+    @property
+    def standings(self) -> list[SeedsInTurn]:
+        return sorted(self.played, key=lambda plan: -self._score(plan))
+
+    def entrants(self, count: int) -> list[SeedsInTurn]:
+        """Every single seed, once. Then half go to the leaders, and half to plans like theirs."""
+        singles = [SeedsInTurn(self._starts[0], (seed,)) for seed in self.seeds]
+        plans = [plan for plan in singles if plan not in self.played][:count]
+        standings = self.standings
+        if not plans and self.rounds_left > 1:
+            alike = dict.fromkeys(chain.from_iterable(map(self._like, standings[:count])))
+            plans = [plan for plan in alike if plan not in self.played][: count // 2]
+        if len(plans) < count and standings and self._score(standings[0]) < 0:
+            plans.append(NO_SEEDS)  # it earns 0, so she never clones a plan that loses
+        return [*plans, *islice(cycle(standings or singles), count - len(plans))]
+
+    def record(self, trajectories: Sequence[Trajectory]) -> None:
+        for plan, trajectory in zip(self.entrants(len(trajectories)), trajectories, strict=True):
+            self.played.setdefault(plan, []).append(trajectory)
+        self.rounds_left -= 1
+
+    def state_dict(self) -> dict[str, Any]:
+        played = {tuple(plan): list(map(asdict, own)) for plan, own in self.played.items()}
+        return {**vars(self), "played": played}
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> Self:
+        played = {
+            SeedsInTurn(*plan): [Trajectory(**each) for each in own]
+            for plan, own in state["played"].items()
+        }
+        return cls(**{**state, "played": played})
+
+    @property
+    def _starts(self) -> list[int]:
+        return [int(share * self.episode_length) for share in STARTS]
+
+    def _score(self, plan: SeedsInTurn) -> float:
+        """Its mean reward, with one more episode that earns 0, since a lone score is half luck."""
+        totals = [each.rewards.sum().item() for each in self.played[plan]]
+        return sum(totals) / (len(totals) + 1)
+
+    def _like(self, plan: SeedsInTurn) -> Iterator[SeedsInTurn]:
+        """It at other times, and with one more of the seeds that did best alone."""
+        yield from (plan._replace(start=start) for start in self._starts)
+        taken = {slot for slot, _ in plan.seeds}
+        singles = (each.seeds[0] for each in self.standings if len(each.seeds) == 1)
+        for seed in islice((seed for seed in dict.fromkeys(singles) if seed[0] not in taken), 3):
+            yield plan._replace(seeds=(*plan.seeds, seed))
+
+
+def race_for(scenario: Scenario) -> Race | None:
+    config, choices = scenario.config, scenario.host.choices
+    has_a_start = config.policy.init_from or config.policy.warm_start
+    if not config.ppo.race_episodes or has_a_start or not config.learner.is_built_in:
+        return None
+    prices, pairs = scenario.setup.costs.prices, product(choices.slots[::-1], choices.blueprints)
+    seeds = [(slot, name) for slot, name in pairs if name in prices[slot]]
+    rounds = min(math.ceil(config.ppo.race_episodes / config.envs), config.rounds // 2)
+    if rounds * config.envs < min(config.ppo.race_episodes, len(seeds)):
+        return None
+    return Race(seeds, config.episode_length, rounds)

@@ -1,0 +1,108 @@
+"""A run's settings with their data loaded: what the inner loop and the policies are made from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from esper.config import HardwareConfig, PolicyConfig, TrainingConfig
+from esper.errors import ConfigError
+from esper.kasmina.layers import Blueprint
+from esper.kasmina.registry import blueprints_for, configured
+from esper.leyline.events import RanOn
+from esper.tamiyo.features import Features, feature_names
+from esper.tamiyo.policy import HostSpec, PolicyFactory
+from esper.tamiyo.resolver import PolicyChoice, resolve_policy, rules_of
+from esper.tamiyo.users_features import users_features
+from esper.tasks.fusing import with_kernels
+from esper.tasks.mix import Mix, mix_around
+from esper.tasks.registry import load_task
+from esper.tasks.task import Task
+from esper.tolaria.settings import EpisodeSettings
+from esper.tolaria.setup import EpisodeSetup
+from esper.workers.choosing import Choice, choose
+from esper.workers.memory import check_memory, workload_of
+
+
+@dataclass(frozen=True)
+class Scenario:
+    config: TrainingConfig
+    task: Task
+    blueprints: Mapping[str, Blueprint]
+    choice: Choice
+    mix: Mix | None = None
+
+    @property
+    def hardware(self) -> HardwareConfig:
+        return self.choice.hardware
+
+    @property
+    def setup(self) -> EpisodeSetup:
+        return _setup(self.config, self.task, self.blueprints, self.mix)
+
+    @property
+    def host(self) -> HostSpec:
+        setup, length = self.setup, self.config.episode_length
+        blueprints, varies = tuple(self.blueprints), self.mix is not None
+        return HostSpec(
+            setup.sites, blueprints, length, setup.settings.rules, varies, self.config.budget
+        )
+
+    @property
+    def features(self) -> Features:
+        """What a new network sees."""
+        return [*self.built_in_features, *users_features(self.config.features.chosen)]
+
+    @property
+    def built_in_features(self) -> list[str]:
+        priced = list(self.blueprints) if self.config.budget == "compute" else []
+        return feature_names(self.config.use_telemetry, priced)
+
+    @property
+    def summary(self) -> str:
+        varied = "; each group draws a host and a task of its own"
+        return self.task.summary + (varied if self.mix else "")
+
+    def policy(self, choice: PolicyChoice) -> PolicyFactory:
+        """A baseline's name gets this run's settings for it."""
+        if choice == "heuristic":
+            choice = PolicyConfig("heuristic", heuristic=self.config.policy.heuristic)
+        return resolve_policy(choice, self.host).factory
+
+
+def load_scenario(
+    config: TrainingConfig, hosts: int | None = None, earlier: RanOn | None = None
+) -> Scenario:
+    """The hardware is chosen for that many `hosts` at once; by default, those of a round."""
+    task = load_task(config.task)
+    check_memory(task, config.hardware, workload_of(config, hosts))
+    return scenario_on(task, config, hosts, earlier)
+
+
+def scenario_on(
+    task: Task, config: TrainingConfig, hosts: int | None = None, earlier: RanOn | None = None
+) -> Scenario:
+    mix = mix_around(task) if config.vary_hosts else None
+    setup = _setup(config, task, blueprints_for(task.sites), mix)
+    configured(setup.blueprints, config.blueprints.kwargs)  # to refuse a mistake at once
+    if not setup.sites:
+        raise ConfigError(f"slots must name one of {', '.join(task.sites)} for this host.")
+    hosts = hosts or config.envs * (2 if config.dual_ab else 1)
+    choice = choose(setup, config.hardware, hosts, earlier)
+    return Scenario(config, with_kernels(task, choice.fused), setup.blueprints, choice, mix)
+
+
+def _setup(
+    config: TrainingConfig, task: Task, blueprints: Mapping[str, Blueprint], mix: Mix | None
+) -> EpisodeSetup:
+    hardware = config.hardware
+    settings = EpisodeSettings(
+        config.episode_length,
+        rules_of(config),
+        config.gradient_telemetry_stride,
+        amp=hardware.amp_dtype if hardware.amp else None,
+        compile=hardware.compile,
+        deterministic=hardware.deterministic,
+        budget=config.budget,
+        unseen_rate=config.unseen_rate,
+    )
+    budgets = (min(given), max(given)) if (given := config.budget_range) else None
+    return EpisodeSetup(task, blueprints, settings, tuple(config.slots), mix, budgets)

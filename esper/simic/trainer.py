@@ -1,0 +1,147 @@
+"""One policy's run: what it carries from round to round, and what it does with each."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from esper.config import with_key_names
+from esper.files import write_atomically
+from esper.leyline.events import (
+    Event,
+    Notice,
+    RoundFinished,
+    RoundRecord,
+    RunFinished,
+    RunStarted,
+    Sink,
+    final_gain,
+)
+from esper.leyline.traces import PairedEpisode
+from esper.nissa.anomalies import AnomalyDetector
+from esper.nissa.callbacks import Callbacks
+from esper.run_folder import RECIPE_FILE, STOPPED_FILE, write_result
+from esper.simic.checkpoints import save_checkpoint
+from esper.simic.learners import Learner
+from esper.simic.rewards import reward_parts, summed
+from esper.simic.rounds import RoundRunner
+from esper.simic.scenario import Scenario
+from esper.tamiyo.recipes import save_recipe
+from esper.workers.placement import Placement
+from esper.workers.pool import open_pool
+
+
+class Trainer:
+    """Trains one policy, round by round. A subclass can stand in for it, as `trainer._target_`.
+
+    The subclass passes its positional arguments on, and takes `trainer.kwargs` by name.
+
+    Attributes:
+        config: The run's settings.
+        folder: The run's folder.
+        history: A record of each finished round.
+    """
+
+    def __init__(
+        self, scenario: Scenario, learner: Learner, placement: Placement, folder: Path
+    ) -> None:
+        self.scenario, self.learner, self.placement = scenario, learner, placement
+        self.config, self.folder = scenario.config, folder
+        self.sinks: list[Sink] = []
+        self.callbacks = Callbacks(self.config.callbacks)
+        self.history: list[RoundRecord] = []
+        self._detector = AnomalyDetector(self.config.telemetry)
+        self._best_gain: float | None = None
+        self._clock = 0.0
+
+    def emit(self, event: Event) -> None:
+        for sink in self.sinks:
+            sink(event)
+        self.callbacks(event)
+
+    def warn(self, message: str) -> None:
+        self.emit(Notice(message))
+
+    @contextmanager
+    def started(self) -> Iterator[RoundRunner]:
+        setup, hardware = self.scenario.setup, self.scenario.hardware
+        with open_pool(setup, hardware, self.placement, self.warn) as pool:
+            settings, choice = with_key_names(self.config), self.scenario.choice
+            lines = pool.placement.describe(), f"kernels: {choice.ran_on.kernels}", *choice.reasons
+            where = "\n".join(filter(None, (*lines, self.learner.announcement())))
+            (self.folder / STOPPED_FILE).unlink(missing_ok=True)
+            self.emit(RunStarted(settings, self.folder, self.scenario.summary, where, self.history))
+            if self.history:
+                self.learner.save(self.folder)  # the file may be a round ahead of the checkpoint
+            else:
+                self.learner.prepare(pool)
+            self._clock = time.perf_counter()
+            yield RoundRunner(self.config, pool)
+        if (reason := self.callbacks.stop_reason) and len(self.history) < self.config.rounds:
+            write_atomically(self.folder / STOPPED_FILE, f"{reason}\n".encode(errors="replace"))
+            self.warn(f"A callback stopped the run after round {len(self.history)}: {reason}")
+            if self.learner.is_warming_up():
+                self.warn("The race had not ended, so policy.pt is still untrained.")
+        self.emit(RunFinished(self.history, self.folder))
+
+    def finish_round(self, episodes: Sequence[PairedEpisode]) -> None:
+        """Learn from a round's episodes, add its record to `history`, and store the run."""
+        number = len(self.history) + 1
+        rewards = [reward_parts(episode, self.config.rewards) for episode in episodes]
+        debug = self._detector.level(number) == "DEBUG"
+        counts_for_best = not self.learner.is_warming_up()
+        update = self.learner.learn(episodes, [summed(parts) for parts in rewards], debug)
+        started, self._clock = self._clock, time.perf_counter()
+        self.history.append(_summarise(number, episodes, self._clock - started))
+        self.emit(RoundFinished(self.history[-1], episodes, rewards, update.stats))
+        for anomaly in self._detector.check(number, update):
+            self.emit(anomaly)
+
+        # The checkpoint is what makes a round count. A resume undoes whatever came before it.
+        self.learner.save(self.folder)
+        save_recipe(self.learner.recipe(episodes), self.folder / RECIPE_FILE)
+        gain = final_gain(self.history)
+        is_best = self._best_gain is None or gain > self._best_gain
+        self._best_gain = gain if is_best and counts_for_best else self._best_gain
+        save_checkpoint(self.folder, self.state_dict(), is_best)
+        write_result(self.folder, self.config, self.history, self.scenario.choice.ran_on)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "config": self.config.to_dict(),
+            "history": [asdict(record) for record in self.history],
+            "ran_on": asdict(self.scenario.choice.ran_on),
+            "learner": self.learner.state_dict(),
+            # Every random stream is derived from these two, so there is no generator to save.
+            "random": {"seed": self.config.seed, "next_round": len(self.history) + 1},
+            "anomalies": self._detector.state_dict(),
+            "best_gain": self._best_gain,
+            "stop_reason": self.callbacks.stop_reason,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.history = [RoundRecord(**entry) for entry in state["history"]]
+        self.learner.load_state_dict(state["learner"])
+        self._detector = replace(self._detector, **state["anomalies"])
+        self._best_gain = state["best_gain"]
+        self.callbacks.stop_reason = state.get("stop_reason")
+
+
+def _summarise(number: int, episodes: Sequence[PairedEpisode], seconds: float) -> RoundRecord:
+    twins = {episode.group: episode.twin for episode in episodes}
+    traces = [episode.trace for episode in episodes]
+    return RoundRecord(
+        round=number,
+        gain=fmean(episode.gain for episode in episodes),
+        quality=fmean(trace.validation.quality for trace in traces),
+        params=fmean(trace.params for trace in traces),
+        train_samples=sum(twin.train_samples for twin in twins.values())
+        + sum(trace.train_samples - trace.shared_samples for trace in traces),
+        seconds=seconds,
+        measure=traces[0].measure.value,
+        train_flops=fmean(trace.train_flops for trace in traces),
+        twin_flops=fmean(episode.twin.train_flops for episode in episodes),
+    )

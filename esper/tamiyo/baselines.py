@@ -1,0 +1,52 @@
+"""The two policies that need no thought."""
+
+import random
+from functools import partial
+from typing import Any
+
+from esper.config import PolicyConfig
+from esper.leyline.actions import ARGUMENTS, FactoredAction, LifecycleOp, TamiyoDecision
+from esper.leyline.reports import Reports
+from esper.leyline.signals import TrainingSignals
+from esper.tamiyo.masks import ActionMasks
+from esper.tamiyo.policy import HostSpec, PolicyFactory
+from esper.tamiyo.space import ActionSpace
+
+
+def build_never(host: HostSpec, settings: PolicyConfig) -> PolicyFactory:
+    return NeverTamiyo
+
+
+def build_random(host: HostSpec, settings: PolicyConfig) -> PolicyFactory:
+    return partial(RandomTamiyo, host.choices)
+
+
+class NeverTamiyo:
+    def __init__(self, rng_seed: int = 0) -> None:
+        pass
+
+    def decide(
+        self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
+    ) -> TamiyoDecision:
+        return TamiyoDecision(FactoredAction(), "never grows")
+
+
+class RandomTamiyo:
+    """Draws evenly among the legal ops, then among that op's slots, then for each other head."""
+
+    def __init__(self, space: ActionSpace, rng_seed: int) -> None:
+        self._space, self._random = space, random.Random(rng_seed)
+
+    def decide(
+        self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
+    ) -> TamiyoDecision:
+        ops = [op for op in LifecycleOp if masks.slots_for[op]]
+        op = self._random.choice(ops)
+        values = {**self._space.values, "slot": masks.slots_for[op]}
+        parts: dict[str, Any] = {}
+        for head in ARGUMENTS[op]:
+            legal = (
+                v for v in values[head] if head != "blueprint" or masks.affords(parts["slot"], v)
+            )
+            parts[head] = self._random.choice(list(legal))
+        return TamiyoDecision(FactoredAction(op, **parts), "by chance", 1 / len(ops))

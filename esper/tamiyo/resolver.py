@@ -1,0 +1,91 @@
+"""From whatever names a policy to the policy, for every command and function."""
+
+import os
+import pkgutil
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from esper.config import POLICY_KINDS, PolicyConfig, TrainingConfig
+from esper.config.registry import POLICIES
+from esper.errors import ConfigError
+from esper.files import full_path
+from esper.leyline.rules import LifecycleRules
+from esper.run_folder import POLICY_FILE, RECIPE_FILE, holds_run, read_result
+from esper.tamiyo.learned import LearnedTamiyo
+from esper.tamiyo.policy import HostSpec, PolicyFactory, TamiyoPolicy
+from esper.tamiyo.policy_file import PRETRAINED, read_policy
+from esper.tamiyo.users import copies_of
+
+PolicyChoice = str | os.PathLike[str] | PolicyConfig | TamiyoPolicy
+# The kinds that a name alone is enough for.
+BASELINES = [name for name, kind in POLICY_KINDS.items() if not kind.learns and not kind.needs]
+
+
+@dataclass(frozen=True)
+class ResolvedPolicy:
+    factory: PolicyFactory
+    rules: LifecycleRules  # to play it under: a run's policy keeps those of its run
+
+
+def resolve_policy(
+    choice: PolicyChoice, host: HostSpec, trust: Collection[str] = (), deterministic: bool = True
+) -> ResolvedPolicy:
+    """`choice` is a name, a recipe's or a policy's file, a run's folder, settings, or an object.
+
+    A learned policy is frozen and, if `deterministic`, takes its likeliest actions.
+    """
+    if isinstance(choice, str) and choice in (*BASELINES, *POLICIES):
+        choice = PolicyConfig(choice)
+    if isinstance(choice, PolicyConfig) and not choice.kind.learns:
+        return ResolvedPolicy(pkgutil.resolve_name(choice.kind.builder)(host, choice), host.rules)
+    if isinstance(choice, TamiyoPolicy) and not isinstance(choice, type):
+        host = _under(getattr(choice, "lifecycle_rules", host.rules), host)
+        return ResolvedPolicy(copies_of(choice, host), host.rules)
+    if choice == "pretrained":
+        choice = _pretrained_for(host)
+    if not isinstance(choice, str | os.PathLike) or not (choice and full_path(choice).exists()):
+        raise ConfigError(
+            f"policy must be pretrained, {', '.join([*BASELINES, *POLICIES])}, a recipe's file, "
+            f"a run's folder or an object with a `decide` method; got {choice!r}."
+        )
+
+    path = full_path(choice)
+    if holds_run(path):
+        run = read_result(path)[0]
+        host = _under(rules_of(run), host)
+        if run.policy.is_users:
+            return resolve_policy(run.policy, host)
+        path /= POLICY_FILE if run.policy.kind.rewarded else RECIPE_FILE
+    if not path.is_dir() and path.suffix != ".pt":
+        return resolve_policy(PolicyConfig("scripted", str(path)), host)
+    saved = read_policy(path, trust)
+    saved.fit.check(str(saved.path), host)
+    policy = partial(LearnedTamiyo, saved.network, saved.fit.observed, deterministic=deterministic)
+    return ResolvedPolicy(policy, replace(host.rules, blueprint_kwargs=saved.fit.blueprint_kwargs))
+
+
+def _pretrained_for(host: HostSpec) -> Path:
+    shipped = {path.stem: path for path in sorted(PRETRAINED.glob("*.pt"))}
+    if host.topology not in shipped:
+        raise ConfigError(
+            f"The pretrained policies grow only {' and '.join(shipped)} slots, and this model's "
+            f'are {host.topology}. Use policy="heuristic", "random" or a recipe.'
+        )
+    return shipped[host.topology]
+
+
+def _under(rules: LifecycleRules, host: HostSpec) -> HostSpec:
+    """A policy brings the rules that it learned under. The limits on size stay the caller's."""
+    limited = replace(rules, max_params=host.rules.max_params, max_flops=host.rules.max_flops)
+    return replace(host, rules=limited)
+
+
+def rules_of(config: TrainingConfig) -> LifecycleRules:
+    return LifecycleRules(
+        config.max_seeds,
+        config.advance == "auto",
+        config.gates == "strict",
+        blueprint_kwargs=config.blueprints.kwargs,
+    )

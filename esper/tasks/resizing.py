@@ -1,0 +1,46 @@
+"""A task's built-in host at another width and depth, as someone without Esper would try it."""
+
+from dataclasses import dataclass, replace
+
+from esper.config import HostConfig
+from esper.kasmina.hosts import ConvBlock
+from esper.tasks.custom import TensorTask
+from esper.tasks.images.task import ImageTask
+from esper.tasks.task import StoredTask, Task
+
+
+@dataclass(frozen=True)
+class Resize:
+    widening: float = 1.0
+    more_blocks: tuple[int, ...] = ()  # in a CNN, their widths, in multiples of the last block's
+
+
+def can_resize(task: Task) -> bool:
+    is_built_in = isinstance(task, StoredTask) and not isinstance(task, TensorTask)
+    return is_built_in and task.config.host.is_built_in
+
+
+def resized(task: Task, size: Resize) -> Task:
+    host = _cnn(task, size) if isinstance(task, ImageTask) else _of_one_width(task, size)
+    return replace(task, config=replace(task.config, host=host))
+
+
+def _cnn(task: ImageTask, size: Resize) -> HostConfig:
+    """New blocks have the last one's kernel, and do not pool."""
+    blocks = [block for block in task.builtin_host().blocks if isinstance(block, ConvBlock)]
+    channels = [block.conv.out_channels for block in blocks]
+    kernels = [block.conv.kernel_size[0] for block in blocks]
+    channels += [channels[-1] * times for times in size.more_blocks]
+    more = len(size.more_blocks)
+    return HostConfig(
+        channels=[round(each * size.widening) for each in channels],
+        kernels=kernels + kernels[-1:] * more,
+        pools=[1 + block.pools for block in blocks] + [1] * more,
+        norm=task.config.host.norm,
+    )
+
+
+def _of_one_width(task: Task, size: Resize) -> HostConfig:
+    host, width = task.config.host, next(iter(task.sites.values())).width
+    width = round(width * size.widening / host.heads) * host.heads
+    return replace(host, width=width, depth=host.blocks + len(size.more_blocks))

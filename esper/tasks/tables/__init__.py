@@ -1,0 +1,1 @@
+"""Tables: rows of numbers and text, with one column to predict."""

@@ -1,0 +1,86 @@
+"""The column to predict, as class numbers or as standardised numbers."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from esper.errors import ConfigError
+from esper.tasks.tables.columns import as_numbers, is_missing, kind_of_quantity, quantities
+
+MOST_NUMBERED_CLASSES = 30
+
+
+def has_label(cells: "pd.Series[str]") -> "pd.Series[bool]":
+    """Among numbers, `None` or `NA` is a gap; among words, it may be a class."""
+    is_numeric = as_numbers(cells[~is_missing(cells)]).notna().all()
+    return ~is_missing(cells) if is_numeric else cells != ""
+
+
+def class_names(cells: "pd.Series[str]", is_sure: bool) -> pd.Categorical:
+    """In order; as numbers, `1` and `1.0` are one class. `is_sure` that they are classes."""
+    numbers, about = as_numbers(cells), f"task.label={cells.name}"
+    if numbers.notna().all():
+        is_quantity = (numbers % 1 != 0).any() or numbers.nunique() > MOST_NUMBERED_CLASSES
+        if is_quantity and not is_sure:
+            raise ConfigError(
+                f"{about} has {numbers.nunique():,} different numbers. Add task.regression=true "
+                "to predict a quantity, or task.regression=false if they are classes."
+            )
+        names = pd.Categorical(numbers).rename_categories(lambda n: repr(n).removesuffix(".0"))
+    else:
+        names = pd.Categorical(cells)
+        if not is_sure and (doubt := doubt_about(names.categories.to_series())):
+            raise ConfigError(
+                f"{about} has {doubt}. Mend the table, or add task.regression=false to take "
+                "the classes as they are written."
+            )
+    if len(names.categories) < 2:
+        raise ConfigError(f"{about} has one class only, {names[0]!r}. Add another.")
+    if 2 * len(names.categories) > len(cells):
+        raise ConfigError(
+            f"{about} has {len(names.categories):,} classes in {len(cells):,} rows, such as "
+            f"{names[0]!r}. To predict a quantity, add task.regression=true."
+        )
+    return names
+
+
+def doubt_about(names: "pd.Series[str]") -> str | None:
+    if len(gaps := names[is_missing(names) & ~names.str.lower().isin(("none", "-", "."))]):
+        return f"the class {gaps.iloc[0]!r}, which may stand for an empty cell"
+    plain = names[names.str.len() > 1].str.normalize("NFKC").str.casefold().str.rstrip(".")
+    for repeated in plain[plain.duplicated()]:
+        first, second = plain.index[plain == repeated][:2]
+        return f"the classes {first!r} and {second!r}, which may be one"
+    return None
+
+
+def class_targets(
+    names: pd.Categorical, training: NDArray[np.bool_]
+) -> tuple[Tensor, dict[str, Any]]:
+    if untrained := set(names.categories) - set(names[training]):
+        raise ConfigError(f"The class {min(untrained)!r} is not among the training rows.")
+    return torch.tensor(names.codes).long(), {"classes": list(names.categories)}
+
+
+def quantity_targets(
+    cells: "pd.Series[str]", training: NDArray[np.bool_]
+) -> tuple[Tensor, dict[str, Any]]:
+    if kind_of_quantity(cells) != "numbers":
+        raise ConfigError(f"task.regression needs numbers, and task.label={cells.name} has text.")
+    values = quantities(cells, "numbers").to_numpy()
+    last, others = values[-1], values[:-1]
+    if abs(last) > 3 * abs(others).max(initial=0) and np.isclose(last, others.sum(), rtol=1e-3):
+        raise ConfigError(f"Row {cells.index[-1]} holds the total of {cells.name}. Remove it.")
+    mean, std = float(values[training].mean()), float(values[training].std())
+    if not std:
+        raise ConfigError(f"task.label={cells.name} is {mean:g} in every training row.")
+    return torch.tensor((values - mean) / std).float(), {"mean": mean, "std": std}
+
+
+def rmse(predictions: Tensor, targets: Tensor, std: float) -> Tensor:
+    """In the label's own units."""
+    return std * (predictions - targets).square().mean().sqrt()

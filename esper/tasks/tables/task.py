@@ -1,0 +1,33 @@
+"""Predicting one column of a table from the others, with an MLP."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from torch import nn
+
+from esper.tasks.custom import PairsTask
+
+WIDTH = 32
+INPUTS_FORMAT = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableTask(PairsTask):
+    outputs: int  # the classes, or 1 for a regression
+    encoding: dict[str, Any]  # of the columns and the label
+
+    def builtin_host(self) -> nn.Module:
+        host, features = self.config.host, self.train.inputs.size(1)
+        widths = host.channels or [host.width or WIDTH] * host.blocks
+        blocks = [
+            nn.Sequential(nn.Linear(a, b), *[nn.BatchNorm1d(b)] * host.norm, nn.ReLU())
+            for a, b in pairwise([features, *widths])
+        ]
+        return nn.Sequential(*blocks, nn.Linear(widths[-1], self.outputs))
+
+    def host_arguments(self) -> dict[str, int]:
+        return {"in_features": self.train.inputs.size(1), "num_classes": self.outputs}
+
+    def files_for_use(self) -> dict[str, Any]:
+        return {"inputs.json": {"format": INPUTS_FORMAT, **self.encoding}}

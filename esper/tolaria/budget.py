@@ -1,0 +1,49 @@
+"""What an episode may spend on training, and what it has spent."""
+
+from dataclasses import dataclass
+
+from esper.kasmina.costs import Costs
+from esper.leyline.reports import Reports
+
+MOST_UNSPENT = 0.005  # of the budget; more than this goes on a last, short batch
+
+
+@dataclass
+class Budget:
+    """In FLOPs. Each example of a step's batches adds `allowance`, whether it is trained on or not.
+
+    If the budget `binds`, a host passes over a batch until it can pay for it.
+    """
+
+    binds: bool
+    allowance: float
+    cost: float  # of training on one example, in this step
+    granted: float = 0.0
+    spent: float = 0.0
+
+    def take(self, examples: float) -> bool:
+        """Offer a batch. If the host is to train on it, it has been paid for."""
+        self.granted += self.allowance * examples
+        if affords := not self.binds or self.spent + self.cost * examples <= self.granted:
+            self.spent += self.cost * examples
+        return affords
+
+    def take_remainder(self) -> int:
+        """How many examples the last batch has, or 0 if the remainder is not worth one."""
+        left = self.granted - self.spent
+        if not self.binds or left <= max(MOST_UNSPENT * self.granted, self.cost):
+            return 0
+        examples = max(round(left / self.cost), 2)  # one alone would fail in a batch norm
+        self.spent += self.cost * examples
+        return examples
+
+
+def within_max_flops(costs: Costs, reports: Reports, most: float) -> dict[str, dict[str, bool]]:
+    """By slot and blueprint, whether a new seed would leave the model within `max_flops`."""
+    seeds = (report for report in reports.values() if report.blueprint)
+    taken = sum(costs.most_at_inference(each.slot, each.blueprint or "") for each in seeds)
+    room = most - costs.host.inference - taken
+    return {
+        slot: {name: costs.most_at_inference(slot, name) <= room for name in costs.prices[slot]}
+        for slot in reports
+    }

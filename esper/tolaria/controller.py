@@ -1,0 +1,223 @@
+"""The step of the inner loop. A training run, `grow` and `attach` differ only in who trains."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from esper.errors import ConfigError
+from esper.kasmina.costs import Costs
+from esper.kasmina.model import MorphogeneticModel
+from esper.leyline.actions import FactoredAction, TamiyoDecision
+from esper.leyline.measures import Units
+from esper.leyline.reports import Metrics, SeedMetrics
+from esper.leyline.signals import StepMetrics
+from esper.leyline.slots import Sites
+from esper.leyline.stages import InvalidStateMachineError
+from esper.leyline.traces import HostState, Step
+from esper.seeding import RngSeeds
+from esper.tamiyo.masks import ActionMasks, action_masks
+from esper.tamiyo.policy import PolicyFactory, TamiyoPolicy
+from esper.tamiyo.tracker import SignalTracker
+from esper.tasks.optimizers import NewOptimizer
+from esper.tolaria.budget import Budget, within_max_flops
+from esper.tolaria.rollback import Rollback
+from esper.tolaria.seed_trainer import Gradients, SeedTrainer
+from esper.tolaria.settings import EpisodeSettings
+
+# The model's score, and then its score without each of these slots' seeds.
+Validate = Callable[[Sequence[str]], list[Metrics]]
+
+
+def lr_factor(step: int, episode_length: int) -> float:
+    """Flat for the first half of an episode, then falling in a line towards 0."""
+    return min(1.0, 2 * (episode_length - step - 0.5) / episode_length)
+
+
+class GrowthController:
+    """Grows one host: it asks the policy, acts, trains the seeds, and keeps the measurements."""
+
+    def __init__(
+        self,
+        host: nn.Module,
+        sites: Sites,
+        costs: Costs,
+        policy: PolicyFactory,
+        settings: EpisodeSettings,
+        rng_seeds: RngSeeds,
+        seed_optimizer: NewOptimizer,
+        scaler: torch.amp.GradScaler | None = None,
+    ) -> None:
+        if (most := settings.rules.max_flops) and most < costs.host.inference:
+            raise ConfigError(
+                f"max_flops counts the whole model, which already takes "
+                f"{costs.host.inference:,.0f} FLOPs for one example; got {most:,.0f}."
+            )
+        self.costs, cost = costs, costs.host.training
+        self.budget = Budget(settings.budget == "compute", allowance=cost, cost=cost)
+        self.settings, self.new_policy, self.policy_rng_seed = settings, policy, rng_seeds.policy
+        self.policy = policy(rng_seeds.policy)
+        self.model = MorphogeneticModel(host, sites, costs.blueprints, settings.rules, rng_seeds)
+        self.seed_trainer = SeedTrainer(self.model, seed_optimizer, settings, scaler)
+        self.tracker = SignalTracker()
+        self.measured: dict[str, SeedMetrics] = {}  # by seed id
+        self.states: list[HostState] = []  # before the first step, then after each
+        self.steps: list[Step] = []
+        self.planned_flops = 0.0  # if the caller can tell; otherwise the first step does
+        self.decision: TamiyoDecision | None = None  # of the step that is under way
+
+    @property
+    def done(self) -> bool:
+        return len(self.steps) == self.settings.length
+
+    @property
+    def is_in_last_step(self) -> bool:
+        return len(self.steps) == self.settings.length - 1
+
+    @property
+    def lr_factor(self) -> float:
+        return lr_factor(len(self.steps), self.settings.length)
+
+    def start(self, score: Metrics, units: Units) -> None:
+        """`score` is the host's before its first step."""
+        self.budget.granted = self.budget.spent = 0.0  # a user's loop may have trained before
+        self._record_state(score.loss, score, units)
+
+    def step(
+        self,
+        validate: Validate,
+        action: FactoredAction | None = None,
+        rollback: Rollback | None = None,
+    ) -> Iterator[None]:
+        """One step, with `action` in place of the policy's. It pauses once, for training.
+
+        A step that was left at that pause goes on from there at the next call.
+        """
+        if self.decision is None:
+            # Observe.
+            state = self.states[-1]
+            masks = self.masks(state)
+            # Decide.
+            if action is None:
+                decision = self.policy.decide(state.signals, state.reports, masks)
+            else:
+                decision = TamiyoDecision(action, "chosen from outside")
+            # Act.
+            self._act(decision, masks)
+
+        # Train: the caller runs the batches that `budget` takes, with `seed_trainer`.
+        self.seed_trainer.begin_step(self.lr_factor)
+        yield
+
+        # Validate.
+        score, ablated = self._validate(validate)
+        train_loss = self.states[-1].signals.metrics.train_loss
+        gradients: dict[str, Gradients] = {}
+        if self.seed_trainer.losses:  # a dear model may have to save up for its next batch
+            train_loss, gradients = self.seed_trainer.end_step()
+        rolled_back = rollback is not None and rollback.if_diverged(train_loss, score.loss)
+        if rolled_back:
+            score, ablated = self._validate(validate)
+            train_loss = self.states[-1].signals.metrics.train_loss
+
+        self._measure_seeds(score, ablated, gradients)
+        self.model.end_step(self.measured)
+        stage_changes = self.model.lifecycle.take_stage_changes()
+        assert self.decision
+        self.steps.append(Step(self.decision, stage_changes, rolled_back))
+        self._record_state(train_loss, score, self.states[0].signals.metrics.units)
+        self.decision = None
+
+    def hand_over(self, policy: TamiyoPolicy, decisions: Sequence[TamiyoDecision]) -> None:
+        """To a policy that has waited through the steps so far, and may have decided the next."""
+        self.policy = policy
+        self.steps = [replace(s, decision=d) for s, d in zip(self.steps, decisions, strict=False)]
+        for decision in decisions[len(self.steps) :]:
+            self._act(decision, self.masks(self.states[-1]))
+
+    def masks(self, state: HostState) -> ActionMasks:
+        fits = self.model.within_budget(state.reports)
+        if most := self.settings.rules.max_flops:
+            cheap = within_max_flops(self.costs, state.reports, most)
+            fits = {
+                slot: {name: fit and (not fits or fits[slot][name]) for name, fit in each.items()}
+                for slot, each in cheap.items()
+            }
+        return action_masks(state.reports, self.model.lifecycle.max_seeds, fits)
+
+    def _act(self, decision: TamiyoDecision, masks: ActionMasks) -> None:
+        action = decision.action
+        if not masks.affords(action.slot, action.blueprint):
+            raise InvalidStateMachineError(
+                f"{action.blueprint} would exceed max_params or max_flops."
+            )
+        self.model.act(action, self.measured)
+        self.model.begin_step()
+        self.budget.cost = self.costs.training(self.model.lifecycle.reports())
+        self.decision = decision
+
+    def _validate(self, validate: Validate) -> tuple[Metrics, dict[str, Metrics]]:
+        """Only live seeds that the host can see are ablated. A fossil keeps its contribution."""
+        seeds = self.model.seeds
+        slots = [slot for slot, seed in seeds.items() if seed.stage.is_live and seed.alpha > 0]
+        score, *ablated = validate(slots)
+        return score, dict(zip(slots, ablated, strict=True))
+
+    def _measure_seeds(
+        self, score: Metrics, ablated: Mapping[str, Metrics], gradients: Mapping[str, Gradients]
+    ) -> None:
+        rise = score.quality - self.states[-1].signals.metrics.val_quality
+        measured = {}
+        for slot in self.model.seeds:
+            seed_id = self.model.lifecycle.slots[slot].seed_id
+            seed = self.measured.get(seed_id, SeedMetrics())
+            seed = replace(seed, quality_since_germination=seed.quality_since_germination + rise)
+            if norms := gradients.get(slot):
+                seed = replace(
+                    seed,
+                    seed_gradient_norm=norms.norm,
+                    seed_gradient_norm_ratio=norms.over_hosts,
+                    seed_weight_norm=norms.weight_norm,
+                )
+            if without := ablated.get(slot):
+                contribution = score.quality - without.quality
+                seed = replace(
+                    seed,
+                    counterfactual_contribution=contribution,
+                    loss_contribution=without.loss - score.loss,
+                    contribution_change=contribution - (seed.counterfactual_contribution or 0.0),
+                )
+            measured[seed_id] = seed
+        self.measured = measured
+
+    def _record_state(self, train_loss: float, score: Metrics, units: Units) -> None:
+        model, budget, costs = self.model, self.budget, self.costs
+        reports = {
+            slot: replace(
+                report,
+                cost=costs.of(report).training / costs.host.training,
+                prices=costs.prices[slot],
+            )
+            for slot, report in model.reports(self.measured).items()
+        }
+        if self.steps:
+            self.planned_flops = budget.granted / len(self.steps) * self.settings.length
+        metrics = StepMetrics(
+            step=len(self.steps),
+            episode_length=self.settings.length,
+            train_loss=train_loss,
+            val_loss=score.loss,
+            val_quality=score.quality,
+            params=model.active_params(),
+            host_params=model.host_params,
+            max_seeds=model.lifecycle.max_seeds,
+            train_flops=budget.spent,
+            twin_flops=budget.granted,
+            planned_flops=self.planned_flops,
+            host_flops=costs.host.training,
+            flops=costs.training(reports),
+            val_metric=score.metric,
+            units=units,
+        )
+        self.states.append(HostState(self.tracker.update(metrics, reports), reports))

@@ -1,0 +1,131 @@
+"""A controller as tensors and plain values, so that a user's own loop can stop and go on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from enum import IntEnum, StrEnum
+from operator import attrgetter
+from typing import Any
+
+import cattrs
+import torch
+
+from esper.errors import ConfigError
+from esper.kasmina.costs import Place
+from esper.kasmina.flops import Flops
+from esper.leyline.actions import TamiyoDecision
+from esper.leyline.lifecycle import Lifecycle
+from esper.leyline.reports import SeedMetrics
+from esper.leyline.slots import Sites
+from esper.leyline.traces import HostState, Step
+from esper.tamiyo.policy import TamiyoPolicy
+from esper.tamiyo.tracker import SignalTracker
+from esper.tolaria.budget import Budget
+from esper.tolaria.controller import GrowthController
+
+CONTROLLER_FORMAT = 2
+_PLAIN = cattrs.Converter()
+_PLAIN.register_unstructure_hook(StrEnum, attrgetter("value"))
+_PLAIN.register_unstructure_hook(IntEnum, attrgetter("value"))
+
+
+@dataclass(frozen=True)
+class _Record:
+    sites: Sites
+    episode_length: int
+    policy_rng_seed: int
+    lifecycle: Lifecycle
+    measured: dict[str, SeedMetrics]
+    states: list[HostState]
+    steps: list[Step]
+    decision: TamiyoDecision | None
+    budget: Budget
+    host_flops: Flops  # a model that is loaded before `attach` is measured with its seeds
+    places: dict[str, Place]
+
+
+def save_controller(controller: GrowthController) -> dict[str, Any]:
+    model = controller.model
+    record = _Record(
+        model.sites,
+        controller.settings.length,
+        controller.policy_rng_seed,
+        model.lifecycle,
+        controller.measured,
+        controller.states,
+        controller.steps,
+        controller.decision,
+        controller.budget,
+        controller.costs.host,
+        dict(controller.costs.places),
+    )
+    return {
+        "format": CONTROLLER_FORMAT,
+        "record": _PLAIN.unstructure(record),
+        "model": model.state_dict(),
+        "seed_trainer": controller.seed_trainer.state_dict(),
+    }
+
+
+def load_controller(controller: GrowthController, state: Mapping[str, Any]) -> None:
+    """Nothing changes if the state is refused."""
+    if not isinstance(state, Mapping) or "seed_trainer" not in state:
+        raise ConfigError("This is not what a controller's state_dict() gave.")
+    if state["format"] > CONTROLLER_FORMAT:
+        raise ConfigError(f"The state has format {state['format']}; upgrade Esper to open it.")
+    if state["format"] < CONTROLLER_FORMAT:
+        raise ConfigError(
+            "The state is of an earlier format. Load the model alone, and attach anew."
+        )
+    record, model = _PLAIN.structure(state["record"], _Record), controller.model
+    for name, saved, own in (
+        ("slots", record.sites, model.sites),
+        ("episode_length", record.episode_length, controller.settings.length),
+        ("rules", record.lifecycle.rules, model.lifecycle.rules),
+    ):
+        if saved != own:
+            raise ConfigError(f"The state was saved with {name}={saved}; attach was given {own}.")
+    host_params, model.host_params = model.host_params, state["model"]["host_params"]
+    costs = controller.costs
+    controller.costs = saved_costs = replace(costs, host=record.host_flops, places=record.places)
+    try:
+        policy = _replayed_policy(controller, record)
+    finally:
+        model.host_params, controller.costs = host_params, costs
+
+    model.load_state_dict(state["model"])
+    model.lifecycle = record.lifecycle
+    controller.seed_trainer.load_state_dict(state["seed_trainer"])
+    controller.policy, controller.policy_rng_seed = policy, record.policy_rng_seed
+    controller.measured, controller.decision = record.measured, record.decision
+    controller.states, controller.steps = record.states, record.steps
+    controller.budget, controller.costs = record.budget, saved_costs
+    controller.tracker = SignalTracker()
+    for seen in record.states:
+        controller.tracker.update(seen.signals.metrics, seen.reports)
+
+
+def lengthened(state: Mapping[str, Any], length: int) -> tuple[dict[str, Any], int]:
+    """For a run that goes on to another length. The steps that have begun still count."""
+    record = state["record"]
+    length = max(length, len(record["steps"]) + bool(record["decision"]))
+    return {**state, "record": record | {"episode_length": length}}, length
+
+
+def first_seed_number(state: Mapping[str, Any]) -> int:
+    """Seeds with lower numbers were there before the controller."""
+    return int(state["model"]["first_number"])
+
+
+@torch.random.fork_rng(devices=[])
+def _replayed_policy(controller: GrowthController, record: _Record) -> TamiyoPolicy:
+    """Shown the same states again, any policy regains its memory and its random state."""
+    policy = controller.new_policy(record.policy_rng_seed)
+    decisions = [*(step.decision for step in record.steps), *filter(None, [record.decision])]
+    for step, (state, saved) in enumerate(zip(record.states, decisions, strict=False)):
+        found = policy.decide(state.signals, state.reports, controller.masks(state))
+        if found.action != saved.action:
+            raise ConfigError(
+                f"The state was saved with another policy: at step {step} it chose "
+                f"{saved.action.to_dict()}, and this one {found.action.to_dict()}."
+            )
+    return policy

@@ -1,0 +1,171 @@
+"""One host's life on a task. It is stepped from outside, and can be forked between steps."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from copy import deepcopy
+from functools import partial
+
+import torch
+
+from esper.kasmina.calls import with_batch_size
+from esper.kasmina.copies import copy_with
+from esper.leyline.actions import FactoredAction, TamiyoDecision
+from esper.leyline.reports import Metrics
+from esper.leyline.stages import InvalidStateMachineError
+from esper.leyline.traces import EpisodeTrace, HostState
+from esper.seeding import seeded
+from esper.tamiyo.masks import ActionMasks
+from esper.tamiyo.policy import TamiyoPolicy
+from esper.tasks.task import Batch
+from esper.tolaria.compilation import compile_blocks
+from esper.tolaria.controller import GrowthController
+from esper.tolaria.isolation import Isolation
+from esper.tolaria.precision import amp_dtype
+from esper.tolaria.rollback import Rollback
+from esper.tolaria.setup import EpisodeSetup, EpisodeSpec
+from esper.tolaria.trainer import HostTrainer
+from esper.tolaria.validation import validate
+
+
+class Episode:
+    def __init__(self, setup: EpisodeSetup, spec: EpisodeSpec) -> None:
+        """Build the host, and validate it once."""
+        task, settings, rng_seeds = setup.task, setup.settings, spec.rng_seeds
+        self.setup, self.spec, self.host_seconds = setup, spec, 0.0
+        self.batches: Iterator[Iterable[Batch]] = task.steps(rng_seeds.batches)
+        self.isolated = Isolation(task.device, rng_seeds.dropout, settings.deterministic)
+        with seeded(rng_seeds.weights):
+            host = task.build_host().to(task.device)
+        if settings.compile:
+            compile_blocks(host, setup.sites)
+        dtype = amp_dtype(settings.amp, task.device)
+        self._autocast = partial(torch.autocast, task.device.type, dtype) if dtype else nullcontext
+        scaler = torch.amp.GradScaler(task.device.type, enabled=dtype is torch.float16)
+
+        self.controller = GrowthController(
+            host,
+            setup.sites,
+            setup.costs,
+            spec.policy,
+            settings,
+            rng_seeds,
+            task.seed_optimizer(),
+            scaler,
+        )
+        self.model, budget = self.controller.model, self.controller.budget
+        budget.allowance = setup.allowance or budget.allowance
+        self.controller.planned_flops = setup.planned_flops
+        self.shared_samples = 0
+        for germination in spec.pregrown:
+            self.model.add_fossil(germination)
+        with self.isolated():
+            self.controller.start(self._validate([])[0], task.objective.units)
+        initial_loss = self.state.signals.initial_loss
+        self.trainer = HostTrainer(
+            task.objective,
+            self.controller.seed_trainer,
+            task.host_optimizer(initial_loss),
+            self._autocast,
+            scaler,
+        )
+        self._rollback = Rollback(self.trainer, initial_loss)
+
+    @property
+    def done(self) -> bool:
+        return self.controller.done
+
+    @property
+    def state(self) -> HostState:
+        """What the next decision is made from."""
+        return self.controller.states[-1]
+
+    @property
+    def masks(self) -> ActionMasks:
+        return self.controller.masks(self.state)
+
+    def step(self, action: FactoredAction | None = None) -> HostState:
+        """Take `action`, or else the policy's; then train and validate."""
+        step_group([self], action)
+        return self.state
+
+    def fork(self) -> "Episode":
+        """A copy that goes on, bit for bit, as this one would. Neither affects the other."""
+        setup, past = self.setup, (*self.controller.states, *self.controller.steps)
+        shared = setup, setup.costs, setup.blueprints, self.spec, self.trainer.objective
+        self.isolated.wait()
+        return copy_with(self, self.model.host, (*shared, self.spec.policy, *past))
+
+    def hand_over(
+        self, spec: EpisodeSpec, policy: TamiyoPolicy, decisions: Sequence[TamiyoDecision]
+    ) -> None:
+        """Go on as `spec`'s episode, whose policy has made these decisions, waiting until now."""
+        self.spec, self.shared_samples = spec, self.trainer.samples
+        self.model.draw_seeds_from(spec.rng_seeds)
+        self.controller.hand_over(policy, decisions)
+
+    def score(self, batches: Iterable[Batch]) -> Metrics:
+        with self.isolated():
+            return self._scores(batches, ())[0]
+
+    def trace(self) -> EpisodeTrace:
+        """Its record, with its scores on the whole validation split and perhaps the test split."""
+        task, spec, states = self.setup.task, self.spec, self.controller.states
+        validation = self.score(task.scoring("validation"))
+        test = self.score(task.scoring("test")) if spec.score_test else None
+        with self.isolated():
+            sample = task.sample(self.model.host) if spec.writes_sample else None
+        return EpisodeTrace(
+            list(states),
+            list(self.controller.steps),
+            validation,
+            test,
+            measure=task.objective.measure,
+            train_samples=self.trainer.samples,
+            device=str(next(self.model.host.parameters()).device),
+            stable_at=next((n for n, state in enumerate(states) if state.signals.is_stable), None),
+            host_seconds=self.host_seconds,
+            sample=sample,
+            shared_samples=self.shared_samples,
+        )
+
+    def _train(self, batch: Batch) -> None:
+        with self.isolated(batch):
+            self.trainer.train_batch(batch)
+
+    def _validate(self, ablate: Sequence[str]) -> list[Metrics]:
+        return self._scores(self.setup.step_validation, ablate)
+
+    def _scores(self, batches: Iterable[Batch], ablate: Sequence[str]) -> list[Metrics]:
+        started = time.perf_counter()
+        with self._autocast():
+            scores = validate(self.model, self.setup.task.objective, batches, ablate)
+        self.host_seconds += time.perf_counter() - started
+        return scores
+
+
+def step_group(episodes: Sequence[Episode], action: FactoredAction | None = None) -> None:
+    """One step of episodes that have the same batches. Each is gathered once, by the first."""
+    if episodes[0].done:
+        raise InvalidStateMachineError("The episode is over.")
+    steps = [each.controller.step(each._validate, action, each._rollback) for each in episodes]
+    for episode, step in zip(episodes, steps, strict=True):
+        with episode.isolated():
+            next(step)
+            episode.trainer.begin_step(episode.controller.lr_factor)
+    costs, started = episodes[0].setup.costs, time.perf_counter()
+    for batch in next(episodes[0].batches):
+        examples = costs.examples_in(*batch)
+        for episode in episodes:
+            if episode.controller.budget.take(examples):
+                episode._train(batch)
+    for episode in episodes if episodes[0].controller.is_in_last_step else ():
+        if examples := episode.controller.budget.take_remainder():
+            episode._train(with_batch_size(batch, examples, costs.batch_axis))
+    seconds = (time.perf_counter() - started) / len(episodes)
+    for episode in episodes[1:]:
+        episode.batches = deepcopy(episodes[0].batches)
+    for episode, step in zip(episodes, steps, strict=True):
+        episode.host_seconds += seconds
+        with episode.isolated():
+            next(step, None)

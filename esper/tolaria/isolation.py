@@ -1,0 +1,87 @@
+"""Keeps an episode from depending on those beside it, or on its caller."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from esper.kasmina.calls import map_tensors
+
+STREAMS = 8  # PyTorch has 32 for each GPU, and each one holds on to memory of its own
+
+
+class Isolation:
+    """A global random state of its own, for dropout and the like, and on a GPU perhaps a stream."""
+
+    def __init__(self, device: torch.device, rng_seed: int, deterministic: bool) -> None:
+        self.stream_number: int | None = None
+        self._device, self._deterministic = device, deterministic
+        self._has_generator = device.type not in ("cpu", "meta")
+        devices = ["cpu", str(device)] if self._has_generator else ["cpu"]
+        self._random = [torch.Generator(each).manual_seed(rng_seed).get_state() for each in devices]
+
+    @contextmanager
+    def __call__(self, shared: Any = ()) -> Iterator[None]:
+        """`shared` holds tensors that the caller has made and may free, such as a batch."""
+        callers = self._swap_random(self._random)
+        try:
+            if self._device.type != "cpu":
+                with self._on_accelerator(shared):
+                    yield
+            else:
+                yield
+        finally:
+            self._random = self._swap_random(callers)
+
+    def wait(self) -> None:
+        """Until its stream is idle, so that its tensors can be read on another."""
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+
+    def _swap_random(self, states: list[Tensor]) -> list[Tensor]:
+        before = [torch.get_rng_state()]
+        torch.set_rng_state(states[0])
+        if self._has_generator:
+            module = torch.get_device_module(self._device)
+            before.append(module.get_rng_state(self._device))
+            module.set_rng_state(states[1], self._device)
+        return before
+
+    def _on_accelerator(self, shared: Any) -> ExitStack:
+        stack = ExitStack()
+        if self._deterministic:
+            stack.enter_context(deterministic_kernels())
+        if self._device.type == "cuda" and self.stream_number is not None:
+            stream = _stream(self._device, self.stream_number % STREAMS)
+            stream.wait_stream(torch.cuda.current_stream(self._device))
+            map_tensors(lambda tensor: tensor.record_stream(stream), shared)
+            stack.enter_context(torch.cuda.stream(stream))
+        return stack
+
+
+@contextmanager
+def deterministic_kernels() -> Iterator[None]:
+    """Without them a twin differs from its host by rounding, which grows to half a point.
+
+    An operator that has no such kernel runs with a warning.
+    """
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    mode, benchmark = torch.get_deterministic_debug_mode(), torch.backends.cudnn.benchmark
+    torch.set_deterministic_debug_mode(mode or "warn")
+    torch.backends.cudnn.benchmark = False
+    try:
+        with sdpa_kernel(SDPBackend.MATH):  # the fused kinds would only warn
+            yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        torch.backends.cudnn.benchmark = benchmark
+
+
+@cache
+def _stream(device: torch.device, _number: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

@@ -1,0 +1,112 @@
+"""What all the episodes of a run have in common, and what sets one apart."""
+
+import math
+import random
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import torch
+
+from esper.kasmina.costs import Costs, measure_costs
+from esper.kasmina.grown import bare_host
+from esper.kasmina.layers import Blueprint
+from esper.kasmina.registry import configured
+from esper.leyline.actions import FactoredAction
+from esper.leyline.slots import SLOT_ORDER, Sites, ordered_slots
+from esper.seeding import RngSeeds, seeded
+from esper.tamiyo.policy import PolicyFactory
+from esper.tasks.fusing import is_fused, with_kernels
+from esper.tasks.mix import Mix, Variant, draw_variant
+from esper.tasks.resizing import Resize, resized
+from esper.tasks.task import Batch, Task
+from esper.tolaria.settings import EpisodeSettings
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """Another built-in host, which trains for as much compute as the task's own, times `effort`."""
+
+    size: Resize
+    effort: float = 1.0
+
+
+@dataclass(frozen=True)
+class EpisodeSpec:
+    """With the setup, this fixes an episode entirely, wherever it runs."""
+
+    rng_seeds: RngSeeds
+    policy: PolicyFactory
+    score_test: bool = False  # with a mix, on a host that training never draws
+    pregrown: tuple[FactoredAction, ...] = ()  # germinations that are fossils before step 0
+    writes_sample: bool = False
+    stand_in: StandIn | None = None
+
+
+@dataclass(frozen=True)
+class EpisodeSetup:
+    task: Task
+    blueprints: Mapping[str, Blueprint]
+    settings: EpisodeSettings
+    slots: tuple[str, ...] = SLOT_ORDER  # which of those three are enabled
+    mix: Mix | None = None  # each group draws its own host and task from it
+    budget_range: tuple[float, float] | None = None  # and a multiple of the budget from this
+    allowance: float | None = None  # FLOPs for each example of a step; by default the host's cost
+
+    @property
+    def sites(self) -> Sites:
+        disabled = set(SLOT_ORDER) - set(self.slots)
+        return {slot: site for slot, site in self.task.sites.items() if slot not in disabled}
+
+    @cached_property
+    def step_validation(self) -> Iterable[Batch]:
+        return self.task.scoring("step")
+
+    @cached_property
+    def costs(self) -> Costs:
+        task = self.task
+        with seeded(0):
+            host = bare_host(task.build_host().to(task.device))
+        blueprints = configured(self.blueprints, self.settings.rules.blueprint_kwargs)
+        return measure_costs(host, self.sites, blueprints, task.example_inputs)
+
+    def spending(self, flops: float) -> Self:
+        """Steps in which the host spends `flops` for each example that one of these steps has."""
+        task, settings = self.task, replace(self.settings, budget="compute")
+        batches = task.batches_per_step * flops / self.costs.host.training
+        whole = math.ceil(batches)
+        allowance = self.costs.host.training * batches / whole
+        return replace(self, task=task.with_steps_of(whole), settings=settings, allowance=allowance)
+
+    @property
+    def planned_flops(self) -> float:
+        allowance = self.allowance or self.costs.host.training
+        return allowance * self.task.examples_per_step * self.settings.length
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, task=self.task.to(device))
+
+    def variant(self, spec: EpisodeSpec) -> Variant:
+        assert self.mix
+        return draw_variant(self.mix, spec.rng_seeds.variant, self.settings.length, spec.score_test)
+
+    def for_group(self, spec: EpisodeSpec) -> "EpisodeSetup":
+        """The setup as that episode's group has drawn it."""
+        setup = self._drawn_from_mix(spec) if self.mix else self
+        if self.budget_range:
+            low, high = map(math.log, self.budget_range)
+            times = math.exp(random.Random(spec.rng_seeds.budget).uniform(low, high))
+            batches = round(times * setup.task.batches_per_step)
+            setup = replace(setup, task=setup.task.with_steps_of(max(batches, 1)))
+        if other := spec.stand_in:
+            flops = other.effort * setup.costs.host.training
+            setup = replace(setup, task=resized(setup.task, other.size)).spending(flops)
+        return setup
+
+    def _drawn_from_mix(self, spec: EpisodeSpec) -> "EpisodeSetup":
+        drawn = self.variant(spec)
+        settings = replace(self.settings, length=drawn.episode_length)
+        slots = ordered_slots(self.sites)[-drawn.slots :]
+        task = with_kernels(drawn.task, is_fused(self.task)).to(self.task.device)
+        return EpisodeSetup(task, self.blueprints, settings, slots)

@@ -1,0 +1,108 @@
+"""Hands jobs to whichever worker is free, and runs a job again if its worker is lost."""
+
+import queue
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from typing import Protocol
+
+from esper.config import HardwareConfig
+from esper.errors import EsperError
+from esper.leyline.traces import EpisodeTrace
+from esper.tolaria.setup import EpisodeSetup, EpisodeSpec
+from esper.workers.base import InlineWorker, Worker, WorkerLostError
+from esper.workers.placement import Placement
+from esper.workers.process import process_workers
+
+TRIES = 3
+
+Pending = Callable[[], list[EpisodeTrace]]  # waits for a job's traces
+_Job = tuple[Sequence[EpisodeSpec], Future[list[EpisodeTrace]]]
+
+
+class Pool(Protocol):
+    placement: Placement
+
+    def submit(self, specs: Sequence[EpisodeSpec], device: str) -> Pending: ...
+
+
+@contextmanager
+def open_pool(
+    setup: EpisodeSetup, hardware: HardwareConfig, placement: Placement, warn: Callable[[str], None]
+) -> Iterator[Pool]:
+    is_watched = placement.own_process or not placement.on_cpu  # only a process can be, for hangs
+    with ExitStack() as stack:
+        if hardware.backend == "ray":
+            from esper.workers.ray_actors import ray_workers
+
+            new_worker, placement = stack.enter_context(ray_workers(setup, hardware, placement))
+        elif len(placement.devices) * placement.workers > 1 or is_watched:
+            new_worker = stack.enter_context(process_workers(setup, hardware.hang_seconds))
+        else:
+            yield InlinePool(setup, placement)
+            return
+        yield stack.enter_context(closing(WorkerPool(new_worker, placement, warn)))
+
+
+class InlinePool:
+    def __init__(self, setup: EpisodeSetup, placement: Placement) -> None:
+        self.placement = placement
+        self._worker = InlineWorker(setup, placement.devices[0])
+
+    def submit(self, specs: Sequence[EpisodeSpec], device: str) -> Pending:
+        return partial(self._worker.run, specs)
+
+
+class WorkerPool:
+    """A queue for each device, and a thread for each worker that feeds it from that queue."""
+
+    def __init__(
+        self, new_worker: Callable[[str], Worker], placement: Placement, warn: Callable[[str], None]
+    ) -> None:
+        self.placement, self._new_worker, self._warn = placement, new_worker, warn
+        self._queues = {device: queue.SimpleQueue[_Job | None]() for device in placement.devices}
+        self._devices = placement.devices * placement.workers
+        self._workers = [new_worker(device) for device in self._devices]
+        self._lock = threading.Lock()
+        self._closed = False
+        for index in range(len(self._workers)):
+            threading.Thread(target=self._feed, args=(index,), daemon=True).start()
+
+    def submit(self, specs: Sequence[EpisodeSpec], device: str) -> Pending:
+        future: Future[list[EpisodeTrace]] = Future()
+        self._queues[device].put((specs, future))
+        return future.result
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        for worker, device in zip(self._workers, self._devices, strict=True):
+            self._queues[device].put(None)
+            worker.close()
+
+    def _feed(self, index: int) -> None:
+        while (job := self._queues[self._devices[index]].get()) and not self._closed:
+            specs, future = job
+            try:
+                future.set_result(self._run(index, specs))
+            except Exception as error:
+                future.set_exception(error)
+
+    def _run(
+        self, index: int, specs: Sequence[EpisodeSpec], tries: int = TRIES
+    ) -> list[EpisodeTrace]:
+        try:
+            return self._workers[index].run(specs)
+        except WorkerLostError as cause:
+            with self._lock:
+                if self._closed or tries == 1:
+                    raise EsperError(
+                        f"A worker was lost {TRIES} times on the same episodes: {cause}. "
+                        "If memory ran out, lower hardware.workers."
+                    ) from None
+                self._warn(f"A worker was lost ({cause}). Its episodes will run again.")
+                self._workers[index].close()
+                self._workers[index] = self._new_worker(self._devices[index])
+        return self._run(index, specs, tries - 1)

@@ -1,0 +1,38 @@
+"""Times whole rounds of the first release, with that commit's own benchmark code."""
+
+import io
+import json
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+COMMIT = "e220da5"
+SCRIPT = """
+import json, sys
+from experiments import measurements
+
+cifar = measurements.cifar
+
+def scripted():
+    scenario = cifar()
+    scenario.config.policy.name, scenario.config.policy.recipe = "scripted", sys.argv[1]
+    return scenario
+
+measurements.cifar = scripted
+print(json.dumps(measurements.whole_rounds()))
+"""
+
+
+def unpack(folder: Path) -> None:
+    archive = subprocess.check_output(["git", "archive", COMMIT], cwd=Path(__file__).parents[2])
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+
+
+def whole_rounds(folder: Path, recipe: Path, environment: dict[str, str]) -> dict[str, float]:
+    command, environment = (
+        [sys.executable, "-c", SCRIPT, recipe],
+        environment | {"PYTHONPATH": str(folder)},
+    )
+    return json.loads(subprocess.check_output(command, cwd=folder, env=environment))

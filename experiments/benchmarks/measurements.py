@@ -1,0 +1,121 @@
+"""The benchmark's single measurements. Each runs in a fresh process and prints JSON."""
+
+import json
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from esper import TrainingConfig
+from esper.config import PolicyConfig, TaskConfig
+from esper.leyline.events import Event, RoundFinished
+from esper.nissa.event_log import EventLog
+from esper.nissa.figures import new_figure, to_png
+from esper.nissa.tensorboard import TensorBoardSink
+from esper.seeding import RngSeeds
+from esper.simic.learners import make_learner
+from esper.simic.scenario import Scenario, load_scenario
+from esper.simic.trainer import Trainer
+from esper.simic.vectorized import train_ppo_vectorized
+from esper.tamiyo.baselines import NeverTamiyo
+from esper.tamiyo.scripted import recipe_for
+from esper.tolaria.episode import Episode
+from esper.tolaria.setup import EpisodeSpec
+from esper.workers.jobs import submit_episodes
+from esper.workers.placement import place
+from esper.workers.pool import Pool
+from experiments.benchmarks import plain_loop
+from experiments.studies.playing import play
+
+THREE_SEEDS = Path(__file__).with_name("three_seeds.yaml")
+
+
+def cifar(
+    envs: int = 8,
+    rounds: int = 1,
+    policy: str = "never",
+    workers: int | None = None,
+    kernels: str = "fused",
+) -> Scenario:
+    """The first release's episodes. `policy="scripted"` grows the three seeds."""
+    config = TrainingConfig.for_cifar10()
+    config.budget, config.task = "batches", TaskConfig()
+    config.envs, config.rounds = envs, rounds
+    config.policy = PolicyConfig(policy, str(THREE_SEEDS) if policy == "scripted" else None)
+    config.hardware = replace(config.hardware, backend="cpu", workers=workers, kernels=kernels)
+    return load_scenario(config)
+
+
+def warm_up(pool: Pool) -> None:
+    """Load the libraries and the kernels, off the clock."""
+    to_png(new_figure(1, 1))
+    episode = EpisodeSpec(RngSeeds(0, 0), NeverTamiyo), "cpu"
+    submit_episodes(pool, [episode] * pool.placement.workers)()
+
+
+def baseline(loader_workers: int, threads: int) -> dict[str, float]:
+    return {"rate": plain_loop.samples_a_second(cifar(kernels="torch"), loader_workers, threads)}
+
+
+def whole_rounds(sharing: bool = True, **shape: object) -> dict[str, float]:
+    """Without `sharing`, every episode gathers its own batches."""
+    scenario, host_seconds = cifar(**shape), []
+    learner, placement = make_learner(scenario), place(scenario.hardware, scenario.config.envs)
+    placement = replace(placement, own_process=True, cpu_job_size=8 if sharing else 1)
+    learner.prepare = warm_up
+
+    def note_host_time(event: Event) -> None:
+        if isinstance(event, RoundFinished):
+            traces = {id(t): t for each in event.episodes for t in (each.trace, each.twin)}
+            host_seconds.extend(trace.host_seconds for trace in traces.values())
+
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = Trainer(scenario, learner, placement, Path(folder))
+        trainer.sinks += [EventLog(Path(folder)), TensorBoardSink(Path(folder)), note_host_time]
+        train_ppo_vectorized(trainer)
+    history = trainer.history
+    seconds = sum(record.seconds for record in history)
+    return {
+        "rate": sum(record.train_samples for record in history) / seconds,
+        "round_seconds": seconds / len(history),
+        "other_share": 1 - sum(host_seconds) / (seconds * placement.workers),
+    }
+
+
+def against_compile(grown: bool) -> dict[str, float]:
+    """Seconds for one episode's steps on one core, the two sides taking each step in turn.
+
+    The seeds are there from the start, so that the rival is one graph, compiled off the clock.
+    """
+    torch.set_num_threads(1)
+    episodes = {}
+    for kernels in ("fused", "torch"):
+        scenario = cifar(kernels=kernels)
+        seeds = tuple(recipe_for(scenario.host, THREE_SEEDS).values()) if grown else ()
+        spec = EpisodeSpec(RngSeeds(0, 0), NeverTamiyo, pregrown=seeds)
+        episodes[kernels] = Episode(scenario.setup, spec)
+    episodes["torch"].model.host.compile(fullgraph=True, dynamic=False)
+    for episode in episodes.values():
+        episode.step()
+    seconds = dict.fromkeys(episodes, 0.0)
+    while not episodes["fused"].done:
+        for name, episode in episodes.items():
+            started = time.perf_counter()
+            episode.step()
+            seconds[name] += time.perf_counter() - started
+    return seconds
+
+
+def accuracies(kernels: str, hosts: int) -> list[float]:
+    """On the whole validation split, of hosts that grow the three seeds."""
+    scenario = cifar(kernels=kernels)
+    specs = [EpisodeSpec(RngSeeds(host, host), NeverTamiyo) for host in range(hosts)]
+    traces = play(scenario, specs, {"grown": scenario.policy(THREE_SEEDS)})["grown"]
+    return [trace.validation.quality for trace in traces]
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]](**json.loads(sys.argv[2]))))

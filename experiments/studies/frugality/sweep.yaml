@@ -1,0 +1,15 @@
+# @package _global_
+defaults:
+  - override /preset: digits
+  - override /rewards: priced
+
+rounds: 20
+features:
+  names: [share_of_host]
+
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      seed: 1,2,3
+      +rewards.kwargs.price: 0,10

@@ -1,0 +1,81 @@
+"""Trains a policy for each seed, searches for a recipe, and compares them all on the test split.
+
+What is already in the output folder is kept or resumed, so the command can be run in parts.
+With `--out experiments/results` it prints the tables of the runs that the repository keeps.
+"""
+
+import argparse
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import esper
+from esper import TrainingConfig
+from esper.api.evaluation import evaluate_run
+from esper.config import EvalConfig, PolicyConfig
+from esper.config import preset as preset_config
+from esper.evaluation.intervals import Estimate
+from esper.run_folder import RECIPE_FILE, holds_run, read_result
+from esper.simic.scenario import load_scenario
+from experiments.studies.tune_heuristic import tuned_heuristic
+from experiments.tables import print_table
+
+SEEDS = {"cifar10": [42, 1, 2], "cifar10_blind": [42], "digits": [42, 1, 2]}
+HOSTS = 30
+TUNING_HOSTS = {"digits": 16}  # and 4 where they are dear
+# Not `never`: its gain is 0, so the lead over it is the gain itself.
+RIVALS = ("heuristic", "random", "heavy", "plain", "scratch", "recipe", "replay")
+
+
+def train_or_resume(config: TrainingConfig, run_dir: Path) -> None:
+    if not holds_run(run_dir):
+        esper.train(config, run_dir=run_dir)
+    elif len(read_result(run_dir)[1]) < config.rounds:
+        esper.resume(run_dir)
+
+
+def searched_recipe(config: TrainingConfig, run_dir: Path) -> Path:
+    # Plans are ranked on the whole validation split and read no step's, so one batch will do.
+    task = replace(config.task, step_val_size=config.task.batch_size)
+    train_or_resume(replace(config, task=task, policy=PolicyConfig("search")), run_dir)
+    return run_dir / RECIPE_FILE
+
+
+def print_tables(folder: Path, seeds: list[int]) -> None:
+    """A column for each training seed."""
+    results = [json.loads((folder / f"seed={seed}" / "eval.json").read_text()) for seed in seeds]
+    learned = (each["policies"]["learned"] for each in results)
+    rows = [["gain", *(Estimate(each["gain"], *each["ci"]) for each in learned)]]
+    for name in RIVALS:
+        leads = (each["versus"][name] for each in results)
+        rows.append([f"over `{name}`", *(Estimate(each["diff"], *each["ci"]) for each in leads)])
+    grown = (each["behaviour"]["final_seeds"].items() for each in results)
+    rows.append(["grown (hosts)", *("; ".join(f"{k} ({n})" for k, n in each) for each in grown)])
+    print_table(["", *(f"seed {seed}" for seed in seeds)], rows)
+
+
+def main(preset: str, seeds: list[int] | None, out: Path) -> None:
+    config = preset_config(preset)
+    if preset != "digits":
+        config = replace(config, n_episodes=50, n_envs=8)
+    folder, seeds = out / preset, seeds or SEEDS[preset]
+    recipe = searched_recipe(config, folder / "search")
+    best = tuned_heuristic(load_scenario(config), TUNING_HOSTS.get(preset, 4), folder)
+    tuned = replace(config.policy.heuristic, **best)
+    judged = replace(config, policy=replace(config.policy, heuristic=tuned))
+    options = EvalConfig(episodes=HOSTS, recipe=str(recipe))
+    rivals = {}  # every seed meets the same hosts, so these play once
+    for seed in seeds:
+        run_dir = folder / f"seed={seed}"
+        train_or_resume(replace(config, seed=seed), run_dir)
+        if not (run_dir / "eval.json").exists():
+            evaluate_run(run_dir, load_scenario(judged), options, rivals)
+    print_tables(folder, seeds)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("preset", choices=SEEDS)
+    parser.add_argument("--seeds", type=int, nargs="+")
+    parser.add_argument("--out", type=Path, default=Path("outputs/prove"))
+    main(**vars(parser.parse_args()))

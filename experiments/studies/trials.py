@@ -1,0 +1,62 @@
+"""Validation scores for tuning, kept in a file so that a study can be stopped and run again."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from esper.files import write_json
+from esper.leyline.reports import rent
+from esper.seeding import RngSeeds
+from esper.simic.scenario import Scenario
+from esper.tamiyo.baselines import NeverTamiyo
+from esper.tamiyo.policy import PolicyFactory
+from esper.tolaria.setup import EpisodeSpec
+from experiments.studies.playing import pool_for
+
+Scores = dict[str, list[list[float]]]  # by candidate and host, the quality and the parameters
+
+
+def read_trials(path: Path) -> Scores:
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def run_trials(
+    path: Path, scenario: Scenario, policies: Mapping[str, PolicyFactory], hosts: int
+) -> Scores:
+    """Play what the file lacks. On a host, the policies share its steps until they first act."""
+    scores = read_trials(path)
+    missing = [[n for n in policies if len(scores.get(n, [])) <= host] for host in range(hosts)]
+    if not any(missing):
+        return scores
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with pool_for(scenario, hosts) as pool:
+        jobs = {
+            host: pool.submit(
+                [EpisodeSpec(RngSeeds(host, host), policies[name]) for name in names],
+                pool.placement.device_of(host),
+            )
+            for host, names in enumerate(missing)
+            if names
+        }
+        for host, job in jobs.items():
+            for name, trace in zip(missing[host], job(), strict=True):
+                scores.setdefault(name, []).append([trace.validation.quality, trace.params])
+            write_json(path, scores)
+    return scores
+
+
+def trial_gains(
+    path: Path, scenario: Scenario, policies: Mapping[str, PolicyFactory], hosts: int
+) -> dict[str, list[float]]:
+    """Over the ungrown twin, after rent."""
+    scores = run_trials(path, scenario, {"never": NeverTamiyo, **policies}, hosts)
+    weight, twins = scenario.config.rent_weight, scores["never"][:hosts]
+    return {
+        name: [
+            quality - twins_quality - rent(params, twins_params, weight)
+            for (quality, params), (twins_quality, twins_params) in zip(
+                scores[name], twins, strict=False
+            )
+        ]
+        for name in policies
+    }

@@ -1,0 +1,65 @@
+"""Tunes the heuristic by validation gain: its blueprints, then its timing, then its thresholds."""
+
+import argparse
+import json
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from esper.config import PolicyConfig
+from esper.config import preset as preset_config
+from esper.evaluation.intervals import estimate
+from esper.simic.scenario import Scenario, load_scenario
+from esper.tamiyo.policy import PolicyFactory
+from experiments.studies.trials import trial_gains
+from experiments.tables import print_table
+
+KEEPS = {
+    "all": {"min_contribution": -1000, "ransomware_margin": 1000},
+    "the harmless": {"min_contribution": 0, "ransomware_margin": 1000},
+    "the useful": {"min_contribution": 1, "ransomware_margin": 0},
+}
+WAITS = {
+    "never": {"stable_threshold": 1, "plateau_threshold": 1000},
+    "briefly": {"stable_threshold": 0.3, "plateau_threshold": 10},
+    "longer": {"stable_threshold": 0.1, "plateau_threshold": 3},
+}
+CANDIDATES = {
+    f"keeps {keeps}, waits {waits}": KEEPS[keeps] | WAITS[waits]
+    for keeps in KEEPS
+    for waits in WAITS
+    if waits != "longer" or keeps == "all"
+} | {"the defaults": {}}
+
+
+def heuristic_with(scenario: Scenario, changes: dict[str, Any]) -> PolicyFactory:
+    heuristic = replace(scenario.config.policy.heuristic, **changes)
+    return scenario.policy(PolicyConfig("heuristic", heuristic=heuristic))
+
+
+def tuned_heuristic(scenario: Scenario, hosts: int, folder: Path) -> dict[str, Any]:
+    """Its best settings. Each choice is made with the winners of those before it."""
+    choices = [
+        [{"blueprints": [name]} for name in scenario.host.space.blueprints],
+        [{"last_germination": share} for share in (0.1, 0.2, 0.3)],
+        list(CANDIDATES.values()),
+    ]
+    best: dict[str, Any] = {}
+    for changes in choices:
+        tried = {json.dumps(best | each): best | each for each in [{}, *changes]}
+        policies = {name: heuristic_with(scenario, each) for name, each in tried.items()}
+        gains = trial_gains(folder / "heuristic.json", scenario, policies, hosts)
+        print_table(["heuristic", "gain"], [[name, estimate(own)] for name, own in gains.items()])
+        best = tried[max(gains, key=lambda name: fmean(gains[name]))]
+    return best
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("preset")
+    parser.add_argument("--hosts", type=int, default=12)
+    parser.add_argument("--out", type=Path, default=Path("outputs/prove"))
+    given = parser.parse_args()
+    scenario = load_scenario(preset_config(given.preset))
+    print(tuned_heuristic(scenario, given.hosts, given.out / given.preset))

@@ -1,0 +1,59 @@
+from dataclasses import replace
+
+import pytest
+
+from esper.evaluation import plain
+from esper.evaluation.baselines import fresh_hosts, play_all
+from esper.evaluation.rivals import HeavyTamiyo, usual_recipe
+from esper.leyline.traces import PairedEpisode
+from esper.tamiyo.baselines import NeverTamiyo
+from esper.tamiyo.recipes import recipe_of
+from esper.tasks.resizing import Resize
+from esper.tolaria.groups import run_episodes
+from esper.tolaria.setup import StandIn
+from esper.workers.placement import place
+from esper.workers.pool import InlinePool
+from tests.support import germinate, play, tiny_scenario
+
+
+def test_heavy_grows_the_largest_seed_in_every_slot():
+    (episode,) = play(tiny_scenario(max_epochs=8), HeavyTamiyo)
+    grown = {seed.slot: seed.blueprint for seed in episode.trace.grown}
+    assert grown == dict.fromkeys(("early", "mid", "late"), "conv_heavy")
+
+
+def test_the_usual_recipe_is_the_commonest_or_else_the_most_central():
+    both = {0: germinate("mid"), 1: germinate("late")}
+    recipes = {0: germinate("mid")}, both, {1: germinate("late")}
+    mid, two, late = (each.trace for each in play(tiny_scenario(max_epochs=2), *recipes))
+    assert usual_recipe([mid, two, late, late]) == recipe_of(late)
+    assert usual_recipe([mid, two, late]) == both
+
+
+@pytest.mark.parametrize("budget", ["compute", "batches"])
+def test_plain_is_the_best_size_on_validation_for_the_policys_compute(budget, monkeypatch):
+    monkeypatch.setattr(plain, "GRID", [Resize(), Resize(2), Resize(1, (1,))])
+    scenario, hosts = tiny_scenario(budget=budget, task={"batches_per_step": 8}), fresh_hosts(1, 0)
+    pool = InlinePool(scenario.setup, place(scenario.hardware, 1))
+    traces = play_all({"learned": HeavyTamiyo, "never": NeverTamiyo}, pool, hosts, lambda: None)
+    (chosen,) = plain.play_plain(pool, hosts, traces, scenario.config)
+
+    (learned,), (twin,) = traces["learned"], traces["never"]
+    assert not chosen.grown and chosen.train_flops == pytest.approx(learned.train_flops, rel=0.01)
+    effort = 1 if budget == "compute" else learned.train_flops / twin.train_flops
+    specs = [replace(hosts[0], stand_in=StandIn(size, effort)) for size in plain.GRID]
+    gains = {
+        trace.params: PairedEpisode(trace, twin, 0, scenario.config.rent_weight).gain
+        for trace in run_episodes(scenario.setup, specs)
+    }
+    assert len(gains) == 3 and gains[chosen.params] == max(gains.values())
+
+
+def test_a_policy_that_is_a_recipe_is_level_with_its_replay_and_all_spend_alike():
+    scenario = tiny_scenario(budget="compute", task={"batches_per_step": 8})
+    pool = InlinePool(scenario.setup, place(scenario.hardware, 1))
+    policies = {"learned": HeavyTamiyo, "never": NeverTamiyo}
+    traces = play_all(policies, pool, fresh_hosts(1, 0), lambda: None)
+    assert traces["replay"][0].test == traces["learned"][0].test != traces["never"][0].test
+    spent = [trace.train_flops for (trace,) in traces.values()]
+    assert len(spent) == 4 and max(spent) < 1.01 * min(spent)

@@ -1,0 +1,264 @@
+"""Growth under Lightning's own Trainer."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import esper
+from esper import ConfigError
+from esper.kasmina.ownership import numbered_seeds
+from tests.api.own_loop import IMAGES, LABELS, stack, three_seeds
+from tests.support import germinate, same_state, write_recipe
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::lightning")]
+
+
+@pytest.fixture(scope="module")
+def pl():
+    import lightning.pytorch
+    import lightning.pytorch.callbacks
+
+    return lightning.pytorch
+
+
+@pytest.fixture(scope="module")
+def growth(pl):
+    from esper.integrations.lightning import GrowthCallback
+
+    return partial(GrowthCallback, quiet=True)
+
+
+@pytest.fixture(scope="module")
+def Classifier(pl):
+    class Classifier(pl.LightningModule):
+        """It has no `forward`, and calls its two parts itself."""
+
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            layers = stack()
+            self.body, self.head = layers[:3], layers[3:]
+
+        def loss(self, batch):
+            return F.cross_entropy(self.head(self.body(batch[0])), batch[1])
+
+        def training_step(self, batch, _index):
+            return self.loss(batch)
+
+        def validation_step(self, batch, _index):
+            self.log("val_loss", self.loss(batch))
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), 0.02, momentum=0.9)
+            return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)]
+
+    return Classifier
+
+
+@pytest.fixture
+def fit(pl, tmp_path):
+    def fit(module, *callbacks, ckpt_path=None, shuffle=False, validates=True, **options):
+        silent = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        saves = any(isinstance(each, pl.callbacks.Checkpoint) for each in callbacks)
+        options = {"max_epochs": 8, "enable_checkpointing": saves, "accelerator": "cpu"} | options
+        trainer = pl.Trainer(
+            callbacks=list(callbacks), default_root_dir=tmp_path, **silent | options
+        )
+        data = TensorDataset(IMAGES, LABELS)
+        validation = DataLoader(data, 40) if validates else None
+        trainer.fit(module, DataLoader(data, 16, shuffle), validation, ckpt_path=ckpt_path)
+        return trainer
+
+    return fit
+
+
+@pytest.fixture
+def one_seed(tmp_path):
+    return write_recipe(tmp_path / "one.yaml", germinate("late"))
+
+
+def test_a_callback_that_grows_nothing_changes_nothing(Classifier, growth, fit):
+    fit(plain := Classifier(), shuffle=True, max_epochs=2)
+    fit(watched := Classifier(), growth("never"), shuffle=True, max_epochs=2)
+    assert same_state(plain, watched) and "log" not in vars(watched)
+
+
+def test_every_checkpoint_loads_with_its_score_and_goes_on_as_the_run_did(
+    pl, Classifier, growth, fit, tmp_path
+):
+    def saver():
+        return pl.callbacks.ModelCheckpoint(tmp_path, "{epoch}", "val_loss", save_top_k=-1)
+
+    recipe, options = three_seeds(tmp_path), {"gradient_clip_val": 1, "accumulate_grad_batches": 2}
+    trainer = fit(calm := Classifier(), first := growth(recipe), saved := saver(), **options)
+    history, data = first.result().history, DataLoader(TensorDataset(IMAGES, LABELS), 64)
+    assert len(history) == 8 and len(numbered_seeds(calm)) == 3
+    for path, score in saved.best_k_models.items():
+        checkpoint, blank = torch.load(path, weights_only=True), Classifier().eval()
+        esper.load_state_dict(blank, checkpoint["state_dict"])
+        assert blank.loss((IMAGES, LABELS)).item() == pytest.approx(score.item(), 1e-5)
+        assert history[checkpoint["epoch"]].val_loss == pytest.approx(score.item(), 1e-5)
+
+    middle = tmp_path / "epoch=3.ckpt"
+    fit(resumed := Classifier(), second := growth(recipe), saver(), ckpt_path=middle, **options)
+    assert second.result().history == history and same_state(calm, resumed)
+    (scores,) = trainer.validate(Classifier(), data, ckpt_path=middle, verbose=False)
+    assert scores["val_loss"] == pytest.approx(history[3].val_loss, 1e-5)
+
+
+def test_a_finished_run_goes_on_growing_when_it_is_given_more_epochs(
+    Classifier, growth, fit, tmp_path
+):
+    fit(Classifier(), first := growth("random"), max_epochs=3).save_checkpoint(tmp_path / "a.ckpt")
+    fit(Classifier(), second := growth("random"), ckpt_path=tmp_path / "a.ckpt", max_epochs=5)
+    assert len(history := second.result().history) == 5 and history[:3] == first.result().history
+
+
+def test_a_run_that_began_without_growth_grows_for_what_is_left(Classifier, growth, fit, tmp_path):
+    fit(Classifier(), max_epochs=2).save_checkpoint(path := tmp_path / "a.ckpt")
+    for epochs in (4, 5):
+        trainer = fit(Classifier(), callback := growth("never"), ckpt_path=path, max_epochs=epochs)
+        trainer.save_checkpoint(path)
+        length = callback.state_dict()["record"]["episode_length"]
+        assert length == len(callback.result().history) == epochs - 2
+
+
+def test_a_body_is_unfrozen_and_the_run_goes_on_from_just_before_a_validation(
+    pl, Classifier, growth, fit, one_seed, tmp_path
+):
+    class Unfreezes(pl.callbacks.BaseFinetuning):
+        def freeze_before_training(self, module):
+            """Only out of the optimizer, since Lightning would freeze it again on resuming."""
+
+        def finetune_function(self, module, epoch, optimizer):
+            if epoch == 1:
+                self.unfreeze_and_add_param_group(module.body, optimizer)
+
+    class FineTunes(Classifier):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.head.parameters(), 0.02, momentum=0.9)
+
+    def run(**options):
+        saver = pl.callbacks.ModelCheckpoint(
+            tmp_path, "{step}", save_top_k=-1, every_n_train_steps=8
+        )
+        fit(module := FineTunes(), Unfreezes(), grows := growth(one_seed), saver, **options)
+        return module, grows.result().history
+
+    calm, history = run(max_epochs=4)
+    resumed, its_history = run(max_epochs=4, ckpt_path=tmp_path / "step=8.ckpt")
+    assert its_history == history and same_state(calm, resumed)
+
+
+def test_load_from_checkpoint_takes_the_seeds_through_a_hook(
+    Classifier, growth, fit, one_seed, tmp_path
+):
+    class Opens(Classifier):
+        def on_load_checkpoint(self, checkpoint):
+            esper.load_state_dict(self, checkpoint["state_dict"])
+
+    fit(module := Opens(), growth(one_seed), max_epochs=3).save_checkpoint(tmp_path / "a.ckpt")
+    assert same_state(Opens.load_from_checkpoint(tmp_path / "a.ckpt"), module)
+    fit(module := Opens(), growth(one_seed), ckpt_path=tmp_path / "a.ckpt", max_epochs=4)
+    assert len(numbered_seeds(module)) == 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_epochs": 2, "val_check_interval": 0.5},
+        {"max_epochs": 5, "check_val_every_n_epoch": 2, "num_sanity_val_steps": 0},
+        {"max_steps": 6, "accumulate_grad_batches": 2},
+        {"max_steps": 10, "val_check_interval": 3, "check_val_every_n_epoch": None},
+    ],
+)
+def test_the_episode_is_as_long_as_the_run(pl, Classifier, growth, fit, options):
+    passes = []
+    counter = pl.callbacks.LambdaCallback(
+        on_validation_end=lambda trainer, _: passes.append(not trainer.sanity_checking)
+    )
+    fit(Classifier(), callback := growth("never"), counter, **options)
+    assert callback.state_dict()["record"]["episode_length"] == sum(passes)
+    assert len(callback.result().history) == sum(passes)
+
+
+def test_the_trainers_clipping_and_scaler_reach_the_seeds(pl, Classifier, growth, fit, one_seed):
+    def grown(rate, **options):
+        callback = growth(one_seed, seed_optimizer=partial(torch.optim.SGD, lr=rate))
+        fit(module := Classifier(), callback, max_epochs=2, gradient_clip_val=0.01, **options)
+        weights = nn.utils.parameters_to_vector(numbered_seeds(module)[0][1].parameters())
+        return weights, callback.result().history[-1].train_loss
+
+    (start, _), (plain, loss) = grown(0), grown(1)
+    assert 0 < (plain - start).norm() <= 8 * 0.01
+    half = pl.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 2**10))
+    scaled, scaled_loss = grown(1, plugins=half)
+    assert (scaled - plain).norm() < 0.2 * (plain - start).norm()
+    assert scaled_loss == pytest.approx(loss, 0.01)
+
+
+def test_metrics_and_collected_outputs_count_each_example_once(Classifier, growth, fit, one_seed):
+    from torchmetrics import MeanMetric, SumMetric
+
+    class Collects(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.mean, self.count, self.sizes = MeanMetric(), SumMetric(), []
+            self.body.eval()  # as a pretrained one comes
+
+        def forward(self, x):
+            return self.head(self.body(x))
+
+        def validation_step(self, batch):
+            self.mean(self.loss(batch), len(batch[1])), self.count(len(batch[1]))
+            self.sizes.append(len(batch[1]))
+            self.log_dict({"cross_entropy": self.mean, "count": self.count})
+
+        def on_validation_epoch_end(self):
+            self.log("collected", float(sum(self.sizes)))
+            self.sizes.clear()
+
+    with pytest.raises(ConfigError, match=r"logs collected, .*monitor="):
+        fit(Collects(), growth(one_seed))
+    with pytest.raises(ConfigError, match="a score that should rise"):
+        fit(Collects(), growth(one_seed, monitor="val/acc"))
+    callback = growth(one_seed, monitor="cross_entropy")
+    scores = fit(Collects(), callback, max_epochs=3).callback_metrics
+    result = callback.result()
+    assert scores["count"] == scores["collected"] == len(LABELS)
+    loss = F.cross_entropy(result.model(IMAGES), LABELS).item()
+    assert [scores["cross_entropy"], result.history[-1].val_loss] == pytest.approx([loss] * 2)
+    assert result.model.grafts[0].body[1].num_batches_tracked == 12
+
+
+def test_lightnings_weight_averaging_takes_the_seeds_along(pl, Classifier, growth, fit, tmp_path):
+    def run(**options):
+        callbacks = growth(three_seeds(tmp_path)), pl.callbacks.EMAWeightAveraging(decay=0.5)
+        saver = pl.callbacks.ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+        trainer = fit(module := Classifier(), *callbacks, saver, **options)
+        return module, trainer.callback_metrics["val_loss"].item()
+
+    module, score = run()
+    assert len(numbered_seeds(module)) == 3
+    assert copy.deepcopy(module).eval().loss((IMAGES, LABELS)).item() == pytest.approx(score, 1e-5)
+    assert same_state(module, run(ckpt_path=tmp_path / "epoch=4.ckpt")[0])
+
+
+def test_what_cannot_work_is_refused_with_its_cause(pl, Classifier, growth, fit):
+    with pytest.raises(ConfigError, match="no option slot;"):
+        growth(slot="body")
+    with pytest.raises(ConfigError, match="this run has none"):
+        fit(Classifier(), growth("never"), validates=False)
+    with pytest.raises(ConfigError, match="episode_length"):
+        fit(Classifier(), growth("never"), max_epochs=-1)
+    trainer = pl.Trainer(strategy="ddp_spawn", accelerator="cpu", devices=2, logger=False)
+    with pytest.raises(ConfigError, match='strategy="ddp"'):
+        growth().setup(trainer, Classifier(), "fit")
+    trainer._accelerator_connector.strategy = pl.strategies.FSDPStrategy()
+    with pytest.raises(ConfigError, match="under FSDP"):
+        growth().setup(trainer, Classifier(), "fit")

@@ -1,0 +1,157 @@
+"""Growth under Hugging Face's own Trainer."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from esper import ConfigError
+from esper.kasmina.ownership import numbered_seeds
+from tests.support import act, germinate, same_state, write_recipe
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:'pin_memory'")]
+
+TOKENS = torch.randint(12, (32, 6), generator=torch.Generator().manual_seed(0))
+LABELS = TOKENS.index_fill(1, torch.tensor(0), -100)  # or the trainer counts it, unlike the model
+ROWS = [{"input_ids": row, "labels": labels} for row, labels in zip(TOKENS, LABELS, strict=True)]
+
+
+@pytest.fixture(scope="module")
+def hf():
+    import transformers
+
+    return transformers
+
+
+@pytest.fixture(scope="module")
+def growth(hf):
+    from esper.integrations.transformers import GrowthCallback
+
+    return partial(GrowthCallback, quiet=True)
+
+
+@pytest.fixture
+def gpt(hf):
+    def build():
+        torch.manual_seed(0)
+        ends = {"bos_token_id": 0, "eos_token_id": 0}
+        config = hf.GPT2Config(vocab_size=12, n_positions=8, n_embd=8, n_layer=2, n_head=2, **ends)
+        return hf.GPT2LMHeadModel(config)
+
+    return build
+
+
+@pytest.fixture
+def train(hf, tmp_path):
+    def train(model, *callbacks, resume=None, kind=hf.Trainer, rows=ROWS, held_out=8, **options):
+        usual = {"num_train_epochs": 6, "eval_strategy": "epoch", "save_strategy": "no"}
+        usual |= {"output_dir": tmp_path, "learning_rate": 0.01, "per_device_train_batch_size": 8}
+        silent = {"report_to": "none", "disable_tqdm": True, "use_cpu": True}
+        arguments = hf.TrainingArguments(**usual | silent | options)
+        data = {"train_dataset": rows, "eval_dataset": rows[:held_out] or None}
+        trainer = kind(model, arguments, callbacks=list(callbacks), **data)
+        trainer.train(resume)
+        return trainer
+
+    return train
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    first, second = germinate("late", "mlp", tempo=5), germinate("mid", "lora")
+    prune = act("PRUNE", "late", alpha_speed=0)
+    return write_recipe(tmp_path / "recipe.yaml", first, act("WAIT"), second, act("WAIT"), prune)
+
+
+def scores(trainer):
+    return [line["eval_loss"] for line in trainer.state.log_history if "eval_loss" in line]
+
+
+def test_a_callback_that_grows_nothing_changes_nothing(gpt, growth, train):
+    options = {"num_train_epochs": 2, "gradient_accumulation_steps": 2, "logging_strategy": "epoch"}
+    train(plain := gpt(), **options)
+    log = train(watched := gpt(), callback := growth("never"), **options).state.log_history
+    assert same_state(plain, watched)
+    losses = [record.train_loss for record in callback.result().history]
+    assert losses == pytest.approx([line["loss"] for line in log if "loss" in line], 1e-4)
+
+
+def test_every_checkpoint_opens_whole_and_goes_on_as_the_run_did(
+    hf, gpt, growth, train, recipe, tmp_path
+):
+    options = {"save_strategy": "epoch", "gradient_accumulation_steps": 2}
+    trainer = train(calm := gpt(), first := growth(recipe), **options)
+    history = first.result().history
+    assert [record.val_loss for record in history] == pytest.approx(scores(trainer))
+    for record in history:
+        opened = hf.AutoModelForCausalLM.from_pretrained(
+            tmp_path / f"checkpoint-{2 * record.step + 2}"
+        )
+        assert len(numbered_seeds(opened)) >= len(record.seeds) > 0
+        assert opened(TOKENS[:8], labels=TOKENS[:8]).loss.item() == pytest.approx(record.val_loss)
+
+    middle, elsewhere = str(tmp_path / "checkpoint-8"), {"output_dir": tmp_path / "elsewhere"}
+    train(resumed := gpt(), second := growth(recipe), resume=middle, **options | elsewhere)
+    assert second.result().history == history and same_state(calm, resumed)
+    (tmp_path / "checkpoint-8/esper_controller.pt").unlink()
+    with pytest.raises(ConfigError, match="cannot go on"):
+        train(gpt(), growth(recipe), resume=middle, **options)
+
+
+def test_the_best_model_comes_back_with_the_seeds_that_it_had(hf, gpt, growth, train, recipe):
+    merits = iter([0, 1, 0, 0, 0, 0, 0])
+    kind = partial(hf.Trainer, compute_metrics=lambda _: {"merit": next(merits)})
+    options = {"load_best_model_at_end": True, "metric_for_best_model": "merit", "kind": kind}
+    trainer = train(model := gpt(), callback := growth(recipe), save_strategy="epoch", **options)
+    assert [seed.blueprint for _, seed in numbered_seeds(model)] == ["mlp"]
+    assert trainer.evaluate()["eval_loss"] == scores(trainer)[1]
+    assert same_state(callback.result().model.host, model)
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [({"eval_strategy": "steps", "eval_steps": 5}, 3), ({"eval_strategy": "no", "bf16": True}, 12)],
+)
+def test_the_episode_is_as_long_as_the_run_and_uses_the_trainers_own_loss(
+    hf, gpt, growth, train, options, steps
+):
+    class Doubles(hf.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, **_):
+            outputs = model(**inputs)
+            return (2 * outputs.loss, outputs) if return_outputs else 2 * outputs.loss
+
+    trainer = train(gpt(), callback := growth("random"), kind=Doubles, max_steps=12, **options)
+    history = callback.result().history
+    assert len(history) == steps
+    assert history[-1].val_loss == pytest.approx(trainer.evaluate()["eval_loss"])
+
+
+def test_shards_under_older_names_open_whole_and_without_the_head(hf, growth, train, tmp_path):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = hf.ViTConfig(image_size=8, patch_size=4, intermediate_size=8, **sizes)
+    images, model = torch.randn(8, 3, 8, 8), hf.ViTForImageClassification(config)
+    rows = [{"pixel_values": image, "labels": n % 2} for n, image in enumerate(images)]
+    seeds = germinate("late", "attention"), germinate("mid", "mlp")
+    train(model, growth(write_recipe(tmp_path / "r.yaml", *seeds)), rows=rows, num_train_epochs=4)
+    model.eval().save_pretrained(tmp_path / "grown", max_shard_size="2KB")
+    opened = hf.AutoModelForImageClassification.from_pretrained(tmp_path / "grown")
+    assert len(numbered_seeds(opened)) == 2 and same_state(opened, model)
+    body = hf.AutoModel.from_pretrained(tmp_path / "grown")
+    assert torch.equal(body(images).last_hidden_state, model.vit(images).last_hidden_state)
+
+
+def test_an_export_takes_no_labels_of_any_name_and_gives_all_its_logits(
+    hf, growth, train, tmp_path
+):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = hf.BertForQuestionAnswering(hf.BertConfig(vocab_size=12, intermediate_size=8, **sizes))
+    rows = [{"input_ids": row, "start_positions": 1, "end_positions": 2} for row in TOKENS[:8]]
+    recipe = write_recipe(tmp_path / "r.yaml", germinate("late", "attention"))
+    train(model, callback := growth(recipe), rows=rows, num_train_epochs=3)
+    program = torch.export.load(callback.result().export(tmp_path / "grown.pt2")).module()
+    torch.testing.assert_close(program(input_ids=TOKENS), model.eval()(TOKENS).to_tuple())
+
+
+def test_a_trainer_without_held_out_data_is_refused(gpt, growth, train):
+    with pytest.raises(ConfigError, match="eval_dataset"):
+        train(gpt(), growth("never"), held_out=0, eval_strategy="no")

@@ -1,0 +1,21 @@
+import shutil
+
+import pytest
+
+from esper.kasmina.kernels import layout, why_unavailable
+from esper.kasmina.kernels.build import COMPILERS
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _built(_own_cache):
+    if not any(map(shutil.which, COMPILERS)):
+        pytest.skip("There is no C++ compiler.")
+    assert why_unavailable() is None
+
+
+@pytest.fixture(scope="module")
+def every_batch_size():
+    """The kernels are right for any batch, though the smallest are left to PyTorch."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(layout, "SMALLEST_BATCH", 1)
+        yield

@@ -1,0 +1,138 @@
+"""A user's text stays text, and no terminal or system stops a command."""
+
+import io
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from rich.table import Table
+from tensorboard.plugin_util import markdown_to_safe_html
+
+import esper
+from esper import files
+from esper.errors import EsperError
+from esper.nissa.comparison import print_comparison
+from esper.nissa.console import plain_console, progress_bar
+from esper.nissa.figures import new_figure, to_png
+from esper.nissa.markup import plain_label, plain_markdown
+from esper.nissa.timeline import draw_timeline
+from esper.run_folder import resume_command
+from esper.workers.process import ProcessWorker
+
+
+def terminal_in(encoding, monkeypatch):
+    """Returns what it has shown so far."""
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(shown := io.BytesIO(), encoding))
+    return lambda: shown.getvalue().decode(encoding)
+
+
+@pytest.mark.parametrize("name", ["[/red]", "[bold]x", ":cat:", r"a\[b]"])
+def test_rich_shows_a_name_as_it_is_in_lines_tables_and_bars(name, capsys):
+    console, table = plain_console(), Table(name)
+    table.add_row(name)
+    bar = progress_bar(console)
+    bar.add_task(name)
+    console.print(name, table, bar.get_renderable())
+    assert capsys.readouterr().out.count(name) == 4
+
+
+def test_a_name_cannot_command_the_terminal(capsys):
+    plain_console().print("a\x1b[2Jb\udce9")
+    assert capsys.readouterr().out == "a\\x1b[2Jb\\udce9\n"
+
+
+def test_markdown_shows_text_as_it_is():
+    page = markdown_to_safe_html(plain_markdown("__init__\n\n# [a](http://b) *c*\r# d"))
+    assert page == "<pre><code>__init__\n\n# [a](http://b) *c*\\r# d\n</code></pre>"
+
+
+def test_matplotlib_draws_a_name_as_it_is():
+    name = r"_$\nonsense$"
+    slot = {"stage": ["TRAINING"], "blueprint": [name], "alpha": [0]}
+    timeline = {"slots": {name: slot}, "quality": [1], "twin_quality": [1]}
+    assert to_png(draw_timeline(timeline, name))  # as mathtext it would raise
+    axes = new_figure(1, 1).subplots()
+    axes.plot([], label=plain_label(name))
+    assert len(axes.legend().get_texts()) == 1
+
+
+@pytest.mark.parametrize(
+    ("encoding", "expected"), [("ascii", r"a - b x2 caf\xe9"), ("cp1252", "a - b ×2 café")]
+)
+def test_a_narrow_terminal_gets_the_nearest_characters(encoding, expected, monkeypatch):
+    shown = terminal_in(encoding, monkeypatch)
+    plain_console().print("a − b ×2 café")
+    assert shown() == f"{expected}\n"
+
+
+def test_a_closed_pipe_or_a_missing_terminal_stops_nothing(monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as pipe:  # closing it would raise, as Python's exit would
+        for stream in (pipe, None):
+            monkeypatch.setattr(sys, "stdout", stream)
+            plain_console().print("lost")
+        assert os.path.samestat(os.fstat(writer), Path(os.devnull).stat())
+
+
+def test_an_evaluation_is_written_before_it_is_shown(train, monkeypatch):
+    run_dir = train(n_episodes=1, max_epochs=2).run_dir
+    monkeypatch.setattr("esper.api.evaluation.print_comparison", lambda *_: sys.exit())
+    with pytest.raises(SystemExit):
+        esper.evaluate(run_dir, episodes=2, hardware={"backend": "cpu", "workers": 1}, quiet=True)
+    assert json.loads((run_dir / "eval.json").read_bytes())["episodes"] == 2
+
+
+def test_a_table_that_is_too_wide_loses_no_name_and_no_figure(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "70")
+    shown = terminal_in("ascii", monkeypatch)
+    row = {"gain": 10, "ci": (-25, 45), "quality": 33, "params": 1e6, "train_flops": 1e12}
+    policies = {"never": row, "heuristic": row | {"train_flops": 2e12}}
+    behaviour = dict.fromkeys(("heuristic_agreement", "heuristic_agreement_when_acting"), 0)
+    about = {"measure": "accuracy", "episodes": 2, "mode": "", "versus": {}, "policies": policies}
+    print_comparison(about | {"behaviour": behaviour | {"final_seeds": {"": 2}}}, plain_console())
+    assert all(part in shown() for part in ("|heuristic ", "+45.00]", "2.00x", "2,000.00"))
+
+
+def test_a_file_name_that_is_no_utf8_survives_json(tmp_path):
+    files.write_json(tmp_path / "config.json", {"path": "caf\udce9"})
+    assert files.read_json(tmp_path / "config.json") == {"path": "caf\udce9"}
+
+
+def test_the_resume_command_suits_the_shell(monkeypatch):
+    folder = Path("my runs/a=1&b")
+    assert shlex.split(resume_command(folder)) == ["esper-train", f"resume={folder}"]
+    monkeypatch.setattr("esper.terminal.WINDOWS", True)
+    assert resume_command(folder) == f'esper-train "resume={folder}"'
+
+
+def test_windows_waits_for_a_reader_to_close_the_file(tmp_path, monkeypatch):
+    path, replace, refusals = tmp_path / "result.json", Path.replace, [1] * 3
+
+    def held_open(source, target):
+        if refusals and refusals.pop():
+            raise PermissionError(13, "Access is denied")
+        return replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", held_open)
+    monkeypatch.setattr(files, "WINDOWS", True)
+    monkeypatch.setattr(files, "REPLACE_PAUSE", 0)
+    files.write_atomically(path, b"old")
+    refusals += [1] * 1000
+    with pytest.raises(EsperError, match="Close the program that has it open"):
+        files.write_atomically(path, b"new")
+    assert path.read_bytes() == b"old"
+
+
+def test_on_windows_a_worker_is_in_a_group_that_ctrl_c_does_not_reach(monkeypatch):
+    def start(*_, creationflags, **__):
+        raise OSError(creationflags)
+
+    monkeypatch.setattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 512, raising=False)
+    monkeypatch.setattr(subprocess, "Popen", start)
+    with pytest.raises(OSError, match="512"):
+        ProcessWorker(Path("setup.pt"), 1, "cpu")
