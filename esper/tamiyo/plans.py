@@ -5,7 +5,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from esper.leyline.actions import ARGUMENTS, TEMPOS, FactoredAction, LifecycleOp, TamiyoDecision
+from esper.leyline.actions import (
+    ARGUMENTS,
+    TEMPOS,
+    BlendStyle,
+    FactoredAction,
+    LifecycleOp,
+    TamiyoDecision,
+)
 from esper.leyline.reports import Reports
 from esper.leyline.signals import TrainingSignals
 from esper.tamiyo.masks import ActionMasks
@@ -30,10 +37,10 @@ class SeedsInTurn(NamedTuple):
     start: int
     seeds: tuple[tuple[str, str], ...]  # each a slot and a blueprint
 
-    @property
-    def plan(self) -> Plan:
+    def plan(self, style: BlendStyle = BlendStyle.LINEAR_ADD) -> Plan:
+        """A sigmoid starts slowly, and a seed is charged in full however little of it shows."""
         return {
-            step: FactoredAction(LifecycleOp.GERMINATE, *seed, tempo=min(TEMPOS))
+            step: FactoredAction(LifecycleOp.GERMINATE, *seed, style, min(TEMPOS))
             for step, seed in enumerate(self.seeds, self.start)
         }
 
@@ -41,7 +48,8 @@ class SeedsInTurn(NamedTuple):
 def simple_plans(space: ActionSpace) -> list[Plan]:
     """For each blueprint: grow it in every slot at once, from the last to the first."""
     slots = space.slots[::-1]
-    return [SeedsInTurn(0, tuple((slot, name) for slot in slots)).plan for name in space.blueprints]
+    everywhere = (tuple((slot, name) for slot in slots) for name in space.blueprints)
+    return [SeedsInTurn(0, seeds).plan(BlendStyle.SIGMOID_ADD) for seeds in everywhere]
 
 
 class PlannedTamiyo:

@@ -17,7 +17,7 @@ def planned(recipe: str) -> PolicyFactory:
     """From words such as `4 conv_light@late norm@early`: a first step, and one seed a step."""
     start, *words = recipe.split()
     seeds = tuple((slot, blueprint) for blueprint, slot in (word.split("@") for word in words))
-    return partial(PlannedTamiyo, SeedsInTurn(int(start), seeds).plan)
+    return partial(PlannedTamiyo, SeedsInTurn(int(start), seeds).plan())
 
 
 def main(preset: str, recipes: list[str], hosts: int, times: float, out: Path) -> None:

@@ -59,15 +59,16 @@ def main(preset: str, seeds: list[int] | None, out: Path) -> None:
     if preset != "digits":
         config = replace(config, n_episodes=50, n_envs=8)
     folder, seeds = out / preset, seeds or SEEDS[preset]
+    runs = {seed: folder / f"seed={seed}" for seed in seeds}
+    for seed, run_dir in runs.items():
+        train_or_resume(replace(config, seed=seed), run_dir)
     recipe = searched_recipe(config, folder / "search")
     best = tuned_heuristic(load_scenario(config), TUNING_HOSTS.get(preset, 4), folder)
     tuned = replace(config.policy.heuristic, **best)
     judged = replace(config, policy=replace(config.policy, heuristic=tuned))
     options = EvalConfig(episodes=HOSTS, recipe=str(recipe))
     rivals = {}  # every seed meets the same hosts, so these play once
-    for seed in seeds:
-        run_dir = folder / f"seed={seed}"
-        train_or_resume(replace(config, seed=seed), run_dir)
+    for run_dir in runs.values():
         if not (run_dir / "eval.json").exists():
             evaluate_run(run_dir, load_scenario(judged), options, rivals)
     print_tables(folder, seeds)

@@ -67,7 +67,7 @@ class PPOLearner(Learner):
     def policies(self, number: int) -> Sequence[PolicyFactory]:
         envs = self._config.envs
         if self._race:
-            return [partial(PlannedTamiyo, each.plan) for each in self._race.entrants(envs)]
+            return [partial(PlannedTamiyo, each.plan()) for each in self._race.entrants(envs)]
         return [partial(LearnedTamiyo, self.network, self._fit.observed)] * envs
 
     def learn(
