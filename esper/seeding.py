@@ -106,11 +106,15 @@ class RngSeeds:
     def policy(self) -> int:
         return derive(self.own, Stream.POLICY)
 
+    @property
+    def seeds(self) -> int:
+        return self.group if self.shares_seed_weights else self.own
+
     def seed_weights(self, slots: Sequence[str]) -> dict[str, torch.Generator]:
         """By slot. When they are shared, no slot's weights may depend on another's actions."""
         if not self.shares_seed_weights:
-            return dict.fromkeys(slots, _generator(self.own, Stream.SEEDS))
-        return {slot: _generator(self.group, Stream.SEEDS, n) for n, slot in enumerate(slots)}
+            return dict.fromkeys(slots, _generator(self.seeds, Stream.SEEDS))
+        return {slot: _generator(self.seeds, Stream.SEEDS, n) for n, slot in enumerate(slots)}
 
 
 def warm_start_seed(rng_seed: int) -> int:

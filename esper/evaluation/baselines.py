@@ -10,6 +10,7 @@ from esper.leyline.traces import EpisodeTrace
 from esper.seeding import RngSeeds
 from esper.tamiyo.baselines import NeverTamiyo
 from esper.tamiyo.policy import PolicyFactory
+from esper.tamiyo.recipes import recipe_of
 from esper.tamiyo.scripted import ScriptedTamiyo
 from esper.tolaria.setup import EpisodeSpec
 from esper.workers.jobs import play_on_hosts
@@ -41,9 +42,20 @@ def play_all(
         whole = replace(hosts[number], pregrown=_final_seeds(traces["learned"][-1]))
         scratch.append(pool.submit([whole], pool.placement.device_of(number)))
         on_host_done()
-    blind = partial(ScriptedTamiyo, usual_recipe(traces["learned"]), lenient=True)
-    replay = [trace for (trace,) in play_on_hosts(pool, hosts, [blind])]
+    replay = _replayed(traces["learned"], pool, hosts)
     return traces | {"scratch": [job()[0] for job in scratch], "replay": replay}
+
+
+def _replayed(
+    learned: Sequence[EpisodeTrace], pool: Pool, hosts: Sequence[EpisodeSpec]
+) -> list[EpisodeTrace]:
+    """Where she played her usual recipe herself, it would give the same episode again."""
+    recipe = usual_recipe(learned)
+    unusual = [number for number, trace in enumerate(learned) if recipe_of(trace) != recipe]
+    blind = partial(ScriptedTamiyo, recipe, lenient=True)
+    played = play_on_hosts(pool, [hosts[number] for number in unusual], [blind])
+    replays = {number: trace for number, (trace,) in zip(unusual, played, strict=True)}
+    return [replays.get(number, trace) for number, trace in enumerate(learned)]
 
 
 def _final_seeds(trace: EpisodeTrace) -> tuple[FactoredAction, ...]:

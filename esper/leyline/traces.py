@@ -1,5 +1,6 @@
 """The record of one episode: all that rewards, PPO and reports are made from."""
 
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from esper.leyline.actions import TamiyoDecision
@@ -33,7 +34,8 @@ class EpisodeTrace:
     stable_at: int | None  # the step at which the stabilisation latch closed
     host_seconds: float = field(compare=False)  # spent on batches, training and validation
     sample: str | None = field(default=None, compare=False)  # what a language model wrote
-    shared_samples: int = field(default=0, compare=False)  # trained on once, with its twin
+    # The samples of each step that episodes with the same host and moves need train on only once.
+    shared_steps: Mapping[Hashable, int] = field(default_factory=dict, compare=False)
 
     @property
     def is_over(self) -> bool:
@@ -51,6 +53,13 @@ class EpisodeTrace:
     def grown(self) -> list[SeedStateReport]:
         """The seeds that are part of the final model."""
         return [report for report in self.states[-1].reports.values() if report.alpha > 0]
+
+
+def samples_trained(traces: Sequence[EpisodeTrace]) -> int:
+    """Shared steps count once."""
+    shared = {step: count for trace in traces for step, count in trace.shared_steps.items()}
+    apart = sum(trace.train_samples for trace in traces if not trace.shared_steps)
+    return apart + sum(shared.values())
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from esper.leyline.events import (
     Sink,
     final_gain,
 )
-from esper.leyline.traces import PairedEpisode
+from esper.leyline.traces import PairedEpisode, samples_trained
 from esper.nissa.anomalies import AnomalyDetector
 from esper.nissa.callbacks import Callbacks
 from esper.run_folder import RECIPE_FILE, STOPPED_FILE, write_result
@@ -138,8 +138,7 @@ def _summarise(number: int, episodes: Sequence[PairedEpisode], seconds: float) -
         gain=fmean(episode.gain for episode in episodes),
         quality=fmean(trace.validation.quality for trace in traces),
         params=fmean(trace.params for trace in traces),
-        train_samples=sum(twin.train_samples for twin in twins.values())
-        + sum(trace.train_samples - trace.shared_samples for trace in traces),
+        train_samples=samples_trained([*twins.values(), *traces]),
         seconds=seconds,
         measure=traces[0].measure.value,
         train_flops=fmean(trace.train_flops for trace in traces),

@@ -18,7 +18,7 @@ from esper.leyline.stages import InvalidStateMachineError
 from esper.leyline.traces import HostState, Step
 from esper.seeding import RngSeeds
 from esper.tamiyo.masks import ActionMasks, action_masks
-from esper.tamiyo.policy import PolicyFactory, TamiyoPolicy
+from esper.tamiyo.policy import PolicyFactory
 from esper.tamiyo.tracker import SignalTracker
 from esper.tasks.optimizers import NewOptimizer
 from esper.tolaria.budget import Budget, within_max_flops
@@ -128,13 +128,6 @@ class GrowthController:
         self.steps.append(Step(self.decision, stage_changes, rolled_back))
         self._record_state(train_loss, score, self.states[0].signals.metrics.units)
         self.decision = None
-
-    def hand_over(self, policy: TamiyoPolicy, decisions: Sequence[TamiyoDecision]) -> None:
-        """To a policy that has waited through the steps so far, and may have decided the next."""
-        self.policy = policy
-        self.steps = [replace(s, decision=d) for s, d in zip(self.steps, decisions, strict=False)]
-        for decision in decisions[len(self.steps) :]:
-            self._act(decision, self.masks(self.states[-1]))
 
     def masks(self, state: HostState) -> ActionMasks:
         fits = self.model.within_budget(state.reports)

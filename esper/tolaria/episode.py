@@ -10,13 +10,12 @@ import torch
 
 from esper.kasmina.calls import with_batch_size
 from esper.kasmina.copies import copy_with
-from esper.leyline.actions import FactoredAction, TamiyoDecision
+from esper.leyline.actions import FactoredAction
 from esper.leyline.reports import Metrics
 from esper.leyline.stages import InvalidStateMachineError
 from esper.leyline.traces import EpisodeTrace, HostState
 from esper.seeding import seeded
 from esper.tamiyo.masks import ActionMasks
-from esper.tamiyo.policy import TamiyoPolicy
 from esper.tasks.task import Batch
 from esper.tolaria.compilation import compile_blocks
 from esper.tolaria.controller import GrowthController
@@ -56,7 +55,6 @@ class Episode:
         self.model, budget = self.controller.model, self.controller.budget
         budget.allowance = setup.allowance or budget.allowance
         self.controller.planned_flops = setup.planned_flops
-        self.shared_samples = 0
         for germination in spec.pregrown:
             self.model.add_fossil(germination)
         with self.isolated():
@@ -86,7 +84,7 @@ class Episode:
 
     def step(self, action: FactoredAction | None = None) -> HostState:
         """Take `action`, or else the policy's; then train and validate."""
-        step_group([self], action)
+        step_group([self], [action])
         return self.state
 
     def fork(self) -> "Episode":
@@ -95,14 +93,6 @@ class Episode:
         shared = setup, setup.costs, setup.blueprints, self.spec, self.trainer.objective
         self.isolated.wait()
         return copy_with(self, self.model.host, (*shared, self.spec.policy, *past))
-
-    def hand_over(
-        self, spec: EpisodeSpec, policy: TamiyoPolicy, decisions: Sequence[TamiyoDecision]
-    ) -> None:
-        """Go on as `spec`'s episode, whose policy has made these decisions, waiting until now."""
-        self.spec, self.shared_samples = spec, self.trainer.samples
-        self.model.draw_seeds_from(spec.rng_seeds)
-        self.controller.hand_over(policy, decisions)
 
     def score(self, batches: Iterable[Batch]) -> Metrics:
         with self.isolated():
@@ -126,7 +116,6 @@ class Episode:
             stable_at=next((n for n, state in enumerate(states) if state.signals.is_stable), None),
             host_seconds=self.host_seconds,
             sample=sample,
-            shared_samples=self.shared_samples,
         )
 
     def _train(self, batch: Batch) -> None:
@@ -144,11 +133,14 @@ class Episode:
         return scores
 
 
-def step_group(episodes: Sequence[Episode], action: FactoredAction | None = None) -> None:
+def step_group(episodes: Sequence[Episode], actions: Sequence[FactoredAction | None]) -> None:
     """One step of episodes that have the same batches. Each is gathered once, by the first."""
     if episodes[0].done:
         raise InvalidStateMachineError("The episode is over.")
-    steps = [each.controller.step(each._validate, action, each._rollback) for each in episodes]
+    steps = [
+        each.controller.step(each._validate, action, each._rollback)
+        for each, action in zip(episodes, actions, strict=True)
+    ]
     for episode, step in zip(episodes, steps, strict=True):
         with episode.isolated():
             next(step)

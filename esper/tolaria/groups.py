@@ -1,15 +1,17 @@
 """Runs many episodes to their end, side by side."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from esper.leyline.actions import LifecycleOp, TamiyoDecision
+from esper.leyline.actions import FactoredAction, LifecycleOp, TamiyoDecision
 from esper.leyline.traces import EpisodeTrace
 from esper.tamiyo.baselines import NeverTamiyo
 from esper.tasks.task import CPU
 from esper.tolaria.episode import Episode, step_group
 from esper.tolaria.isolation import Isolation
 from esper.tolaria.setup import EpisodeSetup, EpisodeSpec
+
+Move = tuple[FactoredAction, int] | None  # with the rng seed of the weights it draws; None waits
 
 
 def run_episodes(
@@ -30,19 +32,61 @@ def run_episodes(
     return [traces[number] for number in range(len(specs))]
 
 
-class _Follower:
-    """A policy that has only waited so far, so that its host is still the ungrown one."""
+class _Player:
+    """A policy, on a host that it may share with others."""
 
     def __init__(self, spec: EpisodeSpec) -> None:
         self.spec, self.policy = spec, spec.policy(spec.rng_seeds.policy)
         self.decisions: list[TamiyoDecision] = []
         self._isolated = Isolation(CPU, spec.rng_seeds.policy, deterministic=False)
 
-    def acts_on(self, ungrown: Episode) -> bool:
-        state = ungrown.state
+    def move(self, episode: Episode) -> Move:
+        state = episode.state
         with self._isolated():
-            self.decisions.append(self.policy.decide(state.signals, state.reports, ungrown.masks))
-        return self.decisions[-1].action.op is not LifecycleOp.WAIT
+            self.decisions.append(self.policy.decide(state.signals, state.reports, episode.masks))
+        action = self.decisions[-1].action
+        return None if action.op is LifecycleOp.WAIT else (action, self.spec.rng_seeds.seeds)
+
+
+@dataclass
+class _Branch:
+    """One host for all the players that have made the same moves."""
+
+    episode: Episode
+    players: dict[int, _Player]
+    moves: tuple[Move, ...] = ()
+    samples: tuple[int, ...] = ()  # trained on in each step
+
+    @property
+    def action(self) -> FactoredAction:
+        return move[0] if (move := self.moves[-1]) else FactoredAction()
+
+    def split(self) -> Iterator["_Branch"]:
+        """By each player's next move."""
+        agreed: dict[Move, dict[int, _Player]] = {}
+        for number, player in self.players.items():
+            agreed.setdefault(player.move(self.episode), {})[number] = player
+        for (move, players), episode in zip(agreed.items(), self._copies(len(agreed)), strict=True):
+            if move and not any(self.moves):
+                episode.model.draw_seeds_from(players[min(players)].spec.rng_seeds)
+            episode.isolated.stream_number = min(players)
+            yield _Branch(episode, players, (*self.moves, move), self.samples)
+
+    def count_samples(self) -> None:
+        self.samples += (self.episode.trainer.samples - sum(self.samples),)
+
+    def traces(self) -> Iterator[tuple[int, EpisodeTrace]]:
+        group, episodes = self.episode.spec.rng_seeds.group, self._copies(len(self.players))
+        shared = {(group, *self.moves[:n]): count for n, count in enumerate(self.samples, 1)}
+        for (number, player), episode in zip(self.players.items(), episodes, strict=True):
+            episode.spec = player.spec
+            trace = _finish(episode)
+            decided = zip(trace.steps, player.decisions, strict=True)
+            steps = [replace(step, decision=decision) for step, decision in decided]
+            yield number, replace(trace, steps=steps, shared_steps=shared)
+
+    def _copies(self, count: int) -> list[Episode]:
+        return [self.episode, *(self.episode.fork() for _ in range(count - 1))]
 
 
 class _Group:
@@ -52,32 +96,33 @@ class _Group:
         first = next(iter(specs.values()))
         setup = setup.for_group(first)
         shares = setup.settings.budget == "compute"
-        self._followers = {n: _Follower(s) for n, s in specs.items() if shares and not s.pregrown}
-        self._own = {n: Episode(setup, s) for n, s in specs.items() if n not in self._followers}
+        players = {n: _Player(s) for n, s in specs.items() if shares and not s.pregrown}
+        self._apart = {n: Episode(setup, s) for n, s in specs.items() if n not in players}
+        for number, episode in self._apart.items():
+            episode.isolated.stream_number = number
         ungrown = replace(first, policy=NeverTamiyo, pregrown=())
-        self._ungrown = [Episode(setup, ungrown)] if self._followers else []
+        self._branches = [_Branch(Episode(setup, ungrown), players)] if players else []
 
     @property
     def done(self) -> bool:
-        return [*self._ungrown, *self._own.values()][0].done
+        return self._episodes[0].done
 
     def step(self) -> None:
-        for number, follower in list(self._followers.items()):
-            if follower.acts_on(self._ungrown[0]):
-                self._branch(number)
-        for number, episode in self._own.items():
-            episode.isolated.stream_number = number
-        step_group([*self._ungrown, *self._own.values()])
+        self._branches = [each for branch in self._branches for each in branch.split()]
+        actions = [branch.action for branch in self._branches]
+        step_group(self._episodes, [*actions, *(None for _ in self._apart)])
+        for branch in self._branches:
+            branch.count_samples()
 
     def traces(self) -> dict[int, EpisodeTrace]:
-        for number in list(self._followers):
-            self._branch(number)
-        for episode in self._own.values():
-            episode.model.stop_growing()  # or its memory would wait for the garbage collector
-        return {number: episode.trace() for number, episode in self._own.items()}
+        shared = dict(each for branch in self._branches for each in branch.traces())
+        return shared | {number: _finish(episode) for number, episode in self._apart.items()}
 
-    def _branch(self, number: int) -> None:
-        follower = self._followers.pop(number)
-        episode = self._ungrown[0].fork() if self._followers else self._ungrown.pop()
-        episode.hand_over(follower.spec, follower.policy, follower.decisions)
-        self._own[number] = episode
+    @property
+    def _episodes(self) -> list[Episode]:
+        return [*(branch.episode for branch in self._branches), *self._apart.values()]
+
+
+def _finish(episode: Episode) -> EpisodeTrace:
+    episode.model.stop_growing()  # or its memory would wait for the garbage collector
+    return episode.trace()

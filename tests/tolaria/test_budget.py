@@ -1,4 +1,5 @@
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,10 +11,12 @@ import esper
 from esper import ConfigError
 from esper.kasmina import costs, flops
 from esper.leyline.actions import BlendStyle
+from esper.leyline.traces import samples_trained
 from esper.seeding import RngSeeds
 from esper.simic.scenario import load_scenario
 from esper.tamiyo.features import observe
 from esper.tamiyo.scripted import ScriptedTamiyo
+from esper.tolaria import groups
 from esper.tolaria.episode import Episode
 from esper.tolaria.groups import run_episodes
 from esper.tolaria.setup import EpisodeSpec
@@ -116,20 +119,27 @@ def test_every_seed_that_runs_is_charged_and_no_other():
     assert episode.trace.train_samples == episode.twin.train_samples
 
 
-def test_sharing_the_twins_steps_changes_nothing_but_the_work():
-    setup = tiny_scenario().setup
-    recipes = [{}, {0: germinate()}, {3: germinate()}, {3: germinate("late")}, {}]
+@pytest.mark.parametrize(("shares_weights", "steps_trained"), [(False, 33), (True, 22)])
+def test_sharing_steps_changes_nothing_but_the_work(shares_weights, steps_trained, monkeypatch):
+    setup, first = tiny_scenario().setup, {0: germinate()}
+    recipes = [{}, first, {3: germinate()}, {3: germinate("late")}, {}]
+    recipes += [first, first | {2: germinate("late")}, {3: germinate()}]
     specs = [
-        EpisodeSpec(RngSeeds(0, n), partial(ScriptedTamiyo, each)) for n, each in enumerate(recipes)
+        EpisodeSpec(RngSeeds(0, n, shares_weights), partial(ScriptedTamiyo, each))
+        for n, each in enumerate(recipes)
     ]
-    traces = run_episodes(setup, specs)
+    with monkeypatch.context() as patch:
+        stepped = Mock(wraps=groups.step_group)
+        patch.setattr(groups, "step_group", stepped)
+        traces = run_episodes(setup, specs)
+    assert sum(len(call.args[0]) for call in stepped.call_args_list) == steps_trained
+    assert len({step for trace in traces for step in trace.shared_steps}) == steps_trained
     for spec, trace in zip(specs, traces, strict=True):
         alone = Episode(setup, spec)
         while not alone.done:
             alone.step()
         assert trace == alone.trace()
-    a_step = setup.task.examples_per_step
-    assert [trace.shared_samples / a_step for trace in traces] == [6, 0, 3, 3, 6]
+        assert samples_trained([trace, trace]) == trace.train_samples
 
 
 def test_a_round_counts_shared_work_once(train):

@@ -101,7 +101,7 @@ def test_a_fork_of_a_compiled_host_runs_its_own_weights(monkeypatch):
 def test_any_member_of_a_group_can_be_forked():
     group = [stored(), stored()]
     for _ in range(2):
-        step_group(group)
+        step_group(group, [None] * len(group))
     assert finish(group[1].fork()) == finish(group[0]) == finish(group[1])
 
 
