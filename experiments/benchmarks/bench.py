@@ -120,6 +120,23 @@ def accuracy(repeats: int) -> Iterator[Row]:
     yield "final accuracy of 20 hosts, fused less PyTorch", found, "no clear difference"
 
 
+def count(repeats: int) -> Iterator[Row]:
+    """How well FLOPs follow the clock. Both kinds of kernel at once, so that two cores are busy."""
+    kinds = "fused", "torch"
+    with ThreadPoolExecutor(min(usable_cores(), 2)) as threads:
+        found = list(threads.map(lambda k: measure("at_equal_count", kernels=k, steps=10), kinds))
+    for name in list(found[0])[1:]:
+        times = (
+            f"{each[name] / each['ungrown']:.2f} × {k}"
+            for k, each in zip(kinds, found, strict=True)
+        )
+        yield (
+            f"time for the ungrown host's FLOPs, with `{name}` in every slot",
+            ", ".join(times),
+            "1 ×",
+        )
+
+
 def workers(repeats: int) -> Iterator[Row]:
     rate = partial(measure, "whole_rounds", sharing=False, rounds=2)
     pairs = [(rate(workers=2)["rate"], rate(workers=1)["rate"]) for _ in range(repeats)]
@@ -153,6 +170,15 @@ def main_job(repeats: int) -> Iterator[Row]:
     yield from fifty_rounds("the main job")
 
 
+def release_job(repeats: int) -> Iterator[Row]:
+    """The first `repeats` rounds of the release's main job, which has 50."""
+    with tempfile.TemporaryDirectory() as folder:
+        first_release.unpack(Path(folder))
+        seconds = first_release.main_job(Path(folder), repeats)
+    found = f"{fmean(seconds):.1f} s, over {repeats} rounds"
+    yield f"a round of the main job at commit {first_release.COMMIT}", found, "ours within 1.1 ×"
+
+
 def memory(repeats: int) -> Iterator[Row]:
     short = "task=cifar10_short", "budget=batches", "ppo.race_episodes=0"
     yield from fifty_rounds("50 rounds of short episodes", *short)
@@ -183,7 +209,7 @@ def fifty_rounds(name: str, *overrides: str) -> Iterator[Row]:
 
 
 USUAL = [release, plain, compiled, kernel, accuracy]
-OTHERS = [memory, main_job, workers, overhead, scale, help_time]
+OTHERS = [memory, main_job, release_job, count, workers, overhead, scale, help_time]
 CASES = {case.__name__: case for case in (*USUAL, *OTHERS)}
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import subprocess
 import sys
 import tarfile
@@ -36,3 +37,13 @@ def whole_rounds(folder: Path, recipe: Path, environment: dict[str, str]) -> dic
         environment | {"PYTHONPATH": str(folder)},
     )
     return json.loads(subprocess.check_output(command, cwd=folder, env=environment))
+
+
+def main_job(folder: Path, rounds: int) -> list[float]:
+    """The seconds of each round."""
+    job = "preset=cifar10", f"rounds={rounds}", "envs=8", "hydra.run.dir=run"
+    command = [sys.executable, "-m", "esper.cli.train", *job]
+    environment = os.environ | {"PYTHONPATH": str(folder)}
+    subprocess.run(command, cwd=folder, env=environment, check=True, stdout=sys.stderr)
+    history = json.loads((folder / "run/result.json").read_text())["history"]
+    return [entry["seconds"] for entry in history]

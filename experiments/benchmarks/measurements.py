@@ -21,6 +21,7 @@ from esper.simic.scenario import Scenario, load_scenario
 from esper.simic.trainer import Trainer
 from esper.simic.vectorized import train_ppo_vectorized
 from esper.tamiyo.baselines import NeverTamiyo
+from esper.tamiyo.plans import simple_plans
 from esper.tamiyo.scripted import recipe_for
 from esper.tolaria.episode import Episode
 from esper.tolaria.setup import EpisodeSpec
@@ -98,10 +99,29 @@ def against_compile(grown: bool) -> dict[str, float]:
         spec = EpisodeSpec(RngSeeds(0, 0), NeverTamiyo, pregrown=seeds)
         episodes[kernels] = Episode(scenario.setup, spec)
     episodes["torch"].model.host.compile(fullgraph=True, dynamic=False)
+    return steps_in_turn(episodes, scenario.config.episode_length - 1)
+
+
+def at_equal_count(kernels: str, steps: int) -> dict[str, float]:
+    """Seconds for steps of equal FLOPs: ungrown, and with each blueprint in every slot."""
+    torch.set_num_threads(1)
+    config = TrainingConfig.for_cifar10()
+    config.hardware = replace(config.hardware, backend="cpu", kernels=kernels)
+    scenario = load_scenario(config)
+    space, ungrown = scenario.host.choices, EpisodeSpec(RngSeeds(0, 0), NeverTamiyo)
+    specs = {"ungrown": ungrown} | {
+        name: replace(ungrown, pregrown=tuple(plan.values()))
+        for name, plan in zip(space.blueprints, simple_plans(space), strict=True)
+    }
+    return steps_in_turn({name: Episode(scenario.setup, s) for name, s in specs.items()}, steps)
+
+
+def steps_in_turn(episodes: dict[str, Episode], steps: int) -> dict[str, float]:
+    """Seconds that each takes for `steps` steps, after one off the clock."""
     for episode in episodes.values():
         episode.step()
     seconds = dict.fromkeys(episodes, 0.0)
-    while not episodes["fused"].done:
+    for _ in range(steps):
         for name, episode in episodes.items():
             started = time.perf_counter()
             episode.step()

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -7,7 +8,9 @@ from esper.evaluation.baselines import fresh_hosts, play_all
 from esper.evaluation.rivals import HeavyTamiyo, usual_recipe
 from esper.leyline.traces import PairedEpisode
 from esper.tamiyo.baselines import NeverTamiyo
+from esper.tamiyo.plans import PlannedTamiyo
 from esper.tamiyo.recipes import recipe_of
+from esper.tamiyo.scripted import ScriptedTamiyo
 from esper.tasks.resizing import Resize
 from esper.tolaria.groups import run_episodes
 from esper.tolaria.setup import StandIn
@@ -49,11 +52,24 @@ def test_plain_is_the_best_size_on_validation_for_the_policys_compute(budget, mo
     assert len(gains) == 3 and gains[chosen.params] == max(gains.values())
 
 
-def test_a_policy_that_is_a_recipe_is_level_with_its_replay_and_all_spend_alike():
+def by_parity(rng_seed):
+    return PlannedTamiyo({0: germinate("mid" if rng_seed % 2 else "late")})
+
+
+def test_replay_is_the_usual_recipe_played_blind_on_every_host():
+    scenario, hosts = tiny_scenario(budget="compute"), fresh_hosts(5, 0)
+    pool = InlinePool(scenario.setup, place(scenario.hardware, 1))
+    traces = play_all({"learned": by_parity}, pool, hosts, lambda: None)
+    blind = partial(ScriptedTamiyo, usual_recipe(traces["learned"]))
+    played = run_episodes(scenario.setup, [replace(host, policy=blind) for host in hosts])
+    assert [each.test for each in traces["replay"]] == [each.test for each in played]
+    assert len({tuple(recipe_of(each).values()) for each in traces["learned"]}) == 2
+
+
+def test_all_rivals_spend_alike():
     scenario = tiny_scenario(budget="compute", task={"batches_per_step": 8})
     pool = InlinePool(scenario.setup, place(scenario.hardware, 1))
     policies = {"learned": HeavyTamiyo, "never": NeverTamiyo}
     traces = play_all(policies, pool, fresh_hosts(1, 0), lambda: None)
-    assert traces["replay"][0].test == traces["learned"][0].test != traces["never"][0].test
     spent = [trace.train_flops for (trace,) in traces.values()]
     assert len(spent) == 4 and max(spent) < 1.01 * min(spent)
