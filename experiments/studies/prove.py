@@ -46,7 +46,7 @@ def print_tables(folder: Path, seeds: list[int]) -> None:
     results = [json.loads((folder / f"seed={seed}" / "eval.json").read_text()) for seed in seeds]
     learned = (each["policies"]["learned"] for each in results)
     rows = [["gain", *(Estimate(each["gain"], *each["ci"]) for each in learned)]]
-    for name in RIVALS:
+    for name in (name for name in RIVALS if name in results[0]["versus"]):
         leads = (each["versus"][name] for each in results)
         rows.append([f"over `{name}`", *(Estimate(each["diff"], *each["ci"]) for each in leads)])
     grown = (each["behaviour"]["final_seeds"].items() for each in results)
@@ -54,7 +54,7 @@ def print_tables(folder: Path, seeds: list[int]) -> None:
     print_table(["", *(f"seed {seed}" for seed in seeds)], rows)
 
 
-def main(preset: str, seeds: list[int] | None, out: Path) -> None:
+def main(preset: str, seeds: list[int] | None, search: bool, out: Path) -> None:
     config = preset_config(preset)
     if preset != "digits":
         config = replace(config, n_episodes=50, n_envs=8)
@@ -62,11 +62,11 @@ def main(preset: str, seeds: list[int] | None, out: Path) -> None:
     runs = {seed: folder / f"seed={seed}" for seed in seeds}
     for seed, run_dir in runs.items():
         train_or_resume(replace(config, seed=seed), run_dir)
-    recipe = searched_recipe(config, folder / "search")
+    recipe = str(searched_recipe(config, folder / "search")) if search else None
     best = tuned_heuristic(load_scenario(config), TUNING_HOSTS.get(preset, 4), folder)
     tuned = replace(config.policy.heuristic, **best)
     judged = replace(config, policy=replace(config.policy, heuristic=tuned))
-    options = EvalConfig(episodes=HOSTS, recipe=str(recipe))
+    options = EvalConfig(episodes=HOSTS, recipe=recipe)
     rivals = {}  # every seed meets the same hosts, so these play once
     for run_dir in runs.values():
         if not (run_dir / "eval.json").exists():
@@ -78,5 +78,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("preset", choices=SEEDS)
     parser.add_argument("--seeds", type=int, nargs="+")
+    parser.add_argument("--no-search", dest="search", action="store_false", help="omit that rival")
     parser.add_argument("--out", type=Path, default=Path("outputs/prove"))
     main(**vars(parser.parse_args()))
