@@ -1,6 +1,6 @@
 """The record of one episode: all that rewards, PPO and reports are made from."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from esper.leyline.actions import TamiyoDecision
@@ -35,7 +35,7 @@ class EpisodeTrace:
     host_seconds: float = field(compare=False)  # spent on batches, training and validation
     sample: str | None = field(default=None, compare=False)  # what a language model wrote
     # The samples of each step that episodes with the same host and moves need train on only once.
-    shared_steps: Mapping[Hashable, int] = field(default_factory=dict, compare=False)
+    shared_steps: Mapping[tuple[object, ...], int] = field(default_factory=dict, compare=False)
 
     @property
     def is_over(self) -> bool:

@@ -77,6 +77,7 @@ class _Branch:
 
     def traces(self) -> Iterator[tuple[int, EpisodeTrace]]:
         group, episodes = self.episode.spec.rng_seeds.group, self._copies(len(self.players))
+        shared: dict[tuple[object, ...], int]
         shared = {(group, *self.moves[:n]): count for n, count in enumerate(self.samples, 1)}
         for (number, player), episode in zip(self.players.items(), episodes, strict=True):
             episode.spec = player.spec

@@ -39,20 +39,30 @@ def heuristic_with(scenario: Scenario, changes: dict[str, Any]) -> PolicyFactory
 
 
 def tuned_heuristic(scenario: Scenario, hosts: int, folder: Path) -> dict[str, Any]:
-    """Its best settings. Each choice is made with the winners of those before it."""
+    """Its best settings, from two starts: the defaults hide a blueprint that pays only alone."""
+    step_one = {"last_germination": 1.5 / scenario.config.episode_length}
+    starts = {}, KEEPS["all"] | WAITS["never"] | step_one
+    climbed = [_climb(scenario, start, hosts, folder) for start in starts]
+    return max(climbed, key=lambda each: each[1])[0]
+
+
+def _climb(
+    scenario: Scenario, best: dict[str, Any], hosts: int, folder: Path
+) -> tuple[dict[str, Any], float]:
+    """Settings and their gain. Each choice is made with the winners of those before it."""
     choices = [
         [{"blueprints": [name]} for name in scenario.host.space.blueprints],
         [{"last_germination": share} for share in (0.1, 0.2, 0.3)],
         list(CANDIDATES.values()),
     ]
-    best: dict[str, Any] = {}
     for changes in choices:
         tried = {json.dumps(best | each): best | each for each in [{}, *changes]}
         policies = {name: heuristic_with(scenario, each) for name, each in tried.items()}
         gains = trial_gains(folder / "heuristic.json", scenario, policies, hosts)
         print_table(["heuristic", "gain"], [[name, estimate(own)] for name, own in gains.items()])
-        best = tried[max(gains, key=lambda name: fmean(gains[name]))]
-    return best
+        winner = max(gains, key=lambda name: fmean(gains[name]))
+        best = tried[winner]
+    return best, fmean(gains[winner])
 
 
 if __name__ == "__main__":
