@@ -1,5 +1,6 @@
 """Watches PPO's updates, and asks for more telemetry after one that looks wrong."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from esper.leyline.events import Anomaly, Update
 
 WATCHED = {"discarded", "ratio_min", "ratio_max", "explained_variance"}
 RATIO_LIMITS = (0.1, 5.0)
+RARE = 0.01
 COLLAPSED_ENTROPY = 0.001
 LOW_EXPLAINED_VARIANCE = 0.0  # no better than a constant
 WARM_UP_ROUNDS = 10
@@ -44,7 +46,8 @@ class AnomalyDetector:
             yield Anomaly(number, "not_finite", "the update had NaN or infinity, and was discarded")
             return
         low, high = stats["ratio_min"], stats["ratio_max"]
-        if low < RATIO_LIMITS[0] or high > RATIO_LIMITS[1]:
+        fell = low < RATIO_LIMITS[0] and not _only_rare_actions_fell(update)
+        if fell or high > RATIO_LIMITS[1]:
             message = f"ratios ran from {low:.3g} to {high:.3g}; try a lower ppo.lr"
             yield Anomaly(number, "ratio", message, update.diagnostic)
 
@@ -63,3 +66,11 @@ class AnomalyDetector:
         if self.low_rounds == LOW_ROUNDS:
             message = f"the value has explained none of the returns for {LOW_ROUNDS} rounds"
             yield Anomaly(number, "explained_variance", message)
+
+
+def _only_rare_actions_fell(update: Update) -> bool:
+    """A stray move that loses may become far rarer in one update, and the policy hardly changes."""
+    worst, far = update.diagnostic.worst, math.log(RATIO_LIMITS[0])
+    fallen = [each for each in worst if each.new_log_prob - each.old_log_prob < far]
+    is_whole_list = 0 < len(fallen) < len(worst)
+    return is_whole_list and all(each.old_log_prob < math.log(RARE) for each in fallen)

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from esper.config import TelemetryConfig
-from esper.leyline.events import Update
+from esper.leyline.actions import FactoredAction
+from esper.leyline.events import RatioExplosionDiagnostic, Transition, Update
 from esper.nissa.anomalies import AnomalyDetector
 from esper.simic.learners.lstm import PPOLearner
 from tests.support import events_of, learn, play, tiny_scenario
@@ -32,6 +33,16 @@ def kinds(rounds, **stats):
 )
 def test_what_counts_as_an_anomaly(rounds, stats, found):
     assert kinds(rounds, **stats) == found
+
+
+@pytest.mark.parametrize(
+    ("fallen", "alarms"), [([0.003], 0), ([0.4], 1), ([0.003, 0.4], 1), ([0.003] * 5, 1)]
+)
+def test_a_few_rare_actions_may_become_far_rarer(fallen, alarms):
+    chances = [*((old, old / 20) for old in fallen), *[(0.5, 0.4)] * (5 - len(fallen))]
+    worst = tuple(Transition(0, 0, FactoredAction(), *map(math.log, each)) for each in chances)
+    update = Update(HEALTHY | {"ratio_min": 0.05}, RatioExplosionDiagnostic(worst))
+    assert len(AnomalyDetector(TelemetryConfig()).check(1, update)) == alarms
 
 
 @pytest.mark.parametrize(
