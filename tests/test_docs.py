@@ -35,9 +35,8 @@ def test_the_references_are_those_of_the_source(name):
     assert written == reference.PAGES[name](), "Run `python docs/reference.py`."
 
 
-@pytest.mark.parametrize("preset", ["digits"])
-def test_the_comparisons_are_those_of_the_kept_runs(preset, capsys):
-    seeds = prove.SEEDS[preset]
+@pytest.mark.parametrize(("preset", "seeds"), [("digits", [42, 1, 2]), ("cifar10", [42, 2])])
+def test_the_comparisons_are_those_of_the_kept_runs(preset, seeds, capsys):
     prove.print_tables(ROOT / "experiments/results" / preset, seeds)
     rows = [line for line in capsys.readouterr().out.splitlines() if "[" in line]
     documented = page("results").replace("−", "-").replace("**", "").splitlines()
