@@ -80,7 +80,7 @@ def python_page() -> str:
     parts = [NOTICE, PYTHON, _table(["name", "what it is"], index)]
     for name, each in public.items():
         parts += [f"## {name}", *_entry(each)]
-        for member in each.members.values() if each.is_class else ():
+        for member in each.all_members.values() if each.is_class else ():
             if member.docstring and not member.name.startswith("_"):
                 parts += [f"### {each.name}.{member.name}", *_entry(member)]
     return "\n\n".join(parts) + "\n"

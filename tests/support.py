@@ -27,6 +27,7 @@ from esper.seeding import RngSeeds
 from esper.simic.rewards import episode_rewards
 from esper.simic.scenario import scenario_on
 from esper.tamiyo.baselines import NeverTamiyo
+from esper.tamiyo.fit import FixedView
 from esper.tamiyo.policy import under_any_budget
 from esper.tamiyo.recipes import save_recipe
 from esper.tamiyo.scripted import ScriptedTamiyo
@@ -192,6 +193,10 @@ def play(scenario, *policies, host=0):
     ]
     twin, *traces = run_episodes(scenario.setup, specs)
     return [PairedEpisode(trace, twin, 0, scenario.config.rent_weight) for trace in traces]
+
+
+def view_of(scenario):
+    return FixedView(scenario.features, scenario.host.choices)
 
 
 def step_metrics(step=0, loss=1.0, quality=50.0):

@@ -11,7 +11,8 @@ import esper
 from docs import reference
 from esper import BlueprintRegistry, TrainingConfig
 from esper.tamiyo.features import feature_names
-from experiments.studies import prove
+from esper.tamiyo.slotwise.features import FEATURES
+from experiments.studies import budgets, prove
 
 ROOT = Path(__file__).parents[1]
 
@@ -29,19 +30,33 @@ def test_every_feature_is_documented():
     assert all(f"`{name.split('.', 1)[-1]}`" in page("features") for name in names)
 
 
+def test_every_slotwise_feature_is_documented():
+    parts = {part for name in FEATURES for part in name.split(".")}
+    assert [part for part in parts if f"`{part}`" not in page("features")] == []
+
+
 @pytest.mark.parametrize("name", reference.PAGES)
 def test_the_references_are_those_of_the_source(name):
     written = (ROOT / "docs" / name).read_text("utf-8")
     assert written == reference.PAGES[name](), "Run `python docs/reference.py`."
 
 
-@pytest.mark.parametrize(("preset", "seeds"), [("digits", [42, 1, 2]), ("cifar10", [42, 2])])
+def check_results_page_has(printed, min_rows):
+    rows = [line for line in printed.splitlines() if "[" in line]
+    documented = page("results").replace("−", "-").replace("**", "").splitlines()
+    assert len(rows) >= min_rows
+    assert [row for row in rows if row not in documented] == []
+
+
+@pytest.mark.parametrize(("preset", "seeds"), prove.SEEDS.items())
 def test_the_comparisons_are_those_of_the_kept_runs(preset, seeds, capsys):
     prove.print_tables(ROOT / "experiments/results" / preset, seeds)
-    rows = [line for line in capsys.readouterr().out.splitlines() if "[" in line]
-    documented = page("results").replace("−", "-").replace("**", "").splitlines()
-    assert len(rows) >= len(seeds)
-    assert [row for row in rows if row not in documented] == []
+    check_results_page_has(capsys.readouterr().out, len(seeds))
+
+
+def test_the_range_of_budgets_is_that_of_the_kept_run(capsys):
+    budgets.print_comparison(ROOT / "experiments/results/budgets/comparison.json")
+    check_results_page_has(capsys.readouterr().out, len(budgets.RIVALS))
 
 
 def test_the_examples_work(train, tmp_path):

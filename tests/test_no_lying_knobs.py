@@ -159,6 +159,7 @@ ELSEWHERE = {
     "features.names": "api/test_registered_parts.py",
     "learner.kwargs": "api/test_registered_parts.py",
     "learner.name": "api/test_registered_parts.py",
+    "policy.forks": "simic/test_slotwise.py",
     "policy.kwargs": "api/test_registered_parts.py",
     "rewards.kwargs": "api/test_registered_parts.py",
     "task.kwargs": "api/test_registered_parts.py",

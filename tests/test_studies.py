@@ -7,7 +7,8 @@ import json
 import pytest
 
 import esper
-from experiments.studies import maskable_ppo
+from esper.simic.scenario import load_scenario
+from experiments.studies import budgets, maskable_ppo
 from tests.support import tiny_config
 from tests.test_docs import ROOT, page
 
@@ -49,6 +50,16 @@ def test_every_learner_of_the_outside_check_gets_equal_episodes(tmp_path):
     for name in maskable_ppo.LEARNERS:
         result = json.loads((tmp_path / f"{name}_seed=1.json").read_text())
         assert len(result["training_gains"]) == len(result["test_gains"]) == 2
+
+
+@pytest.mark.slow
+def test_over_a_range_of_budgets_a_recipe_is_level_with_its_replay(tmp_path):
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text("actions: [{step: 1, op: GERMINATE, slot: mid, blueprint: conv_light}]")
+    config = tiny_config(budget="compute", budget_range=[1, 4])
+    hosts = budgets.compare(load_scenario(config), recipe, hosts=3)
+    assert len({each["tflop"] for each in hosts}) > 1
+    assert all(each["gains"]["learned"] == each["gains"]["replay"] != 0 for each in hosts)
 
 
 def test_the_docs_hold_the_outside_checks_kept_results(capsys):

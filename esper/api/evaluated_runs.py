@@ -33,7 +33,9 @@ def runs_to_evaluate(paths: Sequence[Path], say: Callable[[str], None]) -> dict[
         inside = [each for each in run_folders(path) if each != path]
         if not inside or (holds_run(path) and not read_result(path)[0].dual_ab):
             if not _has_policy(read_result(path)[0]):
-                raise ConfigError(f"{path} has no policy to judge. Name a run with policy=lstm.")
+                raise ConfigError(
+                    f"{path} has no policy to judge. Name a run with policy=lstm or slotwise."
+                )
             found.append(path)
             continue
         for run_dir, state in ((each, state_of(each)) for each in inside):
@@ -44,7 +46,9 @@ def runs_to_evaluate(paths: Sequence[Path], say: Callable[[str], None]) -> dict[
             elif not state.config.dual_ab:  # its arms are among the others
                 found.append(run_dir)
     if not found:
-        raise ConfigError("There is no finished run to judge. Name a run with policy=lstm.")
+        raise ConfigError(
+            "There is no finished run to judge. Name a run with policy=lstm or slotwise."
+        )
     common = os.path.commonpath([each.parent for each in found])
     return {each.relative_to(common).as_posix(): each for each in found}
 

@@ -17,6 +17,7 @@ from esper.evaluation.plain import play_plain
 from esper.evaluation.records import EVAL_FORMAT, save_evaluation
 from esper.evaluation.rivals import HeavyTamiyo, usual_recipe
 from esper.files import full_path
+from esper.leyline.traces import of_usual_measure
 from esper.nissa.comparison import draw_comparison, print_comparison
 from esper.nissa.console import plain_console, progress_bar
 from esper.nissa.report.across_runs import print_runs
@@ -49,7 +50,7 @@ def evaluate(
     """Compare a run's policy with the baselines, on the test split of fresh hosts.
 
     Args:
-        run: The folder of a run with `policy=lstm` or a policy of your own; or of a sweep; or a
+        run: The folder of a run with a learned policy or one of your own; or of a sweep; or a
             list of those. Several runs are also compared with one another.
         episodes: How many hosts every policy grows.
         seed: Fixes those hosts.
@@ -150,7 +151,7 @@ def evaluate_run(
         "mode": "deterministic" if options.deterministic else "sampled",
         "budget": config.budget,
         "rounds": len(read_result(run_dir)[1]),
-        "measure": scenario.task.objective.measure.value,
+        "measure": of_usual_measure(traces["learned"])[0].measure.value,
         "ran_on": asdict(scenario.choice.ran_on),
         "task": asdict(config.task),
         "heuristic": asdict(config.policy.heuristic),

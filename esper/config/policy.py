@@ -32,6 +32,12 @@ POLICY_KINDS = {
         rewarded=True,
         takes=("init_from", "warm_start", "network"),
     ),
+    "slotwise": PolicyKind(
+        "esper.simic.learners.slotwise.SlotwiseLearner",
+        learns=True,
+        rewarded=True,
+        takes=("init_from", "warm_start", "forks"),
+    ),
     "heuristic": PolicyKind("esper.tamiyo.heuristic.build"),
     "scripted": PolicyKind("esper.tamiyo.scripted.build", needs=("recipe",)),
     "search": PolicyKind("esper.simic.learners.search.RecipeSearch", learns=True),
@@ -54,16 +60,19 @@ class PolicyConfig(Settings):
     prefix: ClassVar[str] = "policy."
     name: str = setting("lstm", f"{', '.join(POLICY_KINDS)}, or a policy of your own.")
     recipe: str | None = setting(None, "scripted: the YAML recipe to follow.", path=True)
-    init_from: str | None = setting(None, "lstm: start from this run's policy.", path=True)
+    init_from: str | None = setting(None, "Start from this run's learned policy.", path=True)
     warm_start: str | None = setting(
         None,
-        "lstm: first clone the heuristic, or the best simple plans.",
-        choices=("heuristic", "plans"),
+        "First clone the heuristic or the best simple plans; or, for slotwise, fit to forks.",
+        choices=("heuristic", "plans", "forks"),
     )
-    warm_start_rounds: int = setting(2, "Rounds of hosts to clone them on.", within=(1, 1000))
+    warm_start_rounds: int = setting(2, "Rounds of hosts for that warm start.", within=(1, 1000))
     kwargs: dict[str, Any] = setting({}, "A policy of your own: its settings.")
     heuristic: HeuristicConfig = field(default_factory=HeuristicConfig)
     network: NetworkConfig = field(default_factory=NetworkConfig)
+    forks: str | None = setting(
+        None, "The folder that keeps the forks; null is forks/ in the run's.", path=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -76,6 +85,10 @@ class PolicyConfig(Settings):
             for key in (key for key in kind.settings if key not in self.kind.settings):
                 if getattr(self, key) not in (None, NetworkConfig()):
                     raise ConfigError(f"policy.{key} needs policy={name}.")
+        if self.warm_start == "forks" and self.name != "slotwise":
+            raise ConfigError("policy.warm_start=forks needs policy=slotwise.")
+        if self.forks and self.warm_start != "forks":
+            raise ConfigError("policy.forks needs policy.warm_start=forks.")
 
     @property
     def kind(self) -> PolicyKind:

@@ -10,7 +10,7 @@ from esper.errors import ConfigError
 from esper.files import full_path
 
 VISION_SETS = ("CIFAR100", "MNIST", "FashionMNIST", "SVHN")
-NAMED_SETS = ("cifar10", "digits", "torchvision", "tinystories")
+NAMED_SETS = ("cifar10", "digits", "torchvision", "tinystories", "assorted")
 FILE_KEYS = ("train", "val", "test", "labels")
 
 
@@ -23,7 +23,8 @@ def _inside(help: str) -> Any:
 class TaskConfig(Settings):
     prefix: ClassVar[str] = "task."
     dataset: str = setting(
-        "cifar10", "cifar10, digits, images, torchvision, tinystories, text, table, or your own."
+        "cifar10",
+        "cifar10, digits, images, torchvision, tinystories, text, table, assorted, or your own.",
     )
     data_dir: str | None = setting(
         None, "Where named data sets are; null means $ESPER_DATA, else a user cache.", path=True

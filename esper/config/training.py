@@ -157,9 +157,16 @@ class TrainingConfig(Settings):
         if self.budget_range and len(self.budget_range) != 2:
             raise ConfigError(f"budget_range must be two numbers; got {self.budget_range}.")
         if self.dual_ab and not self.policy.kind.rewarded:
-            raise ConfigError("dual_ab compares rewards, and only policy=lstm learns from them.")
-        if not self.policy.kind.rewarded and (self.features.names or not self.learner.is_built_in):
+            raise ConfigError(
+                "dual_ab compares rewards, and only lstm and slotwise learn from them."
+            )
+        if self.policy.name != "lstm" and (self.features.names or not self.learner.is_built_in):
             raise ConfigError("A feature or a learner of your own needs policy=lstm.")
+        if self.task.dataset == "assorted" and (self.policy.name == "lstm" or not self.vary_hosts):
+            raise ConfigError(
+                "task=assorted needs vary_hosts=true, and has more slots than policy=lstm tends. "
+                "Use preset=slotwise."
+            )
         transitions, task = self.envs * self.episode_length, self.task
         examples = task.batch_size * (task.batches_per_step or 1)
         for name, size, limit in (
@@ -304,6 +311,15 @@ class TrainingConfig(Settings):
             What `esper-train preset=generalist_transformer` runs.
         """
         return cls.from_dict(read_option("preset", "generalist_transformer"))
+
+    @classmethod
+    def for_slotwise(cls) -> Self:
+        """A policy for any model, trained on assorted hosts.
+
+        Returns:
+            What `esper-train preset=slotwise` runs.
+        """
+        return cls.from_dict(read_option("preset", "slotwise"))
 
 
 def preset(name: str) -> TrainingConfig:

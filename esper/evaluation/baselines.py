@@ -42,11 +42,11 @@ def play_all(
         whole = replace(hosts[number], pregrown=_final_seeds(traces["learned"][-1]))
         scratch.append(pool.submit([whole], pool.placement.device_of(number)))
         on_host_done()
-    replay = _replayed(traces["learned"], pool, hosts)
+    replay = replayed(traces["learned"], pool, hosts)
     return traces | {"scratch": [job()[0] for job in scratch], "replay": replay}
 
 
-def _replayed(
+def replayed(
     learned: Sequence[EpisodeTrace], pool: Pool, hosts: Sequence[EpisodeSpec]
 ) -> list[EpisodeTrace]:
     """Where she played her usual recipe herself, it would give the same episode again."""

@@ -7,7 +7,7 @@ from typing import Any
 from esper.evaluation.baselines import Traces
 from esper.evaluation.intervals import estimate, paired_difference
 from esper.leyline.reports import rent
-from esper.leyline.traces import EpisodeTrace
+from esper.leyline.traces import EpisodeTrace, of_usual_measure
 from esper.tolaria.rollback import check_twin
 from esper.tolaria.setup import EpisodeSetup
 
@@ -32,11 +32,11 @@ def compare(traces: Traces, setup: EpisodeSetup, rent_weight: float) -> dict[str
         policies[name] = {
             "gain": gain.mean,
             "ci": [gain.low, gain.high],
-            "quality": fmean(map(_test_quality, own)),
+            "quality": fmean(map(_test_quality, of_usual_measure(own))),
             "params": fmean(trace.params for trace in own),
             "train_flops": fmean(trace.train_flops for trace in own),
             "gains": gains,
-            "curve": _curve(own),
+            "curve": _curve(of_usual_measure(own)),
         }
     versus = {}
     for name in (name for name in traces if name != "learned"):

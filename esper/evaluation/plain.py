@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 
 from esper.config import TrainingConfig
@@ -23,8 +24,11 @@ def play_plain(
     Hosts that differ choose for themselves. Otherwise the first few choose for all.
     """
     twins, hosts_vary = traces["never"], config.vary_hosts or config.budget_range
-    effort = 1.0 if config.budget == "compute" else _flops(traces["learned"]) / _flops(twins)
     jobs: dict[tuple[int, Resize], Pending] = {}
+    if config.budget == "compute":  # at its own size, a host is its twin
+        effort, jobs = 1.0, {(n, Resize()): partial(list, [twin]) for n, twin in enumerate(twins)}
+    else:
+        effort = _flops(traces["learned"]) / _flops(twins)
 
     def submit(number: int, size: Resize) -> None:
         if (number, size) not in jobs:

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,12 +21,14 @@ from esper.kasmina.calls import (
 from esper.kasmina.flops import Flops, count_flops
 from esper.kasmina.layers import Blueprint
 from esper.kasmina.seed import Seed
+from esper.kasmina.stretches import Stretches
 from esper.kasmina.survey import probe
 from esper.leyline.actions import BlendStyle
 from esper.leyline.layouts import LAYOUTS
 from esper.leyline.reports import Reports, SeedStateReport
 from esper.leyline.slots import Sites, SlotSite
 from esper.leyline.stages import SeedStage
+from esper.leyline.structure import Candidate, Surroundings
 from esper.seeding import seeded
 
 EXAMPLES = 2  # in the batch that is measured
@@ -39,6 +41,8 @@ class Place:
     in_memory: tuple[int, ...]  # the order of its axes, on which a user's blueprint may rely
     needs_gradient: bool  # something before it learns
     way_back: float = 0.0  # otherwise, what it takes to bring a gradient this far
+    # Seeds are measured once for all the places that are alike in the rest.
+    surroundings: Surroundings = field(default=Surroundings(), compare=False)
 
 
 @dataclass(frozen=True)
@@ -71,13 +75,25 @@ class Costs:
     @cached_property
     def prices(self) -> dict[str, dict[str, float]]:
         """By slot and blueprint, what a new seed would add to training, as a share of the host."""
-        prices: dict[str, dict[str, float]] = {slot: {} for slot in self.places}
+
+        def price(slot: str, name: str) -> float:
+            added = self._seed(slot, name, BlendStyle.SIGMOID_ADD, 1).training
+            return (added + self.places[slot].way_back) / self.host.training
+
+        return {s: {name: price(s, name) for name in own} for s, own in self.candidates.items()}
+
+    @cached_property
+    def candidates(self) -> dict[str, dict[str, Candidate]]:
+        """By slot and blueprint."""
+        candidates: dict[str, dict[str, Candidate]] = {slot: {} for slot in self.places}
         for slot, place in self.places.items():
             for name in (name for name in self.blueprints if name not in place.site.barred):
                 with suppress(Exception):  # a user's blueprint fails when it is grown, not before
-                    added = self._seed(slot, name, BlendStyle.SIGMOID_ADD, 1).training
-                    prices[slot][name] = (added + place.way_back) / self.host.training
-        return prices
+                    seed = _measure_seed(
+                        place, name, self.blueprints[name], BlendStyle.SIGMOID_ADD, 1
+                    )
+                    candidates[slot][name] = seed.candidate
+        return candidates
 
     def examples_in(self, inputs: Inputs, targets: Tensor) -> int:
         return next(tensors_in(inputs)).size(1) if self.batch_axis else len(targets)
@@ -87,7 +103,7 @@ class Costs:
         return EXAMPLES * values / math.prod(self.places[slot].shape)
 
     def _seed(self, slot: str, name: str, style: BlendStyle, alpha: float) -> Flops:
-        return _seed_flops(self.places[slot], name, self.blueprints[name], style, alpha)
+        return _measure_seed(self.places[slot], name, self.blueprints[name], style, alpha).flops
 
 
 @torch.inference_mode(False)
@@ -96,27 +112,39 @@ def measure_costs(
 ) -> Costs:
     places: dict[str, Place] = {}
     axis = batch_axis_of(host, sites, example)
+    inputs = with_batch_size(example, EXAMPLES, axis)
+    stretches, values = Stretches(inputs), max(map(Tensor.numel, tensors_in(inputs)), default=1)
 
     def note(slot: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
-        h = features_of(output)
-        places[slot] = Place(sites[slot], tuple(h.shape), h.dim_order(), h.requires_grad)
+        h, site = features_of(output), sites[slot]
+        around = Surroundings(
+            site.topology,
+            positions=max(h.numel() // (EXAMPLES * site.width), 1),
+            compression=values / h.numel(),
+            is_frozen=not h.requires_grad,
+            before=stretches.up_to(h),
+        )
+        places[slot] = Place(site, tuple(h.shape), h.dim_order(), h.requires_grad, 0.0, around)
 
     def want_gradient(_module: nn.Module, _inputs: Any, output: Any) -> Any:
         h = features_of(output).detach().requires_grad_()
         return with_features(output, h.clone())  # the host may change it in place
 
-    def count(hooks: Mapping[str, Any]) -> Flops:
+    def count(hooks: Mapping[str, Any], inputs: Inputs) -> Flops:
         with ExitStack() as stack, evaluating(host), seeded(0):
             for slot, hook in hooks.items():
                 submodule = host.get_submodule(sites[slot].submodule)
                 stack.enter_context(submodule.register_forward_hook(hook))
-            return count_flops(host, with_batch_size(example, EXAMPLES, axis), EXAMPLES)
+            return count_flops(host, inputs, EXAMPLES)
 
-    flops = count({slot: partial(note, slot) for slot in sites})
+    with stretches:
+        flops = count({slot: partial(note, slot) for slot in sites}, inputs)
     for slot, place in places.items():
+        around = replace(place.surroundings, after=stretches.after(place.surroundings.before))
+        places[slot] = replace(place, surroundings=around)
         if not place.needs_gradient:
-            way_back = count({slot: want_gradient}).training - flops.training
-            places[slot] = replace(place, way_back=way_back)
+            dearer = count({slot: want_gradient}, with_batch_size(example, EXAMPLES, axis))
+            places[slot] = replace(places[slot], way_back=dearer.training - flops.training)
     return Costs(flops, places, blueprints, axis)
 
 
@@ -138,14 +166,26 @@ def _runs(report: SeedStateReport) -> bool:
     return report.alpha > 0 or report.stage is SeedStage.TRAINING
 
 
+class _Measured(NamedTuple):
+    flops: Flops
+    candidate: Candidate
+
+
 @lru_cache(maxsize=4096)
 @torch.inference_mode(False)
-def _seed_flops(
+def _measure_seed(
     place: Place, name: str, blueprint: Blueprint, style: BlendStyle, alpha: float
-) -> Flops:
+) -> _Measured:
+    outputs: list[Tensor] = []
     with seeded(0):
         seed = Seed.new(place.site, name, blueprint)
         seed.set(style, alpha, SeedStage.BLENDING if alpha else SeedStage.TRAINING)
         seed.eval().training = True  # so that an unseen one runs
-        h = torch.empty_permuted(place.shape, place.in_memory).zero_()
-        return count_flops(seed, h.requires_grad_(place.needs_gradient).clone(), EXAMPLES)
+        seed.register_forward_hook(lambda _seed, _inputs, output: outputs.append(output))
+        features = torch.empty_permuted(place.shape, place.in_memory).uniform_()
+        h = features.requires_grad_(place.needs_gradient).clone()
+        with Stretches(h) as stretches:
+            flops = count_flops(seed, h, EXAMPLES)
+    jolt = 0.0 if h.is_meta else ((outputs[0] - features).norm() / features.norm()).item()
+    params = sum(each.numel() for each in seed.parameters())
+    return _Measured(flops, Candidate(params, stretches.up_to(outputs[0]), jolt))

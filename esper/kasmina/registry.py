@@ -1,7 +1,7 @@
 """Blueprints by topology and name: the built-in ones, and those that users add."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, TypeVar
 
 from torch import nn
@@ -13,7 +13,7 @@ from esper.kasmina.layers import Blueprint, Sighted
 from esper.kasmina.map_blueprints import map_blueprints
 from esper.kasmina.mlp_blueprints import MLP_BLUEPRINTS
 from esper.kasmina.transformer_blueprints import TRANSFORMER_BLUEPRINTS
-from esper.leyline.slots import Sites, topologies_of
+from esper.leyline.slots import Sites, SlotSite, topologies_of
 from esper.seeding import seeded
 
 B = TypeVar("B", bound=Blueprint)
@@ -106,7 +106,21 @@ class BlueprintRegistry:
 
 def blueprints_for(sites: Sites) -> dict[str, Blueprint]:
     """All that could grow in any of them. Each site says which of these it bars."""
-    each = {topology: BlueprintRegistry.blueprints(topology) for topology in topologies_of(sites)}
+    return blueprints_of(topologies_of(sites))
+
+
+def with_bars(site: SlotSite, blueprints: Mapping[str, Blueprint]) -> SlotSite:
+    """It also bars those that are only for other topologies."""
+    foreign = (
+        name
+        for name, each in blueprints.items()
+        if isinstance(each, Namesakes) and site.topology not in each.by_topology
+    )
+    return replace(site, barred=tuple(dict.fromkeys((*site.barred, *foreign))))
+
+
+def blueprints_of(topologies: Sequence[str]) -> dict[str, Blueprint]:
+    each = {topology: BlueprintRegistry.blueprints(topology) for topology in topologies}
     if len(each) == 1:
         return each.popitem()[1]
     names = (name for blueprints in each.values() for name in blueprints)

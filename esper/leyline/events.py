@@ -128,6 +128,13 @@ class Notice:
 
 
 @dataclass(frozen=True)
+class Progress:
+    """How a warm start is going. It is for the console, and no callback gets it."""
+
+    message: str
+
+
+@dataclass(frozen=True)
 class RunFinished:
     """The last event of a run that did not fail. It has `history` and `run_dir`."""
 
@@ -135,5 +142,5 @@ class RunFinished:
     run_dir: Path
 
 
-Event = RunStarted | RoundFinished | Anomaly | Notice | RunFinished
+Event = RunStarted | RoundFinished | Anomaly | Notice | Progress | RunFinished
 Sink = Callable[[Event], None]

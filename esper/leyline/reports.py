@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from esper.leyline.actions import BlendStyle
 from esper.leyline.stages import SeedStage
+from esper.leyline.structure import Candidate, Surroundings
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +49,10 @@ class SeedStateReport:
         cost: What the seed adds to training, as a share of the ungrown host's compute.
         prices: What a new one would add, by blueprint.
         barred: The blueprints that may never grow here.
+        surroundings: The model around it: `topology`, `positions`, `compression`, `is_frozen`, and
+            the stretches `before` and `after` it. A stretch has `layers`, `unskipped`, `norms`,
+            `activations`, `reach`, `pooled` and `width`.
+        candidates: By blueprint, a new seed's `params`, its `jolt`, and its `body` as a stretch.
     """
 
     slot: str
@@ -65,6 +70,8 @@ class SeedStateReport:
     cost: float = 0.0
     prices: Mapping[str, float] = field(default_factory=dict)
     barred: tuple[str, ...] = ()
+    surroundings: Surroundings = field(default_factory=Surroundings)
+    candidates: Mapping[str, Candidate] = field(default_factory=dict)
 
 
 Reports = Mapping[str, SeedStateReport]  # by slot

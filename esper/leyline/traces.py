@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import mode
 
 from esper.leyline.actions import TamiyoDecision
 from esper.leyline.measures import Measure
@@ -53,6 +54,12 @@ class EpisodeTrace:
     def grown(self) -> list[SeedStateReport]:
         """The seeds that are part of the final model."""
         return [report for report in self.states[-1].reports.values() if report.alpha > 0]
+
+
+def of_usual_measure(traces: Sequence[EpisodeTrace]) -> list[EpisodeTrace]:
+    """Assorted hosts differ even in that, and an accuracy cannot be averaged with a loss."""
+    usual = mode(trace.measure for trace in traces)
+    return [trace for trace in traces if trace.measure is usual]
 
 
 def samples_trained(traces: Sequence[EpisodeTrace]) -> int:

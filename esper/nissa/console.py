@@ -18,6 +18,7 @@ from esper.leyline.events import (
     Anomaly,
     Event,
     Notice,
+    Progress,
     RoundFinished,
     RunFinished,
     RunStarted,
@@ -98,6 +99,8 @@ class Terminal:
                 self.warn(f"{label}round {event.round}: {event.message}.")
             case Notice():
                 self.warn(label + event.message)
+            case Progress():
+                self.say(label + event.message)
             case RunFinished():
                 self._finish(label, event)
 
@@ -134,7 +137,8 @@ class Terminal:
     def _finish(self, label: str, event: RunFinished) -> None:
         self.close()
         last = last_rounds(event.history)
-        reached = Measure(last[0].measure).describe(fmean(record.quality for record in last))
+        measure = last[-1].measure
+        reached = Measure(measure).describe(fmean(r.quality for r in last if r.measure == measure))
         span = f"the last {len(last)} rounds" if len(last) > 1 else "the last round"
         self.say(
             f"\n{label}Gain over the ungrown host: {final_gain(event.history):+.2f} points in "

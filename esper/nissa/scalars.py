@@ -18,8 +18,8 @@ _MILESTONES = {
 
 def round_scalars(event: RoundFinished) -> dict[str, float]:
     record = event.record
-    twin = fmean(episode.twin.validation.quality for episode in event.episodes)
     measure = Measure(record.measure)
+    twin = fmean(e.twin.validation.quality for e in event.episodes if e.twin.measure is measure)
     own, twins = measure.readings(record.quality), measure.readings(twin)
     first = next(iter(own))
     sections: dict[str, Mapping[str, float]] = {

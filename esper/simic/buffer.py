@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from esper.leyline.traces import PairedEpisode
 from esper.simic.rewards import leads, loss_lead, quality_lead
-from esper.tamiyo.features import Features, observe
+from esper.tamiyo.heads import Choice, PolicyNetwork
+from esper.tamiyo.learned import View
 from esper.tamiyo.masks import action_masks
-from esper.tamiyo.network import ActorCritic, Choice
 from esper.tamiyo.space import ActionSpace
 
 
@@ -20,26 +20,29 @@ from esper.tamiyo.space import ActionSpace
 class Trajectory:
     """One episode of T steps. What describes a state has T + 1 rows."""
 
-    observations: Tensor  # (T + 1, features)
+    observations: Tensor  # (T + 1, features), or (T + 1, slots, blueprints, features)
     twin_leads: Tensor  # (T + 1, 2), for the value head alone
     legal: Tensor  # (T, ops, slots)
     actions: Tensor  # (T, heads)
     log_probs: Tensor  # (T,)
     rewards: Tensor  # (T,)
+    space: ActionSpace
+    affordable: Tensor  # (slots, blueprints)
     group: int = 0
     truncated: bool = False  # cut short, so that its last state still has a value
-    affordable: Tensor | None = None  # (slots, blueprints), if a slot bars any
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> Self:
+        return replace(cls(**values), space=ActionSpace(**values["space"]))
 
 
-def to_trajectory(
-    episode: PairedEpisode, rewards: Sequence[float], space: ActionSpace, features: Features
-) -> Trajectory:
+def to_trajectory(episode: PairedEpisode, rewards: Sequence[float], view: View) -> Trajectory:
     states, steps = episode.trace.states, episode.trace.steps
-    last = states[-1].signals.metrics
+    last, space = states[-1].signals.metrics, view.space(states[0].reports)
     masks = [action_masks(state.reports, last.max_seeds) for state in states[:-1]]
     both_leads = zip(leads(episode, quality_lead), leads(episode, loss_lead), strict=True)
     return Trajectory(
-        torch.tensor([observe(state.signals, state.reports, features) for state in states]),
+        torch.tensor([view.observe(state.signals, state.reports) for state in states]),
         torch.tensor(
             [[math.asinh(quality), math.asinh(10 * loss)] for quality, loss in both_leads]
         ),
@@ -47,10 +50,20 @@ def to_trajectory(
         torch.tensor([space.encode(step.decision.action) for step in steps]),
         torch.tensor([step.decision.log_prob for step in steps]),
         torch.tensor(rewards),
+        space,
+        torch.tensor(space.affordable(masks[0])),
         episode.group,
         truncated=last.step < last.episode_length,
-        affordable=torch.tensor(space.affordable(masks[0])) if masks[0].barred else None,
     )
+
+
+def padded(tensors: Sequence[Tensor], filler: float = 0) -> Tensor:
+    """Stacked, each filled out to the largest size on every axis."""
+    sizes = map(max, zip(*(each.shape for each in tensors), strict=True))
+    stacked = tensors[0].new_full((len(tensors), *sizes), filler)
+    for room, tensor in zip(stacked, tensors, strict=True):
+        room[tuple(map(slice, tensor.shape))] = tensor
+    return stacked
 
 
 class RolloutBuffer:
@@ -71,21 +84,21 @@ class RolloutBuffer:
     """
 
     def __init__(self, trajectories: Sequence[Trajectory], usual_total: float = 0.0) -> None:
-        def padded(name: str, filler: float = 0) -> Tensor:
-            rows = [getattr(trajectory, name) for trajectory in trajectories]
-            return pad_sequence(rows, batch_first=True, padding_value=filler)
+        def stacked(name: str) -> Tensor:
+            return padded([getattr(trajectory, name) for trajectory in trajectories])
 
-        self.observations = padded("observations")  # (E, T + 1, features)
-        self.legal = padded("legal", filler=True)
-        affordable = trajectories[0].affordable  # a run's hosts all bar the same
-        self.affordable = None if affordable is None else affordable[None, None]
-        self.actions = padded("actions")
-        self.log_probs = padded("log_probs")
-        self.rewards = padded("rewards")  # (E, T)
+        self.spaces = [trajectory.space for trajectory in trajectories]
+        self.observations = stacked("observations")  # (E, T + 1, features)
+        self.legal = stacked("legal")
+        self.affordable = stacked("affordable")[:, None]
+        self.actions = stacked("actions")
+        self.log_probs = stacked("log_probs")
+        self.rewards = stacked("rewards")  # (E, T)
         lengths = torch.tensor([len(trajectory.rewards) for trajectory in trajectories])[:, None]
         truncated = torch.tensor([trajectory.truncated for trajectory in trajectories])[:, None]
         time = torch.arange(self.rewards.size(1) + 1)
         self.valid = time[:-1] < lengths  # (E, T)
+        self.legal[~self.valid] = True
         self.has_value = (time < lengths) | ((time == lengths) & truncated)  # (E, T + 1)
 
         totals = self.rewards.sum(1)
@@ -97,9 +110,9 @@ class RolloutBuffer:
         self.value_scale = _spreads(totals - expected, groups)[:, None]  # (E, 1)
         self.value_offset = expected[:, None] - earned
         standing = (-self.value_offset / self.value_scale).asinh()
-        self.privileged = torch.cat([padded("twin_leads"), standing[..., None]], -1)
+        self.privileged = torch.cat([stacked("twin_leads"), standing[..., None]], -1)
 
-    def evaluate_actions(self, network: ActorCritic) -> tuple[Tensor, Tensor, Tensor]:
+    def evaluate_actions(self, network: PolicyNetwork) -> tuple[Tensor, Tensor, Tensor]:
         """Run the network over the episodes again, with gradients.
 
         Args:
@@ -116,7 +129,7 @@ class RolloutBuffer:
         return (self.value_offset + self.value_scale * head) * self.has_value
 
 
-def evaluate(network: ActorCritic, buffer: RolloutBuffer) -> tuple[Choice, Tensor]:
+def evaluate(network: PolicyNetwork, buffer: RolloutBuffer) -> tuple[Choice, Tensor]:
     features, _ = network(buffer.observations)  # (E, T + 1, memory); each row starts afresh
     choice = network.replay(features[:, :-1], buffer.legal, buffer.actions, buffer.affordable)
     return choice, network.value(features, buffer.privileged)

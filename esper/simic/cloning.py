@@ -5,20 +5,20 @@ import math
 import torch
 
 from esper.simic.buffer import RolloutBuffer
-from esper.tamiyo.network import ActorCritic
+from esper.tamiyo.heads import PolicyNetwork
 
 MAX_STEPS = 300
 
 
 def clone_decisions(
-    network: ActorCritic, buffer: RolloutBuffer, seen: RolloutBuffer, enough: float = 0.8
+    network: PolicyNetwork, buffer: RolloutBuffer, seen: RolloutBuffer, enough: float = 0.8
 ) -> None:
     """`seen` has the kinds of state that she will meet, which set the scale of her features.
 
     She stops at a chance of `enough` for the teacher's moves: certainty would leave PPO nothing
     to explore.
     """
-    network.normalizer.update(seen.observations[:, :-1][seen.valid])
+    network.adjust_scale(seen.observations[:, :-1][seen.valid])
     observations, valid = buffer.observations[:, :-1], buffer.valid
     waits = buffer.actions[..., 0][valid] == 0
     first = valid.cumsum(1)[valid] == 1

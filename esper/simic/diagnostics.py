@@ -4,8 +4,8 @@ from torch import Tensor, nn
 
 from esper.leyline.events import RatioExplosionDiagnostic, Transition
 from esper.simic.buffer import RolloutBuffer
-from esper.tamiyo.network import Choice
-from esper.tamiyo.space import HEADS, ActionSpace
+from esper.tamiyo.heads import Choice
+from esper.tamiyo.space import HEADS
 
 WORST = 5
 
@@ -31,9 +31,7 @@ def layer_gradient_norms(network: nn.Module) -> dict[str, float]:
     return {f"debug/gradient/{name}": g.norm().item() for name, g in gradients if g is not None}
 
 
-def worst_transitions(
-    buffer: RolloutBuffer, new: Choice, space: ActionSpace
-) -> RatioExplosionDiagnostic:
+def worst_transitions(buffer: RolloutBuffer, new: Choice) -> RatioExplosionDiagnostic:
     old_log_probs, new_log_probs = buffer.log_probs, new.log_probs.detach().sum(-1)
     moved = (new_log_probs - old_log_probs)[buffer.valid].abs()
     places = buffer.valid.nonzero()[moved.topk(min(WORST, len(moved))).indices].tolist()
@@ -42,7 +40,7 @@ def worst_transitions(
             Transition(
                 env,
                 step,
-                space.decode(buffer.actions[env, step].tolist()),
+                buffer.spaces[env].decode(buffer.actions[env, step].tolist()),
                 old_log_probs[env, step].item(),
                 new_log_probs[env, step].item(),
             )

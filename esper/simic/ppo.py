@@ -17,7 +17,7 @@ from esper.simic.diagnostics import (
     layer_gradient_norms,
     worst_transitions,
 )
-from esper.tamiyo.network import ActorCritic, Choice
+from esper.tamiyo.heads import Choice, PolicyNetwork
 from esper.tamiyo.space import HEADS
 
 KL_STOP = 1.5
@@ -34,7 +34,7 @@ class _Targets:
 
 @dataclass
 class PPOAgent:
-    network: ActorCritic
+    network: PolicyNetwork
     config: PPOConfig
     epochs: int = 1
     anneal_rounds: int = 0
@@ -70,7 +70,7 @@ class PPOAgent:
             self.optimizer.step()
 
         # Only now, so that the update saw the observations exactly as the actors did.
-        self.network.normalizer.update(buffer.observations[:, :-1][valid])
+        self.network.adjust_scale(buffer.observations[:, :-1][valid])
         finite = all(tensor.isfinite().all() for tensor in self.network.state_dict().values())
         stats["discarded"] = not (finite and all(map(math.isfinite, stats.values())))
         if stats["discarded"]:
@@ -80,7 +80,7 @@ class PPOAgent:
             self.usual_total += surprise / min(self.rounds_done + 1, 10)
         self.rounds_done += 1
         stats |= head_changes(old, new, valid) if debug else {}
-        return Update(stats, worst_transitions(buffer, new, self.network.space))
+        return Update(stats, worst_transitions(buffer, new))
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -164,7 +164,7 @@ class PPOAgent:
         return loss, choice, {name: value.item() for name, value in measured.items()}
 
 
-def _adam(network: ActorCritic, config: PPOConfig) -> torch.optim.Adam:
+def _adam(network: PolicyNetwork, config: PPOConfig) -> torch.optim.Adam:
     biases = network.policy_biases() if config.bias_lr else []
     others = [each for each in network.parameters() if not any(each is bias for bias in biases)]
     groups: list[dict[str, Any]] = [{"params": others}]

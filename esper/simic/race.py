@@ -53,7 +53,7 @@ class Race:
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> Self:
         played = {
-            SeedsInTurn(*plan): [Trajectory(**each) for each in own]
+            SeedsInTurn(*plan): [Trajectory.from_dict(each) for each in own]
             for plan, own in state["played"].items()
         }
         return cls(**{**state, "played": played})

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from esper.config import HardwareConfig, PolicyConfig, TrainingConfig
 from esper.errors import ConfigError
 from esper.kasmina.layers import Blueprint
-from esper.kasmina.registry import blueprints_for, configured
+from esper.kasmina.registry import blueprints_of, configured
 from esper.leyline.events import RanOn
 from esper.tamiyo.features import Features, feature_names
 from esper.tamiyo.policy import HostSpec, PolicyFactory
@@ -42,8 +42,9 @@ class Scenario:
     def host(self) -> HostSpec:
         setup, length = self.setup, self.config.episode_length
         blueprints, varies = tuple(self.blueprints), self.mix is not None
+        rules, topologies = setup.settings.rules, self.task.topologies
         return HostSpec(
-            setup.sites, blueprints, length, setup.settings.rules, varies, self.config.budget
+            setup.sites, blueprints, length, rules, varies, self.config.budget, topologies
         )
 
     @property
@@ -81,7 +82,7 @@ def scenario_on(
     task: Task, config: TrainingConfig, hosts: int | None = None, earlier: RanOn | None = None
 ) -> Scenario:
     mix = mix_around(task) if config.vary_hosts else None
-    setup = _setup(config, task, blueprints_for(task.sites), mix)
+    setup = _setup(config, task, blueprints_of(task.topologies), mix)
     configured(setup.blueprints, config.blueprints.kwargs)  # to refuse a mistake at once
     if not setup.sites:
         raise ConfigError(f"slots must name one of {', '.join(task.sites)} for this host.")

@@ -13,6 +13,7 @@ from esper.files import write_atomically
 from esper.leyline.events import (
     Event,
     Notice,
+    Progress,
     RoundFinished,
     RoundRecord,
     RunFinished,
@@ -20,7 +21,7 @@ from esper.leyline.events import (
     Sink,
     final_gain,
 )
-from esper.leyline.traces import PairedEpisode, samples_trained
+from esper.leyline.traces import PairedEpisode, of_usual_measure, samples_trained
 from esper.nissa.anomalies import AnomalyDetector
 from esper.nissa.callbacks import Callbacks
 from esper.run_folder import RECIPE_FILE, STOPPED_FILE, write_result
@@ -60,7 +61,8 @@ class Trainer:
     def emit(self, event: Event) -> None:
         for sink in self.sinks:
             sink(event)
-        self.callbacks(event)
+        if not isinstance(event, Progress):
+            self.callbacks(event)
 
     def warn(self, message: str) -> None:
         self.emit(Notice(message))
@@ -77,7 +79,7 @@ class Trainer:
             if self.history:
                 self.learner.save(self.folder)  # the file may be a round ahead of the checkpoint
             else:
-                self.learner.prepare(pool)
+                self.learner.prepare(pool, self.folder, lambda text: self.emit(Progress(text)))
             self._clock = time.perf_counter()
             yield RoundRunner(self.config, pool)
         if (reason := self.callbacks.stop_reason) and len(self.history) < self.config.rounds:
@@ -133,14 +135,15 @@ class Trainer:
 def _summarise(number: int, episodes: Sequence[PairedEpisode], seconds: float) -> RoundRecord:
     twins = {episode.group: episode.twin for episode in episodes}
     traces = [episode.trace for episode in episodes]
+    alike = of_usual_measure(traces)
     return RoundRecord(
         round=number,
         gain=fmean(episode.gain for episode in episodes),
-        quality=fmean(trace.validation.quality for trace in traces),
+        quality=fmean(trace.validation.quality for trace in alike),
         params=fmean(trace.params for trace in traces),
         train_samples=samples_trained([*twins.values(), *traces]),
         seconds=seconds,
-        measure=traces[0].measure.value,
+        measure=alike[0].measure.value,
         train_flops=fmean(trace.train_flops for trace in traces),
         twin_flops=fmean(episode.twin.train_flops for episode in episodes),
     )

@@ -1,7 +1,7 @@
 """The observation: named features that mean the same on any task. See docs/features.md."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 
 from esper.leyline.actions import BlendStyle
@@ -124,9 +124,12 @@ def observe(signals: TrainingSignals, reports: Reports, features: Features) -> l
     """The values of those features. A disabled slot is all zeros."""
     signals, reports = in_nats(signals, reports)
     readers = (_feature(each) if isinstance(each, str) else each for each in features)
-    values = (float(read(signals, reports)) for read in readers)
-    # A seed can overflow while still unseen, with its host in good health.
-    return [value if math.isfinite(value) else 0.0 for value in values]
+    return finite(read(signals, reports) for read in readers)
+
+
+def finite(values: Iterable[float]) -> list[float]:
+    """A seed can overflow while still unseen, with its host in good health."""
+    return [value if math.isfinite(value) else 0.0 for value in map(float, values)]
 
 
 @cache

@@ -10,7 +10,7 @@ from esper.errors import ConfigError
 from esper.leyline.actions import FactoredAction, LifecycleOp, TamiyoDecision
 from esper.leyline.reports import Reports, SeedStateReport
 from esper.leyline.signals import TrainingSignals
-from esper.leyline.slots import Sites, topologies_of
+from esper.leyline.slots import topologies_of
 from esper.leyline.stages import SeedStage
 from esper.tamiyo.masks import ActionMasks
 from esper.tamiyo.policy import HostSpec, PolicyFactory
@@ -31,7 +31,7 @@ ROTATIONS = {  # by topology, unless the settings give one
 
 
 def build(host: HostSpec, settings: PolicyConfig) -> PolicyFactory:
-    rotation = settings.heuristic.blueprints or _default_rotation(host.sites)
+    rotation = settings.heuristic.blueprints or _default_rotation(host)
     if unknown := [name for name in rotation if name not in host.blueprints]:
         raise ConfigError(
             f"policy.heuristic.blueprints must be among {', '.join(host.blueprints)}; "
@@ -40,9 +40,10 @@ def build(host: HostSpec, settings: PolicyConfig) -> PolicyFactory:
     return partial(HeuristicTamiyo, replace(settings.heuristic, blueprints=rotation))
 
 
-def _default_rotation(sites: Sites) -> list[str]:
+def _default_rotation(host: HostSpec) -> list[str]:
     """With several topologies, the first choice of each, then the second, and so on."""
-    turns = zip_longest(*(ROTATIONS[topology] for topology in topologies_of(sites)))
+    sites = host.sites
+    turns = zip_longest(*(ROTATIONS[each] for each in host.topologies or topologies_of(sites)))
     rotation = list(dict.fromkeys(name for turn in turns for name in turn if name))
     # Over padding that it is not shown, this is all the convolution that a slot can take.
     is_padded = any(s.topology == "cnn1d" and "conv_light" in s.barred for s in sites.values())

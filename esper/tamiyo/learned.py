@@ -1,29 +1,33 @@
 """The learned policy: the network, acting one step at a time."""
 
 import math
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from esper.leyline.actions import TamiyoDecision
+from esper.leyline.actions import FactoredAction, TamiyoDecision
 from esper.leyline.reports import Reports
 from esper.leyline.signals import TrainingSignals
 from esper.tamiyo.distributions import MaskedCategorical
-from esper.tamiyo.features import Features, observe
+from esper.tamiyo.heads import Memory, PolicyNetwork
 from esper.tamiyo.masks import ActionMasks
-from esper.tamiyo.network import ActorCritic, Memory
+from esper.tamiyo.space import ActionSpace
+
+
+class View(Protocol):
+    """How a network sees a host, and what it chooses among there."""
+
+    def observe(self, signals: TrainingSignals, reports: Reports) -> list[Any]: ...
+
+    def space(self, reports: Reports) -> ActionSpace: ...
 
 
 class LearnedTamiyo:
     def __init__(
-        self,
-        network: ActorCritic,
-        features: Features,
-        rng_seed: int,
-        deterministic: bool = False,
+        self, network: PolicyNetwork, view: View, rng_seed: int, deterministic: bool = False
     ) -> None:
-        self._network, self._features = network, features
-        self._deterministic = deterministic
+        self._network, self._view, self._deterministic = network, view, deterministic
         self._stream = torch.Generator().manual_seed(rng_seed)
         self._memory: Memory | None = None
 
@@ -31,20 +35,19 @@ class LearnedTamiyo:
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
     ) -> TamiyoDecision:
-        space = self._network.space
-        observation = torch.tensor([[observe(signals, reports, self._features)]])
+        space = self._view.space(reports)
+        observation = torch.tensor([[self._view.observe(signals, reports)]])
         features, self._memory = self._network(observation, self._memory)
-        legal = torch.tensor(space.legal(masks))
-        is_limited = masks.over_budget or masks.barred
-        affordable = torch.tensor(space.affordable(masks)) if is_limited else None
+        legal, affordable = torch.tensor(space.legal(masks)), torch.tensor(space.affordable(masks))
         choice = self._network.choose(features[0, 0], legal, self._pick, affordable)
-        log_probs = choice.log_probs.tolist()
-        return TamiyoDecision(
-            space.decode(choice.indices.tolist()),
-            "the network's likeliest" if self._deterministic else "sampled from the network",
-            confidence=math.exp(log_probs[0]),
-            log_prob=sum(log_probs),
-        )
+        action, log_probs = space.decode(choice.indices.tolist()), choice.log_probs.tolist()
+        reason = self._reason(action, features[0, 0], reports, masks)
+        return TamiyoDecision(action, reason, math.exp(log_probs[0]), sum(log_probs))
+
+    def _reason(
+        self, action: FactoredAction, features: Any, reports: Reports, masks: ActionMasks
+    ) -> str:
+        return "the network's likeliest" if self._deterministic else "sampled from the network"
 
     def _pick(self, _head: int, distribution: MaskedCategorical) -> Tensor:
         return distribution.mode() if self._deterministic else distribution.sample(self._stream)

@@ -31,6 +31,12 @@ def random_plan(space: ActionSpace, episode_length: int, draw: random.Random) ->
     return plan
 
 
+def quick_germination(slot: str, blueprint: str) -> FactoredAction:
+    """A sigmoid starts slowly, and a seed is charged in full however little of it shows."""
+    style = BlendStyle.LINEAR_ADD
+    return FactoredAction(LifecycleOp.GERMINATE, slot, blueprint, style, min(TEMPOS))
+
+
 class SeedsInTurn(NamedTuple):
     """A plain plan: from `start` on, a seed at each step, blended in as fast as can be."""
 
@@ -38,11 +44,8 @@ class SeedsInTurn(NamedTuple):
     seeds: tuple[tuple[str, str], ...]  # each a slot and a blueprint
 
     def plan(self, style: BlendStyle = BlendStyle.LINEAR_ADD) -> Plan:
-        """A sigmoid starts slowly, and a seed is charged in full however little of it shows."""
-        return {
-            step: FactoredAction(LifecycleOp.GERMINATE, *seed, style, min(TEMPOS))
-            for step, seed in enumerate(self.seeds, self.start)
-        }
+        numbered = enumerate(self.seeds, self.start)
+        return {step: replace(quick_germination(*seed), style=style) for step, seed in numbered}
 
 
 def simple_plans(space: ActionSpace) -> list[Plan]:

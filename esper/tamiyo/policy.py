@@ -35,6 +35,7 @@ class HostSpec:
     rules: LifecycleRules
     varies: bool = False  # some hosts have fewer slots, or shorter episodes
     budget: str = "batches"
+    topologies: tuple[str, ...] = ()  # of all the hosts, where they vary in that
 
     @property
     def topology(self) -> str:

@@ -4,7 +4,6 @@ import os
 import pkgutil
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from esper.config import POLICY_KINDS, PolicyConfig, TrainingConfig
@@ -13,7 +12,6 @@ from esper.errors import ConfigError
 from esper.files import full_path
 from esper.leyline.rules import LifecycleRules
 from esper.run_folder import POLICY_FILE, RECIPE_FILE, holds_run, read_result
-from esper.tamiyo.learned import LearnedTamiyo
 from esper.tamiyo.policy import HostSpec, PolicyFactory, TamiyoPolicy
 from esper.tamiyo.policy_file import PRETRAINED, read_policy
 from esper.tamiyo.users import copies_of
@@ -62,8 +60,9 @@ def resolve_policy(
         return resolve_policy(PolicyConfig("scripted", str(path)), host)
     saved = read_policy(path, trust)
     saved.fit.check(str(saved.path), host)
-    policy = partial(LearnedTamiyo, saved.network, saved.fit.observed, deterministic=deterministic)
-    return ResolvedPolicy(policy, replace(host.rules, blueprint_kwargs=saved.fit.blueprint_kwargs))
+    policy = saved.fit.player(saved.network, deterministic)
+    settings = {k: own for k, own in saved.fit.blueprint_kwargs.items() if k in host.blueprints}
+    return ResolvedPolicy(policy, replace(host.rules, blueprint_kwargs=settings))
 
 
 def _pretrained_for(host: HostSpec) -> Path:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from esper.config import HostConfig
 from esper.errors import ConfigError
+from esper.tasks.assorted.mix import AssortedTask, Host
 from esper.tasks.images.mix import ImageMix
 from esper.tasks.images.task import ImageTask
 from esper.tasks.task import StoredTask, Task
@@ -19,9 +20,9 @@ HELD_OUT_ONE_IN = 5
 
 
 class Mix(Protocol):
-    def draw_host(self, draw: random.Random, large: bool) -> HostConfig: ...
+    def draw_host(self, draw: random.Random, large: bool) -> Any: ...
 
-    def draw_task(self, draw: random.Random, host: HostConfig, large: bool) -> StoredTask[Any]: ...
+    def draw_task(self, draw: random.Random, host: Any, large: bool) -> StoredTask[Any]: ...
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Variant:
 
 
 def mix_around(task: Task) -> Mix:
+    if isinstance(task, AssortedTask) and not task.own_host:
+        return task.mix
     if isinstance(task, ImageTask) and not task.own_host:
         return ImageMix.around(task)
     if isinstance(task, TextTask) and not task.own_host:
@@ -51,7 +54,9 @@ def draw_variant(mix: Mix, rng_seed: int, longest_episode: int, held_out: bool) 
     return Variant(mix.draw_task(draw, host, large), large, length, slots)
 
 
-def is_held_out(host: HostConfig) -> bool:
+def is_held_out(host: HostConfig | Host) -> bool:
     """By its layers' shapes alone, so that no near copy of it is ever trained on."""
-    shapes = host.width, host.depth, host.channels, host.kernels, host.mlp_ratio
+    model = host.model if isinstance(host, Host) else host
+    names = "width", "depth", "channels", "kernels", "mlp_ratio", "widths"
+    shapes = tuple(getattr(model, name) for name in names if hasattr(model, name))
     return zlib.crc32(repr(shapes).encode()) % HELD_OUT_ONE_IN == 0

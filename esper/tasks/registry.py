@@ -6,6 +6,7 @@ from typing import Any
 from esper.config import TaskConfig
 from esper.config.registry import TASKS, Maker, refuse_kwargs
 from esper.errors import users_code
+from esper.tasks.assorted.mix import assorted
 from esper.tasks.custom import tensor_task
 from esper.tasks.hosts import with_own_host
 from esper.tasks.images import loading as images
@@ -27,6 +28,7 @@ BUILT_IN: dict[str, Callable[[TaskConfig], StoredTask[Any]]] = {
     "tinystories": text.tinystories,
     "text": text.users_text,
     "table": _table,
+    "assorted": assorted,
 }
 
 

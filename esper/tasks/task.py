@@ -13,7 +13,7 @@ from esper.config import TaskConfig
 from esper.kasmina.calls import Inputs
 from esper.kasmina.hosts import SegmentedHost
 from esper.kasmina.sites import find_sites
-from esper.leyline.slots import Sites, topology_of
+from esper.leyline.slots import Sites, topologies_of, topology_of
 from esper.seeding import seeded
 from esper.tasks.batches import SharedBatchIterator
 from esper.tasks.objective import Objective
@@ -70,6 +70,11 @@ class Task(ABC):
     @property
     def topology(self) -> str:
         return topology_of(self.sites)
+
+    @property
+    def topologies(self) -> tuple[str, ...]:
+        """Those that a run needs blueprints for."""
+        return topologies_of(self.sites)
 
     def host_optimizer(self, initial_loss: float) -> NewOptimizer:
         """`initial_loss` is the host's on validation, which tells whether it has been trained."""

@@ -191,6 +191,8 @@ class GrowthController:
                 report,
                 cost=costs.of(report).training / costs.host.training,
                 prices=costs.prices[slot],
+                surroundings=costs.places[slot].surroundings,
+                candidates=costs.candidates[slot],
             )
             for slot, report in model.reports(self.measured).items()
         }

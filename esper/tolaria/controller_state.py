@@ -2,11 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from enum import IntEnum, StrEnum
-from operator import attrgetter
 from typing import Any
 
-import cattrs
 import torch
 
 from esper.errors import ConfigError
@@ -17,15 +14,13 @@ from esper.leyline.lifecycle import Lifecycle
 from esper.leyline.reports import SeedMetrics
 from esper.leyline.slots import Sites
 from esper.leyline.traces import HostState, Step
+from esper.plain_values import PLAIN
 from esper.tamiyo.policy import TamiyoPolicy
 from esper.tamiyo.tracker import SignalTracker
 from esper.tolaria.budget import Budget
 from esper.tolaria.controller import GrowthController
 
 CONTROLLER_FORMAT = 2
-_PLAIN = cattrs.Converter()
-_PLAIN.register_unstructure_hook(StrEnum, attrgetter("value"))
-_PLAIN.register_unstructure_hook(IntEnum, attrgetter("value"))
 
 
 @dataclass(frozen=True)
@@ -60,7 +55,7 @@ def save_controller(controller: GrowthController) -> dict[str, Any]:
     )
     return {
         "format": CONTROLLER_FORMAT,
-        "record": _PLAIN.unstructure(record),
+        "record": PLAIN.unstructure(record),
         "model": model.state_dict(),
         "seed_trainer": controller.seed_trainer.state_dict(),
     }
@@ -76,7 +71,7 @@ def load_controller(controller: GrowthController, state: Mapping[str, Any]) -> N
         raise ConfigError(
             "The state is of an earlier format. Load the model alone, and attach anew."
         )
-    record, model = _PLAIN.structure(state["record"], _Record), controller.model
+    record, model = PLAIN.structure(state["record"], _Record), controller.model
     for name, saved, own in (
         ("slots", record.sites, model.sites),
         ("episode_length", record.episode_length, controller.settings.length),

@@ -37,6 +37,7 @@ class _Player:
 
     def __init__(self, spec: EpisodeSpec) -> None:
         self.spec, self.policy = spec, spec.policy(spec.rng_seeds.policy)
+        self.asks_for = spec.score_test, spec.writes_sample
         self.decisions: list[TamiyoDecision] = []
         self._isolated = Isolation(CPU, spec.rng_seeds.policy, deterministic=False)
 
@@ -76,12 +77,16 @@ class _Branch:
         self.samples += (self.episode.trainer.samples - sum(self.samples),)
 
     def traces(self) -> Iterator[tuple[int, EpisodeTrace]]:
-        group, episodes = self.episode.spec.rng_seeds.group, self._copies(len(self.players))
+        """The host is scored once for all the players that ask for the same scores."""
+        specs = {player.asks_for: player.spec for player in self.players.values()}
+        group, finished = self.episode.spec.rng_seeds.group, {}
+        for (asked, spec), episode in zip(specs.items(), self._copies(len(specs)), strict=True):
+            episode.spec = spec
+            finished[asked] = _finish(episode)
         shared: dict[tuple[object, ...], int]
         shared = {(group, *self.moves[:n]): count for n, count in enumerate(self.samples, 1)}
-        for (number, player), episode in zip(self.players.items(), episodes, strict=True):
-            episode.spec = player.spec
-            trace = _finish(episode)
+        for number, player in self.players.items():
+            trace = finished[player.asks_for]
             decided = zip(trace.steps, player.decisions, strict=True)
             steps = [replace(step, decision=decision) for step, decision in decided]
             yield number, replace(trace, steps=steps, shared_steps=shared)

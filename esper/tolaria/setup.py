@@ -12,7 +12,7 @@ import torch
 from esper.kasmina.costs import Costs, measure_costs
 from esper.kasmina.grown import bare_host
 from esper.kasmina.layers import Blueprint
-from esper.kasmina.registry import configured
+from esper.kasmina.registry import configured, with_bars
 from esper.leyline.actions import FactoredAction
 from esper.leyline.slots import SLOT_ORDER, Sites, ordered_slots
 from esper.seeding import RngSeeds, seeded
@@ -57,7 +57,8 @@ class EpisodeSetup:
     @property
     def sites(self) -> Sites:
         disabled = set(SLOT_ORDER) - set(self.slots)
-        return {slot: site for slot, site in self.task.sites.items() if slot not in disabled}
+        enabled = ((slot, site) for slot, site in self.task.sites.items() if slot not in disabled)
+        return {slot: with_bars(site, self.blueprints) for slot, site in enabled}
 
     @cached_property
     def step_validation(self) -> Iterable[Batch]:

@@ -9,7 +9,8 @@ from esper.evaluation.intervals import estimate
 from esper.simic.scenario import load_scenario
 from esper.tamiyo.plans import PlannedTamiyo, SeedsInTurn
 from esper.tamiyo.policy import PolicyFactory
-from experiments.studies.trials import read_trials, trial_gains
+from experiments.kept import read_kept
+from experiments.studies.trials import trial_gains
 from experiments.tables import print_table
 
 
@@ -23,7 +24,7 @@ def planned(recipe: str) -> PolicyFactory:
 def main(preset: str, recipes: list[str], hosts: int, times: float, out: Path) -> None:
     config, path = preset_config(preset), out / preset / f"recipes_x{times:g}.json"
     config.budget_range = [times, times]
-    recipes = recipes or [name for name in read_trials(path) if name != "never"]
+    recipes = recipes or [name for name in read_kept(path) if name != "never"]
     policies = {recipe: planned(recipe) for recipe in recipes}
     gains = trial_gains(path, load_scenario(config), policies, hosts)
     ranked = sorted(gains.items(), key=lambda each: -sum(each[1]))

@@ -20,7 +20,7 @@ from esper.simic.scenario import load_scenario
 from experiments.studies.tune_heuristic import tuned_heuristic
 from experiments.tables import print_table
 
-SEEDS = {"cifar10": [42, 1, 2], "cifar10_blind": [42], "digits": [42, 1, 2]}
+SEEDS = {"cifar10": [42, 1, 2], "digits": [42, 1, 2], "cifar10_blind": [42], "tinystories": [42]}
 HOSTS = 30
 TUNING_HOSTS = {"digits": 16}  # and 4 where they are dear
 # Not `never`: its gain is 0, so the lead over it is the gain itself.

@@ -1,6 +1,5 @@
 """Validation scores for tuning, kept in a file so that a study can be stopped and run again."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -11,20 +10,17 @@ from esper.simic.scenario import Scenario
 from esper.tamiyo.baselines import NeverTamiyo
 from esper.tamiyo.policy import PolicyFactory
 from esper.tolaria.setup import EpisodeSpec
+from experiments.kept import read_kept
 from experiments.studies.playing import pool_for
 
 Scores = dict[str, list[list[float]]]  # by candidate and host, the quality and the parameters
-
-
-def read_trials(path: Path) -> Scores:
-    return json.loads(path.read_text()) if path.exists() else {}
 
 
 def run_trials(
     path: Path, scenario: Scenario, policies: Mapping[str, PolicyFactory], hosts: int
 ) -> Scores:
     """Play what the file lacks. On a host, the policies share its steps until they first act."""
-    scores = read_trials(path)
+    scores = read_kept(path)
     missing = [[n for n in policies if len(scores.get(n, [])) <= host] for host in range(hosts)]
     if not any(missing):
         return scores

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -9,11 +10,13 @@ from typing import Any
 
 from esper.config import PolicyConfig
 from esper.config import preset as preset_config
-from esper.evaluation.intervals import estimate
 from esper.simic.scenario import Scenario, load_scenario
 from esper.tamiyo.policy import PolicyFactory
 from experiments.studies.trials import trial_gains
 from experiments.tables import print_table
+
+Tried = dict[str, dict[str, Any]]  # settings, by name
+Judge = Callable[[Tried], dict[str, list[float]]]  # gives their gains on each host
 
 KEEPS = {
     "all": {"min_contribution": -1000, "ransomware_margin": 1000},
@@ -39,30 +42,36 @@ def heuristic_with(scenario: Scenario, changes: dict[str, Any]) -> PolicyFactory
 
 
 def tuned_heuristic(scenario: Scenario, hosts: int, folder: Path) -> dict[str, Any]:
-    """Its best settings, from two starts: the defaults hide a blueprint that pays only alone."""
-    step_one = {"last_germination": 1.5 / scenario.config.episode_length}
-    starts = {}, KEEPS["all"] | WAITS["never"] | step_one
-    climbed = [_climb(scenario, start, hosts, folder) for start in starts]
+    def gains_of(tried: Tried) -> dict[str, list[float]]:
+        policies = {name: heuristic_with(scenario, each) for name, each in tried.items()}
+        return trial_gains(folder / "heuristic.json", scenario, policies, hosts)
+
+    return best_settings(gains_of, scenario.host.space.blueprints, scenario.config.episode_length)
+
+
+def best_settings(gains_of: Judge, blueprints: Sequence[str], steps: int) -> dict[str, Any]:
+    """From two starts: the defaults hide a blueprint that pays only alone."""
+    starts = {}, KEEPS["all"] | WAITS["never"] | {"last_germination": 1.5 / steps}
+    climbed = [_climb(gains_of, blueprints, start) for start in starts]
     return max(climbed, key=lambda each: each[1])[0]
 
 
 def _climb(
-    scenario: Scenario, best: dict[str, Any], hosts: int, folder: Path
+    gains_of: Judge, blueprints: Sequence[str], best: dict[str, Any]
 ) -> tuple[dict[str, Any], float]:
     """Settings and their gain. Each choice is made with the winners of those before it."""
     choices = [
-        [{"blueprints": [name]} for name in scenario.host.space.blueprints],
+        [{"blueprints": [name]} for name in blueprints],
         [{"last_germination": share} for share in (0.1, 0.2, 0.3)],
         list(CANDIDATES.values()),
     ]
     for changes in choices:
         tried = {json.dumps(best | each): best | each for each in [{}, *changes]}
-        policies = {name: heuristic_with(scenario, each) for name, each in tried.items()}
-        gains = trial_gains(folder / "heuristic.json", scenario, policies, hosts)
-        print_table(["heuristic", "gain"], [[name, estimate(own)] for name, own in gains.items()])
-        winner = max(gains, key=lambda name: fmean(gains[name]))
+        gains = {name: fmean(own) for name, own in gains_of(tried).items()}
+        print_table(["heuristic", "gain"], [[name, f"{own:+.2f}"] for name, own in gains.items()])
+        winner = max(gains, key=gains.get)
         best = tried[winner]
-    return best, fmean(gains[winner])
+    return best, gains[winner]
 
 
 if __name__ == "__main__":

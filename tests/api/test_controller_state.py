@@ -33,6 +33,7 @@ def resumed(saved, policy, order="attach, model, controller", **options):
     return loop
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "order",
     [

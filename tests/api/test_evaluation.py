@@ -48,6 +48,7 @@ def test_it_writes_and_prints_the_comparison(run_dir, capsys):
     assert "deterministic actions" in printed
 
 
+@pytest.mark.slow
 def test_it_scores_on_the_test_split(run_dir, monkeypatch):
     honest, load_task = esper.evaluate(run_dir, **HERE), scenarios.load_task
 
@@ -61,6 +62,7 @@ def test_it_scores_on_the_test_split(run_dir, monkeypatch):
     assert scrambled["behaviour"] == honest["behaviour"]
 
 
+@pytest.mark.slow
 def test_the_mode_the_hosts_and_the_task_can_be_changed(run_dir):
     def policies(**options):
         return esper.evaluate(run_dir, quiet=True, **HERE | {"episodes": 2}, **options)["policies"]

@@ -39,6 +39,7 @@ def grow(**options):
     return esper.grow(stack(), batches, batches, **options)
 
 
+@pytest.mark.slow
 def test_all_three_stand_in_and_are_run_again_only_if_trusted(command, tmp_path):
     network = f"policy.network._target_={NETWORK}", "policy.network.kwargs.layers=2"
     trainer = f"trainer._target_={TRAINER}", "trainer.kwargs.file=note"

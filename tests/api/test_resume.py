@@ -35,6 +35,7 @@ def interrupted(train, monkeypatch, tmp_path):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("at_round", "changes"),
     [
@@ -57,6 +58,7 @@ def test_a_resumed_run_is_the_run_that_was_never_stopped(interrupted, train, at_
     assert [point.step for point in curve] == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.slow
 def test_a_warm_start_is_announced_only_when_it_is_still_to_come(interrupted, capsys):
     run_dir = interrupted(1, policy={"warm_start": "heuristic", "warm_start_rounds": 1})
     esper.resume(run_dir)
@@ -88,6 +90,7 @@ def test_the_latest_and_the_best_checkpoints_load_without_running_code(train):
     assert torch.equal(network.op_head.weight, best["learner"]["network"]["op_head.weight"])
 
 
+@pytest.mark.slow
 def test_a_round_of_the_race_is_never_the_best_checkpoint(train, monkeypatch):
     monkeypatch.setattr(trainer_module, "final_gain", lambda history: -len(history))
     run = train(n_episodes=4, ppo={"race_episodes": 4})
@@ -113,6 +116,7 @@ class Touch:
         return Path.touch, (self.path,)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", ["truncated", "a flipped bit", "code"])
 def test_with_a_damaged_checkpoint_the_previous_one_resumes(train, capsys, tmp_path, harm):
     run = train(n_episodes=3)

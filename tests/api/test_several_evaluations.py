@@ -21,6 +21,7 @@ def _brief(monkeypatch):
     monkeypatch.setattr("esper.nissa.report.page._pictures", lambda ranking: {})
 
 
+@pytest.mark.slow
 def test_a_sweep_is_compared_on_the_same_hosts_and_each_baseline_runs_once(
     train, tmp_path, monkeypatch, capsys
 ):

@@ -44,6 +44,7 @@ def test_quality_is_a_hundred_times_the_negative_loss_of_a_token(scenario):
     assert episode.trace.validation.loss < loss
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", BlendStyle)
 def test_seeds_are_unseen_until_they_blend_and_then_count(scenario, style):
     recipes = [{0: germinate("mid", name, style=style)} for name in TRANSFORMER_BLUEPRINTS]
@@ -52,6 +53,7 @@ def test_seeds_are_unseen_until_they_blend_and_then_count(scenario, style):
         assert own == twin and episode.trace.validation != episode.twin.validation
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [

@@ -122,6 +122,7 @@ def test_resume_refuses_a_folder_that_is_no_run(command, folder):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", [[], ["hydra.run.dir=outputs/fixed"], ["-m"]])
 def test_a_requeued_slurm_job_resumes_by_itself(command, monkeypatch, capsys, where):
     monkeypatch.setenv("SLURM_JOB_ID", "77")

@@ -58,6 +58,7 @@ def files_of(job):
     return {path: path.read_bytes() for path in Path(job).rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_done_jobs_are_left_alone_and_failed_cut_off_and_unstarted_ones_finish(
     command, fault, capsys, monkeypatch, tmp_path
 ):

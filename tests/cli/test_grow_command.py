@@ -90,6 +90,7 @@ def test_mistakes_are_refused_before_anything_is_written(command, tmp_path, argu
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("named", [OWN_HOST, "trust=a.B,tests.support.UsersNet"])
 def test_a_saved_host_is_imported_only_when_it_is_named_again(command, tmp_path, named):
     command(train_command.main, *TINY_ARGUMENTS, OWN_HOST, "hydra.run.dir=run")

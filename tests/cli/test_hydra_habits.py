@@ -59,6 +59,7 @@ def test_the_three_parts_are_shown(printed):
     assert {part: shown[f"{part}._target_"] for part in PARTS} == PARTS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", GIVEN_BACK)
 @pytest.mark.parametrize("more", [[], ["config_json=c.json"]])
 def test_what_is_printed_runs_the_same_job(composed, printed, tmp_path, way, more):
@@ -165,6 +166,7 @@ def test_a_users_primary_config_starts_from_espers(composed, flag):
     assert (config.rounds, config.envs) == (30, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("key", "field"), FIELD_OF_KEY.items())
 def test_the_later_layer_wins_in_either_spelling(composed, key, field):
     write("c.json", json.dumps({key: 7}))
@@ -191,6 +193,7 @@ def test_a_fault_in_a_file_is_named(composed, way, text, message):
         composed(*way.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", PARTS)
 def test_a_part_is_chosen_with_its_kwargs_and_must_be_named_again(composed, command, called, part):
     target = f"{part}._target_=my.Part"

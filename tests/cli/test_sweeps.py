@@ -22,6 +22,7 @@ def launch(folder, *arguments):
     return run_python("-m", "esper.cli.train", *arguments, cwd=folder)
 
 
+@pytest.mark.slow
 def test_a_jobs_history_equals_that_of_the_same_run_alone_and_its_name_says_what_differs(command):
     command(main, "-m", *TINY_ARGUMENTS, "envs=1,3", "rewards=gain,loss")
     command(main, *TINY_ARGUMENTS, "envs=3", "rewards=loss", "hydra.run.dir=alone")
@@ -41,6 +42,7 @@ def test_when_jobs_fail_the_others_finish_and_each_failure_is_named(command):
     assert len(results()["3_task.lr=0.05,task.val_size=100"][1]) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ready_experiments())
 def test_every_ready_experiment_composes_and_has_three_seeds(jobs, name):
     configs = jobs(f"experiment={name}")
@@ -48,6 +50,7 @@ def test_every_ready_experiment_composes_and_has_three_seeds(jobs, name):
     assert len(configs) >= 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "choice", [["experiment=my ideas/experiment/wide.yaml"], ["experiment=wide", "-cd", "my ideas"]]
 )

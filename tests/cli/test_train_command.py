@@ -24,8 +24,10 @@ def test_the_default_is_cifar10_and_keys_set_their_fields(composed):
     assert config.chunk_length == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("group", "name"), [(g, n) for g in GROUPS for n in options(g) if n != "scripted"]
+    ("group", "name"),
+    [(g, n) for g in GROUPS for n in options(g) if n not in ("scripted", "assorted")],
 )
 def test_choosing_a_group_replaces_the_presets_whole(composed, group, name):
     expected = TrainingConfig.from_dict({group: name})
@@ -59,7 +61,7 @@ def test_a_runs_saved_config_can_be_the_start_of_another(composed, tmp_path):
         ("rounds=ten", "must be a whole number from 1 to 100,000; got 'ten'"),
         ("slots=[middle]", "slots must be a list of one or more items, each one of early, mid"),
         ("preset=cifar", "preset must be one of cifar10, cifar10_blind"),
-        ("task=mnist", "task must be one of cifar10"),
+        ("task=mnist", "task must be one of assorted, cifar10"),
         ("ppo.lr=nan", "ppo.lr must be a number"),
         ("memory_size=10000000", "from 2 to 4,096"),
         ("slots=[mid,mid]", "each slot once"),

@@ -97,7 +97,7 @@ def test_a_group_may_be_given_by_name():
         ({"use_telemetry": "no"}, "true or false"),
         ({"slots": ["mid", "mid"]}, "each slot once"),
         ({"slots": []}, "one or more"),
-        ({"task": "mnist"}, "task must be one of cifar10"),
+        ({"task": "mnist"}, "task must be one of assorted, cifar10"),
         ({"task": {"host": {"kernels": [1]}}}, "equally long"),
         ({"policy": "scripted"}, "policy.recipe=FILE"),
         ({"policy": {"name": "never", "warm_start": "heuristic"}}, "needs policy=lstm"),

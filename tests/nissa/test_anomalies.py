@@ -61,6 +61,7 @@ def test_an_anomaly_raises_the_level_for_a_while(settings, levels):
     assert seen == levels
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes", [{}, {"ppo_updates_per_batch": 1, "slots": ["mid"], "max_epochs": 14}]
 )

@@ -12,16 +12,15 @@ from esper.tamiyo.policy_file import read_policy
 from esper.tamiyo.recipes import recipe_of
 from esper.workers.placement import place
 from esper.workers.pool import open_pool
-from tests.support import SPACE, learn, play, saved_weights, tiny_scenario
+from tests.support import learn, play, saved_weights, tiny_scenario, view_of
 
 
+@pytest.mark.slow
 def test_a_warm_start_makes_the_network_decide_like_the_heuristic(train):
     shape = {"n_envs": 4, "group_size": 1, "max_epochs": 12, "lstm_hidden_dim": 32}
     scenario = tiny_scenario(**shape)
     taught = [play(scenario, scenario.policy("heuristic"), host=host)[0] for host in range(3)]
-    unseen = RolloutBuffer(
-        [to_trajectory(each, [0.0] * 12, SPACE, scenario.features) for each in taught]
-    )
+    unseen = RolloutBuffer([to_trajectory(each, [0.0] * 12, view_of(scenario)) for each in taught])
 
     def chance_of_acting_alike(**policy):
         run = train(n_episodes=1, ppo={"lr": 1e-8}, policy=policy, **shape)

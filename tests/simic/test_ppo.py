@@ -9,7 +9,9 @@ from esper.simic.learners.lstm import PPOLearner
 from esper.simic.ppo import PPOAgent
 from esper.simic.scenario import load_scenario
 from esper.tamiyo.network import ActorCritic
-from tests.support import SPACE, germinate, learn, play, tiny_config, tiny_scenario
+from tests.support import SPACE, germinate, learn, play, tiny_config, tiny_scenario, view_of
+
+AFFORDABLE = torch.ones(3, 7, dtype=torch.bool)
 
 
 def trajectory(rewards, **fields):
@@ -21,6 +23,8 @@ def trajectory(rewards, **fields):
         torch.zeros(steps, 8, dtype=torch.int64),
         torch.zeros(steps),
         torch.tensor(rewards),
+        SPACE,
+        AFFORDABLE,
         **fields,
     )
 
@@ -77,7 +81,7 @@ def test_ratios_are_one_beside_episodes_of_other_lengths():
     rows = []
     for length in (6, 2):
         for episode in play(tiny_scenario(max_epochs=length), *learner.policies(1)):
-            rows.append(to_trajectory(episode, [1.0] * length, SPACE, scenario.features))
+            rows.append(to_trajectory(episode, [1.0] * length, view_of(scenario)))
     assert not any(row.log_probs.requires_grad for row in rows)
     stats = PPOAgent(learner.network, PPOConfig()).update(RolloutBuffer(rows)).stats
     assert (stats["ratio_min"], stats["ratio_max"]) == pytest.approx((1, 1), abs=1e-4)
@@ -159,7 +163,9 @@ def recall_round(network, episodes=32, steps=4):
     rewards[:, -1] = (choice.indices[:, -1, 0] == 1) & (choice.indices[:, -1, 1] == cues)
     leads = torch.zeros(episodes, steps + 1, 2)
     columns = (observations, leads, legal, choice.indices, choice.log_probs.sum(-1), rewards)
-    return RolloutBuffer(list(map(Trajectory, *columns)))
+    return RolloutBuffer(
+        [Trajectory(*row, SPACE, AFFORDABLE) for row in zip(*columns, strict=True)]
+    )
 
 
 def test_ppo_solves_a_task_that_needs_memory_and_masks():

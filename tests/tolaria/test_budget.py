@@ -49,9 +49,9 @@ BUSY = {
 @pytest.fixture
 def products_only(monkeypatch):
     monkeypatch.setattr(flops, "PER_ACTIVATION", 0)
-    costs._seed_flops.cache_clear()
+    costs._measure_seed.cache_clear()
     yield
-    costs._seed_flops.cache_clear()
+    costs._measure_seed.cache_clear()
 
 
 def counted_by_pytorch(episode):

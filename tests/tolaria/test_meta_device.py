@@ -66,6 +66,7 @@ def on_meta(recipe, **changes):
     return Episode(setup, EpisodeSpec(RngSeeds(0, 0), partial(ScriptedTamiyo, recipe)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["images", "text"])
 def test_an_episode_waits_as_often_with_more_batches_and_more_validation(corpus, kind):
     wide = "conv_heavy" if kind == "images" else "mlp"

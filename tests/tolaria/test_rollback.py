@@ -8,7 +8,7 @@ from esper import EsperError
 from esper.leyline.stages import SeedStage
 from esper.simic.buffer import to_trajectory
 from esper.simic.rewards import episode_rewards
-from tests.support import act, germinate, new_episode, play, scores_of, tiny_scenario
+from tests.support import act, germinate, new_episode, play, scores_of, tiny_scenario, view_of
 
 
 class Poison(nn.Module):
@@ -44,7 +44,7 @@ def test_a_diverged_host_goes_back_a_step_loses_its_seeds_and_pays():
     rewards = episode_rewards(sick, scenario.config.rewards)
     scenario.config.rewards.rollback_charge = 0
     assert sum(episode_rewards(sick, scenario.config.rewards)) - sum(rewards) == pytest.approx(5)
-    trajectory = to_trajectory(sick, rewards, scenario.host.space, scenario.features)
+    trajectory = to_trajectory(sick, rewards, view_of(scenario))
     assert trajectory.observations.isfinite().all()
 
 

@@ -40,6 +40,7 @@ def chosen(earlier=None, **hardware):
     return choose(tiny_scenario().setup, config.hardware, 8, earlier)
 
 
+@pytest.mark.slow
 def test_a_run_is_fused_by_default_records_it_and_keeps_its_kernels_when_resumed(train):
     fused, plain = train(), train(hardware={"kernels": "torch"})
     assert ran_on(fused.run_dir) == RanOn("cpu", instruction_set())

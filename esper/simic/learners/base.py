@@ -1,6 +1,6 @@
 """What the training loop asks of a learner. Only `policies` has no default."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -18,8 +18,8 @@ class Learner(Protocol):
     def policies(self, number: int) -> Sequence[PolicyFactory]:
         """Who decides for each environment in round `number`."""
 
-    def prepare(self, pool: Pool) -> None:
-        """Any work before round 1."""
+    def prepare(self, pool: Pool, run_dir: Path, say: Callable[[str], None]) -> None:
+        """Any work before round 1. It can `say` how that goes."""
         return None
 
     def announcement(self) -> str | None:

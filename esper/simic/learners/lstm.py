@@ -1,11 +1,12 @@
 """Tamiyo's network, taught by PPO or by a user's learner."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from esper.errors import ConfigError
 from esper.leyline.events import Update
 from esper.leyline.traces import PairedEpisode
 from esper.seeding import Stream, derive
@@ -18,38 +19,34 @@ from esper.simic.race import Race, race_for
 from esper.simic.rewards import episode_rewards
 from esper.simic.scenario import Scenario
 from esper.simic.warm_start import TEACHERS
-from esper.tamiyo.learned import LearnedTamiyo
-from esper.tamiyo.network import ActorCritic
+from esper.tamiyo.fit import PolicyFit
+from esper.tamiyo.heads import PolicyNetwork
 from esper.tamiyo.plans import PlannedTamiyo
 from esper.tamiyo.policy import PolicyFactory
-from esper.tamiyo.policy_file import PolicyFit, read_policy, save_policy
+from esper.tamiyo.policy_file import Fit, fit_from, read_policy, save_policy
 from esper.workers.pool import Pool
 
 
 class PPOLearner(Learner):
     def __init__(self, scenario: Scenario, fresh: bool = True) -> None:
         self._config, self._host = config, host = scenario.config, scenario.host
-        settings = config.policy
-        self._teacher = TEACHERS[settings.warm_start](scenario) if settings.warm_start else None
+        self._scenario, settings = scenario, config.policy
+        teacher = TEACHERS.get(settings.warm_start or "")
+        self._teacher = teacher(scenario) if teacher else None
         self._race = race_for(scenario)
-        fit = PolicyFit(
-            host.topology,
-            list(host.space.slots),
-            list(host.choices.blueprints),
-            scenario.built_in_features,
-            config.memory_size,
-            asdict(settings.network),
-            config.features.chosen,
-            config.blueprints.kwargs,
-        )
+        fit = self._new_fit()
         if fresh and settings.init_from:
             saved = read_policy(Path(settings.init_from), [str(settings.network._target_)])
+            if saved.fit.kind != fit.kind:
+                raise ConfigError(
+                    f"To train the policy in {saved.path}, set policy={saved.fit.kind}."
+                )
             saved.fit.check(str(saved.path), host, to_train_as=fit)
             self._train(saved.network, saved.fit)
         else:
             self._train(fit.new_network(derive(config.seed, Stream.NETWORK)), fit)
 
-    def prepare(self, pool: Pool) -> None:
+    def prepare(self, pool: Pool, run_dir: Path, say: Callable[[str], None]) -> None:
         if self._teacher:
             episodes = self._teacher.demonstrations(pool)
             rewards = [episode_rewards(each, self._config.rewards) for each in episodes]
@@ -68,7 +65,7 @@ class PPOLearner(Learner):
         envs = self._config.envs
         if self._race:
             return [partial(PlannedTamiyo, each.plan()) for each in self._race.entrants(envs)]
-        return [partial(LearnedTamiyo, self.network, self._fit.observed)] * envs
+        return [self._fit.player(self.network)] * envs
 
     def learn(
         self, episodes: Sequence[PairedEpisode], rewards: Rewards, debug: bool = False
@@ -89,7 +86,7 @@ class PPOLearner(Learner):
         return {"fit": asdict(self._fit), **race, **self.agent.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        fit = PolicyFit(**state["fit"])
+        fit = fit_from(state["fit"])
         fit.check("the checkpoint", self._host, to_train_as=self._fit)
         if fit != self._fit:  # she was made for other features or blueprints
             self._train(fit.new_network(), fit)
@@ -99,8 +96,21 @@ class PPOLearner(Learner):
     def save(self, run_dir: Path) -> None:
         save_policy(self.network, self._fit, run_dir)
 
-    def _train(self, network: ActorCritic, fit: PolicyFit) -> None:
-        config, self.network, self._fit = self._config, network, fit
+    def _new_fit(self) -> Fit:
+        config, host = self._config, self._host
+        return PolicyFit(
+            host.topology,
+            list(host.space.slots),
+            list(host.choices.blueprints),
+            self._scenario.built_in_features,
+            config.memory_size,
+            asdict(config.policy.network),
+            config.features.chosen,
+            config.blueprints.kwargs,
+        )
+
+    def _train(self, network: PolicyNetwork, fit: Fit) -> None:
+        config, self.network, self._fit, self._view = self._config, network, fit, fit.view
         self.agent: PPOAgent | UsersAgent
         if not config.learner.is_built_in:
             self.agent = UsersAgent(network, config.learner, config.seed)
@@ -117,6 +127,6 @@ class PPOLearner(Learner):
         self, episodes: Sequence[PairedEpisode], rewards: Rewards
     ) -> list[Trajectory]:
         return [
-            to_trajectory(episode, paid, self.network.space, self._fit.observed)
+            to_trajectory(episode, paid, self._view)
             for episode, paid in zip(episodes, rewards, strict=True)
         ]

@@ -12,7 +12,7 @@ from esper.errors import ConfigError, users_code
 from esper.leyline.events import Update
 from esper.seeding import Stream, derive, seeded
 from esper.simic.buffer import RolloutBuffer
-from esper.tamiyo.network import ActorCritic
+from esper.tamiyo.heads import PolicyNetwork
 
 BUILT_IN = ("ppo",)
 METHODS = ("update", "state_dict", "load_state_dict")
@@ -36,7 +36,7 @@ class UsersAgent:
 
     usual_total = 0.0
 
-    def __init__(self, network: ActorCritic, config: LearnerConfig, rng_seed: int) -> None:
+    def __init__(self, network: PolicyNetwork, config: LearnerConfig, rng_seed: int) -> None:
         self._network, self._rng_seed, self._rounds_done = network, rng_seed, 0
         self._title = f"The learner {config.name}"
         new = LEARNERS.configured(config.name, config.kwargs, BUILT_IN)
@@ -51,7 +51,7 @@ class UsersAgent:
             figures = self._rule.update(buffer)
         if not all(tensor.isfinite().all() for tensor in self._network.state_dict().values()):
             raise ConfigError(f"{self._title} has put NaN or infinity in the network's weights.")
-        self._network.normalizer.update(buffer.observations[:, :-1][buffer.valid])
+        self._network.adjust_scale(buffer.observations[:, :-1][buffer.valid])
         with users_code(f"{self._title} must return a mapping of numbers from update, or None"):
             return Update({str(k): torch.as_tensor(v).item() for k, v in (figures or {}).items()})
 

@@ -22,6 +22,11 @@ class Images:
     def to(self, device: torch.device) -> "Images":
         return Images(self.pixels.to(device), self.labels.to(device))
 
+    def of_classes(self, kept: Tensor, most: int) -> "Images":
+        """The first `most` of them, with the classes numbered anew. `kept` is sorted."""
+        chosen = self[torch.isin(self.labels, kept).nonzero()[:most, 0]]
+        return Images(chosen.pixels, torch.searchsorted(kept, chosen.labels))
+
 
 def hold_out(images: Images, size: int) -> tuple[Images, Images]:
     """Split into the rest and `size` images, the same ones in every run."""

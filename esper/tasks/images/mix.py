@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import torch
 
 from esper.config import HostConfig, TaskConfig
-from esper.tasks.images.data import Images
 from esper.tasks.images.loading import digits
 from esper.tasks.images.sizes import resized
 from esper.tasks.images.task import ImageTask, image_task
@@ -62,12 +61,7 @@ class ImageMix:
             optimizer=optimizer,
             lr=lr,
         )
-        train = _of_classes(source.train, kept, draw.choice((500, 1000, 4000)))
-        validation = _of_classes(source.validation, kept, VALIDATION)
+        train = source.train.of_classes(kept, draw.choice((500, 1000, 4000)))
+        validation = source.validation.of_classes(kept, VALIDATION)
         names = tuple(source.classes[number] for number in kept)
-        return image_task(config, train, validation, _of_classes(source.test, kept, TEST), names)
-
-
-def _of_classes(images: Images, kept: torch.Tensor, most: int) -> Images:
-    chosen = images[torch.isin(images.labels, kept).nonzero()[:most, 0]]
-    return Images(chosen.pixels, torch.searchsorted(kept, chosen.labels))
+        return image_task(config, train, validation, source.test.of_classes(kept, TEST), names)

@@ -1,0 +1,92 @@
+"""A folder of forks, with a file for each host, so that none is ever played twice."""
+
+import gzip
+import json
+import zlib
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from esper.config import TrainingConfig, flattened, with_key_names
+from esper.errors import ConfigError
+from esper.files import check_format, write_atomically
+from esper.plain_values import PLAIN
+from esper.simic.forks import Fork, forking_policies, forks_in
+from esper.simic.scenario import Scenario
+from esper.simic.warm_start import hosts_for_plans
+from esper.tasks.fingerprint import fingerprint
+from esper.tasks.task import StoredTask
+from esper.workers.pool import Pool
+
+FORKS_FOLDER = "forks"
+FORKS_FORMAT = 1  # raise it too if a seed comes to draw other hosts, or a state to mean otherwise
+# How the keys begin that a fork's ending depends on.
+SETTINGS = (
+    *("seed", "episode_length", "budget", "vary_hosts", "slots", "max_seeds", "advance", "gates"),
+    *("unseen_rate", "task.", "blueprints.", "hardware.amp"),
+)
+REPORTS = 20  # of progress
+
+
+def fork_paths(config: TrainingConfig, run_dir: Path) -> list[Path]:
+    folder = Path(config.policy.forks or run_dir / FORKS_FOLDER)
+    return [folder / f"host_{number}.json.gz" for number in range(len(hosts_for_plans(config)))]
+
+
+def gather_forks(
+    scenario: Scenario, pool: Pool, run_dir: Path, say: Callable[[str], None]
+) -> list[list[Fork]]:
+    """By host. Those that the folder lacks are played, and added to it."""
+    paths = fork_paths(scenario.config, run_dir)
+    paths[0].parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(paths[0].with_name(".lock")):  # a sweep's jobs wait for the first one's forks
+        return _gather(scenario, pool, paths, say)
+
+
+def _gather(
+    scenario: Scenario, pool: Pool, paths: list[Path], say: Callable[[str], None]
+) -> list[list[Fork]]:
+    hosts, settings, folder = hosts_for_plans(scenario.config), _settings(scenario), paths[0].parent
+    kept = {path: read_forks(path, settings) for path in paths if path.exists()}
+    say(f"Forking {len(hosts) - len(kept):,} hosts; {len(kept):,} more are in {folder}.")
+    jobs = {
+        path: pool.submit(
+            [replace(host, policy=each) for each in forking_policies(host.rng_seeds.policy)],
+            pool.placement.device_of(number),
+        )
+        for number, (path, host) in enumerate(zip(paths, hosts, strict=True))
+        if path not in kept
+    }
+    for path in list(jobs):
+        kept[path] = forks_in(jobs.pop(path)())
+        content = {"format": FORKS_FORMAT, "settings": settings, "forks": kept[path]}
+        write_atomically(path, gzip.compress(json.dumps(PLAIN.unstructure(content)).encode()))
+        if len(kept) % max(len(hosts) // REPORTS, 1) == 0:
+            say(f"forked {len(kept):,} of {len(hosts):,} hosts")
+    return [kept[path] for path in paths]
+
+
+def read_forks(path: Path, settings: dict[str, Any] | None = None) -> list[Fork]:
+    try:
+        content = json.loads(gzip.decompress(path.read_bytes()))
+        check_format(content["format"], FORKS_FORMAT, path)
+    except (OSError, EOFError, zlib.error, json.JSONDecodeError):
+        raise ConfigError(f"{path} is damaged. Delete it, and that host is forked again.") from None
+    for key, own in (settings or {}).items():
+        if (stored := content["settings"].get(key, own)) != own:
+            raise ConfigError(
+                f"The forks in {path.parent} were played with {key}={stored}, and this run has "
+                f"{own}. Make them the same, or name another folder as policy.forks."
+            )
+    return PLAIN.structure(content["forks"], list[Fork])
+
+
+def _settings(scenario: Scenario) -> dict[str, Any]:
+    config, task = scenario.config, scenario.task
+    every = flattened(with_key_names(config))
+    own = {key: value for key, value in every.items() if key.startswith(SETTINGS)}
+    data = fingerprint(task) if isinstance(task, StoredTask) else None
+    return own | {"task.data_dir": None, "data": data, "blueprints": list(scenario.blueprints)}

@@ -1,0 +1,96 @@
+"""Forks an episode, to compare seeds from the very same state with growing nothing more."""
+
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from esper.leyline.actions import LifecycleOp, TamiyoDecision
+from esper.leyline.reports import Metrics, Reports, rent
+from esper.leyline.signals import TrainingSignals
+from esper.leyline.traces import EpisodeTrace, HostState
+from esper.tamiyo.masks import ActionMasks
+from esper.tamiyo.plans import PlannedTamiyo, quick_germination
+from esper.tamiyo.policy import PolicyFactory
+
+FIRST_SEEDS, SECOND_SEEDS = 8, 4  # that are tried on each host
+MEAN_WAIT, LATEST = 0.15, 0.85  # shares of the episode
+
+
+@dataclass(frozen=True)
+class Ending:
+    validation: Metrics
+    params: int
+
+
+@dataclass(frozen=True)
+class Fork:
+    """It holds raw measurements, so that any features and any target can be made from it."""
+
+    states: list[HostState]  # up to the one at which it forks
+    waited: Ending
+    grown: list[tuple[str, str, Ending]]  # by slot and blueprint
+
+    def gains(self, rent_weight: float) -> dict[tuple[str, str], float]:
+        """Over waiting, after rent, in the points that a policy sees."""
+        waited, unit = self.waited, self.states[0].signals.metrics.units.quality
+        return {
+            (slot, name): (ending.validation.quality - waited.validation.quality) / unit
+            - rent(ending.params, waited.params, rent_weight)
+            for slot, name, ending in self.grown
+        }
+
+
+class DrawingTamiyo(PlannedTamiyo):
+    """At each of its times it grows a legal seed: the one at that place in a shuffled list."""
+
+    def __init__(self, places: Mapping[float, int], shuffle: int, rng_seed: int = 0) -> None:
+        super().__init__({})
+        self._waiting, self._shuffle = sorted(places.items()), shuffle
+
+    def decide(
+        self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
+    ) -> TamiyoDecision:
+        step, length = signals.metrics.step, signals.metrics.episode_length
+        if self._waiting and step >= int(self._waiting[0][0] * length):
+            _, place = self._waiting.pop(0)
+            seeds = (quick_germination(s, name) for s in reports for name in reports[s].prices)
+            if legal := list(filter(masks.allows, seeds)):
+                random.Random(self._shuffle + step).shuffle(legal)
+                return TamiyoDecision(legal[place % len(legal)], "to see what it gains")
+        return super().decide(signals, reports, masks)
+
+
+def forking_policies(rng_seed: int) -> list[PolicyFactory]:
+    """For one host: no seed, several first seeds, and second seeds after one of those.
+
+    That one is chosen blind. The best would be the luckiest too, and make the others look bad.
+    """
+    draw = random.Random(rng_seed)
+    first = min(draw.expovariate(1 / MEAN_WAIT), LATEST)
+    second = first + 1e-9 + min(draw.expovariate(1 / MEAN_WAIT), LATEST - first)
+    plans: list[dict[float, int]] = [{}, *({first: place} for place in range(FIRST_SEEDS))]
+    plans += [{first: 0, second: place} for place in range(SECOND_SEEDS)]
+    return [partial(DrawingTamiyo, places, rng_seed) for places in plans]
+
+
+def forks_in(traces: Sequence[EpisodeTrace]) -> list[Fork]:
+    """Of one host's episodes, wherever some grew one seed more than another did."""
+    by_seeds = {tuple(_germinations(trace)): trace for trace in traces}
+    forks: dict[tuple[object, ...], Fork] = {}
+    for seeds, trace in by_seeds.items():
+        if seeds and (base := by_seeds.get(seeds[:-1])):
+            step, slot, name = seeds[-1]
+            fork = Fork(base.states[: step + 1], _ending(base), [])
+            forks.setdefault((*seeds[:-1], step), fork).grown.append((slot, name, _ending(trace)))
+    return list(forks.values())
+
+
+def _germinations(trace: EpisodeTrace) -> Iterator[tuple[int, str, str]]:
+    for number, step in enumerate(trace.steps):
+        if (action := step.decision.action).op is LifecycleOp.GERMINATE:
+            yield number, action.slot, action.blueprint
+
+
+def _ending(trace: EpisodeTrace) -> Ending:
+    return Ending(trace.validation, trace.params)

@@ -1,0 +1,29 @@
+"""The slotwise network: fitted to forks if the run asks for that, and then taught by PPO."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from esper.errors import ConfigError
+from esper.seeding import Stream, derive
+from esper.simic.fitting import examples_of, fit_gains
+from esper.simic.fork_files import gather_forks
+from esper.simic.learners.lstm import PPOLearner
+from esper.tamiyo.slotwise.fit import SlotwiseFit
+from esper.tamiyo.slotwise.network import SlotwiseNetwork
+from esper.workers.pool import Pool
+
+
+class SlotwiseLearner(PPOLearner):
+    def prepare(self, pool: Pool, run_dir: Path, say: Callable[[str], None]) -> None:
+        config, network = self._config, self.network
+        if config.policy.warm_start != "forks":
+            return super().prepare(pool, run_dir, say)
+        forks = gather_forks(self._scenario, pool, run_dir, say)
+        hosts = [examples_of(own, self._view, config.rent_weight) for own in forks]
+        if len(hosts := list(filter(None, hosts))) < 2:
+            raise ConfigError("A fit needs forks of two hosts. Raise policy.warm_start_rounds.")
+        assert isinstance(network, SlotwiseNetwork)
+        say(fit_gains(network, hosts, derive(config.seed, Stream.WARM_START, Stream.NETWORK)))
+
+    def _new_fit(self) -> SlotwiseFit:
+        return SlotwiseFit(self._config.memory_size, self._config.blueprints.kwargs)

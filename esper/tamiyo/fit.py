@@ -1,0 +1,100 @@
+"""What a network of `policy=lstm` is made to read and choose."""
+
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from typing import Any
+
+from esper.config import NetworkConfig
+from esper.errors import ConfigError, users_code
+from esper.leyline.reports import Reports
+from esper.leyline.signals import TrainingSignals
+from esper.leyline.slots import SLOT_ORDER
+from esper.seeding import seeded, single_thread
+from esper.tamiyo.features import Features, observe, without_costs
+from esper.tamiyo.heads import PolicyNetwork
+from esper.tamiyo.learned import LearnedTamiyo
+from esper.tamiyo.network import ActorCritic
+from esper.tamiyo.policy import HostSpec, PolicyFactory, under_any_budget
+from esper.tamiyo.space import ActionSpace
+from esper.tamiyo.users_features import users_features
+
+
+@dataclass(frozen=True)
+class FixedView:
+    """The same features, slots and blueprints on every host."""
+
+    features: Features
+    choices: ActionSpace
+
+    def observe(self, signals: TrainingSignals, reports: Reports) -> list[float]:
+        return observe(signals, reports, self.features)
+
+    def space(self, reports: Reports) -> ActionSpace:
+        return self.choices
+
+
+@dataclass(frozen=True)
+class PolicyFit:
+    """What a network is built for."""
+
+    topology: str
+    slots: list[str]
+    blueprints: list[str]
+    features: list[str]
+    memory_size: int
+    # Format 1 has no such key, and always the built-in network.
+    network: dict[str, Any] = field(default_factory=lambda: asdict(NetworkConfig()))
+    # The settings of users' parts, by name.
+    users_features: dict[str, dict[str, Any]] = field(default_factory=dict)
+    blueprint_kwargs: dict[str, dict[str, Any]] = field(default_factory=dict)
+    kind: str = "lstm"
+
+    @property
+    def view(self) -> FixedView:
+        features: Features = [*self.features, *users_features(self.users_features)]
+        return FixedView(features, ActionSpace(tuple(self.slots), tuple(self.blueprints)))
+
+    @single_thread()  # orthogonal weights round differently with each number of threads
+    def new_network(self, rng_seed: int = 0) -> ActorCritic:
+        view, part = self.view, NetworkConfig.build(self.network)
+        with seeded(rng_seed), users_code(f"{part} cannot be built"):
+            network = part.builder()(view.choices, len(view.features), self.memory_size)
+        if not isinstance(network, ActorCritic):
+            raise ConfigError(f"{part} must be a subclass of esper.ActorCritic.")
+        return network
+
+    def player(self, network: PolicyNetwork, deterministic: bool = False) -> PolicyFactory:
+        return partial(LearnedTamiyo, network, self.view, deterministic=deterministic)
+
+    def check(self, source: str, host: HostSpec, to_train_as: Any = None) -> None:
+        """To play, it needs only its blueprints and one of its slots. To learn, it must match."""
+        if misfit := next(iter(self._misfits(host, to_train_as)), None):
+            raise ConfigError(f"The policy in {source} {misfit}")
+
+    def _misfits(self, host: HostSpec, other: "PolicyFit | None") -> list[str]:
+        found = []
+        if self.topology != host.topology:
+            found.append(f"grows a {self.topology}, and this is a {host.topology}.")
+        for name in (name for name in self.blueprints if name not in host.blueprints):
+            found.append(f"needs the blueprint {name!r}. Register it, or name it in plugins=.")
+        if not set(host.sites) <= set(SLOT_ORDER):
+            found.append(
+                f"tends three slots at most; got {len(host.sites)}. "
+                'Name fewer, or use policy="heuristic".'
+            )
+        if not set(host.sites) & set(self.slots):
+            found.append(f"grows in {self.slots}, which this model lacks.")
+        if other and without_costs(self.features) != without_costs(other.features):
+            found.append(
+                f"reads {len(self.features)} features, and this run has {len(other.features)}. "
+                "Set use_telemetry as it was in that run."
+            )
+        for key, needed in asdict(other).items() if other else ():
+            own = getattr(self, key)
+            if key == "blueprints":  # she keeps those that she was made with, under either budget
+                own, needed = list(under_any_budget(own)), list(under_any_budget(needed))
+            if key != "features" and own != needed:
+                found.append(
+                    f"was trained with {key}={own}, and this run has {needed}. Make them the same."
+                )
+        return found

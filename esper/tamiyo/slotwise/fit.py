@@ -1,0 +1,53 @@
+"""What a slotwise network is built for. It names no slot and no blueprint."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Self
+
+from esper.errors import ConfigError
+from esper.leyline.reports import Reports
+from esper.leyline.signals import TrainingSignals
+from esper.seeding import seeded, single_thread
+from esper.tamiyo.heads import PolicyNetwork
+from esper.tamiyo.policy import HostSpec, PolicyFactory
+from esper.tamiyo.slotwise.features import FEATURES, observe, space_of
+from esper.tamiyo.slotwise.network import SlotwiseNetwork
+from esper.tamiyo.slotwise.policy import SlotwiseTamiyo
+from esper.tamiyo.space import ActionSpace
+
+
+@dataclass(frozen=True)
+class SlotwiseFit:
+    memory_size: int
+    blueprint_kwargs: dict[str, dict[str, Any]] = field(default_factory=dict)
+    features: list[str] = field(default_factory=lambda: list(FEATURES))
+    kind: str = "slotwise"
+
+    @property
+    def view(self) -> Self:
+        return self
+
+    def observe(self, signals: TrainingSignals, reports: Reports) -> list[list[list[float]]]:
+        return observe(signals, reports, self.features)
+
+    def space(self, reports: Reports) -> ActionSpace:
+        return space_of(reports)
+
+    @single_thread()  # orthogonal weights round differently with each number of threads
+    def new_network(self, rng_seed: int = 0) -> SlotwiseNetwork:
+        with seeded(rng_seed):
+            return SlotwiseNetwork(self.features, self.memory_size)
+
+    def player(self, network: PolicyNetwork, deterministic: bool = False) -> PolicyFactory:
+        return partial(SlotwiseTamiyo, network, self, deterministic=deterministic)
+
+    def check(self, source: str, host: HostSpec, to_train_as: Any = None) -> None:
+        """It plays on any host."""
+        if unknown := [name for name in self.features if name not in FEATURES]:
+            raise ConfigError(f"The policy in {source} reads {unknown[0]!r}; upgrade Esper.")
+        for key in ("memory_size", "blueprint_kwargs") if to_train_as else ():
+            if (own := getattr(self, key)) != (needed := getattr(to_train_as, key)):
+                raise ConfigError(
+                    f"The policy in {source} was trained with {key}={own}, and this run has "
+                    f"{needed}. Make them the same."
+                )

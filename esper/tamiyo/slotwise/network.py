@@ -1,0 +1,124 @@
+"""A token for each slot, attention among them, memory over steps, and a score for each pair."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from esper.leyline.actions import LifecycleOp
+from esper.tamiyo.distributions import MASKED_LOGIT
+from esper.tamiyo.heads import Logits, Memory, PolicyNetwork, row
+from esper.tamiyo.layers import linear, lstm, value_head
+from esper.tamiyo.normalizer import RunningMeanStd
+from esper.tamiyo.plans import quick_germination
+from esper.tamiyo.slotwise.features import MARKS, PAIR
+from esper.tamiyo.space import HEADS, ActionSpace
+
+GERMINATE = list(LifecycleOp).index(LifecycleOp.GERMINATE)
+# Initial logits: she treats a seed as the forks did, so that it gains what they promise.
+OP_PRIOR = {
+    LifecycleOp.GERMINATE: -2.0,
+    LifecycleOp.ADVANCE: 3.0,
+    LifecycleOp.FOSSILIZE: 1.0,
+    LifecycleOp.SET_ALPHA_TARGET: -6.0,
+    LifecycleOp.PRUNE: -6.0,
+}
+USUAL = quick_germination("", "").to_dict()
+USUAL_LOGIT = 4.0
+LOGITS_PER_POINT = 6.0
+# The expected gain, squashed, at which growing is as likely as waiting.
+BREAK_EVEN = -OP_PRIOR[LifecycleOp.GERMINATE] / LOGITS_PER_POINT
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Its leading axes are episodes and steps, and it is indexed by them as a tensor is."""
+
+    whole: Tensor  # (..., size)
+    slots: Tensor  # (..., slots, size)
+    pairs: Tensor  # (..., slots, blueprints, size)
+    gains: Tensor  # (..., slots, blueprints): asinh of the points that each should add, after rent
+
+    def __getitem__(self, index: Any) -> "Reading":
+        return Reading(*(part[index] for part in vars(self).values()))
+
+
+class SlotwiseNetwork(PolicyNetwork):
+    """Once it is fitted to forks, only its heads learn, so that its gains stay what they say."""
+
+    is_fitted: Tensor
+
+    def __init__(self, features: Sequence[str], size: int) -> None:
+        super().__init__()
+        of_pairs = sum(name in PAIR for name in features)
+        self._parts = [len(features) - of_pairs, of_pairs]
+        self.normalizer = RunningMeanStd(len(features))
+        self.token = nn.Sequential(linear(self._parts[0], size), nn.GELU(), linear(size, size, 1))
+        self.attention = nn.TransformerEncoderLayer(
+            size, math.gcd(size, 4), 2 * size, 0.0, "gelu", batch_first=True, norm_first=True
+        )
+        self.token_norm, self.lstm = nn.LayerNorm(size), lstm(size)
+        self.seed = linear(of_pairs, size, 1)
+        self.pair = nn.Sequential(nn.GELU(), linear(size, size), nn.GELU())
+        self.gain = linear(size, 1, gain=0)
+        self.register_buffer("is_fitted", torch.tensor(False))
+
+        self.op_head = _head(size, [OP_PRIOR.get(op, 0.0) for op in LifecycleOp])
+        self.slot_head = _head(size, [0.0] * len(LifecycleOp))
+        self.pair_head = _head(size, [0.0])
+        values = ActionSpace((), ()).values
+        self.detail_heads = nn.ModuleList(
+            _head(size, [USUAL_LOGIT * (each == USUAL.get(head)) for each in values[head]])
+            for head in HEADS[3:]
+        )
+        self.value_head = value_head(size)
+
+    def forward(self, observations: Tensor, memory: Memory | None = None) -> tuple[Reading, Memory]:
+        """`observations` are (episodes, steps, slots, blueprints, MARKS + features)."""
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not self.is_fitted):
+            around, seeds = self.normalizer(observations[..., MARKS:]).split(self._parts, -1)
+            absent = observations[..., 0, 0] == 0  # (E, T, slots)
+            absent[..., 0] = False  # after an episode's end there would be nothing to attend to
+            tokens = self.token(around[..., 0, :]).flatten(0, 1)
+            tokens = self.attention(tokens, src_key_padding_mask=absent.flatten(0, 1))
+            tokens = self.token_norm(tokens).unflatten(0, absent.shape[:2])
+            present = ~absent[..., None]
+            whole, memory = self.lstm((tokens * present).sum(-2) / present.sum(-2), memory)
+            slots = tokens + whole[..., None, :]
+            pairs = self.pair(slots[..., None, :] + self.seed(seeds))
+            return Reading(whole, slots, pairs, self.gain(pairs).squeeze(-1)), memory
+
+    def logits(self, features: Reading, legal: Tensor, affordable: Tensor | None) -> Logits:
+        """Germinating is as likely as its best pair makes it, however many others there are."""
+        assert affordable is not None
+        pairs = LOGITS_PER_POINT * features.gains.detach() + self.pair_head(features.pairs)[..., 0]
+        is_open = affordable & legal[..., GERMINATE, :, None]
+        best = pairs.masked_fill(~is_open, MASKED_LOGIT / 2).amax(-1)  # (..., slots)
+        grows = torch.arange(len(LifecycleOp)) == GERMINATE
+        slots = torch.where(grows[:, None], best[..., None, :], self.slot_head(features.slots).mT)
+
+        def details(slot: Tensor) -> list[Tensor]:
+            own = row(features.slots, slot)
+            return [row(pairs, slot), *(head(own) for head in self.detail_heads)]
+
+        ops = self.op_head(features.whole) + grows * best.amax(-1, keepdim=True)
+        return Logits(ops, lambda op: row(slots, op), details)
+
+    def value(self, features: Reading, privileged: Tensor) -> Tensor:
+        return super().value(features.whole, privileged)
+
+    def policy_biases(self) -> list[Tensor]:
+        return [head.get_parameter("bias") for head in (self.op_head, *self.detail_heads)]
+
+    def adjust_scale(self, observations: Tensor) -> None:
+        if not self.is_fitted:
+            self.normalizer.update(observations[observations[..., 1] > 0][:, MARKS:])
+
+
+def _head(size: int, prior: list[float]) -> nn.Linear:
+    head = linear(size, len(prior), gain=0.01)
+    head.bias.data = torch.tensor(prior)
+    return head

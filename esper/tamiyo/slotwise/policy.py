@@ -1,0 +1,50 @@
+"""The slotwise network, acting one step at a time and saying why."""
+
+import math
+
+from esper.leyline.actions import FactoredAction, LifecycleOp
+from esper.leyline.reports import Reports, SeedStateReport
+from esper.tamiyo.learned import LearnedTamiyo
+from esper.tamiyo.masks import ActionMasks
+from esper.tamiyo.slotwise.features import space_of
+from esper.tamiyo.slotwise.network import Reading
+
+
+class SlotwiseTamiyo(LearnedTamiyo):
+    def _reason(
+        self, action: FactoredAction, features: Reading, reports: Reports, masks: ActionMasks
+    ) -> str:
+        space = space_of(reports)
+        gains = {
+            (slot, name): math.sinh(gain)
+            for slot, own in zip(space.slots, features.gains.clamp(-9, 9).tolist(), strict=True)
+            for name, gain in zip(space.blueprints, own, strict=True)
+            if masks.allows(FactoredAction(LifecycleOp.GERMINATE, slot, name))
+        }
+
+        def offer(slot: str, name: str) -> str:
+            gain = gains[slot, name] if self._network.is_fitted else None
+            return _offer(reports[slot], name, gain)
+
+        if action.op is LifecycleOp.GERMINATE:
+            return offer(action.slot, action.blueprint)
+        if action.op is not LifecycleOp.WAIT:
+            return _standing(reports[action.slot])
+        if gains and self._network.is_fitted:
+            return f"at best, {offer(*max(gains, key=gains.__getitem__))}"
+        return "she prefers to wait" if gains else "no slot is free for a seed"
+
+
+def _offer(report: SeedStateReport, name: str, gain: float | None) -> str:
+    if name not in report.candidates:
+        return f"{name} could not be measured in {report.slot}"
+    cost = f"{report.prices[name]:.0%} more compute an example"
+    cost += f" and {report.candidates[name].params:,} parameters"
+    promise = "takes" if gain is None else f"should bring {gain:+.1f} points, after paying for"
+    return f"{name} in {report.slot} {promise} {cost}"
+
+
+def _standing(report: SeedStateReport) -> str:
+    points = report.metrics.counterfactual_contribution
+    worth = "has not been seen yet" if points is None else f"contributes {points:+.1f} points"
+    return f"{report.blueprint} in {report.slot} {worth}, for {report.cost:.0%} more compute"

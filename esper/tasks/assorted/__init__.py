@@ -1,0 +1,1 @@
+"""`task=assorted`: hosts and data that differ as users' do, for a policy that reads them."""

@@ -1,0 +1,122 @@
+"""Pairs a kind of model with a kind of data, a budget and an optimizer."""
+
+import math
+import random
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from esper.config import HostConfig, TaskConfig
+from esper.seeding import seeded
+from esper.tasks.assorted import data
+from esper.tasks.assorted.models import ConvNet, Encoder, Model, Perceptron
+from esper.tasks.assorted.task import DrawnTask, TrainedBody
+from esper.tasks.hosts import first_output
+from esper.tasks.images.loading import cifar10
+from esper.tasks.images.mix import ImageMix
+from esper.tasks.objective import infer_objective
+from esper.tasks.task import StoredTask
+from esper.tasks.text.loading import tinystories
+from esper.tasks.text.mix import TextMix
+
+# Each with how often it is drawn.
+KINDS = {
+    "pictures": 8,
+    "fine_tuning": 2,
+    "signals": 3,
+    "encoder": 1,
+    "table": 3,
+    "regression": 1,
+    "text": 2,
+}
+MODELS: dict[str, type[Model]] = {"encoder": Encoder, "table": Perceptron, "regression": Perceptron}
+EVERY_BLOCK_SHARE = 0.3  # of the hosts have a slot on each, and not only the usual three
+BUDGETS = (0.35, 2.8)  # times task.batches_per_step
+
+
+class Host(NamedTuple):
+    kind: str
+    model: Model | HostConfig
+
+
+@dataclass(frozen=True)
+class AssortedMix:
+    config: TaskConfig
+    images: ImageMix
+    text: TextMix
+
+    def draw_host(self, draw: random.Random, large: bool) -> Host:
+        (kind,) = draw.choices(list(KINDS), list(KINDS.values()))
+        if kind == "text":
+            return Host(kind, self.text.draw_host(draw, large))
+        return Host(kind, MODELS.get(kind, ConvNet).drawn(draw, large or kind == "fine_tuning"))
+
+    def draw_task(self, draw: random.Random, host: Host, large: bool) -> StoredTask[Any]:
+        if isinstance(host.model, HostConfig):
+            return self.text.draw_task(draw, host.model, large)
+        with seeded(draw.getrandbits(62)):
+            (train, validation, test), earlier = self._data(draw, host.kind)
+        outputs = 1 if host.kind == "regression" else int(train.targets.max()) + 1
+        new_host: Any = partial(host.model.build, tuple(train.inputs.shape[1:]), outputs)
+        if earlier:
+            new_host = TrainedBody(host.model, earlier[0], outputs, draw.random() < 0.5)
+        batch = train.inputs[:64], train.targets[:64]
+        built, output = first_output(new_host, batch[0])
+        blocks = [str(number) for number in range(len(list(built.children())) - 1)]
+        return DrawnTask(
+            config=self._settings(draw, host.model),
+            objective=infer_objective(built, batch, output, None, [train.targets]),
+            train=train,
+            validation=validation,
+            test=test,
+            new_host=new_host,
+            slot_names=blocks if draw.random() < EVERY_BLOCK_SHARE else None,
+        )
+
+    def _data(self, draw: random.Random, kind: str) -> tuple[data.Splits, data.Splits | None]:
+        """And, for a body that is already trained, what it was trained on."""
+        size = draw.choice(data.TRAINING_SIZES)
+        (source,) = draw.choices(self.images.sources, (2, 2, 3))
+        order = torch.randperm(len(source.classes))
+        if kind == "fine_tuning":
+            own, others = (half.sort().values for half in order.chunk(2))
+            most = max(data.TRAINING_SIZES)
+            return data.pictures(source, own, size), data.pictures(source, others, most)
+        if kind == "regression":
+            return data.regression(draw, size), None
+        if kind != "pictures" and draw.random() < 0.7:
+            return (data.table if kind == "table" else data.signals)(draw, size), None
+        pictures = data.pictures(source, order[: draw.choice((4, 10, 10))].sort().values, size)
+        return pictures if kind == "pictures" else data.as_rows(pictures), None
+
+    def _settings(self, draw: random.Random, model: Model) -> TaskConfig:
+        times = math.exp(draw.uniform(*map(math.log, BUDGETS)))
+        optimizers = [("adamw", 1e-3), ("adamw", 3e-3), ("adamw", 3e-3)]
+        if not isinstance(model, Encoder) and model.norm:
+            optimizers.append(("sgd", 0.05))
+        optimizer, lr = draw.choice(optimizers)
+        batches = max(round(times * (self.config.batches_per_step or 1)), 1)
+        return replace(self.config, batches_per_step=batches, optimizer=optimizer, lr=lr)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AssortedTask(DrawnTask):
+    """It stands for the whole mix. No episode trains its own host."""
+
+    mix: AssortedMix
+
+    @property
+    def topologies(self) -> tuple[str, ...]:
+        return "cnn", "cnn1d", "mlp", "transformer"
+
+
+def assorted(config: TaskConfig) -> AssortedTask:
+    stories = TaskConfig("tinystories", data_dir=config.data_dir, vocab_size=320, context=16)
+    images = ImageMix.around(cifar10(TaskConfig("cifar10", data_dir=config.data_dir)))
+    mix = AssortedMix(config, images, TextMix(tinystories(stories)))
+    usual = Host("pictures", ConvNet.drawn(draw := random.Random(0), sound=True))
+    summary = "the digits, CIFAR-10 and TinyStories, and made-up signals and tables"
+    first = replace(mix.draw_task(draw, usual, True), config=config, summary=summary)
+    return AssortedTask(**vars(replace(first, slot_names=None)), mix=mix)

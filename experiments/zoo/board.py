@@ -1,0 +1,57 @@
+"""Gains over the ungrown twin on a set of models, kept in a file."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+
+from esper.tamiyo.resolver import PolicyChoice
+from experiments.kept import kept
+from experiments.zoo.data import load
+from experiments.zoo.entries import Entry
+from experiments.zoo.growing import accuracy, trained
+
+
+@dataclass(frozen=True)
+class Player:
+    key: str  # its scores are kept under this, so it changes whenever they would
+    policy: Callable[[int], PolicyChoice]  # from the rng seed
+    resized: Mapping[str, float] = field(default_factory=dict)
+
+
+Contestant = Callable[[Entry], Player]  # who plays each model
+
+
+def always(key: str, policy: PolicyChoice, **resized: float) -> Contestant:
+    return lambda _: Player(key, lambda _: policy, resized)
+
+
+@dataclass(frozen=True)
+class Board:
+    entries: Mapping[str, Entry]
+    split: str
+    seeds: int
+    folder: Path
+
+    def scores(self, contestant: Contestant) -> list[float]:
+        """Each model's accuracy, as a mean over the seeds."""
+        jobs = {}
+        for name, entry in self.entries.items():
+            player = contestant(entry)
+            for rng_seed in range(self.seeds):
+                key = f"{name}, {entry.batches_per_step} batches, seed {rng_seed}: {player.key}"
+                jobs[key] = partial(_score, entry, player, rng_seed, self.split)
+        found = list(kept(self.folder / f"{self.split}.json", jobs).values())
+        return [fmean(found[n : n + self.seeds]) for n in range(0, len(found), self.seeds)]
+
+    def twins(self) -> list[float]:
+        return self.scores(always("never", "never"))
+
+    def gains(self, contestant: Contestant) -> list[float]:
+        return [own - twin for own, twin in zip(self.scores(contestant), self.twins(), strict=True)]
+
+
+def _score(entry: Entry, player: Player, rng_seed: int, split: str) -> float:
+    model = trained(entry, player.policy(rng_seed), rng_seed, **player.resized).model
+    return accuracy(model, getattr(load(entry.data), split))

@@ -1,0 +1,116 @@
+"""Who plays in the zoo. Whatever a rival has to tune is tuned on the second set of models."""
+
+import json
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from statistics import fmean
+
+from esper.api.growing import policy_and_settings
+from esper.config import GrowConfig, HeuristicConfig, PolicyConfig
+from esper.kasmina.registry import blueprints_of
+from esper.leyline.actions import TamiyoDecision
+from esper.leyline.reports import Reports
+from esper.leyline.signals import TrainingSignals
+from esper.tamiyo.masks import ActionMasks
+from experiments.kept import version_of
+from experiments.slotwise.ranking import RankedTamiyo, Ranking
+from experiments.studies.tune_heuristic import Tried, best_settings
+from experiments.zoo.board import Board, Contestant, Player, always
+from experiments.zoo.entries import Entry
+from experiments.zoo.growing import STEPS, sites_of, topology_of, trained
+
+RESIZED = {"wider": {"wider": 1.5}, "deeper": {"deeper": 1}}
+# At which a fixed recipe grows: none, or up to three, from the start or from a fifth of the way.
+RECIPE_STEPS = [range(0), *(range(start, start + n) for start in (0, 4) for n in (1, 2, 3))]
+
+Seen = tuple[TrainingSignals, Reports]
+
+
+def named(policy: str) -> Contestant:
+    if policy in RESIZED:
+        return always(policy, "never", **RESIZED[policy])
+    return always(version_of(policy), policy)
+
+
+def by_topology(board: Board, tune: Callable[[Board, str], Contestant]) -> Contestant:
+    """Tuned on the board's models of the same topology, once each."""
+
+    @cache
+    def tuned(topology: str) -> Contestant:
+        alike = {name: own for name, own in board.entries.items() if topology_of(own) == topology}
+        return tune(replace(board, entries=alike, seeds=1), topology)
+
+    return lambda entry: tuned(topology_of(entry))(entry)
+
+
+def best_recipe(ranking: Ranking, board: Board, _topology: str) -> Contestant:
+    version = zlib.crc32(json.dumps(ranking).encode())
+    recipes = (always(f"{version:x} at {own}", RankedTamiyo(ranking, own)) for own in RECIPE_STEPS)
+    return max(recipes, key=lambda recipe: fmean(board.gains(recipe)))
+
+
+def best_heuristic(board: Board, topology: str) -> Contestant:
+    def heuristic(settings: dict) -> Contestant:
+        policy = PolicyConfig("heuristic", heuristic=HeuristicConfig(**settings))
+        return always(f"heuristic {json.dumps(settings, sort_keys=True)}", policy)
+
+    def gains_of(tried: Tried) -> dict[str, list[float]]:
+        return {name: board.gains(heuristic(settings)) for name, settings in tried.items()}
+
+    return heuristic(best_settings(gains_of, list(blueprints_of([topology])), STEPS))
+
+
+def shuffled(policy: str, entries: Mapping[str, Entry]) -> Contestant:
+    """She sees what the next model showed her: of the same topology, if there is another."""
+
+    def player(entry: Entry) -> Player:
+        alike = [name for name, own in entries.items() if topology_of(own) == topology_of(entry)]
+        names = alike if len(alike) > 1 else list(entries)
+        donor = names[([entries[name] for name in names].index(entry) + 1) % len(names)]
+        key = f"{version_of(policy)} seeing {donor}"
+        return Player(key, partial(_misled, policy, entry, entries[donor]))
+
+    return player
+
+
+def _misled(policy: str, entry: Entry, donor: Entry, rng_seed: int) -> "Through":
+    seen: list[Seen] = []
+
+    def recorded(signals: TrainingSignals, reports: Reports) -> Seen:
+        seen.append((signals, reports))
+        return signals, reports
+
+    trained(donor, Through(policy, donor, recorded), rng_seed)
+    return Through(policy, entry, partial(swapped, seen))
+
+
+def swapped(seen: Sequence[Seen], signals: TrainingSignals, reports: Reports) -> Seen:
+    """Another model's training and structure, around this one's own seeds and legal choices."""
+    other_signals, others = seen[signals.metrics.step]
+    donors, mixed = list(others.values()), {}
+    for number, (slot, own) in enumerate(reports.items()):
+        other = donors[max(number + len(donors) - len(reports), 0)]  # last to last
+        mixed[slot] = replace(
+            own,
+            width=other.width,
+            surroundings=other.surroundings,
+            prices={name: other.prices.get(name, each) for name, each in own.prices.items()},
+            candidates={n: other.candidates.get(n, each) for n, each in own.candidates.items()},
+        )
+    return other_signals, mixed
+
+
+class Through:
+    """A policy that sees each state through a function."""
+
+    def __init__(self, policy: str, entry: Entry, see: Callable[..., Seen]) -> None:
+        config = GrowConfig(episode_length=STEPS, budget="compute")
+        factory, settings = policy_and_settings(policy, sites_of(entry), config, trust=())
+        self._policy, self._see, self.lifecycle_rules = factory(0), see, settings.rules
+
+    def decide(
+        self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
+    ) -> TamiyoDecision:
+        return self._policy.decide(*self._see(signals, reports), masks)

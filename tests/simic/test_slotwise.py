@@ -1,0 +1,215 @@
+import gzip
+import json
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+import esper
+from esper.config import PPOConfig
+from esper.leyline.actions import BlendStyle, LifecycleOp
+from esper.leyline.reports import Metrics
+from esper.seeding import RngSeeds
+from esper.simic.buffer import RolloutBuffer, to_trajectory
+from esper.simic.fitting import chosen_gains, examples_of, fit_gains
+from esper.simic.fork_files import read_forks
+from esper.simic.forks import Ending, Fork, forking_policies, forks_in
+from esper.simic.ppo import PPOAgent
+from esper.tamiyo.masks import action_masks
+from esper.tamiyo.policy_file import read_policy, save_policy
+from esper.tamiyo.slotwise.fit import SlotwiseFit
+from esper.tolaria.groups import run_episodes
+from esper.tolaria.setup import EpisodeSpec
+from tests.support import digit_loaders, germinate, new_episode, play, saved_weights, tiny_scenario
+
+FIT = SlotwiseFit(memory_size=16)
+FORKED = {
+    "budget": "compute",
+    "n_envs": 2,
+    "group_size": 1,
+    "max_epochs": 4,
+    "policy": {"name": "slotwise", "warm_start": "forks", "warm_start_rounds": 1},
+}
+
+
+def first_state(kernels, channels=(4, 8, 8)):
+    host = {"kernels": list(kernels), "channels": list(channels)}
+    return new_episode(tiny_scenario(budget="compute", task={"host": host})).state
+
+
+def fork_where_only_reach_pays(state):
+    """On a host that sees single pixels, a seed is worth as much as it sees. Elsewhere none is."""
+    is_blind = state.reports["late"].surroundings.before.reach < 0.2
+    params = state.signals.metrics.params
+    grown = [
+        (slot, name, Ending(Metrics(1, 5 if is_blind and seed.body.reach else -1), params))
+        for slot, report in state.reports.items()
+        for name, seed in report.candidates.items()
+    ]
+    return Fork([state], Ending(Metrics(1, 0), params), grown)
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    sizes = [(4, 8, 8), (6, 6, 12), (8, 4, 8), (5, 10, 10)]
+    states = [first_state([k] * 3, channels) for channels in sizes for k in (1, 3)]
+    examples = examples_of(list(map(fork_where_only_reach_pays, states)), FIT, 0)
+    network = FIT.new_network()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("esper.simic.fitting.MOST_UPDATES", 300)
+        fit_gains(network, [examples[n : n + 2] for n in range(0, 8, 2)], 0)
+    return network
+
+
+def test_she_chooses_by_what_a_new_host_lacks_and_says_what_she_expects(fitted):
+    blind, seeing = states = [first_state([k] * 3, (7, 9, 11)) for k in (1, 3)]
+    examples = examples_of(list(map(fork_where_only_reach_pays, states)), FIT, 0)
+    assert chosen_gains(fitted, examples) == [5, 0]
+
+    def decision(state):
+        policy = FIT.player(fitted, deterministic=True)(0)
+        return policy.decide(state.signals, state.reports, action_masks(state.reports, 3))
+
+    grows, waits = decision(blind), decision(seeing)
+    slot, name = grows.action.slot, grows.action.blueprint
+    seed, price = blind.reports[slot].candidates[name], blind.reports[slot].prices[name]
+    promise, cost = grows.reason.split(" points, after paying for ")
+    assert seed.body.reach and promise.startswith(f"{name} in {slot} should bring")
+    assert float(promise.split()[-1]) == pytest.approx(5, abs=2)
+    assert cost == f"{price:.0%} more compute an example and {seed.params:,} parameters"
+    assert waits.action.op is LifecycleOp.WAIT and "should bring -" in waits.reason
+
+
+def test_a_blueprint_that_she_never_met_is_scored_by_what_it_is(fitted):
+    state = first_state([1, 1, 1])
+
+    def renamed(table):
+        return {f"my_{name}": table[name] for name in reversed(table)}
+
+    others = {
+        slot: replace(each, candidates=renamed(each.candidates), prices=renamed(each.prices))
+        for slot, each in state.reports.items()
+    }
+    own, other = (
+        FIT.player(fitted, True)(0).decide(state.signals, reports, action_masks(reports, 3)).action
+        for reports in (state.reports, others)
+    )
+    assert (other.slot, other.blueprint) == (own.slot, f"my_{own.blueprint}")
+
+
+def test_one_policy_grows_any_number_of_slots_in_any_layout_within_the_caps(tmp_path):
+    network = FIT.new_network()
+    network.op_head.bias.data[list(LifecycleOp).index(LifecycleOp.GERMINATE)] = 9
+    save_policy(network, FIT, tmp_path)
+    convs = [nn.Conv2d(1, 4, 3, padding=1), nn.Conv2d(4, 4, 3), nn.Flatten(2), nn.Conv1d(4, 4, 3)]
+    model = nn.Sequential(
+        *convs, nn.Flatten(), nn.Linear(136, 8), nn.Linear(8, 8), nn.Linear(8, 10)
+    )
+    options = {"slots": list("01356"), "episode_length": 7, "batches_per_step": 1, "quiet": True}
+    free = esper.grow(model, *digit_loaders(), policy=tmp_path / "policy.pt", **options)
+    assert {record.action["slot"] for record in free.history[:5]} == set("01356")
+    most = sum(map(torch.numel, model.parameters())) + 60
+    capped = esper.grow(
+        model, *digit_loaders(), policy=tmp_path / "policy.pt", max_params=most, **options
+    )
+    assert most - 60 < sum(map(torch.numel, capped.model.parameters())) <= most
+
+
+def test_ratios_are_one_beside_hosts_with_other_slots_and_lengths():
+    network, rows = FIT.new_network(), []
+    for shape in ({"max_epochs": 5}, {"max_epochs": 2, "slots": ["mid"]}):
+        episodes = play(tiny_scenario(**shape), *[FIT.player(network)] * 2)
+        rows += [
+            to_trajectory(each, [n + 0.0] * shape["max_epochs"], FIT)
+            for n, each in enumerate(episodes)
+        ]
+    stats = PPOAgent(network, PPOConfig()).update(RolloutBuffer(rows)).stats
+    assert (stats["ratio_min"], stats["ratio_max"]) == pytest.approx((1, 1), abs=1e-4)
+    assert not stats["discarded"] and stats["gradient_norm"] > 0
+
+
+@pytest.mark.parametrize("name", ["train_loss", "val_loss", "val_quality"])
+@pytest.mark.parametrize("value", [math.inf, math.nan, 0.0])
+def test_what_she_sees_stays_finite(name, value):
+    state = first_state([3, 3, 3])
+    signals = replace(state.signals, metrics=replace(state.signals.metrics, **{name: value}))
+    assert torch.tensor(FIT.observe(signals, state.reports)).isfinite().all()
+
+
+def test_ppo_changes_her_choices_and_not_what_she_expects(fitted):
+    network = FIT.new_network()
+    network.load_state_dict(fitted.state_dict())
+    episodes = play(tiny_scenario(budget="compute", max_epochs=3), *[FIT.player(network)] * 2)
+    buffer = RolloutBuffer([to_trajectory(e, [n + 0.0] * 3, FIT) for n, e in enumerate(episodes)])
+    PPOAgent(network, PPOConfig()).update(buffer)
+    assert torch.equal(*(each(buffer.observations)[0].gains for each in (network, fitted)))
+    assert not torch.equal(network.op_head.weight, fitted.op_head.weight)
+
+
+def test_a_fork_gains_what_the_same_seeds_gain_when_played_alone():
+    scenario = tiny_scenario(budget="compute")
+    specs = [EpisodeSpec(RngSeeds(0, 1), policy) for policy in forking_policies(3)]
+    first, second = forks_in(run_episodes(scenario.setup, specs))
+    assert (len(first.grown), len(second.grown)) == (8, 4)
+    assert sum(r.stage.has_seed for r in second.states[-1].reports.values()) == 1
+    (slot, name), gain = next(iter(first.gains(0.5).items()))
+    recipe = {len(first.states) - 1: germinate(slot, name, style=BlendStyle.LINEAR_ADD)}
+    (alone,) = play(scenario, recipe)
+    assert gain == pytest.approx(alone.gain)
+    assert second.waited.validation == alone.trace.validation
+
+
+def test_forks_are_kept_and_never_played_again(train, tmp_path, monkeypatch):
+    run = train(**FORKED)
+    folder = run.run_dir / "forks"
+    assert read_policy(run.run_dir).network.is_fitted
+    assert [len(read_forks(path)) for path in sorted(folder.glob("*.gz"))] == [2, 2]
+
+    monkeypatch.setattr("esper.simic.fork_files.forking_policies", None)
+    reusing = FORKED | {"policy": FORKED["policy"] | {"forks": str(folder)}}
+    assert torch.equal(saved_weights(train(**reusing).run_dir), saved_weights(run.run_dir))
+    with pytest.raises(
+        esper.ConfigError, match=r"played with task\.lr=0\.05, and this run has 0\.1"
+    ):
+        train(**reusing, task={"lr": 0.1})
+
+    with monkeypatch.context() as patch:
+        patch.setitem(esper.BlueprintRegistry._blueprints["cnn"], "mine", nn.BatchNorm2d)
+        with pytest.raises(esper.ConfigError, match="played with blueprints="):
+            train(**reusing)
+
+    path = folder / "host_0.json.gz"
+    newer = json.loads(gzip.decompress(content := path.read_bytes())) | {"format": 2}
+    for wrong, message in (
+        (content[:-20], "host_0.json.gz is damaged"),
+        (gzip.compress(json.dumps(newer).encode()), "upgrade Esper"),
+    ):
+        path.write_bytes(wrong)
+        with pytest.raises(esper.ConfigError, match=message):
+            train(**reusing)
+
+
+def test_a_run_resumes_exactly_and_is_evaluated(train):
+    settings = {"budget": "compute", "max_epochs": 3, "policy": {"name": "slotwise"}}
+    whole, half = train(**settings), train(**settings, n_episodes=1)
+    esper.resume(half.run_dir, rounds=2, quiet=True)
+    assert torch.equal(saved_weights(half.run_dir), saved_weights(whole.run_dir))
+    assert "learned" in esper.evaluate(whole.run_dir, episodes=2, quiet=True)["policies"]
+    with pytest.raises(esper.ConfigError, match="set policy=slotwise"):
+        train(policy={"init_from": whole.run_dir})
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"policy": {"warm_start": "forks"}}, "warm_start=forks needs policy=slotwise"),
+        ({"policy": {"name": "slotwise", "forks": "x"}}, "forks needs policy.warm_start=forks"),
+        (FORKED | {"group_size": 2}, "forks of two hosts"),
+        ({"task": {"dataset": "assorted"}}, "Use preset=slotwise"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(train, settings, message):
+    with pytest.raises(esper.ConfigError, match=message):
+        train(**settings)

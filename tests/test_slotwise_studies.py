@@ -1,0 +1,114 @@
+"""The studies of the slotwise policy measure what they say."""
+
+import pytest
+import torch
+
+import esper
+from esper.simic.fitting import examples_of
+from esper.simic.warm_start import hosts_for_plans
+from esper.tamiyo.policy_file import read_policy
+from experiments.kept import read_kept
+from experiments.slotwise import features, probes, runs, showcase, stages
+from experiments.slotwise.showcase import Network
+from experiments.zoo import rivals, score
+from experiments.zoo.board import Board
+from tests.simic.test_slotwise import FORKED
+from tests.support import needs_data, tiny_config
+from tests.test_zoo import TOYS
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    config = tiny_config(**FORKED | {"n_envs": 4})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("esper.simic.fitting.MOST_UPDATES", 50)
+        return esper.train(config, run_dir=tmp_path_factory.mktemp("run"), quiet=True).run_dir
+
+
+def test_probes_tell_what_would_explain_a_gradient():
+    torch.manual_seed(0)
+    h = torch.randn(256, 4, 6)
+
+    def found(gradients):
+        return dict(zip(probes.PROBES, probes.measure(h, gradients), strict=True))
+
+    noise, linear, bent = found(torch.randn_like(h)), found(-h), found(h.abs())
+    placed = found((h[:, :1] - h[:, 1:2]).expand_as(h))
+    assert max(abs(noise[name]) for name in probes.PROBES[3:]) < 0.05
+    assert linear["linear"] > 0.9 and bent["nonlinear"] > 0.05 > abs(bent["linear"])
+    assert placed["placed"] > 0.3 > 0.05 > abs(placed["pooled"])
+    h[..., :3] = 0
+    assert found(h)["dead"] == 0.5 and found(h)["rank"] == pytest.approx(0.5, abs=0.02)
+
+
+@pytest.mark.slow
+def test_probes_are_taken_in_the_very_states_that_were_forked(run, monkeypatch):
+    seen, tapped = [], probes._tapped
+    monkeypatch.setattr(probes, "_tapped", lambda own: seen.append(own.state) or tapped(own))
+    scenario, forks = runs.scenario_of(run), runs.forks_of(run)[0]
+    steps = [len(fork.states) - 1 for fork in forks]
+    list(probes.probes_at(scenario.setup, hosts_for_plans(scenario.config)[0], steps))
+    assert len(forks) == 2
+    assert [each.signals for each in seen] == [fork.states[-1].signals for fork in forks]
+
+
+@pytest.mark.slow
+def test_no_chooser_beats_hindsight(run, monkeypatch, capsys):
+    monkeypatch.setattr("esper.simic.fitting.MOST_UPDATES", 25)
+    monkeypatch.setattr(features, "GROUPS", {"widths": ("channels",)})
+    features.main(run)
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if "[" in line]
+    gains = [float(row[1].split()[0]) for row in rows]
+    assert len(gains) == 5 and max(gains) == gains[-1] > 0
+
+
+@pytest.mark.slow
+def test_the_policy_before_ppo_expects_the_same_and_has_other_heads(run, capsys):
+    saved = read_policy(run)
+    before, examples = stages.before_ppo(saved), examples_of(runs.forks_of(run)[0], saved.fit, 0)
+    seen = examples[0].observations[None]
+    assert torch.equal(before(seen)[0].gains, saved.network(seen)[0].gains)
+    assert not torch.equal(before.op_head.bias, saved.network.op_head.bias)
+    stages.main(run, hosts=2)
+    assert capsys.readouterr().out.count("[") == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["recipe", "tuned"])
+def test_a_tuned_rival_is_the_best_of_all_that_were_tried(name, run, tmp_path, monkeypatch):
+    monkeypatch.setattr("experiments.zoo.growing.STEPS", 5)
+    monkeypatch.setattr(score, "CHOOSING", {"cnn": TOYS["cnn"]})
+    board = Board(score.CHOOSING, "choosing", 1, tmp_path)
+    (own,) = board.scores(score.contestant(name, str(run), board))
+    tried = read_kept(tmp_path / "choosing.json")
+    assert own == max(score for key, score in tried.items() if not key.endswith("never"))
+    assert len(tried) > len(rivals.RECIPE_STEPS)
+
+
+def test_the_showcase_climbs_to_the_best_network_at_each_budget(tmp_path, monkeypatch):
+    def accuracy(network, tflop, host):
+        return -abs(network.width - 2 * tflop) - abs(network.depth - 4) - abs(network.lr - 0.4)
+
+    monkeypatch.setattr(showcase, "accuracy", accuracy)
+    found = showcase.curve(Network(), showcase.other_shapes, 1, tmp_path / "scores.json")
+    assert [own for own, _ in found] == [Network(width, 4, 0.4) for width in (4, 4, 8, 32)]
+
+
+def test_compute_saved_is_read_between_the_rivals_budgets():
+    rival = [50, 60, 70, 80]  # at 0.25, 1, 4 and 16 TFLOP
+    assert showcase.saving(1, 65, rival) == pytest.approx(0.5)
+    assert showcase.saving(4, 60, rival) == pytest.approx(-3)
+    assert showcase.saving(16, 81, rival) is None
+
+
+@pytest.mark.slow
+@needs_data
+def test_every_network_of_the_showcase_spends_its_budget(monkeypatch):
+    traces, run_episodes = [], showcase.run_episodes
+    monkeypatch.setattr(
+        showcase, "run_episodes", lambda *given: traces.extend(run_episodes(*given)) or traces[-1:]
+    )
+    for network in (Network(policy="random"), Network(is_resnet=True)):
+        showcase.accuracy(network, 0.02, None)
+    assert [trace.train_flops for trace in traces] == pytest.approx([2e10] * 2, rel=0.01)
+    assert len(traces[0].states[0].reports) == 6 and traces[1].params == 78_042
