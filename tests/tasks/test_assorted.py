@@ -17,7 +17,7 @@ from esper.tolaria.setup import EpisodeSpec
 from tests.support import needs_data, same_state
 
 pytestmark = [pytest.mark.slow, needs_data]
-TOPOLOGIES = {"signals": "cnn1d", "encoder": "transformer", "text": "transformer"}
+TOPOLOGIES = dict.fromkeys(["encoder", "recurrent", "text"], "transformer") | {"signals": "cnn1d"}
 TOPOLOGIES |= {"table": "mlp", "regression": "mlp", "pictures": "cnn", "fine_tuning": "cnn"}
 
 

@@ -11,7 +11,7 @@ import torch
 from esper.config import HostConfig, TaskConfig
 from esper.seeding import seeded
 from esper.tasks.assorted import data
-from esper.tasks.assorted.models import ConvNet, Encoder, Model, Perceptron
+from esper.tasks.assorted.models import ConvNet, Encoder, Model, Perceptron, Recurrent
 from esper.tasks.assorted.task import DrawnTask, TrainedBody
 from esper.tasks.hosts import first_output
 from esper.tasks.images.loading import cifar10
@@ -26,12 +26,18 @@ KINDS = {
     "pictures": 8,
     "fine_tuning": 2,
     "signals": 3,
-    "encoder": 1,
-    "table": 3,
+    "encoder": 3,
+    "recurrent": 2,
+    "table": 4,
     "regression": 1,
     "text": 2,
 }
-MODELS: dict[str, type[Model]] = {"encoder": Encoder, "table": Perceptron, "regression": Perceptron}
+MODELS: dict[str, type[Model]] = {
+    "encoder": Encoder,
+    "recurrent": Recurrent,
+    "table": Perceptron,
+    "regression": Perceptron,
+}
 EVERY_BLOCK_SHARE = 0.3  # of the hosts have a slot on each, and not only the usual three
 BUDGETS = (0.35, 2.8)  # times task.batches_per_step
 
@@ -94,7 +100,7 @@ class AssortedMix:
     def _settings(self, draw: random.Random, model: Model) -> TaskConfig:
         times = math.exp(draw.uniform(*map(math.log, BUDGETS)))
         optimizers = [("adamw", 1e-3), ("adamw", 3e-3), ("adamw", 3e-3)]
-        if not isinstance(model, Encoder) and model.norm:
+        if isinstance(model, ConvNet | Perceptron) and model.norm:
             optimizers.append(("sgd", 0.05))
         optimizer, lr = draw.choice(optimizers)
         batches = max(round(times * (self.config.batches_per_step or 1)), 1)

@@ -128,6 +128,39 @@ class Encoder:
         return nn.Sequential(_Tokens(math.prod(shape), self.width), *blocks, head)
 
 
+@dataclass(frozen=True)
+class Recurrent:
+    """It classifies a signal by its mean state."""
+
+    width: int
+    depth: int
+    cell: type[nn.RNNBase]
+    norm: bool
+
+    @classmethod
+    def drawn(cls, draw: random.Random, sound: bool) -> Self:
+        width = draw.choice((32, 48) if sound else (8, 12, 16, 24, 32))
+        cell = draw.choice((nn.LSTM, nn.LSTM, nn.RNN))
+        return cls(width, draw.choice((1, 1, 2)), cell, norm=sound)
+
+    def build(self, shape: Shape, outputs: int) -> nn.Sequential:
+        width = self.width
+        blocks = [_States(self.cell(width, width, batch_first=True)) for _ in range(self.depth)]
+        norm = [nn.LayerNorm(width)] if self.norm else []
+        head = nn.Sequential(*norm, _TokenMean(), nn.Linear(width, outputs))
+        return nn.Sequential(_Tokens(math.prod(shape), width), *blocks, head)
+
+
+class _States(nn.Module):
+    def __init__(self, cells: nn.RNNBase) -> None:
+        super().__init__()
+        self.cells = cells
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        states: Tensor = self.cells(tokens)[0]
+        return states
+
+
 class _Tokens(nn.Module):
     COUNT = 8
 
@@ -146,4 +179,4 @@ class _TokenMean(nn.Module):
         return tokens.mean(1)
 
 
-Model = ConvNet | Perceptron | Encoder
+Model = ConvNet | Perceptron | Encoder | Recurrent
