@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from esper.config import HostConfig, TaskConfig
+from esper.kasmina.flops import count_flops
 from esper.seeding import seeded
 from esper.tasks.assorted import data
 from esper.tasks.assorted.models import ConvNet, Encoder, Model, Perceptron, Recurrent
@@ -40,6 +41,7 @@ MODELS: dict[str, type[Model]] = {
 }
 EVERY_BLOCK_SHARE = 0.3  # of the hosts have a slot on each, and not only the usual three
 BUDGETS = (0.35, 2.8)  # times task.batches_per_step
+MOST_FLOPS = 8e9  # in a step, or a few large hosts would take most of the time
 
 
 class Host(NamedTuple):
@@ -71,8 +73,9 @@ class AssortedMix:
         batch = train.inputs[:64], train.targets[:64]
         built, output = first_output(new_host, batch[0])
         blocks = [str(number) for number in range(len(list(built.children())) - 1)]
+        cost = count_flops(built.eval(), batch[0][:2], 2).training
         return DrawnTask(
-            config=self._settings(draw, host.model),
+            config=self._settings(draw, host.model, cost),
             objective=infer_objective(built, batch, output, None, [train.targets]),
             train=train,
             validation=validation,
@@ -97,13 +100,15 @@ class AssortedMix:
         pictures = data.pictures(source, order[: draw.choice((4, 10, 10))].sort().values, size)
         return pictures if kind == "pictures" else data.as_rows(pictures), None
 
-    def _settings(self, draw: random.Random, model: Model) -> TaskConfig:
+    def _settings(self, draw: random.Random, model: Model, cost: float) -> TaskConfig:
+        """`cost` is in FLOPs, to train on one example."""
         times = math.exp(draw.uniform(*map(math.log, BUDGETS)))
         optimizers = [("adamw", 1e-3), ("adamw", 3e-3), ("adamw", 3e-3)]
         if isinstance(model, ConvNet | Perceptron) and model.norm:
             optimizers.append(("sgd", 0.05))
         optimizer, lr = draw.choice(optimizers)
-        batches = max(round(times * (self.config.batches_per_step or 1)), 1)
+        most = MOST_FLOPS / (cost * (self.config.batch_size or 1))
+        batches = max(round(min(times * (self.config.batches_per_step or 1), most)), 1)
         return replace(self.config, batches_per_step=batches, optimizer=optimizer, lr=lr)
 
 

@@ -70,7 +70,8 @@ class ConvNet:
         pooling = [] if self.flattened else [_MEANS[dims](1)]
         positions = math.prod(side >> len(self.halved) for side in sides) if self.flattened else 1
         head = *pooling, nn.Flatten(), nn.Dropout(self.dropout)
-        return nn.Sequential(*blocks, nn.Sequential(*head, nn.Linear(inputs * positions, outputs)))
+        net = nn.Sequential(*blocks, nn.Sequential(*head, nn.Linear(inputs * positions, outputs)))
+        return net.to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
 
     def _unit(self, dims: int, inputs: int, width: int, kernel: int, step: int) -> list[nn.Module]:
         conv = _CONVS[dims](inputs, width, kernel, step, kernel // 2, bias=not self.norm)
