@@ -24,6 +24,7 @@ class LifecycleRules:
     max_params: int | None = None  # the host's and every seed's together
     max_flops: float | None = None  # theirs too, for one example at inference
     blueprint_kwargs: dict[str, dict[str, Any]] = field(default_factory=dict)  # by blueprint
+    unseen_rate: float | None = None  # a share of the host's; None goes by the budget
 
 
 def refusal(op: LifecycleOp, slot: str, reports: Reports, max_seeds: int) -> str | None:

@@ -103,7 +103,6 @@ def _setup(
         compile=hardware.compile,
         deterministic=hardware.deterministic,
         budget=config.budget,
-        unseen_rate=config.unseen_rate,
     )
     budgets = (min(given), max(given)) if (given := config.budget_range) else None
     return EpisodeSetup(task, blueprints, settings, tuple(config.slots), mix, budgets)

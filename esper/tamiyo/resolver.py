@@ -14,6 +14,7 @@ from esper.leyline.rules import LifecycleRules
 from esper.run_folder import POLICY_FILE, RECIPE_FILE, holds_run, read_result
 from esper.tamiyo.policy import HostSpec, PolicyFactory, TamiyoPolicy
 from esper.tamiyo.policy_file import PRETRAINED, read_policy
+from esper.tamiyo.slotwise.fit import SlotwiseFit
 from esper.tamiyo.users import copies_of
 
 PolicyChoice = str | os.PathLike[str] | PolicyConfig | TamiyoPolicy
@@ -62,7 +63,10 @@ def resolve_policy(
     saved.fit.check(str(saved.path), host)
     policy = saved.fit.player(saved.network, deterministic)
     settings = {k: own for k, own in saved.fit.blueprint_kwargs.items() if k in host.blueprints}
-    return ResolvedPolicy(policy, replace(host.rules, blueprint_kwargs=settings))
+    rules = replace(host.rules, blueprint_kwargs=settings)
+    if isinstance(saved.fit, SlotwiseFit):
+        rules = replace(rules, unseen_rate=saved.fit.unseen_rate)
+    return ResolvedPolicy(policy, rules)
 
 
 def _pretrained_for(host: HostSpec) -> Path:
@@ -87,4 +91,5 @@ def rules_of(config: TrainingConfig) -> LifecycleRules:
         config.advance == "auto",
         config.gates == "strict",
         blueprint_kwargs=config.blueprints.kwargs,
+        unseen_rate=config.unseen_rate,
     )

@@ -14,7 +14,6 @@ class EpisodeSettings:
     compile: bool = False
     deterministic: bool = True  # kernels, on a device that has a choice
     budget: str = "batches"  # or "compute": what a grown host has the same amount of as its twin
-    unseen_rate: float | None = None  # a share of the host's; None goes by the budget
 
     @property
     def rate_while_unseen(self) -> float:
@@ -24,4 +23,4 @@ class EpisodeSettings:
         that were trained under `batches` are used to that.
         """
         usual = 0.02 if self.budget == "compute" else 1.0
-        return usual if self.unseen_rate is None else self.unseen_rate
+        return usual if self.rules.unseen_rate is None else self.rules.unseen_rate

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import esper
-from esper.config import PPOConfig
+from esper.api.growing import policy_and_settings
+from esper.config import GrowConfig, PPOConfig
 from esper.leyline.actions import BlendStyle, LifecycleOp
 from esper.leyline.reports import Metrics
 from esper.seeding import RngSeeds
@@ -213,3 +214,13 @@ def test_a_run_resumes_exactly_and_is_evaluated(train):
 def test_settings_that_cannot_work_are_refused(train, settings, message):
     with pytest.raises(esper.ConfigError, match=message):
         train(**settings)
+
+
+def test_her_seeds_learn_unseen_at_the_rate_that_she_knows_under_either_budget(train):
+    run = train(**FORKED).run_dir
+    sites, config = new_episode(tiny_scenario()).setup.sites, GrowConfig(budget="batches")
+    rates = [
+        policy_and_settings(policy, sites, config, ())[1].rate_while_unseen
+        for policy in (run, run / "policy.pt", train(unseen_rate=0.5).run_dir, "heuristic")
+    ]
+    assert rates == [0.02, 0.02, 0.5, 1]

@@ -26,4 +26,5 @@ class SlotwiseLearner(PPOLearner):
         say(fit_gains(network, hosts, derive(config.seed, Stream.WARM_START, Stream.NETWORK)))
 
     def _new_fit(self) -> SlotwiseFit:
-        return SlotwiseFit(self._config.memory_size, self._config.blueprints.kwargs)
+        config, settings = self._config, self._scenario.setup.settings
+        return SlotwiseFit(config.memory_size, config.blueprints.kwargs, settings.rate_while_unseen)

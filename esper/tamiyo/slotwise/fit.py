@@ -20,6 +20,7 @@ from esper.tamiyo.space import ActionSpace
 class SlotwiseFit:
     memory_size: int
     blueprint_kwargs: dict[str, dict[str, Any]] = field(default_factory=dict)
+    unseen_rate: float | None = None  # the gains that she expects hold at this rate
     features: list[str] = field(default_factory=lambda: list(FEATURES))
     kind: str = "slotwise"
 

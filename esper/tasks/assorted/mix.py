@@ -107,7 +107,7 @@ class AssortedMix:
         if isinstance(model, ConvNet | Perceptron) and model.norm:
             optimizers.append(("sgd", 0.05))
         optimizer, lr = draw.choice(optimizers)
-        most = MOST_FLOPS / (cost * (self.config.batch_size or 1))
+        most = MOST_FLOPS / (cost * self.config.batch_size)
         batches = max(round(min(times * (self.config.batches_per_step or 1), most)), 1)
         return replace(self.config, batches_per_step=batches, optimizer=optimizer, lr=lr)
 
