@@ -2,9 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from copy import deepcopy
-from dataclasses import dataclass
-from statistics import fmean
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -14,11 +12,11 @@ from esper.seeding import seeded, single_thread
 from esper.simic.buffer import padded
 from esper.simic.forks import Fork
 from esper.tamiyo.learned import View
+from esper.tamiyo.slotwise.features import MARKS
 from esper.tamiyo.slotwise.network import BREAK_EVEN, SlotwiseNetwork
 
-CHECKING_ONE_IN = 6  # of the hosts, to tell when to stop
-BATCH, RATE, DECAY = 32, 1e-3, 0.1
-MOST_UPDATES, CHECK_EVERY, PATIENCE = 5000, 25, 8  # the last in checks
+UPDATES, BATCH, RATE, DECAY = 600, 32, 2e-3, 0.1
+BLUR = 0.7  # in standard deviations of each feature
 
 
 @dataclass(frozen=True)
@@ -38,37 +36,27 @@ def examples_of(forks: Sequence[Fork], view: View, rent_weight: float) -> list[E
 
 
 @single_thread()
-def fit_gains(network: SlotwiseNetwork, hosts: Sequence[Sequence[Example]], rng_seed: int) -> str:
-    """Returns how it does on the hosts that it was not fitted to, in words."""
-    checking = [each for own in hosts[::CHECKING_ONE_IN] for each in own]
-    fitting = [each for n, own in enumerate(hosts) if n % CHECKING_ONE_IN for each in own]
+def fit_gains(network: SlotwiseNetwork, examples: Sequence[Example], rng_seed: int) -> None:
     network.is_fitted.fill_(False)
-    for example in fitting:
+    for example in examples:
         network.adjust_scale(example.observations[-1:])
     optimizer = torch.optim.AdamW(network.parameters(), RATE, weight_decay=DECAY)
-    errors: list[float] = []
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, UPDATES)
+    blur = F.pad(BLUR * network.normalizer.spread, (MARKS, 0))
     with seeded(rng_seed):
-        for _ in range(MOST_UPDATES // CHECK_EVERY):
-            with torch.no_grad():
-                errors.append(_error(network, checking).item())
-            if errors[-1] == min(errors):
-                best = deepcopy(network.state_dict())
-            elif errors.index(min(errors)) < len(errors) - PATIENCE:
-                break
-            for _ in range(CHECK_EVERY):
-                optimizer.zero_grad()
-                _error(
-                    network, [fitting[n] for n in torch.randperm(len(fitting))[:BATCH]]
-                ).backward()
-                optimizer.step()
-    network.load_state_dict(best)
-    network.zero_grad()
+        for _ in range(UPDATES):
+            batch = [_blurred(examples[n], blur) for n in torch.randperm(len(examples))[:BATCH]]
+            _error(network, batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
     network.is_fitted.fill_(True)
-    blind = fmean(each.gains[each.gains.isfinite()].mean().item() for each in checking)
-    return (
-        f"In {len(checking):,} forks that only told when to stop, her choice gains "
-        f"{fmean(chosen_gains(network, checking)):+.2f}, and a seed at random {blind:+.2f}."
-    )
+
+
+def _blurred(example: Example, blur: Tensor) -> Example:
+    """Or she would know each host by heart. The noise is the same at every step."""
+    seen = example.observations
+    return replace(example, observations=seen + blur * torch.randn_like(seen[0]))
 
 
 @torch.no_grad()

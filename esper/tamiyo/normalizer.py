@@ -18,6 +18,10 @@ class RunningMeanStd(nn.Module):
         self.register_buffer("var", torch.ones(size))
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
 
+    @property
+    def spread(self) -> Tensor:
+        return (self.var + MIN_VARIANCE).sqrt()
+
     def forward(self, x: Tensor) -> Tensor:
         return ((x - self.mean) * (self.var + MIN_VARIANCE).rsqrt()).clamp(-CLIP, CLIP)
 

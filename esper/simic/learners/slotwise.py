@@ -1,6 +1,7 @@
 """The slotwise network: fitted to forks if the run asks for that, and then taught by PPO."""
 
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 
 from esper.errors import ConfigError
@@ -23,7 +24,9 @@ class SlotwiseLearner(PPOLearner):
         if len(hosts := list(filter(None, hosts))) < 2:
             raise ConfigError("A fit needs forks of two hosts. Raise policy.warm_start_rounds.")
         assert isinstance(network, SlotwiseNetwork)
-        say(fit_gains(network, hosts, derive(config.seed, Stream.WARM_START, Stream.NETWORK)))
+        say(f"Fitting her expected gains to the forks of {len(hosts):,} hosts.")
+        rng_seed = derive(config.seed, Stream.WARM_START, Stream.NETWORK)
+        fit_gains(network, list(chain(*hosts)), rng_seed)
 
     def _new_fit(self) -> SlotwiseFit:
         config, settings = self._config, self._scenario.setup.settings

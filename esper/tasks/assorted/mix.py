@@ -17,6 +17,7 @@ from esper.tasks.assorted.task import DrawnTask, TrainedBody
 from esper.tasks.hosts import first_output
 from esper.tasks.images.loading import cifar10
 from esper.tasks.images.mix import ImageMix
+from esper.tasks.images.task import ImageTask
 from esper.tasks.objective import infer_objective
 from esper.tasks.task import StoredTask
 from esper.tasks.text.loading import tinystories
@@ -41,6 +42,7 @@ MODELS: dict[str, type[Model]] = {
 }
 EVERY_BLOCK_SHARE = 0.3  # of the hosts have a slot on each, and not only the usual three
 BUDGETS = (0.35, 2.8)  # times task.batches_per_step
+PHOTO = (32, 32)
 MOST_FLOPS = 8e9  # in a step, or a few large hosts would take most of the time
 
 
@@ -53,6 +55,7 @@ class Host(NamedTuple):
 class AssortedMix:
     config: TaskConfig
     images: ImageMix
+    photos: ImageTask  # at their full size
     text: TextMix
 
     def draw_host(self, draw: random.Random, large: bool) -> Host:
@@ -66,6 +69,8 @@ class AssortedMix:
             return self.text.draw_task(draw, host.model, large)
         with seeded(draw.getrandbits(62)):
             (train, validation, test), earlier = self._data(draw, host.kind)
+        if isinstance(host.model, ConvNet) and train.inputs.shape[2:] == PHOTO:
+            host = host._replace(model=host.model.for_photos())
         outputs = 1 if host.kind == "regression" else int(train.targets.max()) + 1
         new_host: Any = partial(host.model.build, tuple(train.inputs.shape[1:]), outputs)
         if earlier:
@@ -87,7 +92,11 @@ class AssortedMix:
     def _data(self, draw: random.Random, kind: str) -> tuple[data.Splits, data.Splits | None]:
         """And, for a body that is already trained, what it was trained on."""
         size = draw.choice(data.TRAINING_SIZES)
-        (source,) = draw.choices(self.images.sources, (2, 2, 3))
+        digits, small, medium = self.images.sources
+        if kind == "pictures":  # on smaller ones, nearly every CNN sees the whole picture
+            (source,) = draw.choices((digits, self.photos, medium), (1, 4, 2))
+        else:
+            (source,) = draw.choices((digits, small, medium), (2, 2, 3))
         order = torch.randperm(len(source.classes))
         if kind == "fine_tuning":
             own, others = (half.sort().values for half in order.chunk(2))
@@ -125,8 +134,8 @@ class AssortedTask(DrawnTask):
 
 def assorted(config: TaskConfig) -> AssortedTask:
     stories = TaskConfig("tinystories", data_dir=config.data_dir, vocab_size=320, context=16)
-    images = ImageMix.around(cifar10(TaskConfig("cifar10", data_dir=config.data_dir)))
-    mix = AssortedMix(config, images, TextMix(tinystories(stories)))
+    photos = cifar10(TaskConfig("cifar10", data_dir=config.data_dir))
+    mix = AssortedMix(config, ImageMix.around(photos), photos, TextMix(tinystories(stories)))
     usual = Host("pictures", ConvNet.drawn(draw := random.Random(0), sound=True))
     summary = "the digits, CIFAR-10 and TinyStories, and made-up signals and tables"
     first = replace(mix.draw_task(draw, usual, True), config=config, summary=summary)

@@ -2,7 +2,7 @@
 
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Self
 
@@ -54,6 +54,11 @@ class ConvNet:
             flattened=draw.random() < 0.4,
             dropout=draw.choice((0, 0, 0.2)),
         )
+
+    def for_photos(self) -> Self:
+        """As is usual on large maps, it halves them early and has no kernel above 3×3."""
+        halved = tuple(range(min(len(self.halved) + 1, len(self.channels))))
+        return replace(self, halved=halved, kernels=tuple(min(each, 3) for each in self.kernels))
 
     def build(self, shape: Shape, outputs: int) -> nn.Sequential:
         (inputs, *sides), blocks = shape, []
