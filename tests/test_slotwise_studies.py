@@ -21,7 +21,7 @@ from tests.test_zoo import TOYS
 def run(tmp_path_factory):
     config = tiny_config(**FORKED | {"n_envs": 4})
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("esper.simic.fitting.MOST_UPDATES", 50)
+        patch.setattr("esper.simic.fitting.UPDATES", 50)
         return esper.train(config, run_dir=tmp_path_factory.mktemp("run"), quiet=True).run_dir
 
 
@@ -54,7 +54,7 @@ def test_probes_are_taken_in_the_very_states_that_were_forked(run, monkeypatch):
 
 @pytest.mark.slow
 def test_no_chooser_beats_hindsight(run, monkeypatch, capsys):
-    monkeypatch.setattr("esper.simic.fitting.MOST_UPDATES", 25)
+    monkeypatch.setattr("esper.simic.fitting.UPDATES", 25)
     monkeypatch.setattr(features, "GROUPS", {"widths": ("channels",)})
     features.main(run)
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if "[" in line]
@@ -79,7 +79,7 @@ def test_a_tuned_rival_is_the_best_of_all_that_were_tried(name, run, tmp_path, m
     monkeypatch.setattr("experiments.zoo.growing.STEPS", 5)
     monkeypatch.setattr(score, "CHOOSING", {"cnn": TOYS["cnn"]})
     board = Board(score.CHOOSING, "choosing", 1, tmp_path)
-    (own,) = board.scores(score.contestant(name, str(run), board))
+    (own,) = board.scores(score.contestant(name, str(run), board, run / "forks"))
     tried = read_kept(tmp_path / "choosing.json")
     assert own == max(score for key, score in tried.items() if not key.endswith("never"))
     assert len(tried) > len(rivals.RECIPE_STEPS)

@@ -9,7 +9,7 @@ defaults:
 
 vary_hosts: true
 memory_size: 64
-rounds: 20
+rounds: 5
 envs: 32
 group_size: 4
 ppo:

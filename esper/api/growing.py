@@ -70,8 +70,8 @@ def grow(
         model: It is left as it is. The copy trains on its device.
         train_loader: Batches of `(inputs, targets)`, or mappings with `labels`.
         val_loader: The same, scored after every step.
-        policy: `"pretrained"`, `"heuristic"`, `"random"`, `"never"`, a recipe's or a policy's
-            file, a run's folder, or an object with a `decide` method.
+        policy: `"pretrained"`, `"pretrained-0.1"`, `"heuristic"`, `"random"`, `"never"`, a recipe's
+            or a policy's file, a run's folder, or an object with a `decide` method.
         slots: Names of submodules to grow on; by default an early, a mid and a late one.
         episode_length: Steps, and so decisions.
         batches_per_step: Batches in a step; `None` is an epoch.

@@ -31,7 +31,8 @@ class EvalConfig(Settings):
 @dataclass
 class GrowConfig(Settings):
     policy: str = setting(
-        "pretrained", "pretrained, heuristic, random, never, a recipe or a run's folder."
+        "pretrained",
+        "pretrained, pretrained-0.1, heuristic, random, never, a recipe or a run's folder.",
     )
     episode_length: int = setting(25, "Steps, and so decisions.", within=(1, 10_000))
     seed: int = setting(0, "Fixes every random choice.", within=(0, 2**32 - 1))

@@ -24,7 +24,7 @@ def gains_on_test(
 def compare(traces: Traces, setup: EpisodeSetup, rent_weight: float) -> dict[str, Any]:
     """The `policies` and `versus` of eval.json."""
     for twin in traces["never"]:
-        check_twin(twin, setup.task.config.lr)
+        check_twin(twin, setup.task.config.lr, setup.mix is not None)
     policies: dict[str, dict[str, Any]] = {}
     for name, own in traces.items():
         gains = gains_on_test(own, traces["never"], rent_weight)

@@ -194,7 +194,7 @@ class GrowthEnv(gymnasium.Env[Observation, Indices]):
         group = episode.spec.rng_seeds.group
         if group not in self._twins:
             (twin,) = run_episodes(self._setup, [episode.spec])
-            check_twin(twin, self._config.task.lr)
+            check_twin(twin, self._config.task.lr, self._config.vary_hosts)
             self._twins = {group: twin}
         twin, states, steps = (
             self._twins[group],

@@ -20,7 +20,7 @@ from esper.leyline.slots import SLOT_ORDER, Sites, SlotSite
 
 # Names or patterns, each with a layout or None: in a mapping, or else after a colon.
 SlotNames = str | Sequence[str] | Mapping[str, str | None]
-PREFERRED = ("cnn", "transformer")  # the topologies that a learned policy can grow
+PREFERRED = ("cnn", "transformer")  # where a model has several topologies, as in version 0.1
 UNUSED = (
     "returns features that the model never uses. Of a recurrent layer, a seed changes the outputs "
     "and not the last state, so read the last output instead"

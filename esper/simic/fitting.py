@@ -16,7 +16,7 @@ from esper.tamiyo.slotwise.features import MARKS
 from esper.tamiyo.slotwise.network import BREAK_EVEN, SlotwiseNetwork
 
 UPDATES, BATCH, RATE, DECAY = 600, 32, 2e-3, 0.1
-BLUR = 0.7  # in standard deviations of each feature
+BLURS = (0.7, 0.25)  # in standard deviations: of the host's and slots' features, and the seeds'
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,8 @@ def fit_gains(network: SlotwiseNetwork, examples: Sequence[Example], rng_seed: i
         network.adjust_scale(example.observations[-1:])
     optimizer = torch.optim.AdamW(network.parameters(), RATE, weight_decay=DECAY)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, UPDATES)
-    blur = F.pad(BLUR * network.normalizer.spread, (MARKS, 0))
+    blur = torch.tensor(BLURS).repeat_interleave(torch.tensor(network.parts))
+    blur = F.pad(blur * network.normalizer.spread, (MARKS, 0))
     with seeded(rng_seed):
         for _ in range(UPDATES):
             batch = [_blurred(examples[n], blur) for n in torch.randperm(len(examples))[:BATCH]]

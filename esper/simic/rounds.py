@@ -32,7 +32,7 @@ class RoundRunner:
         def wait() -> list[PairedEpisode]:
             traces, twins = pending()
             for twin in twins:
-                check_twin(twin, config.task.lr)
+                check_twin(twin, config.task.lr, config.vary_hosts)
             groups = [env // config.group_size for env in range(config.envs)]
             return [
                 PairedEpisode(trace, twins[group], group, config.rent_weight)

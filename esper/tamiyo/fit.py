@@ -80,7 +80,7 @@ class PolicyFit:
         if not set(host.sites) <= set(SLOT_ORDER):
             found.append(
                 f"tends three slots at most; got {len(host.sites)}. "
-                'Name fewer, or use policy="heuristic".'
+                'Name fewer, or use policy="pretrained".'
             )
         if not set(host.sites) & set(self.slots):
             found.append(f"grows in {self.slots}, which this model lacks.")

@@ -16,7 +16,6 @@ from esper.terminal import note_once
 
 Fit = PolicyFit | SlotwiseFit
 POLICY_FORMAT = 2
-PRETRAINED = Path(__file__).parents[1] / "pretrained"  # a policy for each topology
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from esper.files import full_path
 from esper.leyline.rules import LifecycleRules
 from esper.run_folder import POLICY_FILE, RECIPE_FILE, holds_run, read_result
 from esper.tamiyo.policy import HostSpec, PolicyFactory, TamiyoPolicy
-from esper.tamiyo.policy_file import PRETRAINED, read_policy
+from esper.tamiyo.policy_file import read_policy
+from esper.tamiyo.shipped import SHIPPED, shipped_policy
 from esper.tamiyo.slotwise.fit import SlotwiseFit
 from esper.tamiyo.users import copies_of
 
@@ -42,11 +43,11 @@ def resolve_policy(
     if isinstance(choice, TamiyoPolicy) and not isinstance(choice, type):
         host = _under(getattr(choice, "lifecycle_rules", host.rules), host)
         return ResolvedPolicy(copies_of(choice, host), host.rules)
-    if choice == "pretrained":
-        choice = _pretrained_for(host)
+    if isinstance(choice, str) and choice in SHIPPED:
+        choice = shipped_policy(choice, host.topology)
     if not isinstance(choice, str | os.PathLike) or not (choice and full_path(choice).exists()):
         raise ConfigError(
-            f"policy must be pretrained, {', '.join([*BASELINES, *POLICIES])}, a recipe's file, "
+            f"policy must be {', '.join([*SHIPPED, *BASELINES, *POLICIES])}, a recipe's file, "
             f"a run's folder or an object with a `decide` method; got {choice!r}."
         )
 
@@ -67,16 +68,6 @@ def resolve_policy(
     if isinstance(saved.fit, SlotwiseFit):
         rules = replace(rules, unseen_rate=saved.fit.unseen_rate)
     return ResolvedPolicy(policy, rules)
-
-
-def _pretrained_for(host: HostSpec) -> Path:
-    shipped = {path.stem: path for path in sorted(PRETRAINED.glob("*.pt"))}
-    if host.topology not in shipped:
-        raise ConfigError(
-            f"The pretrained policies grow only {' and '.join(shipped)} slots, and this model's "
-            f'are {host.topology}. Use policy="heuristic", "random" or a recipe.'
-        )
-    return shipped[host.topology]
 
 
 def _under(rules: LifecycleRules, host: HostSpec) -> HostSpec:

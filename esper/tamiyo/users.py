@@ -15,6 +15,7 @@ from esper.leyline.signals import TrainingSignals
 from esper.tamiyo.masks import ActionMasks, why_illegal
 from esper.tamiyo.policy import HostSpec, PolicyFactory, TamiyoPolicy
 from esper.tamiyo.recipes import parse_action
+from esper.tamiyo.shipped import SHIPPED
 from esper.tamiyo.space import ActionSpace
 
 
@@ -28,7 +29,7 @@ def register_policy(name: str) -> Callable[[Maker], Maker]:
         A decorator, for a class with `decide(signals, reports, masks)`. One is built for each
         episode, from `policy.kwargs`, and from `rng_seed` and `blueprints` if it takes them.
     """
-    return POLICIES.register(name, [*POLICY_KINDS, "pretrained"])
+    return POLICIES.register(name, [*POLICY_KINDS, *SHIPPED])
 
 
 def build(host: HostSpec, settings: PolicyConfig) -> PolicyFactory:

@@ -51,6 +51,7 @@ class Rollback:
         return trainer.optimizers.state_tensors() + trainer.seed_trainer.optimizers.state_tensors()
 
 
-def check_twin(twin: EpisodeTrace, lr: float) -> None:
-    if any(step.rolled_back for step in twin.steps):
+def check_twin(twin: EpisodeTrace, lr: float, is_drawn: bool) -> None:
+    """A drawn host has a rate of its own, which its user cannot lower, so it is let be."""
+    if not is_drawn and any(step.rolled_back for step in twin.steps):
         raise ConfigError(f"The host diverges even without seeds. Lower task.lr, which is {lr:g}.")

@@ -76,7 +76,7 @@ def fitted(
 
     with seeded(0):
         network = SlotwiseNetwork([*PROBES * probed, *fit.features], fit.memory_size)
-    fit_gains(network, list(map(examples, known)), rng_seed=0)
+    fit_gains(network, [each for host in known for each in examples(host)], rng_seed=0)
     return [fmean(chosen_gains(network, examples(host))) for host in held]
 
 

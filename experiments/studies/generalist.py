@@ -1,4 +1,4 @@
-"""Judges a shipped policy, with no further learning, on hosts that it was never trained on.
+"""Judges a policy of version 0.1, with no further learning, on hosts that it was never trained on.
 
 Its rivals, the best fixed recipe and the best thresholds for the heuristic, are first chosen
 by validation gain on hosts that it was trained on.
@@ -79,7 +79,7 @@ def report(scenario, hosts, traces):
 def main(topology: str, policy: Path | None, hosts: int, validation: bool):
     preset = "generalist" if topology == "cnn" else "generalist_transformer"
     scenario = load_scenario(replace(preset_config(preset), budget="batches"))  # as they trained
-    learned = scenario.policy(policy or "pretrained")
+    learned = scenario.policy(policy or "pretrained-0.1")
     fresh = [replace(host, score_test=not validation) for host in fresh_hosts(hosts, rng_seed=0)]
     rivals = tuned_rivals(scenario) | {name: scenario.policy(name) for name in ("random", "never")}
     traces = play(scenario, fresh, {"learned": learned, **rivals})

@@ -11,21 +11,22 @@ from pathlib import Path
 from joblib import parallel_config
 
 from esper.evaluation.intervals import estimate, paired_difference
+from esper.simic.fork_files import read_forks
 from experiments.slotwise.ranking import ranking_of
-from experiments.slotwise.runs import forks_of
 from experiments.tables import print_table
 from experiments.zoo import rivals
 from experiments.zoo.board import Board, Contestant
 from experiments.zoo.entries import CHOOSING, ZOO
 
+FORKS = Path(__file__).parents[1] / "results/forks"
 SOUND = 0.5  # a model is sound if it gains less than this from being wider, and from being deeper
 
 
-def contestant(name: str, first: str, board: Board) -> Contestant:
+def contestant(name: str, first: str, board: Board, forks: Path) -> Contestant:
     choosing = Board(CHOOSING, "choosing", board.seeds, board.folder)
     match name:
         case "recipe":
-            ranking = ranking_of(chain(*forks_of(Path(first))), rent_weight=0)
+            ranking = ranking_of(chain(*map(read_forks, sorted(forks.glob("*.gz")))), rent_weight=0)
             return rivals.by_topology(choosing, partial(rivals.best_recipe, ranking))
         case "tuned":
             return rivals.by_topology(choosing, rivals.best_heuristic)
@@ -47,9 +48,9 @@ def print_scores(board: Board, gains: dict[str, list[float]]) -> None:
         print("sound:", *(name for name, *own in resized if max(own) < SOUND))
 
 
-def main(policies: list[str], models: str, split: str, seeds: int, out: Path) -> None:
+def main(policies: list[str], models: str, split: str, seeds: int, forks: Path, out: Path) -> None:
     board = Board(ZOO if models == "zoo" else CHOOSING, split, seeds, out)
-    contestants = {name: contestant(name, policies[0], board) for name in policies}
+    contestants = {name: contestant(name, policies[0], board, forks) for name in policies}
     print_scores(board, {name: board.gains(own) for name, own in contestants.items()})
 
 
@@ -63,6 +64,7 @@ if __name__ == "__main__":
     parser.add_argument("--models", choices=("choosing", "zoo"), default="choosing")
     parser.add_argument("--split", choices=("choosing", "test"), default="choosing")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--forks", type=Path, default=FORKS, help="for the recipe to rank seeds by")
     parser.add_argument("--out", type=Path, default=Path("outputs/zoo"))
     with parallel_config(n_jobs=-1):
         main(**vars(parser.parse_args()))

@@ -11,7 +11,7 @@ import esper
 from esper import ConfigError
 from esper.kasmina.model import count_params
 from esper.leyline.actions import BlendStyle
-from esper.tamiyo.policy_file import PRETRAINED
+from esper.tamiyo.shipped import FOLDER
 from tests.support import (
     UsersNet,
     act,
@@ -71,7 +71,7 @@ def test_a_seed_fixes_the_result_and_every_policy_gets_the_same_batches(recipe):
 def test_every_kind_of_policy(train):
     run, search = train(advance="manual").run_dir, train(policy={"name": "search"}).run_dir
     reasons = {
-        "pretrained": "the network's likeliest",
+        "pretrained-0.1": "the network's likeliest",
         "heuristic": "the host is not stable yet",
         "random": "by chance",
         "never": "never grows",
@@ -83,7 +83,7 @@ def test_every_kind_of_policy(train):
     assert grow(policy=run).history[0].seeds.popitem()[1]["stage"] == "GERMINATED"
 
 
-@pytest.mark.parametrize("policy", ["pretrained", "heuristic", "random"])
+@pytest.mark.parametrize("policy", ["pretrained-0.1", "heuristic", "random"])
 def test_the_budget_is_never_passed(policy):
     model, blind = UsersNet(), partial(torch.optim.SGD, lr=0.01)
     budget, options = count_params(model) + 150, {"episode_length": 12, "optimizer": blind}
@@ -157,8 +157,8 @@ def test_a_lazy_layer_of_the_original_stays_lazy():
 
 
 def test_the_shipped_policies_are_small():
-    sizes = {path.name: path.stat().st_size for path in PRETRAINED.iterdir()}
-    assert sizes.keys() == {"cnn.pt", "transformer.pt"} and max(sizes.values()) < 2_000_000
+    sizes = {path.name: path.stat().st_size for path in FOLDER.iterdir()}
+    assert len(sizes) == 3 and max(sizes.values()) < 2_000_000
 
 
 def test_a_loss_and_optimizers_of_ones_own_in_double_precision(recipe):
@@ -186,10 +186,10 @@ def test_batches_of_one_and_whole_epochs(recipe):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"policy": "clever"}, "policy must be pretrained, heuristic"),
+        ({"policy": "clever"}, "policy must be pretrained, pretrained-0.1, heuristic"),
         ({"episode_length": 0}, "episode_length must be"),
         ({"max_params": 10}, "already has 1,456"),
-        ({"slots": ["stem", "body.0", "body.1", "body.2"]}, "three slots at most"),
+        ({"slots": ["stem", "body.*"], "policy": "pretrained-0.1"}, "three slots at most"),
         ({"optimizer": torch.optim.SGD([torch.zeros(1)])}, "a function of the parameters"),
         ({"optimizer": partial(torch.optim.SGD, lr=1e9)}, "diverged in every step"),
         ({"model": UsersNet(num_classes=3)}, "has 3 outputs"),

@@ -80,8 +80,9 @@ def test_each_slot_of_a_mixed_model_has_its_own_blueprints(tmp_path):
 
 
 def test_a_stored_policy_is_refused_a_layout_that_it_never_saw():
-    with pytest.raises(ConfigError, match=r'only cnn and transformer.* mlp.*policy="heuristic"'):
-        grow(mlp(), examples(5), "pretrained")
+    with pytest.raises(ConfigError, match=r'only cnn and transformer.* mlp.*policy="pretrained"'):
+        grow(mlp(), examples(5), "pretrained-0.1")
+    assert "should bring" in grow(mlp(), examples(5), "pretrained").history[0].reason
 
 
 @pytest.mark.parametrize(

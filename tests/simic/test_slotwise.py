@@ -35,6 +35,11 @@ FORKED = {
 }
 
 
+@pytest.fixture(autouse=True)
+def short_fits(monkeypatch):
+    monkeypatch.setattr("esper.simic.fitting.UPDATES", 10)
+
+
 def first_state(kernels, channels=(4, 8, 8)):
     host = {"kernels": list(kernels), "channels": list(channels)}
     return new_episode(tiny_scenario(budget="compute", task={"host": host})).state
@@ -59,8 +64,8 @@ def fitted():
     examples = examples_of(list(map(fork_where_only_reach_pays, states)), FIT, 0)
     network = FIT.new_network()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("esper.simic.fitting.MOST_UPDATES", 300)
-        fit_gains(network, [examples[n : n + 2] for n in range(0, 8, 2)], 0)
+        patch.setattr("esper.simic.fitting.UPDATES", 300)
+        fit_gains(network, examples, 0)
     return network
 
 

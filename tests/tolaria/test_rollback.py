@@ -1,13 +1,16 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
 
+import esper
 from esper import EsperError
 from esper.leyline.stages import SeedStage
 from esper.simic.buffer import to_trajectory
 from esper.simic.rewards import episode_rewards
+from esper.tasks.images.mix import ImageMix
 from tests.support import act, germinate, new_episode, play, scores_of, tiny_scenario, view_of
 
 
@@ -87,3 +90,15 @@ def test_a_blended_seed_that_overflows_lowers_the_scale_even_on_a_frozen_host():
     weight = episode.model.seeds["mid"].body[0].weight
     episode.step()
     assert scaler.get_scale() == 2.0**28 and weight.isfinite().all()
+
+
+def test_a_drawn_host_that_diverges_stops_neither_a_run_nor_its_evaluation(train, monkeypatch):
+    def too_fast(*given):
+        task = draw_task(*given)
+        return replace(task, config=replace(task.config, optimizer="sgd", lr=1e6))
+
+    draw_task = ImageMix.draw_task
+    monkeypatch.setattr(ImageMix, "draw_task", too_fast)
+    run = train(vary_hosts=True, policy={"name": "random"})
+    assert '"rollback"' in (run.run_dir / "events.jsonl").read_text()
+    assert "never" in esper.evaluate(run.run_dir, episodes=2, quiet=True)["policies"]

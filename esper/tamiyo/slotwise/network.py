@@ -20,7 +20,7 @@ from esper.tamiyo.space import HEADS, ActionSpace
 GERMINATE = list(LifecycleOp).index(LifecycleOp.GERMINATE)
 # Initial logits: she treats a seed as the forks did, so that it gains what they promise.
 OP_PRIOR = {
-    LifecycleOp.GERMINATE: -2.0,
+    LifecycleOp.GERMINATE: -3.0,
     LifecycleOp.ADVANCE: 3.0,
     LifecycleOp.FOSSILIZE: 1.0,
     LifecycleOp.SET_ALPHA_TARGET: -6.0,
@@ -54,9 +54,9 @@ class SlotwiseNetwork(PolicyNetwork):
     def __init__(self, features: Sequence[str], size: int) -> None:
         super().__init__()
         of_pairs = sum(name in PAIR for name in features)
-        self._parts = [len(features) - of_pairs, of_pairs]
+        self.parts = [len(features) - of_pairs, of_pairs]
         self.normalizer = RunningMeanStd(len(features))
-        self.token = nn.Sequential(linear(self._parts[0], size), nn.GELU(), linear(size, size, 1))
+        self.token = nn.Sequential(linear(self.parts[0], size), nn.GELU(), linear(size, size, 1))
         self.attention = nn.TransformerEncoderLayer(
             size, math.gcd(size, 4), 2 * size, 0.0, "gelu", batch_first=True, norm_first=True
         )
@@ -79,7 +79,7 @@ class SlotwiseNetwork(PolicyNetwork):
     def forward(self, observations: Tensor, memory: Memory | None = None) -> tuple[Reading, Memory]:
         """`observations` are (episodes, steps, slots, blueprints, MARKS + features)."""
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.is_fitted):
-            around, seeds = self.normalizer(observations[..., MARKS:]).split(self._parts, -1)
+            around, seeds = self.normalizer(observations[..., MARKS:]).split(self.parts, -1)
             absent = observations[..., 0, 0] == 0  # (E, T, slots)
             absent[..., 0] = False  # after an episode's end there would be nothing to attend to
             tokens = self.token(around[..., 0, :]).flatten(0, 1)
