@@ -13,6 +13,7 @@ from esper import BlueprintRegistry, TrainingConfig
 from esper.tamiyo.features import feature_names
 from esper.tamiyo.slotwise.features import FEATURES
 from experiments.studies import budgets, prove
+from tests.support import needs_data
 
 ROOT = Path(__file__).parents[1]
 
@@ -57,6 +58,17 @@ def test_the_comparisons_are_those_of_the_kept_runs(preset, seeds, capsys):
 def test_the_range_of_budgets_is_that_of_the_kept_run(capsys):
     budgets.print_comparison(ROOT / "experiments/results/budgets/comparison.json")
     check_results_page_has(capsys.readouterr().out, len(budgets.RIVALS))
+
+
+@pytest.mark.slow
+@needs_data
+def test_the_zoos_table_is_that_of_the_policy_that_ships(capsys, monkeypatch):
+    from experiments.zoo import score  # it needs the optional libraries
+
+    monkeypatch.setattr("experiments.kept._run", lambda _: pytest.fail("Score the zoo again."))
+    players = ["pretrained", "shuffled", "wider", "deeper"]
+    score.main(players, "zoo", "test", 3, score.FORKS, ROOT / "experiments/results/zoo")
+    check_results_page_has(capsys.readouterr().out, 2)
 
 
 def test_the_examples_work(train, tmp_path):

@@ -8,6 +8,7 @@ from pathlib import Path
 from rich.console import Console
 
 from esper.files import cannot_write
+from esper.leyline.actions import LifecycleOp
 from esper.leyline.flops import extra_compute, in_flops
 from esper.leyline.growth import StepRecord
 from esper.leyline.measures import Measure
@@ -60,6 +61,8 @@ def watching_growth(
                 f"{_described(measure, metric, score)}  params {record.params:,}  "
                 f"{in_flops(record.train_flops or 0)}  {what_happened(record)}".rstrip()
             )
+            if record.action["op"] == LifecycleOp.GERMINATE:
+                console.print(f"    {record.reason}")
             bar.advance(task)
             if log:
                 log(record)

@@ -13,7 +13,7 @@ from esper.simic.buffer import padded
 from esper.simic.forks import Fork
 from esper.tamiyo.learned import View
 from esper.tamiyo.slotwise.features import MARKS
-from esper.tamiyo.slotwise.network import BREAK_EVEN, SlotwiseNetwork
+from esper.tamiyo.slotwise.network import SlotwiseNetwork
 
 UPDATES, BATCH, RATE, DECAY = 600, 32, 2e-3, 0.1
 BLURS = (0.7, 0.25)  # in standard deviations: of the host's and slots' features, and the seeds'
@@ -60,23 +60,14 @@ def _blurred(example: Example, blur: Tensor) -> Example:
     return replace(example, observations=seen + blur * torch.randn_like(seen[0]))
 
 
-@torch.no_grad()
-def chosen_gains(network: SlotwiseNetwork, examples: Sequence[Example]) -> list[float]:
-    """What she would have gained in each, by choosing among the seeds that were tried, or none."""
-    expected, found = (each.flatten(1) for each in _expected_and_found(network, examples))
-    promised, chosen = expected.masked_fill(~found.isfinite(), -math.inf).max(1, keepdim=True)
-    gains: list[float] = found.gather(1, chosen).where(promised > BREAK_EVEN, 0)[:, 0].tolist()
-    return gains
-
-
 def _error(network: SlotwiseNetwork, examples: Sequence[Example]) -> Tensor:
     """Squashed, or the few hosts where a seed is worth 40 points would be all that counts."""
-    expected, found = _expected_and_found(network, examples)
+    expected, found = expected_and_found(network, examples)
     tried = found.isfinite()
     return F.mse_loss(expected[tried], found[tried].asinh())
 
 
-def _expected_and_found(
+def expected_and_found(
     network: SlotwiseNetwork, examples: Sequence[Example]
 ) -> tuple[Tensor, Tensor]:
     reading, _ = network(padded([each.observations for each in examples]))

@@ -4,7 +4,6 @@ import os
 import pkgutil
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from esper.config import POLICY_KINDS, PolicyConfig, TrainingConfig
 from esper.config.registry import POLICIES

@@ -4,6 +4,7 @@ Each chooser picks one of the seeds that a fork tried, or none. No episode is pl
 """
 
 import argparse
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,13 +16,13 @@ from joblib import Parallel, delayed, parallel_config
 
 from esper.evaluation.intervals import estimate, paired_difference
 from esper.seeding import seeded
-from esper.simic.fitting import Example, chosen_gains, examples_of, fit_gains
+from esper.simic.fitting import Example, examples_of, expected_and_found, fit_gains
 from esper.simic.forks import Fork
 from esper.simic.scenario import Scenario
 from esper.simic.warm_start import hosts_for_plans
 from esper.tamiyo.slotwise.features import FEATURES, MARKS, space_of
 from esper.tamiyo.slotwise.fit import SlotwiseFit
-from esper.tamiyo.slotwise.network import SlotwiseNetwork
+from esper.tamiyo.slotwise.network import BREAK_EVEN, SlotwiseNetwork
 from experiments.kept import kept
 from experiments.slotwise.probes import PROBES, probes_at
 from experiments.slotwise.ranking import kind_of, ranking_of
@@ -78,6 +79,15 @@ def fitted(
         network = SlotwiseNetwork([*PROBES * probed, *fit.features], fit.memory_size)
     fit_gains(network, [each for host in known for each in examples(host)], rng_seed=0)
     return [fmean(chosen_gains(network, examples(host))) for host in held]
+
+
+@torch.no_grad()
+def chosen_gains(network: SlotwiseNetwork, examples: Sequence[Example]) -> list[float]:
+    """What she would have gained in each, by choosing among the seeds that were tried, or none."""
+    expected, found = (each.flatten(1) for each in expected_and_found(network, examples))
+    promised, chosen = expected.masked_fill(~found.isfinite(), -math.inf).max(1, keepdim=True)
+    gains: list[float] = found.gather(1, chosen).where(promised > BREAK_EVEN, 0)[:, 0].tolist()
+    return gains
 
 
 def _with_probes(example: Example, fork: Fork, probes: dict[str, list[float]]) -> Example:

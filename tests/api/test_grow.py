@@ -156,6 +156,15 @@ def test_a_lazy_layer_of_the_original_stays_lazy():
     assert model[0].has_uninitialized_params()
 
 
+def test_by_default_she_says_what_a_seed_should_bring_and_cost(capsys):
+    convs = nn.Conv2d(1, 8, 1), nn.BatchNorm2d(8), nn.ReLU()
+    blind = nn.Sequential(*convs, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 10))
+    result = esper.grow(blind, *digit_loaders(), episode_length=15, budget="compute")
+    grew = next(each for each in result.history if each.action["op"] == "GERMINATE")
+    assert grew.action["blueprint"] == "grid_dense" and "should bring +" in grew.reason
+    assert grew.reason in " ".join(capsys.readouterr().out.split())
+
+
 def test_the_shipped_policies_are_small():
     sizes = {path.name: path.stat().st_size for path in FOLDER.iterdir()}
     assert len(sizes) == 3 and max(sizes.values()) < 2_000_000

@@ -14,7 +14,7 @@ from esper.leyline.actions import BlendStyle, LifecycleOp
 from esper.leyline.reports import Metrics
 from esper.seeding import RngSeeds
 from esper.simic.buffer import RolloutBuffer, to_trajectory
-from esper.simic.fitting import chosen_gains, examples_of, fit_gains
+from esper.simic.fitting import examples_of, fit_gains
 from esper.simic.fork_files import read_forks
 from esper.simic.forks import Ending, Fork, forking_policies, forks_in
 from esper.simic.ppo import PPOAgent
@@ -23,6 +23,7 @@ from esper.tamiyo.policy_file import read_policy, save_policy
 from esper.tamiyo.slotwise.fit import SlotwiseFit
 from esper.tolaria.groups import run_episodes
 from esper.tolaria.setup import EpisodeSpec
+from experiments.slotwise.features import chosen_gains
 from tests.support import digit_loaders, germinate, new_episode, play, saved_weights, tiny_scenario
 
 FIT = SlotwiseFit(memory_size=16)

@@ -99,6 +99,6 @@ def test_a_drawn_host_that_diverges_stops_neither_a_run_nor_its_evaluation(train
 
     draw_task = ImageMix.draw_task
     monkeypatch.setattr(ImageMix, "draw_task", too_fast)
-    run = train(vary_hosts=True, policy={"name": "random"})
+    run = train(vary_hosts=True)
     assert '"rollback"' in (run.run_dir / "events.jsonl").read_text()
     assert "never" in esper.evaluate(run.run_dir, episodes=2, quiet=True)["policies"]
