@@ -20,7 +20,8 @@ _PRODUCT = re.compile(r"linear|(add|baddb|b)?mm|(__r?)?matmul(__)?|einsum")
 _ATTENTION = re.compile(r"scaled_dot_product_attention")
 _WHOLE_LAYER = re.compile(r"multi_head_attention_forward|lstm|gru|rnn_(tanh|relu)")
 _POOL = re.compile(r".*pool[123]d.*|mean|amax")
-_NORM = re.compile(r"(batch|group|instance|layer|rms)_norm")
+# One that is written out, as Llama's is, shows by the root that it takes.
+_NORM = re.compile(r"(batch|group|instance|layer|rms)_norm|normalize|r?sqrt|std")
 _ACTIVATION = re.compile(r"(leaky_|p)?relu6?_?|[gs]?elu|silu|mish|hard(swish|tanh)_?|tanh|sigmoid")
 
 
@@ -65,7 +66,7 @@ class Stretches(TorchFunctionMode):
         ways = list(map(self.up_to, followed))
         full = [self.up_to(each) for each in followed if each.numel() == output.numel()] or ways
         return replace(
-            max(ways, key=lambda way: way.layers),
+            max(ways, key=lambda way: (way.layers, way.norms, way.activations)),
             unskipped=min(way.unskipped for way in full),
             reach=max(way.reach for way in ways),
             pooled=min(way.pooled for way in full),

@@ -83,6 +83,30 @@ def test_attention_and_recurrence_reach_the_whole_sequence():
     assert {(each.positions, each.after.layers, each.after.width) for each in found} == {(5, 1, 9)}
 
 
+class WrittenOut(nn.Module):
+    def __init__(self, formula):
+        super().__init__()
+        self.forward = formula
+
+
+@pytest.mark.parametrize(
+    ("formula", "builtin"),
+    [
+        (lambda h: h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6), nn.RMSNorm(8)),
+        (lambda h: h / (h.var(-1, keepdim=True) + 1e-6).sqrt(), nn.LayerNorm(8)),
+        (lambda h: (h - h.mean(-1, keepdim=True)) / h.std(-1, keepdim=True), nn.LayerNorm(8)),
+        (lambda h: 0.5 * h * (1 + torch.tanh(0.8 * (h + 0.04 * h**3))), nn.GELU()),
+        (lambda h: h * h.sigmoid(), nn.SiLU()),
+    ],
+)
+def test_a_layer_that_is_written_out_looks_like_the_builtin_one(formula, builtin):
+    def seen(layer):
+        model = nn.Sequential(nn.Linear(4, 8), layer, nn.Linear(8, 2))
+        return around(model, "0", torch.zeros(2, 4)).after
+
+    assert seen(WrittenOut(formula)) == seen(builtin) != seen(nn.Identity())
+
+
 def test_a_blueprint_is_known_by_what_it_does():
     def dilated(width):
         return Residual(nn.Conv2d(width, width, 3, padding=2, dilation=2, bias=False))
