@@ -10,7 +10,8 @@ from torch import nn
 import esper
 from esper.api.growing import policy_and_settings
 from esper.config import GrowConfig, PPOConfig
-from esper.leyline.actions import BlendStyle, LifecycleOp
+from esper.kasmina.layers import Residual
+from esper.leyline.actions import BlendStyle, FactoredAction, LifecycleOp, TamiyoDecision
 from esper.leyline.reports import Metrics
 from esper.seeding import RngSeeds
 from esper.simic.buffer import RolloutBuffer, to_trajectory
@@ -20,6 +21,7 @@ from esper.simic.forks import Ending, Fork, forking_policies, forks_in
 from esper.simic.ppo import PPOAgent
 from esper.tamiyo.masks import action_masks
 from esper.tamiyo.policy_file import read_policy, save_policy
+from esper.tamiyo.slotwise.features import observe
 from esper.tamiyo.slotwise.fit import SlotwiseFit
 from esper.tolaria.groups import run_episodes
 from esper.tolaria.setup import EpisodeSpec
@@ -143,6 +145,23 @@ def test_what_she_sees_stays_finite(name, value):
     state = first_state([3, 3, 3])
     signals = replace(state.signals, metrics=replace(state.signals.metrics, **{name: value}))
     assert torch.tensor(FIT.observe(signals, state.reports)).isfinite().all()
+
+
+def test_a_slot_inside_a_branch_is_seen_to_be_bypassed():
+    branch = Residual(nn.Conv2d(4, 4, 1), nn.ReLU(), nn.Conv2d(4, 4, 1))
+    model = nn.Sequential(nn.Conv2d(1, 4, 1), branch, nn.Flatten(), nn.Linear(256, 10))
+    seen = []
+
+    class Watching:
+        def decide(self, signals, reports, masks):
+            seen.append([rows[0][-1] for rows in observe(signals, reports, ["bypassed"])])
+            return TamiyoDecision(FactoredAction(), "to look")
+
+    slots = ["0", "1.0", "1"]
+    esper.grow(
+        model, *digit_loaders(), policy=Watching(), slots=slots, episode_length=1, quiet=True
+    )
+    assert seen == [[0, 1, 0]]
 
 
 def test_ppo_changes_her_choices_and_not_what_she_expects(fitted):

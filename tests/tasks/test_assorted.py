@@ -18,7 +18,8 @@ from tests.support import needs_data, same_state
 
 pytestmark = [pytest.mark.slow, needs_data]
 TOPOLOGIES = dict.fromkeys(["encoder", "recurrent", "text"], "transformer") | {"signals": "cnn1d"}
-TOPOLOGIES |= {"table": "mlp", "regression": "mlp", "pictures": "cnn", "fine_tuning": "cnn"}
+TOPOLOGIES |= {"table": "mlp", "regression": "mlp"}
+TOPOLOGIES |= dict.fromkeys(["pictures", "fine_tuning", "backbone"], "cnn")
 
 
 @pytest.fixture(scope="module")

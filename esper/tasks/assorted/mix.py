@@ -12,7 +12,8 @@ from esper.config import HostConfig, TaskConfig
 from esper.kasmina.flops import count_flops
 from esper.seeding import seeded
 from esper.tasks.assorted import data
-from esper.tasks.assorted.models import ConvNet, Encoder, Model, Perceptron, Recurrent
+from esper.tasks.assorted.convnets import Backbone, ConvNet
+from esper.tasks.assorted.models import Encoder, Model, Perceptron, Recurrent
 from esper.tasks.assorted.task import DrawnTask, TrainedBody
 from esper.tasks.hosts import first_output
 from esper.tasks.images.loading import cifar10
@@ -27,20 +28,23 @@ from esper.tasks.text.mix import TextMix
 KINDS = {
     "pictures": 8,
     "fine_tuning": 2,
-    "signals": 3,
-    "encoder": 3,
+    "signals": 2,
+    "backbone": 3,
+    "encoder": 2,
     "recurrent": 2,
-    "table": 4,
+    "table": 3,
     "regression": 1,
     "text": 2,
 }
 MODELS: dict[str, type[Model]] = {
+    "backbone": Backbone,
     "encoder": Encoder,
     "recurrent": Recurrent,
     "table": Perceptron,
     "regression": Perceptron,
 }
 EVERY_BLOCK_SHARE = 0.3  # of the hosts have a slot on each, and not only the usual three
+INNER_SHARE = 0.5  # of the encoders have slots inside their blocks
 BUDGETS = (0.35, 2.8)  # times task.batches_per_step
 PHOTO = (32, 32)
 MOST_FLOPS = 8e9  # in a step, or a few large hosts would take most of the time
@@ -77,7 +81,6 @@ class AssortedMix:
             new_host = TrainedBody(host.model, earlier[0], outputs, draw.random() < 0.5)
         batch = train.inputs[:64], train.targets[:64]
         built, output = first_output(new_host, batch[0])
-        blocks = [str(number) for number in range(len(list(built.children())) - 1)]
         cost = count_flops(built.eval(), batch[0][:2], 2).training
         return DrawnTask(
             config=self._settings(draw, host.model, cost),
@@ -86,13 +89,15 @@ class AssortedMix:
             validation=validation,
             test=test,
             new_host=new_host,
-            slot_names=blocks if draw.random() < EVERY_BLOCK_SHARE else None,
+            slot_names=_slot_names(draw, host.model, len(list(built.children())) - 1),
         )
 
     def _data(self, draw: random.Random, kind: str) -> tuple[data.Splits, data.Splits | None]:
         """And, for a body that is already trained, what it was trained on."""
         size = draw.choice(data.TRAINING_SIZES)
         digits, small, medium = self.images.sources
+        if kind == "backbone":  # too many to learn by heart
+            return data.pictures(self.photos, torch.arange(10), max(data.TRAINING_SIZES)), None
         if kind == "pictures":  # on smaller ones, nearly every CNN sees the whole picture
             (source,) = draw.choices((digits, self.photos, medium), (1, 4, 2))
         else:
@@ -113,12 +118,18 @@ class AssortedMix:
         """`cost` is in FLOPs, to train on one example."""
         times = math.exp(draw.uniform(*map(math.log, BUDGETS)))
         optimizers = [("adamw", 1e-3), ("adamw", 3e-3), ("adamw", 3e-3)]
-        if isinstance(model, ConvNet | Perceptron) and model.norm:
+        if isinstance(model, Backbone) or (isinstance(model, ConvNet | Perceptron) and model.norm):
             optimizers.append(("sgd", 0.05))
         optimizer, lr = draw.choice(optimizers)
         most = MOST_FLOPS / (cost * self.config.batch_size)
         batches = max(round(min(times * (self.config.batches_per_step or 1), most)), 1)
         return replace(self.config, batches_per_step=batches, optimizer=optimizer, lr=lr)
+
+
+def _slot_names(draw: random.Random, model: Model, blocks: int) -> list[str] | None:
+    if isinstance(model, Encoder) and draw.random() < INNER_SHARE:
+        return ["*.self_attn", str(blocks - 1)]
+    return list(map(str, range(blocks))) if draw.random() < EVERY_BLOCK_SHARE else None
 
 
 @dataclass(frozen=True, kw_only=True)
