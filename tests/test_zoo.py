@@ -11,7 +11,7 @@ from experiments.slotwise.ranking import RankedTamiyo
 from experiments.zoo import growing, models, rivals, score
 from experiments.zoo.board import Board, always
 from experiments.zoo.data import load
-from experiments.zoo.entries import CHOOSING, ZOO, Entry
+from experiments.zoo.entries import CHOOSING, FRESH, ZOO, Entry
 from tests.support import needs_data
 
 TOYS = {
@@ -29,9 +29,9 @@ def short_episodes(monkeypatch):
 
 @pytest.mark.slow
 @needs_data
-@pytest.mark.parametrize("name", [*ZOO, *CHOOSING])
+@pytest.mark.parametrize("name", [*ZOO, *FRESH, *CHOOSING])
 def test_each_model_of_the_zoo_grows_and_has_a_wider_and_a_deeper_rival(name):
-    entry = (ZOO | CHOOSING)[name]._replace(batches_per_step=4)
+    entry = (ZOO | FRESH | CHOOSING)[name]._replace(batches_per_step=4)
     sizes = {}, *rivals.RESIZED.values()
     own, *others = (count_params(growing.built(entry, **size)) for size in sizes)
     assert min(others) > own
@@ -69,7 +69,9 @@ def test_each_topology_has_its_rival_tuned_on_its_own_models(tmp_path):
     assert [rival(TOYS[name]).key for name in ("wide", "cnn")] == ["mlp: narrow wide", "cnn: cnn"]
 
 
-def test_the_shuffled_rival_sees_another_models_slots(tmp_path):
+def test_the_shuffled_rival_sees_another_models_slots(tmp_path, monkeypatch):
+    for module in (growing, rivals):
+        monkeypatch.setattr(module, "STEPS", 4)  # in fewer she would consider no seed
     fit = SlotwiseFit(memory_size=8)
     network = fit.new_network()
     network.is_fitted.fill_(True)  # so that she says what she passed over

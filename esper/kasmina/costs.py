@@ -117,6 +117,7 @@ def measure_costs(
 
     def note(slot: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
         h, site = features_of(output), sites[slot]
+        stretches.mark(h, slot)
         around = Surroundings(
             site.topology,
             positions=max(h.numel() // (EXAMPLES * site.width), 1),
@@ -140,7 +141,8 @@ def measure_costs(
     with stretches:
         flops = count({slot: partial(note, slot) for slot in sites}, inputs)
     for slot, place in places.items():
-        around = replace(place.surroundings, after=stretches.after(place.surroundings.before))
+        after, is_passed = stretches.after(place.surroundings.before), slot in stretches.unavoidable
+        around = replace(place.surroundings, after=after, is_bypassed=not is_passed)
         places[slot] = replace(place, surroundings=around)
         if not place.needs_gradient:
             dearer = count({slot: want_gradient}, with_batch_size(example, EXAMPLES, axis))

@@ -34,6 +34,13 @@ class Stretches(TorchFunctionMode):
         for tensor in tensors_in(inputs):
             self._up_to[tensor] = Stretch()
         self.whole = Stretch()  # up to the deepest layer
+        self._marks = WeakIdKeyDictionary()  # those that every way to a tensor passes
+        self.unavoidable: frozenset[str] = frozenset()  # those of the deepest layer
+
+    def mark(self, tensor: Tensor, name: str) -> None:
+        self._marks[tensor] = self._marks.get(tensor, frozenset()) | {name}
+        if self.up_to(tensor).layers == self.whole.layers:  # the model may end here
+            self.unavoidable = self._marks[tensor]
 
     def up_to(self, tensor: Tensor) -> Stretch:
         stretch: Stretch = self._up_to.get(tensor, Stretch())
@@ -52,19 +59,21 @@ class Stretches(TorchFunctionMode):
         if followed := [each for each in given if each in self._up_to]:
             dilation = (kwargs or {}).get("dilation", args[5] if len(args) > 5 else 1)
             for tensor in tensors_in(output):
-                stretch = before = self._joined(followed, tensor)
+                # A mask or a gate is smaller than what it scales, and skips nothing.
+                full = [each for each in followed if each.numel() == tensor.numel()] or followed
+                stretch = before = self._joined(followed, full)
+                marks = frozenset.intersection(*(self._marks.get(h, frozenset()) for h in full))
                 with suppress(Exception):  # a namesake with other arguments, as a quantized one
                     name = func.__name__
                     stretch = _through(name, before, given, followed, tensor, dilation)
                 if stretch.layers > self.whole.layers:
-                    self.whole = stretch
-                self._up_to[tensor] = stretch
+                    self.whole, self.unavoidable = stretch, marks
+                self._up_to[tensor], self._marks[tensor] = stretch, marks
         return output
 
-    def _joined(self, followed: list[Tensor], output: Tensor) -> Stretch:
-        """Where ways meet. A mask or a gate is smaller than what it scales, and skips nothing."""
-        ways = list(map(self.up_to, followed))
-        full = [self.up_to(each) for each in followed if each.numel() == output.numel()] or ways
+    def _joined(self, followed: list[Tensor], full_sized: list[Tensor]) -> Stretch:
+        """Where ways meet."""
+        ways, full = list(map(self.up_to, followed)), list(map(self.up_to, full_sized))
         return replace(
             max(ways, key=lambda way: (way.layers, way.norms, way.activations)),
             unskipped=min(way.unskipped for way in full),

@@ -49,9 +49,9 @@ class SeedStateReport:
         cost: What the seed adds to training, as a share of the ungrown host's compute.
         prices: What a new one would add, by blueprint.
         barred: The blueprints that may never grow here.
-        surroundings: The model around it: `topology`, `positions`, `compression`, `is_frozen`, and
-            the stretches `before` and `after` it. A stretch has `layers`, `unskipped`, `norms`,
-            `activations`, `reach`, `pooled` and `width`.
+        surroundings: The model around it: `topology`, `positions`, `compression`, `is_frozen`,
+            `is_bypassed`, and the stretches `before` and `after` it. A stretch has `layers`,
+            `unskipped`, `norms`, `activations`, `reach`, `pooled` and `width`.
         candidates: By blueprint, a new seed's `params`, its `jolt`, and its `body` as a stretch.
     """
 

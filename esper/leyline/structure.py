@@ -22,6 +22,7 @@ class Surroundings:
     positions: int = 1  # pixels or tokens
     compression: float = 1.0  # the values of an input, over those at the slot
     is_frozen: bool = False  # nothing before it learns
+    is_bypassed: bool = False  # a skip connection passes it
     before: Stretch = Stretch()
     after: Stretch = Stretch()
 

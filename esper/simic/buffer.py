@@ -39,7 +39,10 @@ class Trajectory:
 def to_trajectory(episode: PairedEpisode, rewards: Sequence[float], view: View) -> Trajectory:
     states, steps = episode.trace.states, episode.trace.steps
     last, space = states[-1].signals.metrics, view.space(states[0].reports)
-    masks = [action_masks(state.reports, last.max_seeds) for state in states[:-1]]
+    masks = [
+        view.offered(action_masks(state.reports, last.max_seeds), state.signals, state.reports)
+        for state in states[:-1]
+    ]
     both_leads = zip(leads(episode, quality_lead), leads(episode, loss_lead), strict=True)
     return Trajectory(
         torch.tensor([view.observe(state.signals, state.reports) for state in states]),

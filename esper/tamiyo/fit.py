@@ -13,6 +13,7 @@ from esper.seeding import seeded, single_thread
 from esper.tamiyo.features import Features, observe, without_costs
 from esper.tamiyo.heads import PolicyNetwork
 from esper.tamiyo.learned import LearnedTamiyo
+from esper.tamiyo.masks import ActionMasks
 from esper.tamiyo.network import ActorCritic
 from esper.tamiyo.policy import HostSpec, PolicyFactory, under_any_budget
 from esper.tamiyo.space import ActionSpace
@@ -31,6 +32,11 @@ class FixedView:
 
     def space(self, reports: Reports) -> ActionSpace:
         return self.choices
+
+    def offered(
+        self, masks: ActionMasks, signals: TrainingSignals, reports: Reports
+    ) -> ActionMasks:
+        return masks
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,11 @@ class View(Protocol):
 
     def space(self, reports: Reports) -> ActionSpace: ...
 
+    def offered(
+        self, masks: ActionMasks, signals: TrainingSignals, reports: Reports
+    ) -> ActionMasks:
+        """Those of the legal actions that it chooses among."""
+
 
 class LearnedTamiyo:
     def __init__(
@@ -35,17 +40,22 @@ class LearnedTamiyo:
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
     ) -> TamiyoDecision:
-        space = self._view.space(reports)
+        space, masks = self._view.space(reports), self._view.offered(masks, signals, reports)
         observation = torch.tensor([[self._view.observe(signals, reports)]])
         features, self._memory = self._network(observation, self._memory)
         legal, affordable = torch.tensor(space.legal(masks)), torch.tensor(space.affordable(masks))
         choice = self._network.choose(features[0, 0], legal, self._pick, affordable)
         action, log_probs = space.decode(choice.indices.tolist()), choice.log_probs.tolist()
-        reason = self._reason(action, features[0, 0], reports, masks)
+        reason = self._reason(action, features[0, 0], signals, reports, masks)
         return TamiyoDecision(action, reason, math.exp(log_probs[0]), sum(log_probs))
 
     def _reason(
-        self, action: FactoredAction, features: Any, reports: Reports, masks: ActionMasks
+        self,
+        action: FactoredAction,
+        features: Any,
+        signals: TrainingSignals,
+        reports: Reports,
+        masks: ActionMasks,
     ) -> str:
         return "the network's likeliest" if self._deterministic else "sampled from the network"
 

@@ -31,7 +31,7 @@ from experiments.tables import print_table
 
 FOLDS = 4
 GROUPS = {  # by how their features' names begin
-    "structure": ("depth", "positions", "compression", "frozen", "before.", "after."),
+    "structure": ("depth", "positions", "compression", "frozen", "bypassed", "before.", "after."),
     "widths": ("channels",),
     "costs": ("price", "size", "cost", "slowdown"),
     "the budget": ("examples_left", "worth_of_compute"),

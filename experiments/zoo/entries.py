@@ -1,6 +1,7 @@
 """The pairs of model and data that judge a policy.
 
-`CHOOSING` is for every choice. `ZOO` is scored once for each policy that ships.
+`CHOOSING` is for every choice. `ZOO` is scored once for each policy that ships. Its scores have
+shaped her hosts and features, and those of `FRESH` have shaped nothing.
 """
 
 from collections.abc import Callable
@@ -38,6 +39,29 @@ ZOO = {
     ),
     "llama/tinystories": Entry(
         "tinystories", partial(m.language_model, family="llama", width=24, layers=1), 80
+    ),
+}
+_POOLFORMER = {"patch_sizes": [7, 3], "strides": [4, 2], "padding": [2, 1], "num_encoder_blocks": 2}
+FRESH = {
+    "mobilenet_v3/cifar10": Entry("cifar10", partial(m.mobilenet_v3, width=8), 50),
+    "poolformer/cifar10": Entry(
+        "cifar10", partial(m.classifier, family="poolformer", widths=[16, 32], **_POOLFORMER), 50
+    ),
+    "bit/cifar10": Entry(
+        "cifar10",
+        partial(m.classifier, family="bit", widths=[32, 64], embedding_size=16, num_groups=4),
+        50,
+    ),
+    "convnext_v2/cifar10": Entry(
+        "cifar10", partial(m.classifier, family="convnextv2", widths=[16, 32], num_stages=2), 50
+    ),
+    "phi/tinystories": Entry(
+        "tinystories", partial(m.language_model, family="phi", width=24, layers=1), 60
+    ),
+    "qwen2/tinystories": Entry(
+        "tinystories",
+        partial(m.language_model, family="qwen2", width=16, layers=2, num_key_value_heads=1),
+        60,
     ),
 }
 CHOOSING = {

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torchvision import models, ops
 from torchvision.models.convnext import CNBlockConfig
 from torchvision.models.efficientnet import MBConvConfig
+from torchvision.models.mobilenetv3 import InvertedResidualConfig
 from torchvision.models.regnet import BlockParams
 
 
@@ -105,6 +106,30 @@ def vit(size: Size, width: int, layers: int, patch: int) -> nn.Module:
     return hf.ViTForImageClassification(config)
 
 
+def classifier(size: Size, family: str, widths: list[int], **settings: object) -> nn.Module:
+    """One of the transformers library's, with a block in each stage."""
+    config = hf.AutoConfig.for_model(
+        family,
+        hidden_sizes=list(map(size, widths)),
+        depths=[1] * (len(widths) - 1) + [1 + size.deeper],
+        image_size=size.shape[1],
+        num_labels=size.classes,
+        **settings,
+    )
+    return hf.AutoModelForImageClassification.from_config(config)
+
+
+def mobilenet_v3(size: Size, width: int) -> nn.Module:
+    first, second = size(width), size(2 * width)
+    plan = [(first, first, "RE", 2), (first, second, "HS", 2)]
+    plan += [(second, second, "HS", 1)] * size.deeper
+    blocks = [
+        InvertedResidualConfig(inputs, 3, 3 * inputs, outputs, True, activation, stride, 1, 1)
+        for inputs, outputs, activation, stride in plan
+    ]
+    return models.MobileNetV3(blocks, 4 * second, size.classes)
+
+
 def mlp(size: Size, width: int, layers: int, norm: bool = False) -> nn.Module:
     sizes = [size(width)] * (layers + size.deeper) + [size.classes]
     body = ops.MLP(math.prod(size.shape), sizes, nn.BatchNorm1d if norm else None, inplace=False)
@@ -145,7 +170,9 @@ class Recurrent(nn.Module):
         return self.head(states if self.reads_tokens else torch.mean(states, 1))
 
 
-def language_model(size: Size, family: str, width: int, layers: int) -> nn.Module:
+def language_model(
+    size: Size, family: str, width: int, layers: int, **settings: object
+) -> nn.Module:
     config = hf.AutoConfig.for_model(
         family,
         vocab_size=size.classes,
@@ -157,5 +184,6 @@ def language_model(size: Size, family: str, width: int, layers: int) -> nn.Modul
         bos_token_id=0,
         eos_token_id=0,
         use_cache=False,
+        **settings,
     )
     return hf.AutoModelForCausalLM.from_config(config)

@@ -16,9 +16,10 @@ from experiments.slotwise.ranking import ranking_of
 from experiments.tables import print_table
 from experiments.zoo import rivals
 from experiments.zoo.board import Board, Contestant
-from experiments.zoo.entries import CHOOSING, ZOO
+from experiments.zoo.entries import CHOOSING, FRESH, ZOO
 
 FORKS = Path(__file__).parents[1] / "results/forks"
+SETS = {"choosing": CHOOSING, "zoo": ZOO, "fresh": FRESH}
 SOUND = 0.5  # a model is sound if it gains less than this from being wider, and from being deeper
 
 
@@ -49,7 +50,7 @@ def print_scores(board: Board, gains: dict[str, list[float]]) -> None:
 
 
 def main(policies: list[str], models: str, split: str, seeds: int, forks: Path, out: Path) -> None:
-    board = Board(ZOO if models == "zoo" else CHOOSING, split, seeds, out)
+    board = Board(SETS[models], split, seeds, out)
     contestants = {name: contestant(name, policies[0], board, forks) for name in policies}
     print_scores(board, {name: board.gains(own) for name, own in contestants.items()})
 
@@ -61,7 +62,7 @@ if __name__ == "__main__":
         nargs="+",
         help="what grow takes as policy=, or wider, deeper, tuned, recipe or shuffled",
     )
-    parser.add_argument("--models", choices=("choosing", "zoo"), default="choosing")
+    parser.add_argument("--models", choices=SETS, default="choosing")
     parser.add_argument("--split", choices=("choosing", "test"), default="choosing")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--forks", type=Path, default=FORKS, help="for the recipe to rank seeds by")

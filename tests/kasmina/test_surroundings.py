@@ -66,6 +66,13 @@ def test_skips_flattened_heads_and_frozen_bodies_show():
     assert found.is_frozen and found.after.pooled == 0
 
 
+def test_a_slot_is_bypassed_if_it_lies_inside_a_branch():
+    model = nn.Sequential(unit(3, 4), Residual(unit(4, 4), unit(4, 4)), unit(4, 4), *averaged(4))
+    inside = {"0": False, "1.0.0": True, "1.1": True, "1": False, "2.0": False, "5": False}
+    places = costs_of(model, IMAGES, list(inside)).places
+    assert {slot: place.surroundings.is_bypassed for slot, place in places.items()} == inside
+
+
 def test_attention_and_recurrence_reach_the_whole_sequence():
     class Net(nn.Module):
         def __init__(self, mixer):

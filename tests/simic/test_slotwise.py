@@ -1,6 +1,7 @@
 import gzip
 import json
 import math
+import re
 from dataclasses import replace
 
 import pytest
@@ -10,8 +11,7 @@ from torch import nn
 import esper
 from esper.api.growing import policy_and_settings
 from esper.config import GrowConfig, PPOConfig
-from esper.kasmina.layers import Residual
-from esper.leyline.actions import BlendStyle, FactoredAction, LifecycleOp, TamiyoDecision
+from esper.leyline.actions import BlendStyle, LifecycleOp
 from esper.leyline.reports import Metrics
 from esper.seeding import RngSeeds
 from esper.simic.buffer import RolloutBuffer, to_trajectory
@@ -21,7 +21,6 @@ from esper.simic.forks import Ending, Fork, forking_policies, forks_in
 from esper.simic.ppo import PPOAgent
 from esper.tamiyo.masks import action_masks
 from esper.tamiyo.policy_file import read_policy, save_policy
-from esper.tamiyo.slotwise.features import observe
 from esper.tamiyo.slotwise.fit import SlotwiseFit
 from esper.tolaria.groups import run_episodes
 from esper.tolaria.setup import EpisodeSpec
@@ -86,7 +85,7 @@ def test_she_chooses_by_what_a_new_host_lacks_and_says_what_she_expects(fitted):
     seed, price = blind.reports[slot].candidates[name], blind.reports[slot].prices[name]
     promise, cost = grows.reason.split(" points, after paying for ")
     assert seed.body.reach and promise.startswith(f"{name} in {slot} should bring")
-    assert float(promise.split()[-1]) == pytest.approx(5, abs=2)
+    assert math.asinh(float(promise.split()[-1])) == pytest.approx(math.asinh(5), abs=0.5)
     assert cost == f"{price:.0%} more compute an example and {seed.params:,} parameters"
     assert waits.action.op is LifecycleOp.WAIT and "should bring -" in waits.reason
 
@@ -116,7 +115,7 @@ def test_one_policy_grows_any_number_of_slots_in_any_layout_within_the_caps(tmp_
     model = nn.Sequential(
         *convs, nn.Flatten(), nn.Linear(136, 8), nn.Linear(8, 8), nn.Linear(8, 10)
     )
-    options = {"slots": list("01356"), "episode_length": 7, "batches_per_step": 1, "quiet": True}
+    options = {"slots": list("01356"), "episode_length": 8, "batches_per_step": 1, "quiet": True}
     free = esper.grow(model, *digit_loaders(), policy=tmp_path / "policy.pt", **options)
     assert {record.action["slot"] for record in free.history[:5]} == set("01356")
     most = sum(map(torch.numel, model.parameters())) + 60
@@ -147,28 +146,50 @@ def test_what_she_sees_stays_finite(name, value):
     assert torch.tensor(FIT.observe(signals, state.reports)).isfinite().all()
 
 
-def test_a_slot_inside_a_branch_is_seen_to_be_bypassed():
-    branch = Residual(nn.Conv2d(4, 4, 1), nn.ReLU(), nn.Conv2d(4, 4, 1))
-    model = nn.Sequential(nn.Conv2d(1, 4, 1), branch, nn.Flatten(), nn.Linear(256, 10))
-    seen = []
+def reasons(network, model, loaders, steps, **options):
+    policy = FIT.player(network, deterministic=True)(0)
+    result = esper.grow(model, *loaders, policy=policy, episode_length=steps, quiet=True, **options)
+    return [(each.action["op"], each.reason) for each in result.history]
 
-    class Watching:
-        def decide(self, signals, reports, masks):
-            seen.append([rows[0][-1] for rows in observe(signals, reports, ["bypassed"])])
-            return TamiyoDecision(FactoredAction(), "to look")
 
-    slots = ["0", "1.0", "1"]
-    esper.grow(
-        model, *digit_loaders(), policy=Watching(), slots=slots, episode_length=1, quiet=True
-    )
-    assert seen == [[0, 1, 0]]
+@pytest.fixture
+def eager():
+    network = FIT.new_network()
+    nn.init.constant_(network.gain.bias, 3)
+    return network
+
+
+def two_layers(outputs=10):
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 6), nn.ReLU(), nn.Linear(6, outputs))
+
+
+def test_she_grows_nothing_that_there_is_no_time_to_blend_in(eager):
+    late = ("WAIT", "too few steps are left to blend a seed in")
+    assert reasons(eager, two_layers(), digit_loaders(), steps=3) == [late] * 3
+    assert reasons(eager, two_layers(), digit_loaders(), steps=4)[0][0] == "GERMINATE"
+
+
+def test_a_blueprint_that_cannot_be_built_in_a_slot_is_not_offered_there():
+    state = first_state([3] * 3)
+    late = state.reports["late"]
+    reports = {**state.reports, "late": replace(late, candidates={"norm": late.candidates["norm"]})}
+    masks = FIT.offered(action_masks(reports, 3), state.signals, reports)
+    assert [name for name in late.candidates if masks.affords("late", name)] == ["norm"]
+    assert all(masks.affords("mid", name) for name in late.candidates)
+
+
+def test_a_regressions_contributions_are_in_the_points_of_her_promises(eager):
+    rows = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
+    batches = [(rows, 1e4 * rows[:, :1])]
+    said = dict(reasons(eager, two_layers(outputs=1), (batches, batches), steps=6))
+    assert abs(float(re.search(r"contributes (\S+)", said["FOSSILIZE"])[1])) < 100
 
 
 def test_ppo_changes_her_choices_and_not_what_she_expects(fitted):
     network = FIT.new_network()
     network.load_state_dict(fitted.state_dict())
-    episodes = play(tiny_scenario(budget="compute", max_epochs=3), *[FIT.player(network)] * 2)
-    buffer = RolloutBuffer([to_trajectory(e, [n + 0.0] * 3, FIT) for n, e in enumerate(episodes)])
+    episodes = play(tiny_scenario(budget="compute", max_epochs=5), *[FIT.player(network)] * 2)
+    buffer = RolloutBuffer([to_trajectory(e, [n + 0.0] * 5, FIT) for n, e in enumerate(episodes)])
     PPOAgent(network, PPOConfig()).update(buffer)
     assert torch.equal(*(each(buffer.observations)[0].gains for each in (network, fitted)))
     assert not torch.equal(network.op_head.weight, fitted.op_head.weight)

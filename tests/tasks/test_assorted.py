@@ -66,5 +66,5 @@ def test_the_preset_trains_a_policy_that_grows_a_users_model(scenario, tmp_path)
     run = esper.train(config, run_dir=tmp_path / "run", quiet=True)
     model = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1))
     batches = [(torch.randn(8, 3), torch.randn(8, 1))]
-    result = esper.grow(model, batches, batches, policy=run.run_dir, episode_length=2, quiet=True)
+    result = esper.grow(model, batches, batches, policy=run.run_dir, episode_length=4, quiet=True)
     assert "should bring" in result.history[0].reason

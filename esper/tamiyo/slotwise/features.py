@@ -81,11 +81,6 @@ def _depth(report: SeedStateReport) -> float:
     return before / max(before + after, 1)
 
 
-def _is_bypassed(report: SeedStateReport) -> float:
-    after = report.surroundings.after
-    return after.layers > 0 and not after.unskipped
-
-
 def _is_topology(name: str) -> Callable[[SeedStateReport], float]:
     return lambda report: report.surroundings.topology == name
 
@@ -111,7 +106,7 @@ SLOT: SlotFeatures = {
     "positions": lambda r: _level(math.log2(r.surroundings.positions), 4),
     "compression": lambda r: _ratio(r.surroundings.compression, 1),
     "frozen": lambda r: r.surroundings.is_frozen,
-    "bypassed": _is_bypassed,
+    "bypassed": lambda r: r.surroundings.is_bypassed,
     **_stretch("before", lambda r: r.surroundings.before),
     **_stretch("after", lambda r: r.surroundings.after),
 }

@@ -1,18 +1,21 @@
 """What a slotwise network is built for. It names no slot and no blueprint."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import product
 from typing import Any, Self
 
 from esper.errors import ConfigError
+from esper.leyline.actions import LifecycleOp
 from esper.leyline.reports import Reports
 from esper.leyline.signals import TrainingSignals
 from esper.seeding import seeded, single_thread
 from esper.tamiyo.heads import PolicyNetwork
+from esper.tamiyo.masks import ActionMasks
 from esper.tamiyo.policy import HostSpec, PolicyFactory
 from esper.tamiyo.slotwise.features import FEATURES, observe, space_of
 from esper.tamiyo.slotwise.network import SlotwiseNetwork
-from esper.tamiyo.slotwise.policy import SlotwiseTamiyo
+from esper.tamiyo.slotwise.policy import SlotwiseTamiyo, is_too_late
 from esper.tamiyo.space import ActionSpace
 
 
@@ -33,6 +36,16 @@ class SlotwiseFit:
 
     def space(self, reports: Reports) -> ActionSpace:
         return space_of(reports)
+
+    def offered(
+        self, masks: ActionMasks, signals: TrainingSignals, reports: Reports
+    ) -> ActionMasks:
+        """No seed that could not be measured, or that would be paid for and never blended in."""
+        pairs = product(reports, space_of(reports).blueprints)
+        unmeasured = {(slot, name) for slot, name in pairs if name not in reports[slot].candidates}
+        if is_too_late(signals):
+            masks = replace(masks, slots_for={**masks.slots_for, LifecycleOp.GERMINATE: ()})
+        return replace(masks, barred=masks.barred | unmeasured)
 
     @single_thread()  # orthogonal weights round differently with each number of threads
     def new_network(self, rng_seed: int = 0) -> SlotwiseNetwork:

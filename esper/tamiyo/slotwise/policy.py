@@ -2,17 +2,28 @@
 
 import math
 
-from esper.leyline.actions import FactoredAction, LifecycleOp
+from esper.leyline.actions import TEMPOS, FactoredAction, LifecycleOp
 from esper.leyline.reports import Reports, SeedStateReport
+from esper.leyline.signals import TrainingSignals
 from esper.tamiyo.learned import LearnedTamiyo
 from esper.tamiyo.masks import ActionMasks
 from esper.tamiyo.slotwise.features import space_of
 from esper.tamiyo.slotwise.network import Reading
 
 
+def is_too_late(signals: TrainingSignals) -> bool:
+    """To train a seed unseen for a step, and then blend it in."""
+    return signals.metrics.episode_length - signals.metrics.step <= min(TEMPOS)
+
+
 class SlotwiseTamiyo(LearnedTamiyo):
     def _reason(
-        self, action: FactoredAction, features: Reading, reports: Reports, masks: ActionMasks
+        self,
+        action: FactoredAction,
+        features: Reading,
+        signals: TrainingSignals,
+        reports: Reports,
+        masks: ActionMasks,
     ) -> str:
         space = space_of(reports)
         gains = {
@@ -29,22 +40,22 @@ class SlotwiseTamiyo(LearnedTamiyo):
         if action.op is LifecycleOp.GERMINATE:
             return offer(action.slot, action.blueprint)
         if action.op is not LifecycleOp.WAIT:
-            return _standing(reports[action.slot])
+            return _standing(reports[action.slot], signals.metrics.units.quality)
+        if is_too_late(signals):
+            return "too few steps are left to blend a seed in"
         if gains and self._network.is_fitted:
             return f"at best, {offer(*max(gains, key=gains.__getitem__))}"
         return "she prefers to wait" if gains else "no slot is free for a seed"
 
 
 def _offer(report: SeedStateReport, name: str, gain: float | None) -> str:
-    if name not in report.candidates:
-        return f"{name} could not be measured in {report.slot}"
     cost = f"{report.prices[name]:.0%} more compute an example"
     cost += f" and {report.candidates[name].params:,} parameters"
     promise = "takes" if gain is None else f"should bring {gain:+.1f} points, after paying for"
     return f"{name} in {report.slot} {promise} {cost}"
 
 
-def _standing(report: SeedStateReport) -> str:
-    points = report.metrics.counterfactual_contribution
-    worth = "has not been seen yet" if points is None else f"contributes {points:+.1f} points"
+def _standing(report: SeedStateReport, point: float) -> str:
+    own = report.metrics.counterfactual_contribution
+    worth = "has not been seen yet" if own is None else f"contributes {own / point:+.1f} points"
     return f"{report.blueprint} in {report.slot} {worth}, for {report.cost:.0%} more compute"
