@@ -140,4 +140,4 @@ class Backbone:
 
 
 def _channels_last(net: nn.Sequential) -> nn.Sequential:
-    return net.to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+    return net.to(memory_format=torch.channels_last)

@@ -69,27 +69,28 @@ class AssortedMix:
         return Host(kind, MODELS.get(kind, ConvNet).drawn(draw, large or kind == "fine_tuning"))
 
     def draw_task(self, draw: random.Random, host: Host, large: bool) -> StoredTask[Any]:
-        if isinstance(host.model, HostConfig):
-            return self.text.draw_task(draw, host.model, large)
+        kind, model = host
+        if isinstance(model, HostConfig):
+            return self.text.draw_task(draw, model, large)
         with seeded(draw.getrandbits(62)):
-            (train, validation, test), earlier = self._data(draw, host.kind)
-        if isinstance(host.model, ConvNet) and train.inputs.shape[2:] == PHOTO:
-            host = host._replace(model=host.model.for_photos())
-        outputs = 1 if host.kind == "regression" else int(train.targets.max()) + 1
-        new_host: Any = partial(host.model.build, tuple(train.inputs.shape[1:]), outputs)
+            (train, validation, test), earlier = self._data(draw, kind)
+        if isinstance(model, ConvNet) and train.inputs.shape[2:] == PHOTO:
+            model = model.for_photos()
+        outputs = 1 if kind == "regression" else int(train.targets.max()) + 1
+        new_host: Any = partial(model.build, tuple(train.inputs.shape[1:]), outputs)
         if earlier:
-            new_host = TrainedBody(host.model, earlier[0], outputs, draw.random() < 0.5)
+            new_host = TrainedBody(model, earlier[0], outputs, draw.random() < 0.5)
         batch = train.inputs[:64], train.targets[:64]
         built, output = first_output(new_host, batch[0])
         cost = count_flops(built.eval(), batch[0][:2], 2).training
         return DrawnTask(
-            config=self._settings(draw, host.model, cost),
+            config=self._settings(draw, model, cost),
             objective=infer_objective(built, batch, output, None, [train.targets]),
             train=train,
             validation=validation,
             test=test,
             new_host=new_host,
-            slot_names=_slot_names(draw, host.model, len(list(built.children())) - 1),
+            slot_names=_slot_names(draw, model, len(list(built.children())) - 1),
         )
 
     def _data(self, draw: random.Random, kind: str) -> tuple[data.Splits, data.Splits | None]:

@@ -76,7 +76,7 @@ class Recurrent:
 
     width: int
     depth: int
-    cell: type[nn.RNNBase]
+    cell: type[nn.LSTM | nn.RNN]
     norm: bool
 
     @classmethod
