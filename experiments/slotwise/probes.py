@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from esper.kasmina.calls import call
+from esper.kasmina.calls import call, features_of, with_features
 from esper.leyline.layouts import LAYOUTS
 from esper.leyline.slots import SlotSite
 from esper.seeding import seeded
@@ -66,10 +67,11 @@ def _tapped(episode: Episode) -> dict[str, tuple[Tensor, Tensor]]:
     host, task, sites = episode.model.host, episode.setup.task, episode.setup.sites
     taps: dict[str, list[tuple[Tensor, Tensor]]] = {slot: [] for slot in sites}
 
-    def tap(slot: str, output: Tensor) -> Tensor:
-        nudge = torch.zeros_like(output, requires_grad=True)  # it has a gradient even if frozen
-        taps[slot].append((output.detach().clone(), nudge))
-        return output + nudge
+    def tap(slot: str, output: Any) -> Any:
+        h = features_of(output)
+        nudge = torch.zeros_like(h, requires_grad=True)  # it has a gradient even if frozen
+        taps[slot].append((h.detach().clone(), nudge))
+        return with_features(output, h + nudge)
 
     for slot, site in sites.items():
         module = host.get_submodule(site.submodule)

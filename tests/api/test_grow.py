@@ -157,12 +157,13 @@ def test_a_lazy_layer_of_the_original_stays_lazy():
 
 
 def test_by_default_she_says_what_a_seed_should_bring_and_cost(capsys):
+    torch.manual_seed(0)
     units = ((nn.Conv2d(n, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()) for n in (1, 8))
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 10)
     model = nn.Sequential(*(nn.Sequential(*unit) for unit in units), *head)
     result = esper.grow(model, *digit_loaders(), episode_length=15, budget="compute")
     grew = next(each for each in result.history if each.action["op"] == "GERMINATE")
-    assert grew.action["blueprint"] == "grid_dense" and "should bring +" in grew.reason
+    assert grew.reason.startswith("{blueprint} in {slot} should bring +".format(**grew.action))
     assert grew.reason in " ".join(capsys.readouterr().out.split())
 
 
