@@ -9,6 +9,7 @@ from esper.tamiyo.learned import LearnedTamiyo
 from esper.tamiyo.masks import ActionMasks
 from esper.tamiyo.slotwise.features import space_of
 from esper.tamiyo.slotwise.network import Reading
+from esper.tamiyo.units import in_nats
 
 
 def is_too_late(signals: TrainingSignals) -> bool:
@@ -40,7 +41,8 @@ class SlotwiseTamiyo(LearnedTamiyo):
         if action.op is LifecycleOp.GERMINATE:
             return offer(action.slot, action.blueprint)
         if action.op is not LifecycleOp.WAIT:
-            return _standing(reports[action.slot], signals.metrics.units.quality)
+            _, scaled = in_nats(signals, reports)
+            return _standing(scaled[action.slot])
         if is_too_late(signals):
             return "too few steps are left to blend a seed in"
         if gains and self._network.is_fitted:
@@ -55,7 +57,7 @@ def _offer(report: SeedStateReport, name: str, gain: float | None) -> str:
     return f"{name} in {report.slot} {promise} {cost}"
 
 
-def _standing(report: SeedStateReport, point: float) -> str:
-    own = report.metrics.counterfactual_contribution
-    worth = "has not been seen yet" if own is None else f"contributes {own / point:+.1f} points"
+def _standing(report: SeedStateReport) -> str:
+    points = report.metrics.counterfactual_contribution
+    worth = "has not been seen yet" if points is None else f"contributes {points:+.1f} points"
     return f"{report.blueprint} in {report.slot} {worth}, for {report.cost:.0%} more compute"
