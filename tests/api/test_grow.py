@@ -169,7 +169,8 @@ def test_by_default_she_says_what_a_seed_should_bring_and_cost(capsys):
 
 def test_the_shipped_policies_are_small():
     sizes = {path.name: path.stat().st_size for path in FOLDER.iterdir()}
-    assert len(sizes) == 3 and max(sizes.values()) < 2_000_000
+    assert sizes.keys() == {"cnn.pt", "transformer.pt", "slotwise.pt"}
+    assert max(sizes.values()) < 2_000_000
 
 
 def test_a_loss_and_optimizers_of_ones_own_in_double_precision(recipe):

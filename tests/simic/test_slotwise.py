@@ -15,7 +15,7 @@ from esper.leyline.actions import BlendStyle, LifecycleOp
 from esper.leyline.reports import Metrics
 from esper.seeding import RngSeeds
 from esper.simic.buffer import RolloutBuffer, to_trajectory
-from esper.simic.fitting import examples_of, fit_gains
+from esper.simic.fitting import UPDATES, examples_of, fit_gains
 from esper.simic.fork_files import read_forks
 from esper.simic.forks import Ending, Fork, forking_policies, forks_in
 from esper.simic.ppo import PPOAgent
@@ -66,7 +66,7 @@ def fitted():
     examples = examples_of(list(map(fork_where_only_reach_pays, states)), FIT, 0)
     network = FIT.new_network()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("esper.simic.fitting.UPDATES", 300)
+        patch.setattr("esper.simic.fitting.UPDATES", UPDATES)
         fit_gains(network, examples, 0)
     return network
 
@@ -85,7 +85,7 @@ def test_she_chooses_by_what_a_new_host_lacks_and_says_what_she_expects(fitted):
     seed, price = blind.reports[slot].candidates[name], blind.reports[slot].prices[name]
     promise, cost = grows.reason.split(" points, after paying for ")
     assert seed.body.reach and promise.startswith(f"{name} in {slot} should bring")
-    assert math.asinh(float(promise.split()[-1])) == pytest.approx(math.asinh(5), abs=0.5)
+    assert float(promise.split()[-1]) == pytest.approx(5, abs=2)
     assert cost == f"{price:.0%} more compute an example and {seed.params:,} parameters"
     assert waits.action.op is LifecycleOp.WAIT and "should bring -" in waits.reason
 
@@ -146,9 +146,9 @@ def test_what_she_sees_stays_finite(name, value):
     assert torch.tensor(FIT.observe(signals, state.reports)).isfinite().all()
 
 
-def reasons(network, model, loaders, steps, **options):
+def reasons(network, model, loaders, steps):
     policy = FIT.player(network, deterministic=True)(0)
-    result = esper.grow(model, *loaders, policy=policy, episode_length=steps, quiet=True, **options)
+    result = esper.grow(model, *loaders, policy=policy, episode_length=steps, quiet=True)
     return [(each.action["op"], each.reason) for each in result.history]
 
 
