@@ -90,7 +90,7 @@ def test_the_showcase_climbs_to_the_best_network_at_each_budget(tmp_path, monkey
         return -abs(network.width - 2 * tflop) - abs(network.depth - 4) - abs(network.lr - 0.4)
 
     monkeypatch.setattr(showcase, "accuracy", accuracy)
-    found = showcase.curve(Network(), showcase.other_shapes, 1, tmp_path / "scores.json")
+    found = showcase.curve(Network(width=8), showcase.other_shapes, 1, tmp_path / "scores.json")
     assert [own for own, _ in found] == [Network(width, 4, 0.4) for width in (4, 4, 8, 32)]
 
 

@@ -39,7 +39,7 @@ SLOTS = 6
 class Network(NamedTuple):
     """Three blocks that pool, each twice as wide as the last, and then more like the third."""
 
-    width: int = 8
+    width: int = 16
     depth: int = SLOTS
     lr: float = 0.1
     policy: str = "never"
@@ -138,7 +138,7 @@ def main(policy: str, hosts: int, out: Path) -> None:
     starts = {
         "grown": (Network(policy=policy), other_rates),
         "the same host, ungrown": (Network(), other_rates),
-        "the best plain network": (Network(depth=4), other_shapes),
+        "the best plain network": (Network(width=8, depth=4), other_shapes),
         "ResNet-8": (Network(is_resnet=True), other_rates),
     }
     curves = {name: list(curve(*own, hosts, out / "scores.json")) for name, own in starts.items()}
