@@ -1,5 +1,7 @@
 """The studies of the slotwise policy measure what they say."""
 
+import math
+
 import pytest
 import torch
 
@@ -85,20 +87,28 @@ def test_a_tuned_rival_is_the_best_of_all_that_were_tried(name, run, tmp_path, m
     assert len(tried) > len(rivals.RECIPE_STEPS)
 
 
+@pytest.mark.slow
+def test_a_models_own_search_is_scored_on_rng_seeds_that_it_never_saw(tmp_path, monkeypatch):
+    monkeypatch.setattr("experiments.zoo.growing.STEPS", 5)
+    board = Board({"cnn": TOYS["cnn"]}, "test", 1, tmp_path)
+    board.scores(score.contestant("searched", "", board, tmp_path))
+    tried, (tested,) = read_kept(tmp_path / "choosing.json"), read_kept(tmp_path / "test.json")
+    assert tested.replace("seed 0", "seed 1") == max(tried, key=tried.get)
+    assert all("seed 1" in key for key in tried) and len(set(tried.values())) > 4
+
+
 def test_the_showcase_climbs_to_the_best_network_at_each_budget(tmp_path, monkeypatch):
     def accuracy(network, tflop, host):
         return -abs(network.width - 2 * tflop) - abs(network.depth - 4) - abs(network.lr - 0.4)
 
     monkeypatch.setattr(showcase, "accuracy", accuracy)
-    found = showcase.curve(Network(width=8), showcase.other_shapes, 1, tmp_path / "scores.json")
-    assert [own for own, _ in found] == [Network(width, 4, 0.4) for width in (4, 4, 8, 32)]
+    found = showcase.climbed(Network(width=8), showcase.other_shapes, tmp_path / "scores.json")
+    assert list(found) == [Network(width, 4, 0.4) for width in (4, 4, 8, 32)]
 
 
-def test_compute_saved_is_read_between_the_rivals_budgets():
-    rival = [50, 60, 70, 80]  # at 0.25, 1, 4 and 16 TFLOP
-    assert showcase.saving(1, 65, rival) == pytest.approx(0.5)
-    assert showcase.saving(4, 60, rival) == pytest.approx(-3)
-    assert showcase.saving(16, 81, rival) is None
+def test_compute_saved_is_read_between_the_budgets():
+    own, rival = [40, 60, 65, 95], [50, 60, 70, 80]  # at 0.25, 1, 4 and 16 TFLOP
+    assert showcase.savings(own, rival) == pytest.approx([math.nan, 0, -1, 0.5], nan_ok=True)
 
 
 @pytest.mark.slow

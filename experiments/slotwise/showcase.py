@@ -34,6 +34,7 @@ from experiments.tables import print_table
 TFLOPS = (0.25, 1, 4, 16)
 WIDTHS = (4, 6, 8, 12, 16, 24, 32)
 SLOTS = 6
+HOST, PLAIN, RESNET = "the six-block host", "the best plain network", "ResNet-8"
 
 
 class Network(NamedTuple):
@@ -92,20 +93,20 @@ def other_shapes(network: Network) -> Iterator[Network]:
             yield network._replace(depth=network.depth + step)
 
 
-def curve(
-    best: Network, neighbours: Callable[[Network], Iterator[Network]], hosts: int, path: Path
-) -> Iterator[tuple[Network, list[float]]]:
-    """For each budget, it climbs from the last one's winner, and is then tested on each host."""
+def scores(runs: Sequence[tuple[Network, float, int | None]], path: Path) -> list[float]:
+    return list(kept(path, {_key(*run): partial(accuracy, *run) for run in runs}).values())
 
-    def scores(runs: Sequence[tuple[Network, float, int | None]]) -> list[float]:
-        return list(kept(path, {_key(*run): partial(accuracy, *run) for run in runs}).values())
 
+def climbed(
+    best: Network, neighbours: Callable[[Network], Iterator[Network]], path: Path
+) -> Iterator[Network]:
+    """The best on validation at each budget. It climbs from the last one's winner."""
     for tflop in TFLOPS:
         before = None
         while best != before:
             before, tried = best, [best, *neighbours(best)]
-            best = tried[np.argmax(scores([(each, tflop, None) for each in tried]))]
-        yield best, scores([(best, tflop, host) for host in range(hosts)])
+            best = tried[np.argmax(scores([(each, tflop, None) for each in tried], path))]
+        yield best
 
 
 def _key(network: Network, tflop: float, tested_host: int | None) -> str:
@@ -113,18 +114,23 @@ def _key(network: Network, tflop: float, tested_host: int | None) -> str:
     return f"{network._replace(policy=version_of(network.policy))}, {tflop} TFLOP, {split}"
 
 
-def saving(tflop: float, reached: float, rival: Sequence[float]) -> float | None:
-    """The share of the rival's compute that is spared; None where its curve does not tell."""
-    if not rival[0] <= reached <= max(rival):
-        return None
-    needed = np.interp(reached, np.maximum.accumulate(rival), np.log(TFLOPS))
-    return 1 - tflop / math.exp(needed)
+def savings(own: Sequence[float], rival: Sequence[float]) -> list[float]:
+    """The share of the rival's compute that is spared, for the lower accuracy at each budget.
+
+    It is NaN where that lies under the better curve's first point.
+    """
+
+    def needed(curve: Sequence[float]) -> np.ndarray:
+        reached, rising = np.minimum(own, rival), np.maximum.accumulate(curve)
+        return np.exp(np.interp(reached, rising, np.log(TFLOPS), left=math.nan))
+
+    return list(1 - needed(own) / needed(rival))
 
 
 def chart(means: dict[str, list[float]]) -> bytes:
     figure = new_figure(6, 4)
     axes = figure.subplots()
-    for (name, own), marker in zip(means.items(), "osv^", strict=True):
+    for (name, own), marker in zip(means.items(), "o^sDv", strict=True):
         axes.semilogx(TFLOPS, own, marker=marker, label=name)
     axes.set(xlabel="training TFLOP", ylabel="test accuracy on CIFAR-10 (%)")
     axes.set_xticks(TFLOPS, [f"{each:g}" for each in TFLOPS])
@@ -135,25 +141,41 @@ def chart(means: dict[str, list[float]]) -> bytes:
 
 
 def main(policy: str, hosts: int, out: Path) -> None:
-    starts = {
-        "grown": (Network(policy=policy), other_rates),
-        "the same host, ungrown": (Network(), other_rates),
-        "the best plain network": (Network(width=8, depth=4), other_shapes),
-        "ResNet-8": (Network(is_resnet=True), other_rates),
+    path = out / "scores.json"
+    plain = list(climbed(Network(width=8, depth=4), other_shapes, path))
+    networks = {
+        HOST: climbed(Network(), other_rates, path),
+        f"{HOST}, grown": climbed(Network(policy=policy), other_rates, path),
+        PLAIN: plain,
+        f"{PLAIN}, grown": (each._replace(policy=policy) for each in plain),
+        RESNET: climbed(Network(is_resnet=True), other_rates, path),
     }
-    curves = {name: list(curve(*own, hosts, out / "scores.json")) for name, own in starts.items()}
-    means = {name: [fmean(scores) for _, scores in own] for name, own in curves.items()}
-    rows = [
-        [n, *(", ".join(f"{s:.1f}" for s in each) for _, each in own)] for n, own in curves.items()
-    ]
-    plain = curves["the best plain network"]
-    rows.append(["its width and depth", *(f"{own.width}, {own.depth}" for own, _ in plain)])
-    for rival in ("the best plain network", "ResNet-8"):
-        saved = (saving(*own, means[rival]) for own in zip(TFLOPS, means["grown"], strict=True))
-        cells = ("off its curve" if each is None else f"{each:+.0%}" for each in saved)
-        rows.append([f"compute saved against {rival}", *cells])
+    tested = {
+        name: [
+            scores([(*run, host) for host in range(hosts)], path)
+            for run in zip(own, TFLOPS, strict=True)
+        ]
+        for name, own in networks.items()
+    }
+    means = {name: list(map(fmean, own)) for name, own in tested.items()}
+    rows = [[name, *map(_mean_and_all, own)] for name, own in tested.items()]
+    rows.append([f"{PLAIN}'s width and depth", *(f"{own.width}, {own.depth}" for own in plain)])
     print_table(["TFLOP", *(f"{each:g}" for each in TFLOPS)], rows)
+    print_savings(means)
     write_atomically(out / "showcase.png", chart(means))
+
+
+def _mean_and_all(scores: Sequence[float]) -> str:
+    return f"{fmean(scores):.1f} ({', '.join(f'{each:.1f}' for each in scores)})"
+
+
+def print_savings(means: dict[str, list[float]]) -> None:
+    rows = []
+    for grown, rival in (HOST, HOST), (HOST, PLAIN), (HOST, RESNET), (PLAIN, PLAIN):
+        saved = savings(means[f"{grown}, grown"], means[rival])[1:]
+        cells = ("off the curves" if math.isnan(each) else f"{each:+.0%}" for each in saved)
+        rows.append([grown, rival, *cells])
+    print_table(["grown", "against", *(f"saved at {each:g} TFLOP" for each in TFLOPS[1:])], rows)
 
 
 if __name__ == "__main__":

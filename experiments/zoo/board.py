@@ -33,13 +33,14 @@ class Board:
     split: str
     seeds: int
     folder: Path
+    first_seed: int = 0
 
     def scores(self, contestant: Contestant) -> list[float]:
         """Each model's accuracy, as a mean over the seeds."""
         jobs = {}
         for name, entry in self.entries.items():
             player = contestant(entry)
-            for rng_seed in range(self.seeds):
+            for rng_seed in range(self.first_seed, self.first_seed + self.seeds):
                 key = f"{name}, {entry.batches_per_step} batches, seed {rng_seed}: {player.key}"
                 jobs[key] = partial(_score, entry, player, rng_seed, self.split)
         found = list(kept(self.folder / f"{self.split}.json", jobs).values())

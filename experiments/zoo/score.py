@@ -17,6 +17,7 @@ from experiments.tables import print_table
 from experiments.zoo import rivals
 from experiments.zoo.board import Board, Contestant
 from experiments.zoo.entries import CHOOSING, FRESH, ZOO
+from experiments.zoo.searching import searched
 
 FORKS = Path(__file__).parents[1] / "results/forks"
 SETS = {"choosing": CHOOSING, "zoo": ZOO, "fresh": FRESH}
@@ -31,6 +32,8 @@ def contestant(name: str, first: str, board: Board, forks: Path) -> Contestant:
             return rivals.by_topology(choosing, partial(rivals.best_recipe, ranking))
         case "tuned":
             return rivals.by_topology(choosing, rivals.best_heuristic)
+        case "searched":
+            return searched(board)
         case "shuffled":
             return rivals.shuffled(first, board.entries)
     return rivals.named(name)
@@ -60,7 +63,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "policies",
         nargs="+",
-        help="what grow takes as policy=, or wider, deeper, tuned, recipe or shuffled",
+        help="what grow takes as policy=, or wider, deeper, tuned, recipe, shuffled or searched",
     )
     parser.add_argument("--models", choices=SETS, default="choosing")
     parser.add_argument("--split", choices=("choosing", "test"), default="choosing")
