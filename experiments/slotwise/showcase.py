@@ -1,6 +1,7 @@
 """One host with six slots on CIFAR-10, from 0.25 to 16 TFLOP, beside networks that do not grow.
 
-Each curve's rate, and the plain network's shape, are chosen for each budget on validation.
+Each rate, and the plain network's shape, are chosen for each budget on validation.
+A grown network keeps the rate that was best for it ungrown.
 """
 
 import argparse
@@ -81,7 +82,8 @@ def accuracy(network: Network, tflop: float, tested_host: int | None) -> float:
 
 
 def other_rates(network: Network) -> Iterator[Network]:
-    return (network._replace(lr=network.lr * times) for times in (0.5, 2))
+    """The first rate is a high one, and by halves alone the way down stalls on luck."""
+    return (network._replace(lr=network.lr * times) for times in (0.25, 0.5, 2))
 
 
 def other_shapes(network: Network) -> Iterator[Network]:
@@ -142,13 +144,14 @@ def chart(means: dict[str, list[float]]) -> bytes:
 
 def main(policy: str, hosts: int, out: Path) -> None:
     path = out / "scores.json"
+    host = list(climbed(Network(), other_rates, path))
     plain = list(climbed(Network(width=8, depth=4), other_shapes, path))
     networks = {
-        HOST: climbed(Network(), other_rates, path),
-        f"{HOST}, grown": climbed(Network(policy=policy), other_rates, path),
+        HOST: host,
+        f"{HOST}, grown": [each._replace(policy=policy) for each in host],
         PLAIN: plain,
-        f"{PLAIN}, grown": (each._replace(policy=policy) for each in plain),
-        RESNET: climbed(Network(is_resnet=True), other_rates, path),
+        f"{PLAIN}, grown": [each._replace(policy=policy) for each in plain],
+        RESNET: list(climbed(Network(is_resnet=True), other_rates, path)),
     }
     tested = {
         name: [
