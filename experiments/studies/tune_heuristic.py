@@ -44,7 +44,9 @@ def heuristic_with(scenario: Scenario, changes: dict[str, Any]) -> PolicyFactory
 def tuned_heuristic(scenario: Scenario, hosts: int, folder: Path) -> dict[str, Any]:
     def gains_of(tried: Tried) -> dict[str, list[float]]:
         policies = {name: heuristic_with(scenario, each) for name, each in tried.items()}
-        return trial_gains(folder / "heuristic.json", scenario, policies, hosts)
+        gains = trial_gains(folder / "heuristic.json", scenario, policies, hosts)
+        print_table(["heuristic", "gain"], [[n, f"{fmean(own):+.2f}"] for n, own in gains.items()])
+        return gains
 
     return best_settings(gains_of, scenario.host.space.blueprints, scenario.config.episode_length)
 
@@ -68,7 +70,6 @@ def _climb(
     for changes in choices:
         tried = {json.dumps(best | each): best | each for each in [{}, *changes]}
         gains = {name: fmean(own) for name, own in gains_of(tried).items()}
-        print_table(["heuristic", "gain"], [[name, f"{own:+.2f}"] for name, own in gains.items()])
         winner = max(gains, key=gains.get)
         best = tried[winner]
     return best, gains[winner]
