@@ -99,15 +99,19 @@ def scores(runs: Sequence[tuple[Network, float, int | None]], path: Path) -> lis
     return list(kept(path, {_key(*run): partial(accuracy, *run) for run in runs}).values())
 
 
+def best_of(networks: Sequence[Network], tflop: float, path: Path) -> Network:
+    """On validation."""
+    return networks[np.argmax(scores([(each, tflop, None) for each in networks], path))]
+
+
 def climbed(
     best: Network, neighbours: Callable[[Network], Iterator[Network]], path: Path
 ) -> Iterator[Network]:
-    """The best on validation at each budget. It climbs from the last one's winner."""
+    """The best at each budget. It climbs from the last one's winner."""
     for tflop in TFLOPS:
         before = None
         while best != before:
-            before, tried = best, [best, *neighbours(best)]
-            best = tried[np.argmax(scores([(each, tflop, None) for each in tried], path))]
+            before, best = best, best_of([best, *neighbours(best)], tflop, path)
         yield best
 
 
@@ -145,7 +149,8 @@ def chart(means: dict[str, list[float]]) -> bytes:
 def main(policy: str, hosts: int, out: Path) -> None:
     path = out / "scores.json"
     host = list(climbed(Network(), other_rates, path))
-    plain = list(climbed(Network(width=8, depth=4), other_shapes, path))
+    shaped = climbed(Network(width=8, depth=4), other_shapes, path)
+    plain = [best_of(both, tflop, path) for *both, tflop in zip(shaped, host, TFLOPS, strict=True)]
     networks = {
         HOST: host,
         f"{HOST}, grown": [each._replace(policy=policy) for each in host],
