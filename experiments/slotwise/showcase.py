@@ -8,7 +8,7 @@ import argparse
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -26,7 +26,6 @@ from esper.nissa.figures import new_figure, to_png
 from esper.seeding import RngSeeds
 from esper.simic.scenario import scenario_on
 from esper.tasks.registry import load_task
-from esper.tasks.task import Task
 from esper.tolaria.groups import run_episodes
 from esper.tolaria.setup import EpisodeSpec
 from experiments.kept import kept, version_of
@@ -57,14 +56,10 @@ def resnet8() -> nn.Module:
     return nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
 
 
-@cache
-def cifar10() -> Task:
-    return load_task(preset("cifar10").task)
-
-
 def accuracy(network: Network, tflop: float, tested_host: int | None) -> float:
     """On the test split of that fresh host; or, to tune, on the validation split of another."""
-    config, task = preset("cifar10"), cifar10()
+    config = preset("cifar10")
+    task = load_task(config.task)
     host = HostConfig(channels=[network.width << min(n, 2) for n in range(network.depth)])
     task = replace(task, config=replace(task.config, host=host, lr=network.lr))
     if network.is_resnet:
