@@ -1,4 +1,4 @@
-"""Which features help on hosts that she was not fitted to, and whether probes would.
+"""Which features help on hosts that she was not fitted to, and whether probes or hosts would.
 
 Each chooser picks one of the seeds that a fork tried, or none. No episode is played to its end.
 """
@@ -81,6 +81,12 @@ def fitted(
     return [fmean(chosen_gains(network, examples(host))) for host in held]
 
 
+def on_half(
+    chooser: Chooser, known: Sequence[Host], held: Sequence[Host], rent: float
+) -> list[float]:
+    return chooser(known[: math.ceil(len(known) / 2)], held, rent)
+
+
 @torch.no_grad()
 def chosen_gains(network: SlotwiseNetwork, examples: Sequence[Example]) -> list[float]:
     """What she would have gained in each, by choosing among the seeds that were tried, or none."""
@@ -107,6 +113,7 @@ def choosers(memory_size: int) -> dict[str, Chooser]:
         "all her features": without(()),
         "with probes": without((), probed=True),
         **{f"without {group}": without(names) for group, names in GROUPS.items()},
+        "fitted to half as many hosts": partial(on_half, without(())),
         "the best fixed choice": fixed,
         "hindsight, luck included": hindsight,
     }

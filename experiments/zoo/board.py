@@ -1,16 +1,20 @@
 """Gains over the ungrown twin on a set of models, kept in a file."""
 
+from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from statistics import fmean
+from typing import TypeVar
 
 from esper.tamiyo.resolver import PolicyChoice
 from experiments.kept import kept
 from experiments.zoo.data import load
 from experiments.zoo.entries import Entry
 from experiments.zoo.growing import accuracy, trained
+
+Choice = TypeVar("Choice")
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,9 @@ def always(key: str, policy: PolicyChoice, **resized: float) -> Contestant:
     return lambda _: Player(key, lambda _: policy, resized)
 
 
+UNGROWN = always("never", "never")
+
+
 @dataclass(frozen=True)
 class Board:
     entries: Mapping[str, Entry]
@@ -37,20 +44,32 @@ class Board:
 
     def scores(self, contestant: Contestant) -> list[float]:
         """Each model's accuracy, as a mean over the seeds."""
+        found = list(kept(self._path, self._jobs(contestant)).values())
+        return [fmean(found[n : n + self.seeds]) for n in range(0, len(found), self.seeds)]
+
+    def ranked(self, contestants: Mapping[Choice, Contestant]) -> list[Choice]:
+        """The best first. They play side by side, as one alone may not fill the cores."""
+        kept(self._path, dict(ChainMap(*map(self._jobs, contestants.values()))))
+        return sorted(contestants, key=lambda choice: -fmean(self.scores(contestants[choice])))
+
+    def twins(self) -> list[float]:
+        return self.scores(UNGROWN)
+
+    def gains(self, contestant: Contestant) -> list[float]:
+        return [own - twin for own, twin in zip(self.scores(contestant), self.twins(), strict=True)]
+
+    @property
+    def _path(self) -> Path:
+        return self.folder / f"{self.split}.json"
+
+    def _jobs(self, contestant: Contestant) -> dict[str, Callable[[], float]]:
         jobs = {}
         for name, entry in self.entries.items():
             player = contestant(entry)
             for rng_seed in range(self.first_seed, self.first_seed + self.seeds):
                 key = f"{name}, {entry.batches_per_step} batches, seed {rng_seed}: {player.key}"
                 jobs[key] = partial(_score, entry, player, rng_seed, self.split)
-        found = list(kept(self.folder / f"{self.split}.json", jobs).values())
-        return [fmean(found[n : n + self.seeds]) for n in range(0, len(found), self.seeds)]
-
-    def twins(self) -> list[float]:
-        return self.scores(always("never", "never"))
-
-    def gains(self, contestant: Contestant) -> list[float]:
-        return [own - twin for own, twin in zip(self.scores(contestant), self.twins(), strict=True)]
+        return jobs
 
 
 def _score(entry: Entry, player: Player, rng_seed: int, split: str) -> float:

@@ -5,7 +5,6 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from statistics import fmean
 
 from esper.api.growing import policy_and_settings
 from esper.config import GrowConfig, HeuristicConfig, PolicyConfig
@@ -47,8 +46,8 @@ def by_topology(board: Board, tune: Callable[[Board, str], Contestant]) -> Conte
 
 def best_recipe(ranking: Ranking, board: Board, _topology: str) -> Contestant:
     version = zlib.crc32(json.dumps(ranking).encode())
-    recipes = (always(f"{version:x} at {own}", RankedTamiyo(ranking, own)) for own in RECIPE_STEPS)
-    return max(recipes, key=lambda recipe: fmean(board.gains(recipe)))
+    recipes = {at: always(f"{version:x} at {at}", RankedTamiyo(ranking, at)) for at in RECIPE_STEPS}
+    return recipes[board.ranked(recipes)[0]]
 
 
 def best_heuristic(board: Board, topology: str) -> Contestant:

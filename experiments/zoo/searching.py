@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from esper.kasmina.registry import blueprints_for, with_bars
 from esper.tamiyo.plans import PlannedTamiyo, SeedsInTurn
-from experiments.zoo.board import Board, Contestant, Player, always
+from experiments.zoo.board import UNGROWN, Board, Contestant, Player, always
 from experiments.zoo.entries import Entry
 from experiments.zoo.growing import sites_of
 
@@ -29,23 +29,19 @@ def searched(board: Board) -> Contestant:
 
 def best_seeds(trial: Board, entry: Entry) -> Seeds:
     """Every legal seed alone; then, from none, each of the best is added if it helps."""
-
-    def score(seeds: Seeds) -> float:
-        return trial.scores(growing(seeds))[0]
-
     sites = sites_of(entry)
     blueprints = blueprints_for(sites)
     barred = {slot: with_bars(site, blueprints).barred for slot, site in sites.items()}
     legal = [(slot, name) for slot in sites for name in blueprints if name not in barred[slot]]
     best: Seeds = ()
-    for slot, name in sorted(legal, key=lambda seed: -score((seed,)))[: 1 + RUNNERS_UP]:
+    for slot, name in trial.ranked({seed: growing((seed,)) for seed in legal})[: 1 + RUNNERS_UP]:
         if slot not in dict(best):
-            best = max(best, (*best, (slot, name)), key=score)
+            best = trial.ranked({each: growing(each) for each in (best, (*best, (slot, name)))})[0]
     return best
 
 
 def growing(seeds: Seeds) -> Contestant:
     if not seeds:
-        return always("never", "never")
+        return UNGROWN
     key = " ".join(f"{name}@{slot}" for slot, name in seeds)
     return always(f"{START} {key}", PlannedTamiyo(SeedsInTurn(START, seeds).plan()))
