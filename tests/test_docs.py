@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from docs import reference
 from esper import BlueprintRegistry, TrainingConfig
 from esper.tamiyo.features import feature_names
 from esper.tamiyo.slotwise.features import FEATURES
+from experiments.slotwise import showcase
 from experiments.studies import budgets, prove
 from tests.support import needs_data
 
@@ -42,8 +44,8 @@ def test_the_references_are_those_of_the_source(name):
     assert written == reference.PAGES[name](), "Run `python docs/reference.py`."
 
 
-def check_results_page_has(printed, min_rows):
-    rows = [line for line in printed.splitlines() if "[" in line]
+def check_results_page_has(printed, min_rows, marks="["):
+    rows = [line for line in printed.splitlines() if set(marks) & set(line)]
     documented = page("results").replace("−", "-").replace("**", "").splitlines()
     assert len(rows) >= min_rows
     assert [row for row in rows if row not in documented] == []
@@ -70,6 +72,14 @@ def test_the_zoos_table_is_that_of_the_policy_that_ships(capsys, monkeypatch):
     score.main(players, "zoo", "test", 3, score.FORKS, ROOT / "experiments/results/zoo")
     score.main(players[:1], "fresh", "test", 3, score.FORKS, ROOT / "experiments/results/zoo")
     check_results_page_has(capsys.readouterr().out, 3)
+
+
+def test_the_showcase_is_that_of_the_policy_that_ships(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("experiments.kept._run", lambda _: pytest.fail("Run the showcase again."))
+    shutil.copy(ROOT / "experiments/results/showcase/scores.json", tmp_path)
+    showcase.main("pretrained", 3, tmp_path)
+    check_results_page_has(capsys.readouterr().out, 9, marks="(%")
+    assert (tmp_path / "showcase.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_examples_work(train, tmp_path):

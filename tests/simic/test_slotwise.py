@@ -15,7 +15,7 @@ from esper.leyline.actions import BlendStyle, LifecycleOp
 from esper.leyline.reports import Metrics
 from esper.seeding import RngSeeds
 from esper.simic.buffer import RolloutBuffer, to_trajectory
-from esper.simic.fitting import UPDATES, examples_of, fit_gains
+from esper.simic.fitting import examples_of, fit_gains
 from esper.simic.fork_files import read_forks
 from esper.simic.forks import Ending, Fork, forking_policies, forks_in
 from esper.simic.ppo import PPOAgent
@@ -65,9 +65,7 @@ def fitted():
     states = [first_state([k] * 3, channels) for channels in sizes for k in (1, 3)]
     examples = examples_of(list(map(fork_where_only_reach_pays, states)), FIT, 0)
     network = FIT.new_network()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("esper.simic.fitting.UPDATES", UPDATES)
-        fit_gains(network, examples, 0)
+    fit_gains(network, examples, 0)
     return network
 
 
