@@ -19,7 +19,7 @@ def read_kept(path: Path) -> dict[str, Any]:
 
 
 def kept(path: Path, jobs: Mapping[str, Callable[[], Any]]) -> dict[str, Any]:
-    """Each job's result, by a key that changes whenever the result would.
+    """Each job's result, by its key. No key covers the code: if that changes, delete the file.
 
     Those that the file lacks run on as many cores as `joblib.parallel_config` gives.
     """

@@ -103,7 +103,15 @@ def test_the_showcase_climbs_to_the_best_network_at_each_budget(tmp_path, monkey
 
     monkeypatch.setattr(showcase, "accuracy", accuracy)
     found = showcase.climbed(Network(width=8), showcase.other_shapes, tmp_path / "scores.json")
-    assert list(found) == [Network(width, 4, 0.4) for width in (4, 4, 8, 32)]
+    assert found == [Network(width, 4, 0.4) for width in (4, 4, 8, 32)]
+
+
+def test_the_showcase_climbs_on_from_a_rival_that_beats_it(tmp_path, monkeypatch):
+    by_width = {4: 2, 6: 1, 8: 0, 12: 0, 16: 3, 24: 4, 32: 0}
+    monkeypatch.setattr(showcase, "accuracy", lambda network, *_: by_width[network.width])
+    rivals = [Network(width) for width in (8, 8, 8, 16)]
+    found = showcase.climbed(Network(width=6), showcase.other_shapes, tmp_path / "scores", rivals)
+    assert [network.width for network in found] == [4, 4, 4, 24]
 
 
 def test_compute_saved_is_read_between_the_budgets():

@@ -53,8 +53,13 @@ def test_a_score_is_kept_until_the_models_budget_changes(tmp_path):
 
 
 def test_the_fixed_recipe_grows_the_best_legal_seeds_at_its_steps():
-    ranking = {"mlp in the first cnn slot": 9, "norm in the last mlp slot": 3}
-    ranking |= {"mlp in the last mlp slot": 2, "mlp_small in the first mlp slot": 1}
+    ranking = {
+        "mlp in the first cnn slot, alone": 9,
+        "norm in the last mlp slot, alone": 3,
+        "mlp in the first mlp slot, alone": 2,
+        "mlp in the last mlp slot, beside another": 2,
+        "mlp_small in the first mlp slot, beside another": 1,
+    }
     for steps, expected in [(range(2), ["norm@late", "mlp_small@early"]), (range(0), [])]:
         history = growing.trained(TOYS["wide"], RankedTamiyo(ranking, steps), 0).history
         grown = [each.action for each in history if each.action["op"] == "GERMINATE"]
@@ -89,8 +94,8 @@ def test_the_shuffled_rival_sees_another_models_slots(tmp_path, monkeypatch):
 
 
 def test_the_table_has_leads_the_worst_model_and_the_sound_ones(tmp_path, capsys):
-    gains = {"hers": [3, -1, 1], "wider": [2, 0, 0], "deeper": [0, 0.4, 0.6]}
+    gains = {"hers": [3, -1, 1], "wider": [2, 0, 0], "deeper": [0, 0.4, 0], "searched": [0, 0, 1]}
     score.print_scores(Board(TOYS, "choosing", 1, tmp_path), gains)
     said = capsys.readouterr().out
-    assert "| worst |  | -1.0 | +0.0 | +0.0 |" in said and said.endswith("sound: cnn\n")
+    assert "| worst |  | -1.0 | +0.0 | +0.0 | +0.0 |" in said and said.endswith("sound: cnn\n")
     assert "| the first's lead |  |  | +0.33 [" in said

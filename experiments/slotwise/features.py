@@ -32,9 +32,9 @@ from experiments.tables import print_table
 FOLDS = 4
 GROUPS = {  # by how their features' names begin
     "structure": ("depth", "positions", "compression", "frozen", "bypassed", "before.", "after."),
-    "widths": ("channels",),
-    "costs": ("price", "size", "cost", "slowdown"),
-    "the budget": ("examples_left", "worth_of_compute"),
+    "widths": ("channels", "density"),
+    "costs": ("price", "size", "density", "cost", "slowdown", "growth"),
+    "the budget": ("progress", "examples_left", "worth_of_compute"),
     "the gap": ("gap", "train_loss"),
 }
 
@@ -57,7 +57,7 @@ def fixed(known: Sequence[Host], held: Sequence[Host], rent: float) -> list[floa
     ranking = ranking_of((fork for host in known for fork in host.forks), rent)
 
     def gain(fork: Fork) -> float:
-        gains, reports = fork.gains(rent), fork.states[0].reports
+        gains, reports = fork.gains(rent), fork.states[-1].reports
         promised = {seed: ranking.get(kind_of(reports, *seed), 0) for seed in gains}
         best = max(promised, key=promised.get)
         return gains[best] if promised[best] > 0 else 0

@@ -1,5 +1,6 @@
 """The rival that reads nothing: it grows the seeds that gained most, on average, in forks."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from statistics import fmean
@@ -12,20 +13,21 @@ from esper.simic.forks import Fork
 from esper.tamiyo.masks import ActionMasks
 from esper.tamiyo.plans import PlannedTamiyo, quick_germination
 
-Ranking = dict[str, float]  # mean gains, by kind of seed
+Ranking = dict[str, float]  # mean gains, squashed as hers are, by kind of seed
 
 
 def kind_of(reports: Reports, slot: str, blueprint: str) -> str:
     slots = ordered_slots(reports)
     place = "last" if slot == slots[-1] else "first" if slot == slots[0] else "middle"
-    return f"{blueprint} in the {place} {reports[slot].surroundings.topology} slot"
+    others = "beside another" if any(own.stage.has_seed for own in reports.values()) else "alone"
+    return f"{blueprint} in the {place} {reports[slot].surroundings.topology} slot, {others}"
 
 
 def ranking_of(forks: Iterable[Fork], rent_weight: float) -> Ranking:
     gains = defaultdict(list)
     for fork in forks:
         for seed, gain in fork.gains(rent_weight).items():
-            gains[kind_of(fork.states[0].reports, *seed)].append(gain)
+            gains[kind_of(fork.states[-1].reports, *seed)].append(math.asinh(gain))
     return {kind: fmean(own) for kind, own in gains.items()}
 
 

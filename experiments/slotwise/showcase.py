@@ -21,6 +21,7 @@ from torchvision.ops import Conv2dNormActivation
 
 from esper.config import HostConfig, preset
 from esper.evaluation.baselines import fresh_hosts
+from esper.evaluation.intervals import paired_difference
 from esper.files import write_atomically
 from esper.nissa.figures import new_figure, to_png
 from esper.seeding import RngSeeds
@@ -56,8 +57,8 @@ def resnet8() -> nn.Module:
     return nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
 
 
-def accuracy(network: Network, tflop: float, tested_host: int | None) -> float:
-    """On the test split of that fresh host; or, to tune, on the validation split of another."""
+def accuracy(network: Network, tflop: float, test_seed: int | None) -> float:
+    """On the test split, from that seed; or, to tune, on the validation split from another."""
     config = preset("cifar10")
     task = load_task(config.task)
     host = HostConfig(channels=[network.width << min(n, 2) for n in range(network.depth)])
@@ -70,9 +71,9 @@ def accuracy(network: Network, tflop: float, tested_host: int | None) -> float:
     setup = scenario.setup
     setup = setup.spending(setup.costs.host.training * tflop * 1e12 / setup.planned_flops)
     policy = scenario.policy(network.policy)
-    if tested_host is None:
+    if test_seed is None:
         return run_episodes(setup, [EpisodeSpec(RngSeeds(0, 0), policy)])[0].validation.quality
-    spec = replace(fresh_hosts(tested_host + 1, rng_seed=0)[-1], policy=policy)
+    spec = replace(fresh_hosts(test_seed + 1, rng_seed=0)[-1], policy=policy)
     return run_episodes(setup, [spec])[0].test.quality
 
 
@@ -91,7 +92,8 @@ def other_shapes(network: Network) -> Iterator[Network]:
 
 
 def scores(runs: Sequence[tuple[Network, float, int | None]], path: Path) -> list[float]:
-    return list(kept(path, {_key(*run): partial(accuracy, *run) for run in runs}).values())
+    found = kept(path, {_key(*run): partial(accuracy, *run) for run in runs})
+    return [found[_key(*run)] for run in runs]
 
 
 def best_of(networks: Sequence[Network], tflop: float, path: Path) -> Network:
@@ -100,18 +102,25 @@ def best_of(networks: Sequence[Network], tflop: float, path: Path) -> Network:
 
 
 def climbed(
-    best: Network, neighbours: Callable[[Network], Iterator[Network]], path: Path
-) -> Iterator[Network]:
-    """The best at each budget. It climbs from the last one's winner."""
-    for tflop in TFLOPS:
-        before = None
+    best: Network,
+    neighbours: Callable[[Network], Iterator[Network]],
+    path: Path,
+    rivals: Sequence[Network] = (),
+) -> list[Network]:
+    """The best at each budget. It climbs from the last one's winner, and on from a better rival."""
+    winners = []
+    for number, tflop in enumerate(TFLOPS):
+        before, rival = None, rivals[number : number + 1]
         while best != before:
             before, best = best, best_of([best, *neighbours(best)], tflop, path)
-        yield best
+            if best == before:
+                best = best_of([best, *rival], tflop, path)
+        winners.append(best)
+    return winners
 
 
-def _key(network: Network, tflop: float, tested_host: int | None) -> str:
-    split = "validation" if tested_host is None else f"test {tested_host}"
+def _key(network: Network, tflop: float, test_seed: int | None) -> str:
+    split = "validation" if test_seed is None else f"test {test_seed}"
     return f"{network._replace(policy=version_of(network.policy))}, {tflop} TFLOP, {split}"
 
 
@@ -141,27 +150,29 @@ def chart(means: dict[str, list[float]]) -> bytes:
     return to_png(figure)
 
 
-def main(policy: str, hosts: int, out: Path) -> None:
+def main(policy: str, seeds: int, out: Path) -> None:
     path = out / "scores.json"
-    host = list(climbed(Network(), other_rates, path))
-    shaped = climbed(Network(width=8, depth=4), other_shapes, path)
-    plain = [best_of(both, tflop, path) for *both, tflop in zip(shaped, host, TFLOPS, strict=True)]
+    host = climbed(Network(), other_rates, path)
+    plain = climbed(Network(width=8, depth=4), other_shapes, path, rivals=host)
     networks = {
         HOST: host,
         f"{HOST}, grown": [each._replace(policy=policy) for each in host],
         PLAIN: plain,
         f"{PLAIN}, grown": [each._replace(policy=policy) for each in plain],
-        RESNET: list(climbed(Network(is_resnet=True), other_rates, path)),
+        RESNET: climbed(Network(is_resnet=True), other_rates, path),
     }
     tested = {
         name: [
-            scores([(*run, host) for host in range(hosts)], path)
-            for run in zip(own, TFLOPS, strict=True)
+            scores([(network, tflop, seed) for seed in range(seeds)], path)
+            for network, tflop in zip(own, TFLOPS, strict=True)
         ]
         for name, own in networks.items()
     }
     means = {name: list(map(fmean, own)) for name, own in tested.items()}
     rows = [[name, *map(_mean_and_all, own)] for name, own in tested.items()]
+    for name in HOST, PLAIN:
+        leads = map(paired_difference, tested[f"{name}, grown"], tested[name])
+        rows.append([f"growth adds to {name}", *leads])
     rows.append([f"{PLAIN}'s width and depth", *(f"{own.width}, {own.depth}" for own in plain)])
     print_table(["TFLOP", *(f"{each:g}" for each in TFLOPS)], rows)
     print_savings(means)
@@ -184,7 +195,7 @@ def print_savings(means: dict[str, list[float]]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("policy", help="one that serves six slots, such as a slotwise run's folder")
-    parser.add_argument("--hosts", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=Path("outputs/showcase"))
     with parallel_config(n_jobs=-1):
         main(**vars(parser.parse_args()))

@@ -1,7 +1,6 @@
-"""What the fit to forks gains, and what PPO adds to it: on fresh hosts, by validation."""
+"""What the fit to forks gains, and what PPO adds to it: on hosts of held-out shapes."""
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
 
 from esper.evaluation.baselines import fresh_hosts
@@ -25,7 +24,7 @@ def main(run: Path, hosts: int) -> None:
     scenario, saved = scenario_of(run), read_policy(run)
     networks = {"the fit": before_ppo(saved), "then PPO": saved.network}
     policies = {name: saved.fit.player(own, deterministic=True) for name, own in networks.items()}
-    fresh = [replace(host, score_test=False) for host in fresh_hosts(hosts, rng_seed=0)]
+    fresh = fresh_hosts(hosts, rng_seed=0)
     traces = play(scenario, fresh, {"never": scenario.policy("never"), **policies})
     first, second = (gains(scenario, traces[name], traces["never"]) for name in networks)
     row = [estimate(first), estimate(second), paired_difference(second, first)]

@@ -19,7 +19,7 @@ Choice = TypeVar("Choice")
 
 @dataclass(frozen=True)
 class Player:
-    key: str  # its scores are kept under this, so it changes whenever they would
+    key: str  # its scores are kept under this
     policy: Callable[[int], PolicyChoice]  # from the rng seed
     resized: Mapping[str, float] = field(default_factory=dict)
 

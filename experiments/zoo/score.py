@@ -21,7 +21,8 @@ from experiments.zoo.searching import searched
 
 FORKS = Path(__file__).parents[1] / "results/forks"
 SETS = {"choosing": CHOOSING, "zoo": ZOO, "fresh": FRESH}
-SOUND = 0.5  # a model is sound if it gains less than this from being wider, and from being deeper
+SOUND = 0.5  # a sound model gains less than this from each of the CHANGES
+CHANGES = (*rivals.RESIZED, "searched")
 
 
 def contestant(name: str, first: str, board: Board, forks: Path) -> Contestant:
@@ -47,9 +48,9 @@ def print_scores(board: Board, gains: dict[str, list[float]]) -> None:
     rows.append(["worst", "", *(f"{min(own):+.1f}" for own in gains.values())])
     rows.append(["the first's lead", "", "", *(paired_difference(first, own) for own in others)])
     print_table(["model", "ungrown", *gains], rows)
-    if rivals.RESIZED.keys() <= gains.keys():
-        resized = zip(board.entries, *(gains[size] for size in rivals.RESIZED), strict=True)
-        print("sound:", *(name for name, *own in resized if max(own) < SOUND))
+    if gains.keys() >= set(CHANGES):
+        changed = zip(board.entries, *map(gains.get, CHANGES), strict=True)
+        print("sound:", *(name for name, *own in changed if max(own) < SOUND))
 
 
 def main(policies: list[str], models: str, split: str, seeds: int, forks: Path, out: Path) -> None:
