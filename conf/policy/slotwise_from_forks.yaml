@@ -1,4 +1,4 @@
 # She is first fitted to what single seeds gained, in episodes that were forked.
 name: slotwise
 warm_start: forks
-warm_start_rounds: 35
+warm_start_rounds: 54

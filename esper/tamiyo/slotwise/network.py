@@ -28,7 +28,7 @@ OP_PRIOR = {
 }
 USUAL = quick_germination("", "").to_dict()
 USUAL_LOGIT = 4.0
-LOGITS_PER_POINT = 6.0
+LOGITS_PER_POINT = 10.0
 # The expected gain, squashed, at which growing is as likely as waiting.
 BREAK_EVEN = -OP_PRIOR[LifecycleOp.GERMINATE] / LOGITS_PER_POINT
 
