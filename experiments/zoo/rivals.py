@@ -23,6 +23,7 @@ from experiments.zoo.growing import STEPS, sites_of, topology_of, trained
 RESIZED = {"wider": {"wider": 1.5}, "deeper": {"deeper": 1}}
 # At which a fixed recipe grows: none, or up to three, from the start or from a fifth of the way.
 RECIPE_STEPS = [range(0), *(range(start, start + n) for start in (0, 4) for n in (1, 2, 3))]
+FIRST_SEEDS = 3  # of the best kinds are tried as its first
 
 Seen = tuple[TrainingSignals, Reports]
 
@@ -44,9 +45,18 @@ def by_topology(board: Board, tune: Callable[[Board, str], Contestant]) -> Conte
     return lambda entry: tuned(topology_of(entry))(entry)
 
 
-def best_recipe(ranking: Ranking, board: Board, _topology: str) -> Contestant:
-    version = zlib.crc32(json.dumps(ranking).encode())
-    recipes = {at: always(f"{version:x} at {at}", RankedTamiyo(ranking, at)) for at in RECIPE_STEPS}
+def best_recipe(ranking: Ranking, board: Board, topology: str) -> Contestant:
+    """Its first seed, and then its steps. The forks' favourite may be ruinous on some model."""
+    firsts = [kind for kind in ranking if kind.endswith(f" {topology} slot, alone")]
+    firsts.sort(key=ranking.get, reverse=True)
+
+    def recipe(passed_over: int, steps: range) -> Contestant:
+        own = {kind: gain for kind, gain in ranking.items() if kind not in firsts[:passed_over]}
+        version = zlib.crc32(json.dumps(own).encode())
+        return always(f"{version:x} at {steps}", RankedTamiyo(own, steps))
+
+    passed_over = board.ranked({n: recipe(n, range(1)) for n in range(FIRST_SEEDS)})[0]
+    recipes = {steps: recipe(passed_over, steps) for steps in RECIPE_STEPS}
     return recipes[board.ranked(recipes)[0]]
 
 
