@@ -9,6 +9,8 @@ import torch
 
 import esper
 from esper import ConfigError
+from esper.tamiyo.policy_file import read_policy, save_policy
+from esper.tamiyo.shipped import shipped_policy
 from tests.api.own_loop import IMAGES, Loop, stack, three_seeds
 from tests.support import germinate, same_state, write_recipe
 
@@ -17,6 +19,14 @@ def checkpoint(loop):
     state = {"model": loop.model.state_dict(), "controller": loop.controller.state_dict()}
     torch.save(state, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def eager_pretrained(folder):
+    """As she ships, she sees nothing worth growing in so short a loop."""
+    saved = read_policy(shipped_policy("pretrained", "cnn"))
+    saved.network.gain.bias.data += 1
+    save_policy(saved.network, saved.fit, folder)
+    return folder / "policy.pt"
 
 
 def resumed(saved, policy, order="attach, model, controller", **options):
@@ -45,7 +55,8 @@ def resumed(saved, policy, order="attach, model, controller", **options):
 )
 @pytest.mark.parametrize("policy", ["random", "heuristic", "pretrained", "recipe"])
 def test_a_resumed_loop_is_the_loop_that_never_stopped(tmp_path, policy, order):
-    policy = three_seeds(tmp_path) if policy == "recipe" else policy
+    written = {"recipe": three_seeds, "pretrained": eager_pretrained}
+    policy = written[policy](tmp_path) if policy in written else policy
     calm = Loop(stack(), policy, max_params=4500).run(5)
     calm.batch()
     saved = checkpoint(calm)
