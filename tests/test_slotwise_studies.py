@@ -84,7 +84,7 @@ def test_a_tuned_rival_is_the_best_of_all_that_were_tried(name, run, tmp_path, m
     (own,) = board.scores(score.contestant(name, str(run), board, run / "forks"))
     tried = read_kept(tmp_path / "choosing.json")
     assert own == max(score for key, score in tried.items() if not key.endswith("never"))
-    assert len(tried) >= len(rivals.RECIPE_STEPS)
+    assert len(tried) > len(rivals.RECIPE_STEPS)
 
 
 @pytest.mark.slow

@@ -93,8 +93,9 @@ def test_the_shuffled_rival_sees_another_models_slots(tmp_path, monkeypatch):
     assert misled(TOYS["cnn"]).key.endswith("seeing wide")
 
 
-def test_the_table_has_leads_the_worst_model_and_the_sound_ones(tmp_path, capsys):
-    gains = {"hers": [3, -1, 1], "wider": [2, 0, 0], "deeper": [0, 0.4, 0], "searched": [0, 0, 1]}
+@pytest.mark.parametrize(("helps", "idle"), [("deeper", "searched"), ("searched", "deeper")])
+def test_the_table_has_leads_the_worst_model_and_the_sound_ones(helps, idle, tmp_path, capsys):
+    gains = {"hers": [3, -1, 1], "wider": [2, 0, 0], helps: [0, 0.4, 0.6], idle: [0, 0, 0]}
     score.print_scores(Board(TOYS, "choosing", 1, tmp_path), gains)
     said = capsys.readouterr().out
     assert "| worst |  | -1.0 | +0.0 | +0.0 | +0.0 |" in said and said.endswith("sound: cnn\n")
