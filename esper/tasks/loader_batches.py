@@ -1,17 +1,22 @@
-"""A user's loader, as batches of inputs and targets."""
+"""This module reads a user's loader as batches of inputs and targets, once or without end."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import nullcontext, suppress
 from copy import copy
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from esper.errors import ConfigError
 from esper.kasmina.calls import map_tensors
+from esper.seeding import Stream, derive
 from esper.tasks.batches import send
+from esper.tasks.loader_parts import RandomStreams, parts_of
 from esper.tasks.task import Batch
 
 
@@ -25,12 +30,26 @@ class Batches:
     labelled: Callable[[Tensor], Tensor]  # which targets count
 
     def __iter__(self) -> Iterator[Batch]:
+        return map(self.moved, self.unmoved())
+
+    def moved(self, batch: Batch) -> Batch:
+        """Return a batch on the model's device."""
+        on_device: Batch = map_tensors(lambda each: send(each, self.device), batch)
+        return on_device
+
+    def unmoved(self, passes_before: int = 0) -> Iterator[Batch]:
+        """Yield one pass of batches, on whichever device the loader has them."""
         found = usable = False
         for batch in map(self._parts, self.loader):
             found = True
             if self.labelled(batch[1]).any():
                 usable = True
-                yield map_tensors(lambda each: send(each, self.device), batch)
+                yield batch
+        if not found and passes_before:
+            raise ConfigError(
+                f"{self.name} ran out after {passes_before} pass(es), and the run needs more "
+                "batches. Give one that can start again, such as a DataLoader or a list."
+            )
         if not found:
             raise ConfigError(f"{self.name} gives no batch. It must be one that can start again.")
         if not usable:
@@ -44,6 +63,23 @@ class Batches:
         samplers = (getattr(self.loader, name, None) for name in ("batch_sampler", "sampler"))
         sizes = (getattr(each, "batch_size", None) for each in (self.loader, *samplers))
         return next(filter(None, sizes), None)
+
+    def count(self, most: int | None) -> int | None:
+        """Return the number of batches in an epoch of a `BatchStream`, or None if it is unknown.
+
+        A loader with no length is counted by one pass, which gives up beyond `most` batches. An
+        iterator is never counted, since that might use it up.
+        """
+        if isinstance(self.loader, _BaseDataLoaderIter):  # it has a length, but only once
+            return None
+        if isinstance(self.loader, Sized) and not isinstance(self.loader, list | tuple):
+            with suppress(TypeError, NotImplementedError):  # as from a dataset that has no length
+                return len(self.loader) - _has_lone_leftover(self.loader)
+        if any(isinstance(part, Iterator) for part in parts_of(self.loader)):
+            return None
+        limit = None if most is None or isinstance(self.loader, list | tuple) else most + 1
+        counted = sum(1 for _ in islice(_epoch(self, rng_seed=0, number=0), limit))
+        return None if counted == limit else counted
 
     def afresh(self) -> Self:
         """With persistent workers, a loader has one iterator, which every new pass resets.
@@ -65,3 +101,96 @@ class Batches:
             f"A batch of {self.name} must be (inputs, targets), with a tensor of targets, or a "
             f'mapping of the model\'s arguments that has "labels"; got {type(batch).__name__}.'
         )
+
+
+class BatchStream(Iterator[Batch]):
+    """This yields training batches without end, starting the loader again for each epoch.
+
+    An epoch's order and augmentation depend only on `rng_seed` and the epoch's number, so two
+    streams over one loader give the same batches, if one is used after the other.
+    """
+
+    def __init__(self, batches: Batches, rng_seed: int) -> None:
+        self._batches, self._rng_seed = batches, rng_seed
+        self._start(0)
+
+    @property
+    def position(self) -> tuple[int, int]:
+        """The position is the epoch's number, from 0, and the batches that it has given so far."""
+        return self._number, self._given
+
+    def __next__(self) -> Batch:
+        while (batch := next(self._rest, None)) is None:
+            self._start(self._number + 1)
+        self._given += 1
+        return self._batches.moved(batch)
+
+    def seek(self, position: Sequence[int]) -> None:
+        """Make a new stream go on from the `position` of an earlier one with the same `rng_seed`.
+
+        The batches of that epoch are loaded again up to there. So are those of all earlier epochs,
+        if the loader may keep state from one epoch to the next.
+        """
+        number, given = position
+        loader = self._batches.loader
+        for earlier in range(0 if _is_stateless(loader) else number):
+            for _ in _epoch(self._batches, self._rng_seed, earlier):
+                pass
+        self._start(number)
+        self._given = sum(1 for _ in islice(self._rest, given))
+        if self._given < given:
+            raise ConfigError(
+                f"The run stopped after {given} batches of an epoch, and {self._batches.name} "
+                f"now has only {self._given}. It must give the same data as before."
+            )
+
+    def _start(self, number: int) -> None:
+        self._number, self._given = number, 0
+        self._rest = _epoch(self._batches, self._rng_seed, number)
+
+
+def _epoch(batches: Batches, rng_seed: int, number: int) -> Iterator[Batch]:
+    """Yield an epoch's batches, but for a lone leftover example, which would fail a batch norm."""
+    batches = batches.afresh()  # workers that stayed would never hear of the new epoch
+    parts = parts_of(batches.loader)
+    streams = RandomStreams(derive(rng_seed, Stream.BATCHES, number), parts, batches.device)
+    drawing = nullcontext if type(batches.loader) in (list, tuple) else streams.in_use
+    with drawing():
+        for part in parts:
+            if callable(getattr(part, "set_epoch", None)):
+                part.set_epoch(number)
+    rest, first_size = batches.unmoved(passes_before=number), 0
+    while True:
+        with drawing():
+            batch = next(rest, None)
+        if batch is None:
+            return
+        first_size = first_size or len(batch[1])
+        if len(batch[1]) > 1 or first_size == 1:
+            yield batch
+
+
+def _has_lone_leftover(loader: Any) -> bool:
+    """Tell whether a loader's last batch has one example, where that can be told from lengths."""
+    if not isinstance(loader, DataLoader) or len(loader) < 2:
+        return False
+    batcher: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    if not isinstance(batcher, BatchSampler) or getattr(batcher, "drop_last", True):
+        return False
+    examples: Any = loader.dataset if _is_streamed(loader) else getattr(batcher, "sampler", ())
+    return len(examples) % batcher.batch_size == 1
+
+
+def _is_streamed(loader: DataLoader[Any]) -> bool:
+    return isinstance(loader.dataset, IterableDataset)
+
+
+def _is_stateless(loader: Iterable[Any]) -> bool:
+    """Tell whether an epoch is the same whether or not the earlier ones were run."""
+    if not isinstance(loader, DataLoader):
+        return isinstance(loader, Sequence)
+    samplers = loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)
+    return not _is_streamed(loader) and all(
+        each is None or hasattr(each, "set_epoch") or type(each).__module__.startswith("torch.")
+        for each in samplers
+    )
