@@ -59,14 +59,19 @@ def new_optimizer(
     decay: dict[str, Any] = {} if weight_decay is None else {"weight_decay": weight_decay}
     fused = all(each.device.type in ("cpu", "cuda") for each in parameters)
     if name == "adamw":
-        if any(each.dtype is torch.float16 for each in parameters):
-            raise ConfigError(
-                "AdamW cannot train float16 weights, in which its statistics underflow. "
-                "Call model.float() or model.bfloat16() first, or freeze those weights."
-            )
+        refuse_float16(parameters)
         return AdamW(parameters, lr, betas=(momentum, 0.99), fused=fused, **decay)
     optimizer = QuickSGD(parameters, lr, momentum=momentum, fused=fused, **decay)
     # Left to itself, fused SGD fills these on its first step, which float16 may skip.
     for parameter in parameters:
         optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return optimizer
+
+
+def refuse_float16(parameters: list[nn.Parameter]) -> None:
+    """Raise a `ConfigError` if any of the weights for AdamW is float16."""
+    if any(each.dtype is torch.float16 for each in parameters):
+        raise ConfigError(
+            "AdamW cannot train float16 weights, in which its statistics underflow. "
+            "Call model.float() or model.bfloat16() first, or freeze those weights."
+        )
