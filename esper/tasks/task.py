@@ -85,6 +85,11 @@ class Task(ABC):
         settings = config.optimizer, config.lr, config.momentum
         return partial(new_optimizer, *settings, weight_decay=config.weight_decay)
 
+    @property
+    def loss_parts(self) -> nn.Module:
+        """The module that holds the loss's own weights. Most losses have none."""
+        return nn.Module()
+
     def describe(self, initial_loss: float) -> str:
         return self.summary
 

@@ -2,13 +2,12 @@
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
 from copy import deepcopy
 from functools import partial
 
 import torch
 
-from esper.kasmina.calls import with_batch_size
+from esper.kasmina.calls import evaluating, with_batch_size
 from esper.kasmina.copies import copy_with
 from esper.leyline.actions import FactoredAction
 from esper.leyline.reports import Metrics
@@ -16,11 +15,12 @@ from esper.leyline.stages import InvalidStateMachineError
 from esper.leyline.traces import EpisodeTrace, HostState
 from esper.seeding import seeded
 from esper.tamiyo.masks import ActionMasks
+from esper.tasks.optimizers import NewOptimizer
 from esper.tasks.task import Batch
 from esper.tolaria.compilation import compile_blocks
 from esper.tolaria.controller import GrowthController
 from esper.tolaria.isolation import Isolation
-from esper.tolaria.precision import amp_dtype
+from esper.tolaria.precision import amp_dtype, autocast
 from esper.tolaria.rollback import Rollback
 from esper.tolaria.setup import EpisodeSetup, EpisodeSpec
 from esper.tolaria.trainer import HostTrainer
@@ -28,8 +28,14 @@ from esper.tolaria.validation import validate
 
 
 class Episode:
-    def __init__(self, setup: EpisodeSetup, spec: EpisodeSpec) -> None:
-        """Build the host, and validate it once."""
+    def __init__(
+        self,
+        setup: EpisodeSetup,
+        spec: EpisodeSpec,
+        host_optimizer: NewOptimizer | None = None,
+        seed_optimizer: NewOptimizer | None = None,
+    ) -> None:
+        """Build the host, and validate it once. The optimizers are by default the task's."""
         task, settings, rng_seeds = setup.task, setup.settings, spec.rng_seeds
         self.setup, self.spec, self.host_seconds = setup, spec, 0.0
         self.batches: Iterator[Iterable[Batch]] = task.steps(rng_seeds.batches)
@@ -39,7 +45,7 @@ class Episode:
         if settings.compile:
             compile_blocks(host, setup.sites)
         dtype = amp_dtype(settings.amp, task.device)
-        self._autocast = partial(torch.autocast, task.device.type, dtype) if dtype else nullcontext
+        self._autocast = partial(autocast, task.device, dtype)
         scaler = torch.amp.GradScaler(task.device.type, enabled=dtype is torch.float16)
 
         self.controller = GrowthController(
@@ -49,7 +55,7 @@ class Episode:
             spec.policy,
             settings,
             rng_seeds,
-            task.seed_optimizer(),
+            seed_optimizer or task.seed_optimizer(),
             scaler,
         )
         self.model, budget = self.controller.model, self.controller.budget
@@ -58,16 +64,18 @@ class Episode:
         for germination in spec.pregrown:
             self.model.add_fossil(germination)
         with self.isolated():
-            self.controller.start(self._validate([])[0], task.objective.units)
+            self.controller.start(self.validate([])[0], task.objective.units)
         initial_loss = self.state.signals.initial_loss
         self.trainer = HostTrainer(
             task.objective,
             self.controller.seed_trainer,
-            task.host_optimizer(initial_loss),
+            host_optimizer or task.host_optimizer(initial_loss),
             self._autocast,
             scaler,
+            task.loss_parts,
+            settings.clip_grad_norm,
         )
-        self._rollback = Rollback(self.trainer, initial_loss)
+        self.rollback = Rollback(self.trainer, initial_loss)
 
     @property
     def done(self) -> bool:
@@ -118,16 +126,16 @@ class Episode:
             sample=sample,
         )
 
-    def _train(self, batch: Batch) -> None:
+    def train(self, batch: Batch) -> None:
         with self.isolated(batch):
             self.trainer.train_batch(batch)
 
-    def _validate(self, ablate: Sequence[str]) -> list[Metrics]:
+    def validate(self, ablate: Sequence[str]) -> list[Metrics]:
         return self._scores(self.setup.step_validation, ablate)
 
     def _scores(self, batches: Iterable[Batch], ablate: Sequence[str]) -> list[Metrics]:
         started = time.perf_counter()
-        with self._autocast():
+        with self._autocast(), evaluating(self.setup.task.loss_parts):
             scores = validate(self.model, self.setup.task.objective, batches, ablate)
         self.host_seconds += time.perf_counter() - started
         return scores
@@ -138,7 +146,7 @@ def step_group(episodes: Sequence[Episode], actions: Sequence[FactoredAction | N
     if episodes[0].done:
         raise InvalidStateMachineError("The episode is over.")
     steps = [
-        each.controller.step(each._validate, action, each._rollback)
+        each.controller.step(each.validate, action, each.rollback)
         for each, action in zip(episodes, actions, strict=True)
     ]
     for episode, step in zip(episodes, steps, strict=True):
@@ -150,10 +158,10 @@ def step_group(episodes: Sequence[Episode], actions: Sequence[FactoredAction | N
         examples = costs.examples_in(*batch)
         for episode in episodes:
             if episode.controller.budget.take(examples):
-                episode._train(batch)
+                episode.train(batch)
     for episode in episodes if episodes[0].controller.is_in_last_step else ():
         if examples := episode.controller.budget.take_remainder():
-            episode._train(with_batch_size(batch, examples, costs.batch_axis))
+            episode.train(with_batch_size(batch, examples, costs.batch_axis))
     seconds = (time.perf_counter() - started) / len(episodes)
     for episode in episodes[1:]:
         episode.batches = deepcopy(episodes[0].batches)

@@ -38,6 +38,11 @@ class Isolation:
         finally:
             self._random = self._swap_random(callers)
 
+    @property
+    def random_states(self) -> list[Tensor]:
+        """The states of the CPU's generator and, on an accelerator, of that one's."""
+        return self._random
+
     def wait(self) -> None:
         """Until its stream is idle, so that its tensors can be read on another."""
         if self._device.type == "cuda":

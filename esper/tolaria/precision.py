@@ -1,6 +1,7 @@
 """Mixed precision for hosts and their seeds."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -15,6 +16,18 @@ def amp_dtype(name: str | None, device: torch.device) -> torch.dtype | None:
         return torch.float16 if too_old else torch.bfloat16
     dtype: torch.dtype | None = getattr(torch, name) if name else None
     return dtype
+
+
+@contextmanager
+def autocast(device: torch.device, dtype: torch.dtype | None) -> Iterator[None]:
+    """Run a forward pass in mixed precision or, with None, in the weights' own.
+
+    PyTorch keeps its low-precision copies of the weights until the outermost `autocast` ends. So
+    inside a caller's, the model would never see an update, unless they are dropped here.
+    """
+    torch.clear_autocast_cache()
+    with torch.autocast(device.type, dtype) if dtype else nullcontext():
+        yield
 
 
 class SeedUnscaler:

@@ -3,7 +3,7 @@
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from esper.errors import ConfigError
 from esper.leyline.traces import EpisodeTrace
@@ -32,9 +32,9 @@ class Rollback:
         return diverged
 
     def _keep(self) -> None:
-        host = self._trainer.host
-        trainable = (each for each in host.parameters() if each.requires_grad)
-        tensors = [*trainable, *host.buffers(), *self._optimizer_state()]
+        trained = nn.ModuleList([self._trainer.host, self._trainer.loss_parts])
+        trainable = (each for each in trained.parameters() if each.requires_grad)
+        tensors = [*trainable, *trained.buffers(), *self._optimizer_state()]
         self._copies = [(tensor, tensor.detach().clone()) for tensor in tensors]
         self._scale = self._trainer.scaler.state_dict()
 

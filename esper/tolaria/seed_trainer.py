@@ -49,6 +49,9 @@ class SeedTrainer:
 
     def begin_step(self, lr_factor: float) -> None:
         self._keep_optimizers()
+        self.set_rates(lr_factor)
+
+    def set_rates(self, lr_factor: float) -> None:
         self._lr_factor = lr_factor
         self.limit_rates(lr_factor)
 

@@ -11,6 +11,7 @@ class EpisodeSettings:
     rules: LifecycleRules = field(default_factory=LifecycleRules)
     telemetry_stride: int = 16  # gradients are measured on every n-th batch of a step
     amp: str | None = None  # float16, bfloat16 or auto
+    clip_grad_norm: float | None = None
     compile: bool = False
     deterministic: bool = True  # kernels, on a device that has a choice
     budget: str = "batches"  # or "compute": what a grown host has the same amount of as its twin

@@ -1,6 +1,6 @@
 """Trains one growing model, a batch at a time, without ever waiting for its device."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
 import torch
@@ -25,23 +25,25 @@ class HostTrainer:
         new_optimizer: NewOptimizer,
         autocast: Callable[[], AbstractContextManager[object]],
         scaler: torch.amp.GradScaler,
+        loss_parts: nn.Module,
+        clip_grad_norm: float | None,
     ) -> None:
+        """`loss_parts` holds the loss's own weights, which train with the host's."""
+        self.loss_parts, self._clip_grad_norm = loss_parts, clip_grad_norm
         self.objective, self.seed_trainer, self.scaler = objective, seed_trainer, scaler
         self.host, self._autocast = seed_trainer.model.host, autocast
         self.optimizers = Optimizers(new_optimizer)
-        own, named = (
-            set(seed_trainer.model.host_parameters()),
-            bare_host(self.host).named_parameters(),
-        )
-        self.optimizers.keep({"host": {name: each for name, each in named if each in own}})
-        self._frozen_norms = list(_frozen_norms(self.host))
+        own = set(seed_trainer.model.host_parameters())
+        named = {k: each for k, each in bare_host(self.host).named_parameters() if each in own}
+        named |= {k: each for k, each in loss_parts.named_parameters("loss") if each not in own}
+        self.optimizers.keep({"host": named})
+        self._parameters = list(named.values())
+        self._enter_training_mode = training_mode(self.host)
         self.samples = self.batches = 0
 
     def begin_step(self, lr_factor: float) -> None:
         self.optimizers.set_rates(lr_factor)
-        self.host.train()
-        for norm in self._frozen_norms:
-            norm.training = False  # it keeps its statistics too
+        self._enter_training_mode()
 
     def train_batch(self, batch: Batch) -> None:
         (inputs, targets), scaler = batch, self.scaler
@@ -50,8 +52,11 @@ class HostTrainer:
         if loss.requires_grad:  # a frozen host has nothing to train until a seed grows
             scaler.scale(loss).backward()
         optimizers = self.optimizers.with_gradients()
-        for optimizer in optimizers if self.seed_trainer.measures_next_batch else ():
-            scaler.unscale_(optimizer)
+        if self._clip_grad_norm or self.seed_trainer.measures_next_batch:
+            for optimizer in optimizers:
+                scaler.unscale_(optimizer)
+        if self._clip_grad_norm:
+            self._clip(self._clip_grad_norm)
         self.seed_trainer.after_backward(loss)
         for optimizer in optimizers:
             scaler.step(optimizer)
@@ -60,6 +65,36 @@ class HostTrainer:
             scaler.update()
         self.samples += len(targets)
         self.batches += 1
+
+    def _clip(self, largest: float) -> None:
+        """Clip the model's gradient. Unseen seeds are clipped apart, to leave the host alone."""
+        self.seed_trainer.unscale()
+        model = list(self._parameters)
+        for seed in self.seed_trainer.model.seeds.values():
+            if seed.alpha > 0:
+                model += seed.parameters()
+            else:
+                clip_gradients(list(seed.parameters()), largest)
+        clip_gradients(model, largest)
+
+
+def clip_gradients(parameters: Sequence[nn.Parameter], largest: float) -> None:
+    """Scale gradients down to a total norm of `largest`. Unlike PyTorch's, it takes sparse ones."""
+    gradients = [each.grad for each in parameters if each.grad is not None]
+    values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+    nn.utils.clip_grads_with_norm_(parameters, largest, nn.utils.get_total_norm(values))
+
+
+def training_mode(host: nn.Module) -> Callable[[], None]:
+    """Return a function that calls the host's `train()`, but keeps frozen norms' statistics."""
+    frozen = list(_frozen_norms(host))
+
+    def enter() -> None:
+        host.train()
+        for norm in frozen:
+            norm.training = False
+
+    return enter
 
 
 def _frozen_norms(module: nn.Module, in_frozen: bool = False) -> Iterator[nn.Module]:

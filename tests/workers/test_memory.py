@@ -66,7 +66,7 @@ def test_the_estimate_covers_the_tensors_that_an_episode_holds():
     trainer = episode.trainer
     held = [*trainer.host.parameters(), *trainer.optimizers.state_tensors()]
     held += trainer.seed_trainer.optimizers.state_tensors()
-    held += [copy for _, copy in episode._rollback._copies]
+    held += [copy for _, copy in episode.rollback._copies]
     workload = memory.Workload(envs=1, episodes=1, slots=("late",))
     hosts, seeds, *_ = memory.estimate(episode.setup.task, Placement(("cpu",), 1, 1), workload)
     # Four copies of each weight between steps, and six at the most.
