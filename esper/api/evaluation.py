@@ -8,21 +8,23 @@ from pathlib import Path
 from typing import Any
 
 from esper.api.evaluated_runs import SharedRivals, on_the_same_hosts, runs_to_evaluate
-from esper.config import EvalConfig, TrainingConfig, overlay
+from esper.config import POLICY_KINDS, EvalConfig, TrainingConfig, overlay
 from esper.config.parts import trusted
+from esper.config.registry import POLICIES
 from esper.evaluation.baselines import Traces, fresh_hosts, play_all
 from esper.evaluation.behaviour import describe_behaviour
 from esper.evaluation.comparison import compare
 from esper.evaluation.plain import play_plain
 from esper.evaluation.records import EVAL_FORMAT, save_evaluation
 from esper.evaluation.rivals import HeavyTamiyo, usual_recipe
-from esper.files import full_path
+from esper.files import full_path, read_yaml
 from esper.leyline.traces import of_usual_measure
 from esper.nissa.comparison import draw_comparison, print_comparison
 from esper.nissa.console import plain_console, progress_bar
 from esper.nissa.report.across_runs import print_runs
 from esper.run_folder import read_result
-from esper.simic.scenario import Scenario, load_scenario, scenario_on
+from esper.simic.scenario import Scenario, check_scenario, load_scenario, scenario_on
+from esper.tamiyo.policy_file import read_policy
 from esper.tamiyo.recipes import recipe_entries
 from esper.tamiyo.resolver import BASELINES, resolve_policy
 from esper.tamiyo.scripted import ScriptedTamiyo, recipe_for
@@ -73,6 +75,8 @@ def evaluate(
     paths = [full_path(each) for each in ([run] if isinstance(run, str | os.PathLike) else run)]
     folders = runs_to_evaluate(paths, console.print)
     configs = {name: _config(each, changes, options, trust) for name, each in folders.items()}
+    for name, config in configs.items():
+        _check_run(folders[name], config, options, trust)
     if isinstance(run, str | os.PathLike) and paths == [*folders.values()]:
         (config,) = configs.values()
         return evaluate_run(paths[0], load_scenario(config, episodes), options, {}, trust, quiet)
@@ -107,6 +111,19 @@ def _config(
     config.task.host.check_trusted(trusted(trust, named))
     config.task.data_dir = config.task.data_dir or trained["task"]["data_dir"]
     return config
+
+
+def _check_run(
+    run_dir: Path, config: TrainingConfig, options: EvalConfig, trust: Sequence[str]
+) -> None:
+    """Refuse what would stop a run's evaluation and shows without reading any data."""
+    check_scenario(config, options.episodes)
+    if config.policy.is_users:
+        POLICIES.configured(config.policy.name, config.policy.kwargs, POLICY_KINDS)
+    else:
+        read_policy(run_dir, trust)
+    if options.recipe:
+        read_yaml(Path(options.recipe))
 
 
 def evaluate_run(

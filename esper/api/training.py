@@ -1,21 +1,21 @@
 """`esper.train` and `esper.resume`."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from esper.api.origins import plugins_to_require, provenance_of
-from esper.config import TrainingConfig, overlay
+from esper.config import POLICY_KINDS, CallbacksConfig, TrainingConfig, overlay
 from esper.config.parts import trusted
+from esper.config.registry import CALLBACKS, LEARNERS, POLICIES
 from esper.config.training import check_plugins
-from esper.errors import ConfigError, users_code
-from esper.files import fresh_folder_name, full_path, write_json
+from esper.errors import ConfigError, EsperError, users_code
+from esper.files import fresh_folder_name, full_path, read_yaml, write_json
 from esper.leyline.events import RanOn, RoundRecord, final_gain
-from esper.nissa.callbacks import Callback
+from esper.nissa.callbacks import Callback, Callbacks
 from esper.nissa.console import Terminal
 from esper.nissa.duel import judge_duel
 from esper.nissa.event_log import EventLog
@@ -43,6 +43,8 @@ from esper.simic.scenario import load_scenario
 from esper.simic.trainer import Trainer
 from esper.simic.vectorized import train_ppo_vectorized
 from esper.sweep_plan import holds_sweep
+from esper.tamiyo.policy_file import read_policy
+from esper.tamiyo.users_features import users_features
 from esper.workers.placement import place
 
 
@@ -86,7 +88,10 @@ def train(
     """
     config = TrainingConfig.from_dict(config.to_dict())  # fields may have been set since its check
     folder = full_path(run_dir or f"outputs/{fresh_folder_name()}")
-    trainers = _plan(config, folder, callbacks)
+    _check_settings(config, callbacks)
+    _check_starting_policy(config)
+    _check_folder(folder)
+    trainers = _plan(config, folder, callbacks, {})
     with locked(folder):
         for each in (folder, *(trainer.folder for trainer in trainers.values())):
             check_free(each)
@@ -130,32 +135,80 @@ def resume(
         "hardware": hardware or {},
     }
     config = TrainingConfig.from_dict(overlay(saved.to_dict(), changes))
+    _check_settings(config, callbacks)
     with locked(folder):
-        restore = partial(load_checkpoint, warn=terminal.warn)
-        trainers = _plan(config, folder, callbacks, restore, earlier)
-        done = max(len(trainer.history) for trainer in trainers.values())
-        for trainer in trainers.values():
-            if rounds is not None:
+        states = _checkpoints(config, folder, terminal)
+        trainers = _plan(config, folder, callbacks, states, earlier)
+        if rounds is not None:
+            for trainer in trainers.values():
                 trainer.callbacks.stop_reason = None
-            if not trainer.history and holds_run(trainer.folder) and read_result(trainer.folder)[1]:
-                raise ConfigError(
-                    f"{trainer.folder} has no checkpoint left. Restore one, or start anew."
-                )
-        if config.rounds < done:
-            raise ConfigError(f"rounds must be at least {done}, which {folder} has already run.")
         return _execute(config, folder, trainers, terminal)
+
+
+def _check_settings(config: TrainingConfig, callbacks: Sequence[Callback]) -> None:
+    """Refuse a part that is not registered, cannot be imported or does not take its settings.
+
+    Most parts can only be built once the data has been read, which may mean a long download.
+    """
+    check_plugins(config)
+    check_reward(config.rewards)
+    users_features(config.features.chosen)
+    Callbacks(CallbacksConfig(), callbacks)
+    for name, kwargs in config.callbacks.chosen.items():
+        CALLBACKS.configured(name, kwargs)
+    if not config.learner.is_built_in:
+        LEARNERS.configured(config.learner.name, config.learner.kwargs, ["ppo"])
+    if config.policy.is_users:
+        POLICIES.configured(config.policy.name, config.policy.kwargs, POLICY_KINDS)
+    if config.policy.recipe:
+        read_yaml(Path(config.policy.recipe))
+    for part in config.parts:
+        part.builder()
+
+
+def _check_starting_policy(config: TrainingConfig) -> None:
+    if source := config.policy.init_from:
+        read_policy(Path(source), [str(config.policy.network._target_)])
+
+
+def _check_folder(folder: Path) -> None:
+    """Refuse a folder that a new run could not use, without making it."""
+    nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise EsperError(
+            f"Cannot use {folder}: {nearest} is no folder that can be written to. "
+            "Choose another folder."
+        )
+    with locked(folder) if holds_run(folder) else nullcontext():  # that run may still be going
+        check_free(folder)
+
+
+def _checkpoints(
+    config: TrainingConfig, folder: Path, terminal: Terminal
+) -> dict[str, dict[str, Any]]:
+    """Read the last checkpoint of each arm that has one, and refuse a run that cannot go on."""
+    states = {}
+    for name in config.dual_ab.split("-vs-") if config.dual_ab else [""]:
+        if state := load_checkpoint(folder / name, terminal.warn):
+            states[name] = state
+        elif holds_run(folder / name) and read_result(folder / name)[1]:
+            raise ConfigError(
+                f"{folder / name} has no checkpoint left. Restore one, or start anew."
+            )
+    done = max((len(state["history"]) for state in states.values()), default=0)
+    if config.rounds < done:
+        raise ConfigError(f"rounds must be at least {done}, which {folder} has already run.")
+    return states
 
 
 def _plan(
     config: TrainingConfig,
     folder: Path,
     callbacks: Sequence[Callback],
-    restore: Callable[[Path], dict[str, Any] | None] = lambda _: None,
+    states: Mapping[str, dict[str, Any]],
     earlier: RanOn | None = None,
 ) -> dict[str, Trainer]:
     """By name: one named "", or the two arms of `dual_ab`. Nothing is written yet."""
-    check_plugins(config)
-    check_reward(config.rewards)
     scenario, trainers = load_scenario(config, earlier=earlier), {}
     config.required_plugins = plugins_to_require(scenario)
     if config.dual_ab:
@@ -163,7 +216,7 @@ def _plan(
     else:
         arms = {"": (config, place(scenario.hardware, config.envs))}
     for name, (arm, placement) in arms.items():
-        state = restore(folder / name)
+        state = states.get(name)
         own = replace(scenario, config=arm)
         learner = make_learner(own, fresh=state is None)
         with users_code(f"{config.trainer} cannot be built"):

@@ -24,6 +24,7 @@ from esper.tamiyo.baselines import NeverTamiyo
 from esper.tamiyo.features import Features, observe
 from esper.tamiyo.masks import ActionMasks, why_illegal
 from esper.tamiyo.space import HEADS, ActionSpace
+from esper.tamiyo.users_features import users_features
 from esper.tolaria.episode import Episode
 from esper.tolaria.groups import run_episodes
 from esper.tolaria.rollback import check_twin
@@ -101,6 +102,7 @@ class GrowthEnv(gymnasium.Env[Observation, Indices]):
     def __init__(self, config: TrainingConfig) -> None:
         self._config = config = TrainingConfig.from_dict(config.to_dict())
         check_reward(config.rewards)
+        users_features(config.features.chosen)  # a mistake in them is refused before data is read
         scenario = load_scenario(config, hosts=1)
         self._setup = scenario.setup.to(torch.device(place(scenario.hardware, 1).devices[0]))
         self.feature_names = list(map(str, scenario.features))

@@ -1,12 +1,15 @@
 """A run's settings with their data loaded: what the inner loop and the policies are made from."""
 
+from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from esper.config import HardwareConfig, PolicyConfig, TrainingConfig
 from esper.errors import ConfigError
 from esper.kasmina.layers import Blueprint
-from esper.kasmina.registry import blueprints_of, configured
+from esper.kasmina.registry import BUILT_IN as TOPOLOGIES
+from esper.kasmina.registry import BlueprintRegistry, blueprints_of, configured
 from esper.leyline.events import RanOn
 from esper.tamiyo.features import Features, feature_names
 from esper.tamiyo.policy import HostSpec, PolicyFactory
@@ -14,12 +17,15 @@ from esper.tamiyo.resolver import PolicyChoice, resolve_policy, rules_of
 from esper.tamiyo.users_features import users_features
 from esper.tasks.fusing import with_kernels
 from esper.tasks.mix import Mix, mix_around
+from esper.tasks.registry import BUILT_IN as TASKS
 from esper.tasks.registry import load_task
 from esper.tasks.task import Task
 from esper.tolaria.settings import EpisodeSettings
 from esper.tolaria.setup import EpisodeSetup
-from esper.workers.choosing import Choice, choose
+from esper.workers.choosing import Choice, check_hardware, choose
 from esper.workers.memory import check_memory, workload_of
+
+_VARIED_TASKS = TASKS.keys() - {"table"}
 
 
 @dataclass(frozen=True)
@@ -69,10 +75,35 @@ class Scenario:
         return resolve_policy(choice, self.host).factory
 
 
+def check_scenario(config: TrainingConfig, hosts: int | None = None) -> None:
+    """Refuse the mistakes in a scenario's settings that show without its data.
+
+    Reading data can mean a long download, which a misspelt setting should not cost.
+    """
+    check_hardware(config.hardware, _hosts_at_once(config, hosts))
+    check_blueprint_settings(config.blueprints.kwargs)
+    task = config.task
+    if config.vary_hosts and not (task.host.is_built_in and task.dataset in _VARIED_TASKS):
+        raise ConfigError(
+            "vary_hosts draws built-in hosts, so it takes no table, and no host or task of "
+            "your own."
+        )
+
+
+def check_blueprint_settings(settings: Mapping[str, Mapping[str, Any]]) -> None:
+    """Refuse `blueprints.kwargs` that would be refused whatever the host's topology is."""
+    by_topology = list(map(BlueprintRegistry.blueprints, TOPOLOGIES))
+    for name, kwargs in settings.items():
+        namesakes = {own[name] for own in by_topology if name in own}
+        if len(namesakes) < 2:  # or else only the host can say which of them is meant
+            configured(dict(ChainMap(*by_topology)), {name: kwargs})
+
+
 def load_scenario(
     config: TrainingConfig, hosts: int | None = None, earlier: RanOn | None = None
 ) -> Scenario:
     """The hardware is chosen for that many `hosts` at once; by default, those of a round."""
+    check_scenario(config, hosts)
     task = load_task(config.task)
     check_memory(task, config.hardware, workload_of(config, hosts))
     return scenario_on(task, config, hosts, earlier)
@@ -86,9 +117,12 @@ def scenario_on(
     configured(setup.blueprints, config.blueprints.kwargs)  # to refuse a mistake at once
     if not setup.sites:
         raise ConfigError(f"slots must name one of {', '.join(task.sites)} for this host.")
-    hosts = hosts or config.envs * (2 if config.dual_ab else 1)
-    choice = choose(setup, config.hardware, hosts, earlier)
+    choice = choose(setup, config.hardware, _hosts_at_once(config, hosts), earlier)
     return Scenario(config, with_kernels(task, choice.fused), setup.blueprints, choice, mix)
+
+
+def _hosts_at_once(config: TrainingConfig, hosts: int | None) -> int:
+    return hosts or config.envs * (2 if config.dual_ab else 1)
 
 
 def _setup(

@@ -46,6 +46,7 @@ def register_task(name: str) -> Callable[[Maker], Maker]:
 
 
 def load_task(config: TaskConfig) -> StoredTask[Any]:
+    config.host.builder()  # a `_target_` that cannot be imported is refused before data is read
     if config.dataset in BUILT_IN:
         refuse_kwargs("task", config.kwargs, config.dataset)
         task = BUILT_IN[config.dataset](config)

@@ -33,19 +33,33 @@ class Choice:
         return self.ran_on.kernels != "torch"
 
 
+def check_hardware(hardware: HardwareConfig, envs: int) -> str:
+    """Refuse hardware settings that this machine cannot honour, and return the kind of device.
+
+    It needs no task, so it can run before any data is read.
+    """
+    device = torch.device(place(hardware, envs).devices[0]).type
+    if hardware.kernels == "fused":
+        if device != "cpu" and (hardware.backend != "auto" or hardware.devices):
+            raise ConfigError(f"hardware.kernels=fused is for a CPU, and this run is on {device}.")
+        if hardware.amp or hardware.compile:
+            raise ConfigError(
+                "hardware.kernels=fused goes with neither hardware.amp nor hardware.compile."
+            )
+    return device
+
+
 def choose(
     setup: EpisodeSetup, hardware: HardwareConfig, envs: int, earlier: RanOn | None = None
 ) -> Choice:
     """A run that is resumed keeps its `earlier` choices where it can, and so its rounding."""
     reasons = []
-    device = torch.device(place(hardware, envs).devices[0]).type
+    device = check_hardware(hardware, envs)
     is_open = hardware.backend == "auto" and not hardware.devices and device != "cpu"
     kernels = "torch"
     if device == "cpu" or is_open:
         kernels, why = _cpu_kernels(setup, hardware, earlier)
         reasons += why
-    elif hardware.kernels == "fused":
-        raise ConfigError(f"hardware.kernels=fused is for a CPU, and this run is on {device}.")
 
     if is_open:
         on_cpu = replace(hardware, backend="cpu")
@@ -69,10 +83,6 @@ def _cpu_kernels(
     setup: EpisodeSetup, hardware: HardwareConfig, earlier: RanOn | None
 ) -> tuple[str, list[str]]:
     demanded = hardware.kernels == "fused"
-    if demanded and (hardware.amp or hardware.compile):
-        raise ConfigError(
-            "hardware.kernels=fused goes with neither hardware.amp nor hardware.compile."
-        )
     began_on_torch = earlier in (RanOn("cpu", "torch"), RanOn(None, "torch"))
     unwanted = hardware.kernels == "torch" or hardware.amp or hardware.compile or began_on_torch
     if unwanted and not demanded:
