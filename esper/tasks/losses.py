@@ -1,7 +1,7 @@
-"""The losses that Esper chooses by itself, and the signs by which it does."""
+"""This module has the losses that Esper chooses by itself, and reads the targets to choose one."""
 
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,18 +9,41 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from esper.errors import ConfigError
-from esper.kasmina.calls import Inputs, call, evaluating, prediction_of
+from esper.kasmina.calls import Inputs, prediction_of
+from esper.tasks.outputs import (
+    are_in_unit_range,
+    distribution_axes,
+    ends_in_weights,
+    gives_probabilities,
+    softmax_axes,
+)
 
 Loss = Callable[[Any, Any], Tensor]  # from a model's output and the targets, a batch's mean
 IGNORED = -100  # a target that cross-entropy leaves out
 MARKS = IGNORED, -1, 255  # beside 0 and 1, as "no label"; or in the place of one of them
-WEIGHTED = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
+LEAST_PROBABILITY = 1e-30  # its logarithm, and the gradient of that, are finite
+
+
+@dataclass(frozen=True)
+class SoftLabels:
+    """Such targets give each class a share, for cross-entropy."""
+
+    axis: int  # that of the classes
+    name_a_class: bool  # they are one-hot, smoothed or mixed, so that accuracy has a meaning
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, reduction: str = "mean") -> Tensor:
-    """`logits` has the classes last."""
+    """Return the cross-entropy for class numbers or soft labels. The classes are the last axis."""
+    rows = logits.flatten(0, -2)
+    if targets.shape == logits.shape:
+        return F.cross_entropy(rows, targets.flatten(0, -2).float(), reduction=reduction)
+    if targets.numel() != len(rows):
+        raise ConfigError(
+            f"Targets of shape {tuple(targets.shape)} are neither class numbers nor soft labels "
+            f"for outputs of shape {tuple(logits.shape)}. Give a loss that takes them as loss=."
+        )
     try:
-        return F.cross_entropy(logits.flatten(0, -2), targets.flatten().long(), reduction=reduction)
+        return F.cross_entropy(rows, targets.flatten().long(), reduction=reduction)
     except IndexError:
         too_high = targets.max() >= logits.size(-1)
         raise misfit(logits.size(-1), targets.max() if too_high else targets.min()) from None
@@ -33,6 +56,11 @@ def misfit(outputs: int, target: Tensor) -> ConfigError:
     )
 
 
+def logarithm(probabilities: Tensor) -> Tensor:
+    """Return finite logarithms of probabilities, which serve cross-entropy as logits."""
+    return _widened(probabilities).clamp_min(LEAST_PROBABILITY).log()
+
+
 def mean_squared_error(output: Any, targets: Tensor) -> Tensor:
     return F.mse_loss(*_alike(output, targets))
 
@@ -42,10 +70,21 @@ def binary_cross_entropy(output: Any, targets: Tensor) -> Tensor:
     return F.binary_cross_entropy_with_logits(logits, labels)
 
 
+def binary_cross_entropy_of_probabilities(output: Any, targets: Tensor) -> Tensor:
+    """Return what `nn.BCELoss` does, which itself refuses autocast and a diverged model's NaN."""
+    probabilities, labels = _alike(output, targets)
+    rounding = torch.finfo(prediction_of(output).dtype).eps / 4  # what an output of 1 may lack
+    against = (1 - probabilities).clamp_min(rounding).log()
+    return -(labels * logarithm(probabilities) + (1 - labels) * against).mean()
+
+
 def fitting_loss(
     model: nn.Module, batch: tuple[Inputs, Tensor], output: Any, all_targets: Iterable[Tensor]
-) -> Loss:
-    """For targets that are not class numbers. `output` is the model's, for that batch."""
+) -> tuple[Loss, Loss] | SoftLabels:
+    """Choose the losses for evaluation and for training, for targets that are not class numbers.
+
+    `output` is the model's, for that batch. Soft labels need no loss of their own.
+    """
     (inputs, targets), prediction = batch, prediction_of(output)
     shape = tuple(getattr(prediction, "shape", ()))
     about = f"Outputs of shape {shape} and {targets.dtype} targets of shape {tuple(targets.shape)}"
@@ -55,53 +94,48 @@ def fitting_loss(
 
     if not shape or prediction.squeeze().shape != targets.squeeze().shape:
         raise refusal("are neither class numbers nor a target for each output")
-    is_binary = is_marked = are_shares = True
+    is_binary = is_marked = name_a_class = True
+    axes, floor = distribution_axes(targets), targets.float().min()
     for each in all_targets:
         if not each.isfinite().all():
             raise refusal("include targets that are NaN or infinite")
         is_binary &= bool(((each == 0) | (each == 1)).all())
         is_marked &= bool(torch.isin(each.float(), each.float().new_tensor([0, 1, *MARKS])).all())
-        are_shares &= each.dim() > 1 and each.size(1) > 1 and _add_up_to_one(each)
-    if are_shares:
-        raise refusal("may be one-hot or soft labels, for cross-entropy, or something else")
-    are_in_range = bool(((prediction >= 0) & (prediction <= 1)).all())
-    if is_binary and are_in_range and not _gives_logits(model, inputs):
-        raise refusal(
-            "are labels of 0 or 1, for outputs that may be probabilities (nn.BCELoss) "
-            "or logits (nn.BCEWithLogitsLoss)"
-        )
+        axes = axes and axes & distribution_axes(each)
+        name_a_class &= all(_name_a_class(each, axis, floor) for axis in axes)
+    squashed = gives_probabilities(model, inputs, output) if is_binary else (False, False)
+    has_softmax = axes and axes & softmax_axes(prediction)
+    if axes and (has_softmax or not squashed[0]):  # a sigmoid takes one-hot labels one by one
+        axes = has_softmax or axes
+        if len(axes) == 1 and shape == targets.shape and (has_softmax or name_a_class):
+            return SoftLabels(axes.pop(), name_a_class)
+        raise refusal("may be soft labels, for cross-entropy, or shares to predict as they are")
     if is_binary:
-        return binary_cross_entropy
+        if not squashed[0] and are_in_unit_range(prediction) and not ends_in_weights(model, inputs):
+            raise refusal(
+                "are labels of 0 or 1, for outputs that may be probabilities (nn.BCELoss) "
+                "or logits (nn.BCEWithLogitsLoss)"
+            )
+        losses = binary_cross_entropy, binary_cross_entropy_of_probabilities
+        return losses[squashed[0]], losses[squashed[1]]
     if is_marked:
         raise refusal("may be labels of 0 or 1, among which -100, -1 or 255 has a meaning")
     if not targets.is_floating_point():
         raise refusal("may be counts, or classes that the model has too few outputs for")
-    return mean_squared_error
+    return mean_squared_error, mean_squared_error
 
 
-@torch.no_grad()
-def _gives_logits(model: nn.Module, inputs: Inputs) -> bool:
-    """Whether nothing follows its last weights. Logits may lie between 0 and 1 by chance."""
-    last = torch.empty(0)
-
-    def note(_layer: nn.Module, _inputs: Any, output: Tensor) -> None:
-        nonlocal last
-        last = output.clone()  # what follows may work in place
-
-    with ExitStack() as hooks, evaluating(model):
-        for layer in (each for each in model.modules() if isinstance(each, WEIGHTED)):
-            hooks.enter_context(layer.register_forward_hook(note))
-        prediction = prediction_of(call(model, inputs))
-    return torch.equal(prediction.flatten(), last.flatten().to(prediction))
-
-
-def _add_up_to_one(targets: Tensor) -> bool:
-    sums = (targets.sum(axis, dtype=torch.float32) for axis in (1, -1))
-    return bool((targets >= 0).all()) and any(((each - 1).abs() < 1e-3).all() for each in sums)
+def _name_a_class(shares: Tensor, axis: int, floor: Tensor) -> bool:
+    """Tell whether each label rises above a common floor in one class or, after MixUp, in two."""
+    raised = ((shares.float() - floor).abs() > 1e-6).sum(axis)
+    return bool((raised <= min(2, shares.size(axis) - 1)).all())
 
 
 def _alike(output: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
     """In one shape, or (B, 1) would broadcast against (B,); and not in half precision."""
-    prediction = prediction_of(output)
-    dtype = torch.promote_types(prediction.dtype, torch.float32)
-    return prediction.to(dtype), targets.to(dtype).reshape(prediction.shape)
+    prediction = _widened(prediction_of(output))
+    return prediction, targets.to(prediction.dtype).reshape(prediction.shape)
+
+
+def _widened(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))

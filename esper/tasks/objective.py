@@ -13,8 +13,17 @@ from torch import Tensor, nn
 from esper.errors import ConfigError, users_code
 from esper.kasmina.calls import Inputs, map_tensors, prediction_of
 from esper.leyline.measures import POINTS_PER_NAT, Measure, Units, loss_unit
-from esper.tasks.losses import IGNORED, Loss, cross_entropy, fitting_loss, misfit
+from esper.tasks.losses import (
+    IGNORED,
+    Loss,
+    SoftLabels,
+    cross_entropy,
+    fitting_loss,
+    logarithm,
+    misfit,
+)
 from esper.tasks.metric import Metric
+from esper.tasks.outputs import are_class_scores, gives_probabilities, softmax_axes
 
 
 @dataclass(frozen=True)
@@ -22,26 +31,32 @@ class Objective:
     measure: Measure
     own_loss: Loss | None = None  # else cross-entropy
     class_axis: int = -1  # of the prediction; 1 where each pixel has a class
-    classes: int = 0  # where that is known, and the targets are class numbers
+    classes: int = 0  # where that is known, and the targets are classes
     unit: float = 1.0  # the loss that a policy takes for one nat
     metric: Metric | None = None
+    prediction_dims: int = 0  # soft labels have as many, and class numbers one fewer
+    # Whether the scores of the classes are probabilities, in evaluation and in training.
+    probabilities: tuple[bool, bool] = (False, False)
+    training_loss: Loss | None = None  # in place of `own_loss`, if the outputs differ in training
 
     def loss(self, output: Any, targets: Tensor) -> Tensor:
-        if self.own_loss:
-            return self.own_loss(output, targets)
-        return cross_entropy(self._logits(output), targets)
+        """Return the mean loss of a batch, from the output of the model in training mode."""
+        if loss := self.training_loss or self.own_loss:
+            return loss(output, targets)
+        return cross_entropy(self._logits(output, training=True), self._classes_last(targets))
 
     def tally(self, output: Any, targets: Tensor) -> Tensor:
         """A batch's summed loss, its summed quality, and the count of what was summed: (3,)."""
         wide = torch.float32 if targets.is_mps else torch.float64  # Apple's GPUs have no doubles
-        if self.measure is Measure.LOSS:
+        if self.measure is Measure.LOSS and self.own_loss:
             count = torch.full((), len(targets), dtype=wide, device=targets.device)
         else:
             count = self.labelled(targets).sum(dtype=wide)
         if self.own_loss:
             loss = self.own_loss(output, targets).to(wide) * count
         else:
-            loss = cross_entropy(self._logits(output).float(), targets, "sum").to(wide)
+            logits = self._logits(output).float()
+            loss = cross_entropy(logits, self._classes_last(targets), "sum").to(wide)
         if self.measure is Measure.ACCURACY:
             points = 100 * self.right(output, targets).sum(dtype=wide)
         else:
@@ -49,10 +64,13 @@ class Objective:
         return torch.stack([loss, points, count])
 
     def right(self, output: Any, targets: Tensor) -> Tensor:
-        return (self._logits(output).argmax(-1) == targets) & self.labelled(targets)
+        """Tell which predictions are right. A soft label stands for its likeliest class."""
+        numbers = self._class_numbers(targets)
+        return (self._logits(output).argmax(-1) == numbers) & self.labelled(numbers)
 
     def labelled(self, targets: Tensor) -> Tensor:
         """Which targets count. A user's loss that takes a number of no class must ignore it."""
+        targets = self._class_numbers(targets)
         counts = labelled(targets, self.own_loss)
         if self.own_loss and self.classes:
             counts &= (targets >= 0) & (targets < self.classes)
@@ -70,9 +88,20 @@ class Objective:
     def is_models_own(self) -> bool:
         return self.own_loss is _models_own_loss
 
-    def _logits(self, output: Any) -> Tensor:
-        logits: Tensor = prediction_of(output)
-        return logits.movedim(self.class_axis, -1)
+    def _logits(self, output: Any, training: bool = False) -> Tensor:
+        scores: Tensor = prediction_of(output).movedim(self.class_axis, -1)
+        return logarithm(scores) if self.probabilities[training] else scores
+
+    def _are_soft(self, targets: Tensor) -> bool:
+        """Each batch tells for itself, since MixUp softens only the training labels."""
+        has_dims = 0 < self.prediction_dims == targets.dim()
+        return has_dims and targets.size(self.class_axis) == self.classes
+
+    def _classes_last(self, targets: Tensor) -> Tensor:
+        return targets.movedim(self.class_axis, -1) if self._are_soft(targets) else targets
+
+    def _class_numbers(self, targets: Tensor) -> Tensor:
+        return targets.float().argmax(self.class_axis) if self._are_soft(targets) else targets
 
 
 def labelled(targets: Tensor, loss: Loss | None) -> Tensor:
@@ -92,16 +121,32 @@ def infer_objective(
     all_targets: Iterable[Tensor] = (),
 ) -> Objective:
     """From a batch and an untouched model's output. `all_targets` is read only to choose a loss."""
-    inputs, targets = batch
-    shape = tuple(getattr(prediction_of(output), "shape", ()))
+    (inputs, targets), prediction = batch, prediction_of(output)
     if loss is None and isinstance(output, Mapping) and "loss" in output:
         loss = _models_own_loss
-    measure, axis = _kind_of_labels(inputs, shape, targets)
-    if measure is Measure.LOSS or (loss and axis == 1):
-        loss = loss or fitting_loss(model, batch, output, all_targets or [targets])
-        return Objective(Measure.LOSS, loss, unit=loss_unit(_of_a_guess(loss, output, targets)))
 
-    objective = Objective(measure, loss, axis, shape[axis])
+    def by_loss(own: Loss, training: Loss | None = None) -> Objective:
+        unit = loss_unit(_of_a_guess(own, output, targets))
+        return Objective(Measure.LOSS, own, unit=unit, training_loss=training)
+
+    measure, axis = _kind_of_labels(inputs, prediction, targets)
+    if loss and (measure is Measure.LOSS or axis == 1):
+        return by_loss(loss)
+    if measure is Measure.LOSS:
+        found = fitting_loss(model, batch, output, all_targets or [targets])
+        if not isinstance(found, SoftLabels):
+            return by_loss(found[0], None if found[1] is found[0] else found[1])
+        axis = found.axis
+        measure = _measure_of(prediction, axis) if found.name_a_class else Measure.LOSS
+
+    objective = Objective(
+        measure,
+        loss,
+        axis,
+        prediction.size(axis),
+        prediction_dims=prediction.dim(),
+        probabilities=gives_probabilities(model, inputs, output),
+    )
     if loss is None:
         if targets.max() >= objective.classes:
             raise misfit(objective.classes, targets.max())
@@ -110,23 +155,33 @@ def infer_objective(
     if objective.is_models_own:  # a cross-entropy, though perhaps of shifted labels
         return objective
     counted = targets.long().masked_fill(~objective.labelled(targets), IGNORED)
-    nats = float(cross_entropy(prediction_of(output), counted))
+    nats = float(cross_entropy(objective._logits(output), counted))
+    is_cross_entropy = math.isclose(value, nats, rel_tol=1e-5)
+    if not (is_cross_entropy or are_class_scores(loss, output, targets, all_targets)):
+        return by_loss(loss)
     return replace(objective, unit=loss_unit(value, nats)) if 0 < nats < math.inf else objective
 
 
-def _kind_of_labels(inputs: Inputs, shape: tuple[int, ...], targets: Tensor) -> tuple[Measure, int]:
+def _kind_of_labels(inputs: Inputs, prediction: Any, targets: Tensor) -> tuple[Measure, int]:
     """A class for each example, token or pixel, with the axis of the classes; or else LOSS."""
+    shape = tuple(getattr(prediction, "shape", ()))
     if targets.is_floating_point() or len(shape) < 2:
         return Measure.LOSS, -1
-    are_last = shape[:-1] == targets.shape and shape[-1] > 1 and len(shape) <= 3
-    are_first = (shape[0], *shape[2:]) == targets.shape and shape[1] > 1 and len(shape) > 2
-    if are_last and are_first and not _has_tokens(inputs):  # as many places as classes
-        return Measure.LOSS, -1
-    if are_last:
-        return Measure.ACCURACY if len(shape) == 2 else Measure.PERPLEXITY, -1
-    if are_first and shape[:-1] != targets.shape:
+    fit_last = shape[:-1] == targets.shape and shape[-1] > 1
+    fit_first = (shape[0], *shape[2:]) == targets.shape and shape[1] > 1 and len(shape) > 2
+    if (fit_last or fit_first) and len(shape) > 2:
+        axes = [axis for axis in softmax_axes(prediction) if (fit_first if axis == 1 else fit_last)]
+        if len(axes) == 1:
+            return _measure_of(prediction, axes[0]), axes[0]
+    if fit_last and len(shape) <= 3 and (not fit_first or _has_tokens(inputs)):
+        return _measure_of(prediction, -1), -1
+    if fit_first and not fit_last:  # else there are as many places as classes
         return Measure.ACCURACY, 1
     return Measure.LOSS, -1
+
+
+def _measure_of(prediction: Tensor, class_axis: int) -> Measure:
+    return Measure.PERPLEXITY if prediction.dim() == 3 and class_axis == -1 else Measure.ACCURACY
 
 
 def _has_tokens(inputs: Inputs) -> bool:

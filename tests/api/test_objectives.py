@@ -83,9 +83,9 @@ def test_segmentation_is_scored_by_its_pixels():
 @pytest.mark.parametrize(
     ("model", "targets", "message"),
     [
-        (cnn(3), F.one_hot(CLASSES).float(), "one-hot or soft"),
-        (cnn(6), NUMBERS.softmax(1), "one-hot or soft"),
-        (cnn(6, nn.Sigmoid()), (NUMBERS > 0).float(), "may be probabilities"),
+        (cnn(6), NUMBERS.softmax(1), "may be soft labels"),
+        (cnn(2), NUMBERS[:, :2].softmax(1), "may be soft labels"),
+        (cnn(6, nn.Hardtanh(0, 1)), (NUMBERS > 0).float(), "may be probabilities"),
         (cnn(1), CLASSES, "may be counts"),
         (cnn(3), CLASSES.float(), "neither class numbers"),
         (cnn(6), NUMBERS.log(), "NaN"),
