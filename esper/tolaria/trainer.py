@@ -43,7 +43,7 @@ class HostTrainer:
 
     def begin_step(self, lr_factor: float) -> None:
         self.optimizers.set_rates(lr_factor)
-        self._enter_training_mode()
+        training_mode(self.host)()  # a stored closure would still name the host before a fork
 
     def train_batch(self, batch: Batch) -> None:
         (inputs, targets), scaler = batch, self.scaler
