@@ -1,0 +1,9 @@
+- preset=digits
+- rounds=2
+- envs=2
+- episode_length=6
+- memory_size=4
+- task.batches_per_step=4
+- hardware=cpu
+- hardware.workers=1
+- policy=search

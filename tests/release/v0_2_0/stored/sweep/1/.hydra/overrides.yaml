@@ -1,0 +1,10 @@
+- preset=digits
+- envs=2
+- episode_length=6
+- memory_size=4
+- task.batches_per_step=4
+- hardware=cpu
+- hardware.workers=1
+- policy=heuristic
+- rounds=1
+- seed=1
