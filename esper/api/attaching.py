@@ -282,7 +282,11 @@ def attach(
     check_host(model)
     check_new_optimizer("seed_optimizer", seed_optimizer)
     config = GrowConfig(
-        episode_length=episode_length, seed=seed, max_params=max_params, max_flops=max_flops
+        episode_length=episode_length,
+        seed=seed,
+        max_params=max_params,
+        max_flops=max_flops,
+        budget="batches",
     )
     host = bare_host(model)
     if ranks := ranks_of(model, host, process_group):

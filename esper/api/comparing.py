@@ -1,49 +1,22 @@
-"""The verdict: on an episode and its twin or, by `esper.compare`, on any two models."""
+"""Defines `esper.compare`, the verdict on any two trained models."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Iterable
 from typing import Any
 
-from rich.console import Console
 from torch import nn
 
-from esper.api.grown import GrowthResult
-from esper.config import GrowConfig
 from esper.errors import ConfigError
 from esper.evaluation.paired_scores import paired_scores
-from esper.evaluation.twins import against_twins
+from esper.evaluation.uncertainty import over_examples
 from esper.evaluation.verdict import Comparison, Trained, comparison_of
 from esper.kasmina.calls import with_batch_size
 from esper.kasmina.costs import EXAMPLES, batch_axis_of
 from esper.kasmina.grown import bare_host
 from esper.kasmina.model import check_host
 from esper.kasmina.ownership import numbered_seeds
-from esper.nissa.growth import watching_comparison
-from esper.nissa.timeline import timeline_from
-from esper.seeding import RngSeeds
 from esper.tasks.loaders import scoring_on
 from esper.tasks.losses import Loss
 from esper.tasks.metric import MetricFunction, users_metric
-from esper.tasks.task import Task
-from esper.tolaria.episode import Episode
-
-
-def with_verdict(
-    result: GrowthResult,
-    episode: Episode,
-    config: GrowConfig,
-    new_task: Callable[[], Task],
-    console: Console,
-) -> GrowthResult:
-    """`result` is the finished episode's. `new_task` gives its task as that was before it began."""
-    pairs, objective = int(config.compare), episode.setup.task.objective
-    others = [RngSeeds.for_growing(config.seed + n) for n in range(1, pairs)]
-    with watching_comparison(pairs, len(result.history), console) as on_step:
-        comparison, twin = against_twins(episode, others, new_task, on_step)
-    console.print(str(comparison))
-    states = episode.controller.states, twin.controller.states
-    timeline = timeline_from(*states, objective.measure, objective.metric_name)
-    return replace(result, comparison=comparison, _timeline=timeline)
 
 
 def compare(
@@ -68,7 +41,7 @@ def compare(
         train_flops: What each of the two cost to train, if you know.
 
     Returns:
-        Their scores and costs, and the difference with its interval. Print it for a sentence.
+        Their scores and costs, and the difference with its interval. Print it for the verdict.
     """
     for model in (grown, ungrown):
         check_host(model)
@@ -79,7 +52,7 @@ def compare(
     host = bare_host(grown)
     sites = {seed.site.submodule: seed.site for _, seed in numbered_seeds(host)}
     axis = batch_axis_of(host, sites, inputs)
-    scores = paired_scores((grown, ungrown), objective, batches, axis)
+    scores = paired_scores((grown, ungrown), (objective, objective), batches, axis)
     sides = list(map(Trained, (grown, ungrown), train_flops or (None, None)))
     example = with_batch_size(inputs, EXAMPLES, axis)
-    return comparison_of(sides, example, [scores], objective, "validation")
+    return comparison_of(sides, example, [scores], over_examples(scores), objective, "validation")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from io import BytesIO
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import nn
@@ -21,9 +21,11 @@ from esper.kasmina.grown_file import load_grown, save_grown
 from esper.kasmina.model import check_host
 from esper.leyline.growth import StepRecord, step_record
 from esper.leyline.measures import Measure
+from esper.leyline.reports import Metrics
 from esper.nissa.figures import to_png
 from esper.nissa.notebook import growth_html
 from esper.nissa.timeline import Timeline, draw_timeline, timeline_from
+from esper.tasks.losses import Loss
 from esper.tolaria.controller import GrowthController
 
 if TYPE_CHECKING:
@@ -39,6 +41,10 @@ class GrowthResult:
         history: A record of each step.
         slots: The name of each slot's submodule.
         comparison: The verdict, if `grow` was given `compare`.
+        best_step: The step of `history` whose weights `model` has; None if it has those that it
+            began with, since no step did better.
+        test: The `loss`, `quality` and `metric` on `test_loader`, if `grow` was given one.
+        loss: The loss that `grow` trained with. If yours has weights, this is a trained copy.
     """
 
     model: GrownModel = field(repr=False)
@@ -48,6 +54,16 @@ class GrowthResult:
     _dtype: torch.dtype = field(repr=False)  # the model's, when it took that example
     _timeline: Timeline = field(repr=False)
     comparison: Comparison | None = None
+    best_step: int | None = None
+    test: Metrics | None = None
+    loss: Loss | None = field(default=None, repr=False)
+
+    @property
+    def best(self) -> GrownModel:
+        """The model to keep: the ungrown twin if the verdict says so, and otherwise `model`."""
+        if self.comparison is None or self.comparison.keep == "grown":
+            return self.model
+        return cast(GrownModel, self.comparison.ungrown.model)
 
     def export(self, path: str | os.PathLike[str]) -> Path:
         """Write a model that runs without Esper, at any batch size and, if it allows, any size.
@@ -109,7 +125,7 @@ class GrowthResult:
         return figure
 
     def _repr_html_(self) -> str:
-        return growth_html(self.history, self._timeline, str(self.comparison or ""))
+        return growth_html(self.history, self.best_step, self._timeline, str(self.comparison or ""))
 
 
 def restore(path: str | os.PathLike[str], model: nn.Module) -> GrownModel:
@@ -142,7 +158,8 @@ def growth_result(
     submodules = {slot: site.submodule for slot, site in controller.model.sites.items()}
     dtype = dtype or next(model.parameters()).dtype
     timeline = timeline_from(controller.states, (), measure, metric)
-    return GrowthResult(as_grown(model), history, submodules, example, dtype, timeline)
+    last = len(history) - 1 if history else None
+    return GrowthResult(as_grown(model), history, submodules, example, dtype, timeline, None, last)
 
 
 def _writable(path: str | os.PathLike[str]) -> Path:

@@ -51,7 +51,7 @@ TRAIN = Command(
     takes_hydra_flags=True,
 )
 EVAL = Command(leaves(EvalConfig), ("plugins", "trust"), takes_hydra_flags=False)
-GROW = Command(leaves(GrowConfig), ("plugins",), takes_hydra_flags=False)
+GROW = Command(leaves(GrowConfig), ("plugins", "resume"), takes_hydra_flags=False)
 
 CONFIG_DIR_FLAGS = ("--config-dir", "-cd")
 _FLAGS_WITH_A_PATH = ("--config-path", "-cp", "--config-name", "-cn", *CONFIG_DIR_FLAGS)

@@ -98,6 +98,7 @@ def grow_help() -> str:
     keys["blueprints.*"] = _BLUEPRINTS
     keys["callbacks.*"] = _CALLBACKS
     keys["plugins"] = _PLUGINS
+    keys["resume"] = "Go on with the unfinished run in this folder. Only device may change."
     return "\n".join([_GROW_INTRODUCTION, _table("Keys", keys)])
 
 

@@ -11,6 +11,7 @@ from esper.config.schema import Settings, setting
 from esper.config.task import TaskConfig
 
 TRUST = "Classes of your own that stored settings may run, such as my.module.Net."
+PRECISIONS = {"32": None, "bf16-mixed": "bfloat16", "16-mixed": "float16"}  # with their types
 
 
 @dataclass
@@ -35,6 +36,25 @@ class GrowConfig(Settings):
         "pretrained, pretrained-0.1, heuristic, random, never, a recipe or a run's folder.",
     )
     episode_length: int = setting(25, "Steps, and so decisions.", within=(1, 10_000))
+    epochs: float | None = setting(
+        None,
+        "The budget: what that many passes cost the ungrown model. If no length is given, it is "
+        "three epochs or 800 batches, whichever is more.",
+        within=(1e-6, 1e6),
+    )
+    minutes: float | None = setting(
+        None, "The budget as wall time, with set-up and validation.", within=(1e-3, 1e6)
+    )
+    schedule: str | None = setting(
+        None,
+        "A function, as my.module.cosine, from the share of the budget that is spent to a factor "
+        "on the learning rate; null warms up, holds, and decays to 0.",
+    )
+    precision: str = setting("32", "That of the forward pass.", choices=tuple(PRECISIONS))
+    clip_grad_norm: float | None = setting(
+        None, "The largest norm that the gradient may have.", within=(1e-12, 1e12)
+    )
+    restore_best: bool = setting(True, "End with the weights that validated best, not the last.")
     seed: int = setting(0, "Fixes every random choice.", within=(0, 2**32 - 1))
     max_params: int | None = setting(
         None, "The most parameters that the grown model may have.", within=(1, 10**13)
@@ -46,7 +66,7 @@ class GrowConfig(Settings):
     task: TaskConfig = field(default_factory=TaskConfig)
     trust: list[str] = setting([], TRUST, may_be_empty=True)
     deterministic: bool = setting(True, "On a GPU, use only kernels that repeat.")
-    budget: str = budget_setting()
+    budget: str = budget_setting("compute")
     max_flops: float | None = setting(
         None, "The most FLOPs that the grown model may take for one example.", within=(1, 1e18)
     )

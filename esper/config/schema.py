@@ -142,6 +142,8 @@ def _convert(kind: Any, value: Any, spec: Spec) -> Any:
             raise ValueError from None
     if spec.path and value and isinstance(value, str | os.PathLike):
         value = os.fspath(value if spec.relative else full_path(value))
+    if kind is str and type(value) is int and str(value) in spec.choices:  # as in precision=32
+        value = str(value)
     if kind in (int, float):
         value = _convert_number(kind, value, spec)
     if not isinstance(value, kind) or value == "" or (spec.choices and value not in spec.choices):

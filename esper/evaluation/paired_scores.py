@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,52 +13,81 @@ import torch
 from torch import Tensor, nn
 
 from esper.errors import ConfigError
-from esper.evaluation.intervals import estimate
 from esper.kasmina.calls import call, evaluating, map_tensors, prediction_of, tensors_in
 from esper.leyline.measures import Measure
 from esper.seeding import seeded
 from esper.tasks.metric import Metric, Predicted, for_metric
 from esper.tasks.objective import Objective
-from esper.tasks.task import Batch
+from esper.tasks.task import Batch, checksum
 
-RESAMPLES, NORMAL_95 = 200, 1.96
+RESAMPLES = 200
 ADDS_UP_WITHIN = 0.02  # a batch's loss, and the mean of its examples' losses
 
 
 @dataclass(frozen=True)
 class PairedScores:
+    """Two models' scores, and how their difference varies with the examples that were drawn.
+
+    Attributes:
+        deviations: Values whose variance is that of the difference.
+        samples: How many examples, or batches, those come from.
+        unit: "examples" or "batches".
+        order: A checksum of the targets, which tells whether two passes had the same order.
+    """
+
     scores: tuple[float, float]
-    margin: float  # half of the 95% interval of their difference
-    over: str  # what that interval is taken over, such as "500 examples"
+    deviations: list[float]
+    samples: int
+    unit: str
+    order: int = 0
+
+    @property
+    def diff(self) -> float:
+        """The first model's score less the second's."""
+        return self.scores[0] - self.scores[1]
+
+    @property
+    def over(self) -> str:
+        """What was sampled, such as "500 examples"."""
+        return f"{self.samples:,} {self.unit}"
 
 
 @torch.no_grad()
 @seeded(0)
 def paired_scores(
     models: tuple[nn.Module, nn.Module],
-    objective: Objective,
+    objectives: tuple[Objective, Objective],
     batches: Iterable[Batch],
     batch_axis: int,
 ) -> PairedScores:
-    """The user's metric, or else accuracy or loss. One pass serves both: a loader may shuffle.
+    """Score two models by the user's metric, or else by their accuracy or loss.
 
-    `batch_axis` is that of the models' inputs.
+    One pass serves both, since a loader may shuffle. Their objectives differ at most in the weights
+    of the loss. `batch_axis` is that of the models' inputs.
     """
+    metric, order, found = objectives[0].metric, 0, []
+
+    def score(model: nn.Module, objective: Objective, batch: Batch) -> Any:
+        if metric:
+            return for_metric(prediction_of(call(model, batch[0])), batch[1])
+        return _sums(model, objective, batch, batch_axis)
+
     with evaluating(models[0]), evaluating(models[1]):
-        if objective.metric:
-            predicted = [
-                [for_metric(prediction_of(call(model, inputs)), targets) for model in models]
-                for inputs, targets in batches
-            ]
-            return _by_metric(objective.metric, predicted, batch_axis)
-        sums = [[_sums(each, objective, batch, batch_axis) for each in models] for batch in batches]
+        for batch in batches:
+            order = checksum(batch[1], order)
+            found.append([score(*side, batch) for side in zip(models, objectives, strict=True)])
+    paired = _by_metric(metric, found, batch_axis) if metric else _by_sums(found)
+    return replace(paired, order=order)
+
+
+def _by_sums(sums: Sequence[Sequence[tuple[Tensor, Tensor]]]) -> PairedScores:
     by_batch = torch.stack([torch.stack([whole for whole, _ in pair]) for pair in sums])
     by_example = torch.cat([torch.stack([each for _, each in pair], 1) for pair in sums])
     scores = _means(by_batch)
     # A loss such as RMSE or Dice is no mean over examples, so its batches are the samples.
     adds_up = np.allclose(_means(by_example), scores, rtol=ADDS_UP_WITHIN)
     samples, unit = (by_example, "examples") if adds_up else (by_batch, "batches")
-    return PairedScores(scores, _margin(samples), f"{len(samples):,} {unit}")
+    return PairedScores(scores, _deviations(samples), len(samples), unit)
 
 
 def _sums(
@@ -105,13 +134,11 @@ def _means(samples: Tensor) -> tuple[float, float]:
     return first / count, second / count
 
 
-def _margin(samples: Tensor) -> float:
-    """Of a ratio of sums, since one example may have more tokens than another."""
-    if len(samples) < 2:
-        return math.inf
+def _deviations(samples: Tensor) -> list[float]:
+    """Linearise a ratio of sums, since one example may have more tokens than another."""
     differences, counts = samples[:, 0, 0] - samples[:, 1, 0], samples[:, 0, 1]
     residuals = (differences - counts * differences.sum() / counts.sum()) / counts.mean()
-    return estimate(residuals.tolist()).high
+    return list((residuals / math.sqrt(len(samples))).tolist())
 
 
 def _by_metric(
@@ -124,13 +151,11 @@ def _by_metric(
     are_alike &= not (batch_axis and sides[0][0][1].dim() > 1)  # their rows may be no examples
     joined = [list(map(torch.cat, zip(*side, strict=True))) for side in sides if are_alike]
     size = len(joined[0][1]) if joined else len(predicted)
-    differences = []
-    for rows in torch.randint(size, (RESAMPLES, size)):
+    differences = [math.nan] * RESAMPLES
+    for number, rows in enumerate(torch.randint(size, (RESAMPLES, size))):
         resampled = [[(predictions[rows], targets[rows])] for predictions, targets in joined]
         resampled = resampled or [[side[n] for n in rows] for side in sides]
         # A resample may lack a class that the metric needs.
         with suppress(ConfigError), warnings.catch_warnings(action="ignore"):
-            differences.append(metric(resampled[0]) - metric(resampled[1]))
-    usable = [each for each in differences if math.isfinite(each)]
-    margin = NORMAL_95 * float(np.std(usable, ddof=1)) if min(size, len(usable)) > 1 else math.inf
-    return PairedScores((first, second), margin, f"{size:,} {'examples' if joined else 'batches'}")
+            differences[number] = metric(resampled[0]) - metric(resampled[1])
+    return PairedScores((first, second), differences, size, "examples" if joined else "batches")

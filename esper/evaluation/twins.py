@@ -1,67 +1,112 @@
-"""Trains the ungrown twin of an episode, for as much compute as that episode took."""
+"""Trains the ungrown twins of a run for the same budget, and gives the verdict on it."""
 
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import NamedTuple
 
 from esper.evaluation.paired_scores import PairedScores, paired_scores
+from esper.evaluation.uncertainty import over_examples, over_pairs, over_twins
 from esper.evaluation.verdict import Comparison, Trained, comparison_of
-from esper.kasmina.calls import with_batch_size
+from esper.kasmina.calls import evaluating, with_batch_size
 from esper.kasmina.costs import EXAMPLES
 from esper.kasmina.grown import as_grown
+from esper.leyline.actions import LifecycleOp
 from esper.seeding import RngSeeds
 from esper.tamiyo.baselines import NeverTamiyo
-from esper.tasks.task import Task
-from esper.tolaria.episode import Episode
+from esper.tasks.default_optimizer import DefaultOptimizer
+from esper.tolaria.training_run import RunPlan, TrainingRun
+
+# From a name for its checkpoint, some words for the user, and a plan: the finished run.
+Train = Callable[[str, str, RunPlan], TrainingRun]
+RATE_FACTORS = 1, 1 / 3, 3  # the twin's learning rates, in multiples of the grown model's
+MORE_TWINS = 2  # whose scores show how much of one pair's difference may be luck
+MOST_SKIPPED = 100  # batches
+
+
+class _Scores(NamedTuple):
+    paired: PairedScores
+    diverged: tuple[int, int]
 
 
 def against_twins(
-    first: Episode,
-    other_seeds: Sequence[RngSeeds],
-    new_task: Callable[[], Task],
-    on_step: Callable[[], None],
-) -> tuple[Comparison, Episode]:
-    """The verdict on a finished episode and on one more for each of `other_seeds`; and its twin.
+    first: TrainingRun, pairs: int, other_seeds: Sequence[RngSeeds], train: Train
+) -> tuple[Comparison, TrainingRun | None]:
+    """Return the verdict on a finished run, and its twin, which is None if nothing grew.
 
-    `new_task` gives the task as it was before any training.
+    Further runs take their randomness from `other_seeds`. They are `pairs - 1` more pairs or, if
+    one pair's examples alone would name a winner, more twins.
     """
-    task, axis = first.setup.task, first.setup.costs.batch_axis
-    split: Literal["validation", "test"] = "test" if first.spec.score_test else "validation"
+    actions = (step.decision.action.op for step in first.controller.steps)
+    twin = _best_twin(first, train) if LifecycleOp.GERMINATE in actions else None
+    found = [_scored(first, twin or first)]
+    spread = over_examples(found[0].paired)
+    if twin and pairs > 1:
+        for number, rng_seeds in enumerate(other_seeds[: pairs - 1], 2):
+            plan, which = _redrawn(first.plan, rng_seeds), f"of pair {number} of {pairs}"
+            grown = train(f"grown_{number}", f"the grown model {which}", plan)
+            plan = replace(_twin_plan(grown), optimizer=twin.plan.optimizer)
+            found.append(_scored(grown, train(f"twin_{number}", f"the twin {which}", plan)))
+        spread = over_pairs([each.paired for each in found])
+    elif twin and abs(found[0].paired.diff) > spread.margin:
+        scores = [found[0].paired.scores[1]]
+        for number, rng_seeds in enumerate(other_seeds[:MORE_TWINS], 2):
+            about = "the twin with another random seed, to see how much is luck"
+            again = train(f"twin_again_{number}", about, _redrawn(twin.plan, rng_seeds))
+            scores.append(_scored(first, again).paired.scores[1])
+        spread = over_twins(found[0].paired, scores)
 
-    def finished(episode: Episode) -> Episode:
-        for _ in first.controller.steps:  # fewer than planned, if a callback stopped it
-            episode.step()
-            on_step()
-        episode.model.stop_growing()
-        return episode
-
-    diverged = [0, 0]
-
-    def scored(*pair: Episode) -> PairedScores:
-        for side, episode in enumerate(pair):
-            diverged[side] += sum(step.rolled_back for step in episode.controller.steps)
-        grown, ungrown = (as_grown(each.model.host) for each in pair)
-        return paired_scores((grown, ungrown), task.objective, task.scoring(split), axis)
-
-    twin = finished(twin_of(first, new_task()))
-    pairs = [scored(first, twin)]
-    for rng_seeds in other_seeds:
-        setup = replace(first.setup, task=new_task())
-        grown = finished(Episode(setup, replace(first.spec, rng_seeds=rng_seeds)))
-        pairs.append(scored(grown, finished(twin_of(grown, new_task()))))
-    sides = [
-        Trained(as_grown(episode.model.host), episode.controller.budget.spent, steps)
-        for episode, steps in zip((first, twin), diverged, strict=True)
-    ]
-    example = with_batch_size(task.example_inputs, EXAMPLES, axis)
-    return comparison_of(sides, example, pairs, task.objective, split), twin
+    diverged = map(sum, zip(*(each.diverged for each in found), strict=True))
+    sides = list(map(_side, (first, twin or first), diverged))
+    task = first.plan.setup.task
+    example = with_batch_size(task.example_inputs, EXAMPLES, first.controller.costs.batch_axis)
+    paired, by_clock = [each.paired for each in found], bool(first.plan.length.seconds)
+    verdict = comparison_of(sides, example, paired, spread, task.objective, task.verdict_split)
+    return replace(verdict, _has_twin=bool(twin), _by_clock=by_clock), twin
 
 
-def twin_of(grown: Episode, task: Task) -> Episode:
-    """Where the seeds cost extra, its steps are longer, so its rate too has fallen at the end."""
-    setup, budget = replace(grown.setup, task=task), grown.controller.budget
-    if budget.spent > budget.granted and not budget.binds:
-        batches = round(grown.trainer.batches / len(grown.controller.steps))
-        setup = replace(setup, task=task.with_steps_of(batches))
-        setup = setup.spending(budget.allowance * budget.spent / budget.granted)
-    return Episode(setup, replace(grown.spec, policy=NeverTamiyo))
+def _best_twin(grown: TrainingRun, train: Train) -> TrainingRun:
+    """Train the twin. With the default optimizer, it gets the best of three learning rates."""
+    plan = _twin_plan(grown)
+    if not isinstance(optimizer := plan.optimizer, DefaultOptimizer):
+        return train("twin", "the ungrown twin", plan)
+    plans = (replace(plan, optimizer=optimizer.times(factor)) for factor in RATE_FACTORS)
+    twins = (
+        train(f"twin_rate_{number}", f"the ungrown twin, with {each.optimizer}", each)
+        for number, each in enumerate(plans, 1)
+    )
+    return max(twins, key=lambda twin: twin.best_merit)
+
+
+def _twin_plan(grown: TrainingRun) -> RunPlan:
+    """Return the plan of a run that never grows, with all the compute that `grown` took.
+
+    It needs no trial of its own, so it trains for that trial's share of the budget too.
+    """
+    plan, progress = grown.plan, grown.progress
+    batches = plan.length.batches and plan.length.batches * progress.worked / progress.paid
+    spec, length = replace(plan.spec, policy=NeverTamiyo), replace(plan.length, batches=batches)
+    return replace(plan, spec=spec, length=length, trial=0.0, trial_seconds=0.0)
+
+
+def _redrawn(plan: RunPlan, rng_seeds: RngSeeds) -> RunPlan:
+    """Return the plan with other luck. It starts at another batch, in case none are shuffled."""
+    most = min(MOST_SKIPPED, int(plan.length.epoch or MOST_SKIPPED))
+    start = 0, random.Random(rng_seeds.batches).randrange(max(most, 1))
+    return replace(plan, spec=replace(plan.spec, rng_seeds=rng_seeds), start=start)
+
+
+def _scored(grown: TrainingRun, twin: TrainingRun) -> _Scores:
+    first, second = grown.plan.setup.task, twin.plan.setup.task
+    models, axis = (as_grown(grown.host), as_grown(twin.host)), grown.controller.costs.batch_axis
+    with evaluating(first.loss_parts), evaluating(second.loss_parts):
+        objectives = first.objective, second.objective
+        paired = paired_scores(models, objectives, first.scoring("test"), axis)
+    own, twins = (sum(step.rolled_back for step in run.controller.steps) for run in (grown, twin))
+    return _Scores(paired, (own, twins))
+
+
+def _side(run: TrainingRun, diverged: int) -> Trained:
+    task = run.plan.setup.task
+    flops, loss = run.controller.budget.spent, task.objective.own_loss
+    return Trained(as_grown(run.host), flops, diverged, run.seconds, loss)

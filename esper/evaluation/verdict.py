@@ -11,15 +11,16 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import nn
 
-from esper.evaluation.intervals import estimate
 from esper.evaluation.paired_scores import PairedScores
+from esper.evaluation.uncertainty import Spread
 from esper.kasmina.calls import Inputs, call, evaluating
 from esper.kasmina.costs import EXAMPLES
 from esper.kasmina.flops import count_flops
 from esper.kasmina.model import count_params
-from esper.leyline.flops import SAME_WITHIN, in_flops
+from esper.leyline.flops import SAME_WITHIN
 from esper.leyline.measures import Measure
 from esper.seeding import seeded
+from esper.tasks.losses import Loss
 from esper.tasks.objective import Objective
 
 WARM_CALLS, TIMED_CALLS = 3, 15
@@ -37,6 +38,8 @@ class Contender:
         flops: Of a forward pass, for one example.
         latency: The seconds that a forward pass took here, on a batch of two.
         diverged: The steps that were rolled back, in all its runs.
+        seconds: The wall time of its training, with its validations, if that is known.
+        loss: Its loss function, with the weights that this side trained if it has any.
     """
 
     score: float
@@ -46,15 +49,18 @@ class Contender:
     flops: float
     latency: float = field(compare=False)
     diverged: int
+    seconds: float | None = field(default=None, compare=False)
+    loss: Loss | None = field(default=None, repr=False, compare=False)
 
     def _costs(self) -> str:
-        cost, milliseconds = in_flops(self.flops), 1000 * self.latency
-        return f"{self.params:,} parameters, {cost} an example, {milliseconds:.2f} ms a call"
+        took = "" if self.seconds is None else f", trained in {_duration(self.seconds)}"
+        diverged = f", diverged in {self.diverged:,} steps" if self.diverged else ""
+        return f"{self.params:,} parameters{took}{diverged}"
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """A grown model beside an ungrown one. As a string, it is the verdict in a sentence.
+    """A grown model beside an ungrown one. As a string, it is the verdict, in three lines.
 
     Attributes:
         grown: The grown model, its score and its costs.
@@ -64,7 +70,7 @@ class Comparison:
         split: The data that they were taken on.
         diff: The grown model's score, less the ungrown one's.
         ci: The 95% interval of `diff`.
-        over: What that interval is taken over: the examples, or several pairs of runs.
+        over: What that interval is taken over: the examples, and perhaps several runs.
         diffs: The difference in each pair of runs.
     """
 
@@ -78,7 +84,9 @@ class Comparison:
     over: str
     diffs: tuple[float, ...]
     _is_percent: bool = field(repr=False)
-    _twins_differ: bool = field(repr=False)
+    _covers_seeds: bool = field(repr=False)
+    _has_twin: bool = field(default=True, repr=False)
+    _by_clock: bool = field(default=False, repr=False)
 
     @property
     def winner(self) -> Literal["grown", "ungrown"] | None:
@@ -111,12 +119,17 @@ class Comparison:
         percent, points = ("%", " points") if self._is_percent else ("", "")
         first, second = (f"{side.score:,.{decimals}f}{percent}" for side in (grown, ungrown))
         diff, low, high = (f"{each:+,.{decimals}f}" for each in (self.diff, *self.ci))
-        interval = f"95% interval {low} to {high}, over {self.over}"
-        interval = interval if self._has_interval else "on too little data for an interval"
+        scored = f"{self.split.capitalize()} {self.measure}"
+        if not self._has_twin:
+            return f"Nothing grew, so no twin was trained.\n{scored}: {first}; {grown._costs()}."
+        interval = (
+            f"95%: {low} to {high}" if self._has_interval else "too little data for an interval"
+        )
+        interval += "" if self._covers_seeds or not self.winner else "; one run each"
         return (
-            f"{self._compute()}, {self._advice()}: {self.split} {self.measure} is {first} grown "
-            f"({grown._costs()}) and {second} ungrown ({ungrown._costs()}), "
-            f"a difference of {diff}{points} ({interval}){self._caveats()}."
+            f"{self._compute()}, {self._advice()}.\n"
+            f"{scored}: {first} grown, {second} ungrown; {diff}{points} ({interval}).\n"
+            f"Grown: {grown._costs()}. Ungrown: {ungrown._costs()}."
         )
 
     @property
@@ -127,6 +140,8 @@ class Comparison:
         first, second = self.grown.train_flops, self.ungrown.train_flops
         if not (first and second):
             return "As they were trained"
+        if self._by_clock:
+            return "For the same time"
         if math.isclose(first, second, rel_tol=SAME_WITHIN):
             return "For the same compute"
         return f"With {first / second:.2f}× the compute for the grown model"
@@ -140,40 +155,29 @@ class Comparison:
             return "nothing grew, so the two models are alike"
         return "neither model is clearly better, so the ungrown one is the one to keep"
 
-    def _caveats(self) -> str:
-        caveats = [
-            f"the {name} model diverged in {side.diverged:,} of its steps"
-            for name, side in (("grown", self.grown), ("ungrown", self.ungrown))
-            if side.diverged
-        ]
-        if len(self.diffs) == 1:
-            caveats.append("one pair of runs does not cover the luck of the seed")
-        elif not self._twins_differ:  # as when the batches are a list, and there is no dropout
-            caveats.append("every twin scored the same, so the interval leaves out its luck")
-        return f", though {', and '.join(caveats)}" if caveats else ""
-
 
 class Trained(NamedTuple):
     model: nn.Module
     train_flops: float | None
     diverged: int = 0
+    seconds: float | None = None
+    loss: Loss | None = None
 
 
 def comparison_of(
     sides: Sequence[Trained],
     example: Inputs,
     pairs: Sequence[PairedScores],
+    spread: Spread,
     objective: Objective,
     split: str,
 ) -> Comparison:
-    """The grown side comes first.
+    """Return the verdict on the pairs' scores. In `sides` and each pair, the grown one is first.
 
     `example` has `EXAMPLES` examples: of a single one, a model may squeeze the batch away.
     """
-    diffs = tuple(grown - ungrown for grown, ungrown in (pair.scores for pair in pairs))
-    diff, margin, over = fmean(diffs), pairs[0].margin, pairs[0].over
-    if len(pairs) > 1:
-        margin, over = estimate(diffs).high - diff, f"{len(pairs)} pairs of runs"
+    diffs = tuple(pair.diff for pair in pairs)
+    diff, margin, over = fmean(diffs), spread.margin, spread.over
     scores = map(fmean, zip(*(pair.scores for pair in pairs), strict=True))
     with evaluating(sides[0].model), evaluating(sides[1].model), seeded(0):
         latencies = _latencies([side.model for side in sides], example)
@@ -183,13 +187,14 @@ def comparison_of(
     if metric := objective.metric:
         name, higher = metric.name, metric.higher_is_better
     ci, is_percent = (diff - margin, diff + margin), is_accuracy and not metric
-    wording = is_percent, len({pair.scores[1] for pair in pairs}) > 1
+    wording = is_percent, spread.covers_seeds
     return Comparison(grown, ungrown, name, higher, split, diff, ci, over, diffs, *wording)
 
 
 def _contender(example: Inputs, side: Trained, score: float, latency: float) -> Contender:
     params, flops = count_params(side.model), count_flops(side.model, example, EXAMPLES).inference
-    return Contender(score, side.model, params, side.train_flops, flops, latency, side.diverged)
+    costs = params, side.train_flops, flops, latency
+    return Contender(score, side.model, *costs, side.diverged, side.seconds, side.loss)
 
 
 @torch.no_grad()
@@ -204,6 +209,12 @@ def _latencies(models: Sequence[nn.Module], example: Inputs) -> list[float]:
 
     turns = [list(map(seconds, models)) for _ in range(WARM_CALLS + TIMED_CALLS)]
     return list(map(median, zip(*turns[WARM_CALLS:], strict=True)))
+
+
+def _duration(seconds: float) -> str:
+    if seconds >= 600:
+        return f"{seconds / 60:,.0f} min"
+    return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2g} s"
 
 
 def _decimals(*scores: float) -> int:

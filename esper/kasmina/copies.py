@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from functools import partial
 from types import CellType, FunctionType, MethodType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch import nn
 
@@ -16,6 +16,41 @@ M = TypeVar("M", bound=nn.Module)
 
 def copy_of(model: M) -> M:
     return copy_with(model, model)
+
+
+def copy_with_loss(model: M, loss: T) -> tuple[M, T, nn.Module]:
+    """Return copies of a model and its loss, and a module with the copied loss's own weights.
+
+    The two are copied together, since a loss may read the model's weights, as a penalty does. A
+    part of the loss that is in evaluation mode, such as a teacher network, is frozen.
+    """
+    if not any(isinstance(each, nn.Parameter) or [*each.parameters()] for each in _parts_of(loss)):
+        return copy_of(model), loss, nn.Module()
+    both = nn.ModuleList([model, _holding(_parts_of(loss))])
+    vars(both)["loss"] = loss
+    both = copy_of(both)
+    copy, loss = cast(M, both[0]), vars(both)["loss"]
+    in_model = {*copy.modules(), *copy.parameters()}
+    weights = _holding([each for each in _parts_of(loss) if each not in in_model])
+    for module in (each for each in weights.modules() if not each.training):
+        for parameter in set(module.parameters(recurse=False)) - in_model:
+            parameter.requires_grad_(False)
+    return copy, loss, weights.to(next(copy.parameters()).device)
+
+
+def _parts_of(function: object) -> list[nn.Module | nn.Parameter]:
+    """Return the modules and parameters that a function, or a callable object, is or holds."""
+    owner = getattr(function, "__self__", function)
+    held = [function] if isinstance(owner, nn.Module) else [function, getattr(owner, "__dict__", 0)]
+    reached = _reach(held, set(), set())
+    return [each for each in reached if isinstance(each, nn.Module | nn.Parameter)]
+
+
+def _holding(parts: Iterable[nn.Module | nn.Parameter]) -> nn.Module:
+    holder = nn.Module()
+    for number, part in enumerate(parts):
+        setattr(holder, str(number), part)
+    return holder
 
 
 def copy_with(owner: T, model: nn.Module, shared: Iterable[object] = ()) -> T:

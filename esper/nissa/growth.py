@@ -1,22 +1,21 @@
 """One model's growth on the terminal and, if asked for, in TensorBoard."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from rich.console import Console
 
-from esper.files import cannot_write
+from esper.errors import EsperError
 from esper.leyline.actions import LifecycleOp
 from esper.leyline.flops import extra_compute, in_flops
 from esper.leyline.growth import StepRecord
 from esper.leyline.measures import Measure
 from esper.leyline.reports import Metrics
 from esper.leyline.slots import Sites
-from esper.leyline.traces import EpisodeTrace
+from esper.leyline.traces import HostState
 from esper.nissa.console import progress_bar
-from esper.nissa.markup import plain_markdown
 
 
 def say_slots(sites: Sites, console: Console) -> None:
@@ -25,18 +24,29 @@ def say_slots(sites: Sites, console: Console) -> None:
     console.print(f"Slots: {', '.join(places)}")
 
 
-def say_outcome(before: Metrics, trace: EpisodeTrace, metric: str, console: Console) -> None:
-    describe, after = partial(_described, trace.measure, metric), trace.validation
-    host_params = trace.states[0].signals.metrics.host_params
-    console.print(f"\nBefore: validation {describe(before)}, {host_params:,} parameters")
-    console.print(f"After:  validation {describe(after)}, {trace.params:,} parameters")
-    if trace.test:
-        console.print(f"        test {describe(trace.test)}")
-    seeds = ", ".join(f"{seed.blueprint}@{seed.slot}" for seed in trace.grown)
+def say_outcome(
+    scores: tuple[Metrics, Metrics, Metrics | None],
+    states: Sequence[HostState],
+    best_step: int | None,
+    described: Callable[[Metrics], str],
+    console: Console,
+) -> None:
+    """Print the scores before and after training and on the test data, and what grew."""
+    before, after, test = scores
+    kept, last = states[0 if best_step is None else best_step + 1], states[-1].signals.metrics
+    console.print(f"\nBefore: validation {described(before)}, {last.host_params:,} parameters")
+    params = kept.signals.metrics.params
+    console.print(f"After:  validation {described(after)}, {params:,} parameters")
+    if test:
+        console.print(f"        test {described(test)}")
+    if best_step is None:
+        console.print("No step improved on the model as it was given, so it keeps those weights.")
+    elif kept is not states[-1]:
+        console.print(f"The weights are those of step {best_step + 1}, which validated best.")
+    grown = (seed for seed in kept.reports.values() if seed.alpha > 0)
+    seeds = ", ".join(f"{seed.blueprint}@{seed.slot}" for seed in grown)
     console.print(f"Grew {seeds or 'nothing'}.")
-    console.print(compute_spent(trace.train_flops, trace.states[-1].signals.metrics.twin_flops))
-    if after.quality < before.quality:
-        console.print("warning: the model got worse. Try a lower learning rate.", style="yellow")
+    console.print(compute_spent(last.train_flops, last.twin_flops))
 
 
 def compute_spent(train_flops: float, twin_flops: float) -> str:
@@ -46,24 +56,29 @@ def compute_spent(train_flops: float, twin_flops: float) -> str:
 
 @contextmanager
 def watching_growth(
-    steps: int, measure: Measure, metric: str, console: Console, log_dir: Path | None
+    steps: int,
+    earlier: Sequence[StepRecord],
+    measure: Measure,
+    metric: str,
+    console: Console,
+    log_dir: Path | None,
 ) -> Iterator[Callable[[StepRecord], None]]:
-    """`metric` is the name of the user's own, if there is one."""
+    """Yield a function that prints a step's record, and writes its curves to `log_dir` if given.
+
+    `earlier` are the steps before a checkpoint. `metric` is the name of the user's own, if any.
+    """
     with ExitStack() as stack:
-        log = stack.enter_context(_tensorboard(log_dir, measure)) if log_dir else None
-        bar = stack.enter_context(progress_bar(console))
-        task = bar.add_task("steps", total=steps)
+        log = stack.enter_context(_tensorboard(log_dir, measure, earlier)) if log_dir else None
 
         def show(record: StepRecord) -> None:
             score = Metrics(record.val_loss, record.val_quality, record.val_metric)
             console.print(
                 f"step {record.step + 1:{len(str(steps))}}/{steps}  "
-                f"{_described(measure, metric, score)}  params {record.params:,}  "
+                f"{described(measure, metric, score)}  params {record.params:,}  "
                 f"{in_flops(record.train_flops or 0)}  {what_happened(record)}".rstrip()
             )
-            if record.action["op"] == LifecycleOp.GERMINATE:
+            if record.action["op"] in (LifecycleOp.GERMINATE, LifecycleOp.PRUNE):
                 console.print(f"    {record.reason}")
-            bar.advance(task)
             if log:
                 log(record)
 
@@ -71,14 +86,15 @@ def watching_growth(
 
 
 @contextmanager
-def watching_comparison(pairs: int, steps: int, console: Console) -> Iterator[Callable[[], None]]:
-    more = f", and {pairs - 1} more {'pair' if pairs == 2 else 'pairs'} of runs" * (pairs > 1)
-    console.print(f"\nTraining the ungrown twin for the same compute{more}.")
+def watching_progress(console: Console, share: float) -> Iterator[Callable[[float], None]]:
+    """Show a bar with the time that is left, and yield a function that moves it to a share."""
     with progress_bar(console) as bar:
-        yield partial(bar.advance, bar.add_task("steps", total=(2 * pairs - 1) * steps))
+        task = bar.add_task("percent", total=100, completed=int(100 * share))
+        yield lambda now: None if bar.disable else bar.update(task, completed=100 * now)
 
 
-def _described(measure: Measure, metric: str, score: Metrics) -> str:
+def described(measure: Measure, metric: str, score: Metrics) -> str:
+    """Return a score in words. `metric` is the name of the user's own, if there is one."""
     if score.metric is None:
         return measure.describe(score.quality)
     digits = ",.0f" if 1e3 <= abs(score.metric) < 1e9 else ".4g"
@@ -92,14 +108,12 @@ def what_happened(record: StepRecord) -> str:
 
 
 @contextmanager
-def _tensorboard(log_dir: Path, measure: Measure) -> Iterator[Callable[[StepRecord], None]]:
-    from torch.utils.tensorboard import SummaryWriter  # slow to import
+def _tensorboard(
+    log_dir: Path, measure: Measure, earlier: Sequence[StepRecord]
+) -> Iterator[Callable[[StepRecord], None]]:
+    from esper.nissa.event_file import EventFile  # TensorBoard is slow to import
 
-    try:
-        writer = SummaryWriter(str(log_dir))
-    except OSError as error:
-        raise cannot_write(log_dir, error) from None
-    sown: set[str] = set()
+    sown = {slot for record in earlier for slot in record.seeds}
 
     def log(record: StepRecord) -> None:
         sown.update(record.seeds)
@@ -110,11 +124,13 @@ def _tensorboard(log_dir: Path, measure: Measure) -> Iterator[Callable[[StepReco
         scalars["train/train_flops"] = record.train_flops or 0.0
         for slot in sown:
             scalars[f"growth/alpha/{slot}"] = float(record.seeds.get(slot, {}).get("alpha", 0))
-        for tag, value in scalars.items():
-            writer.add_scalar(tag, value, record.step + 1)
-        if happened := what_happened(record):
-            decision = plain_markdown(f"{happened}: {record.reason}")
-            writer.add_text("decisions", decision, record.step + 1)
+        try:
+            file.add_scalars(record.step + 1, scalars)
+            if happened := what_happened(record):
+                file.add_text(record.step + 1, "decisions", f"{happened}: {record.reason}")
+        except EsperError as error:
+            warnings.warn(f"A curve is lost, and the training goes on. {error}", stacklevel=1)
 
-    with writer:
+    with closing(EventFile(log_dir)) as file:
+        file.start_at(len(earlier) + 1)
         yield log

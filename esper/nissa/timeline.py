@@ -83,7 +83,9 @@ def draw_timeline(timeline: Timeline, title: str) -> "Figure":
     own, twin = (list(map(plotted, timeline[k])) for k in ("quality", "twin_quality"))
     lines = bottom.plot(ends, own, color="#0072b2", label="host")
     if twin:
-        lines += bottom.plot(ends, twin, "--", color="grey", label="ungrown twin")
+        lines += bottom.plot(
+            range(1, len(twin) + 1), twin, "--", color="grey", label="ungrown twin"
+        )
     label = plain_label(f"validation {metric or measure.axis}")
     bottom.set(xlabel="step", ylabel=label, xlim=(0, len(ends)))
     bottom.legend(handles=lines, **beside)

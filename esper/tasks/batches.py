@@ -1,7 +1,8 @@
 """One stream of training batches, gathered once for all the hosts that share it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy, deepcopy
+from itertools import chain
 from typing import Self, TypeVar
 
 import torch
@@ -44,3 +45,24 @@ class SharedBatchIterator(Iterator[Iterator[B]]):
         fork = copy(self)
         fork._stream = deepcopy(self._stream)
         return fork
+
+
+class OneByOne(Iterator[B]):
+    """Yields the batches of successive steps one at a time, and counts them."""
+
+    def __init__(self, steps: Iterator[Iterable[B]]) -> None:
+        self._batches, self._given = chain.from_iterable(steps), 0
+
+    @property
+    def position(self) -> tuple[int, int]:
+        """The position is 0, since these batches run on across epochs, and their number so far."""
+        return 0, self._given
+
+    def seek(self, position: Sequence[int]) -> None:
+        """Draw batches until it stands at that position."""
+        while self._given < position[1]:
+            next(self)
+
+    def __next__(self) -> B:
+        self._given += 1
+        return next(self._batches)

@@ -74,6 +74,11 @@ class TensorTask(PairsTask):
 def tensor_task(given: object, config: TaskConfig) -> TensorTask:
     if not isinstance(given, CustomTask):
         raise ConfigError(f"The task {config.dataset} must return an esper.CustomTask.")
+    if isinstance(given.loss, nn.Module) and any(p.requires_grad for p in given.loss.parameters()):
+        raise ConfigError(
+            f"The loss of the task {config.dataset} has weights, which all its hosts would share. "
+            "Move them into the model that build_host returns, or freeze them."
+        )
     names = ("train", "validation", "test")
     train, validation, test = (_pairs(given, name, config) for name in names)
     inputs, targets = train.inputs[: config.batch_size], train.targets[: config.batch_size]

@@ -1,12 +1,11 @@
-"""A model and two data loaders, as a task."""
+"""Makes a task of a user's model and data loaders."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from itertools import count, islice, tee
+from functools import partial
+from itertools import count, islice
 from operator import length_hint
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import nn
@@ -15,56 +14,46 @@ from torch.utils.data import DataLoader
 from esper.config import TaskConfig
 from esper.errors import users_code
 from esper.kasmina.calls import Inputs, call, evaluating
-from esper.kasmina.copies import copy_of
+from esper.kasmina.copies import copy_with_loss
 from esper.kasmina.grown import bare_host
 from esper.kasmina.sites import find_sites
-from esper.leyline.measures import Measure
 from esper.leyline.slots import Sites
-from esper.seeding import draw, seeded
-from esper.tasks.fine_tuning import FINE_TUNING, head_and_body, new_head
-from esper.tasks.loader_batches import Batches
+from esper.seeding import seeded
+from esper.tasks.loader_batches import Batches, BatchStream
 from esper.tasks.losses import Loss, binary_cross_entropy, mean_squared_error
 from esper.tasks.metric import Metric
 from esper.tasks.objective import Objective, infer_objective, labelled
 from esper.tasks.optimizers import NewOptimizer, new_optimizer
-from esper.tasks.task import Batch, Task
-
-TRAINED_BELOW = 0.8  # of the loss of a blind guess
+from esper.tasks.task import Batch, Task, checksum
+from esper.tasks.validation_halves import halves
 
 
 def usual_rate(topology: str) -> float:
-    """For AdamW."""
+    """Return AdamW's learning rate for the seeds of a model of that topology."""
     return 1e-3 if "transformer" in topology else 3e-3
 
 
 def adamw(rate: float) -> NewOptimizer:
+    """Return a function that builds AdamW with that learning rate."""
     return partial(new_optimizer, "adamw", rate, 0.9)
-
-
-class _Steps(Iterator[Iterable[Batch]]):
-    """A loader cannot be copied, so a copy of this keeps the batches that either has yet to see."""
-
-    def __init__(self, steps: Iterator[Iterable[Batch]]) -> None:
-        self._steps = steps
-
-    def __next__(self) -> Iterable[Batch]:
-        return next(self._steps)
-
-    def __deepcopy__(self, _copies: object) -> "_Steps":
-        self._steps, other = tee(map(list, self._steps))
-        return _Steps(other)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoaderTask(Task):
-    """It serves one episode, whose host is `model` itself."""
+    """A task that serves one episode, whose host is `model` itself. `copy` gives one for another.
+
+    Attributes:
+        test: The user's test data, or the part of the validation data that is held back.
+    """
 
     model: nn.Module
+    loss_weights: nn.Module
     train: Batches
     validation: Batches
+    test: Batches | None
+    has_users_test: bool
     example: Batch
     found_sites: Sites
-    users_optimizers: tuple[NewOptimizer | None, NewOptimizer | None]  # the host's, the seeds'
 
     @property
     def sites(self) -> Sites:
@@ -75,111 +64,114 @@ class LoaderTask(Task):
         return self.example[0]
 
     @property
+    def loss_parts(self) -> nn.Module:
+        return self.loss_weights
+
+    @property
+    def batch_size(self) -> int:
+        return self.train.batch_size or len(self.example[1])
+
+    @property
     def batches_per_step(self) -> int:
-        return self.config.batches_per_step or length_hint(self.train.loader)
+        return self.config.batches_per_step or 0
 
     @property
     def examples_per_step(self) -> int:
-        return self.batches_per_step * (self.train.batch_size or len(self.example[1]))
+        return self.batches_per_step * self.batch_size
+
+    @property
+    def verdict_split(self) -> str:
+        return "test" if self.has_users_test else "held-out"
+
+    @property
+    def closing_validations(self) -> float:
+        if not (self.test and self.has_users_test):
+            return 0.0
+        sizes = [
+            length_hint(each.loader) * (each.batch_size or 1)
+            for each in (self.test, self.validation)
+        ]
+        return sizes[0] / sizes[1] if all(sizes) else 1.0
+
+    def fingerprint_of_targets(self) -> str:
+        return f"{checksum(self.example[1]):x}"
 
     def build_host(self) -> nn.Module:
         return self.model
 
-    def host_optimizer(self, initial_loss: float) -> NewOptimizer:
-        return self.users_optimizers[0] or self._usual_optimizer(initial_loss)[0]
+    def copy(self) -> Self:
+        model, loss, weights = copy_with_loss(self.model, self.objective.own_loss)
+        objective = replace(self.objective, own_loss=loss)
+        return replace(self, model=model, loss_weights=weights, objective=objective)
 
-    def seed_optimizer(self) -> NewOptimizer:
-        return self.users_optimizers[1] or adamw(usual_rate(self.topology))
+    def batches(self, rng_seed: int) -> BatchStream:
+        return BatchStream(self.train, rng_seed)
 
-    def describe(self, initial_loss: float) -> str:
-        loss = self.objective.own_loss
-        is_chosen = loss in (mean_squared_error, binary_cross_entropy)
-        said = [f"The loss is the {loss.__name__.replace('_', ' ')}."] if loss and is_chosen else []
-        if not self.users_optimizers[0]:
-            said.append(f"The model gets AdamW at {self._usual_optimizer(initial_loss)[1]}.")
-        return " ".join(said)
+    def count_epoch(self, most: int | None) -> int | None:
+        return self.train.count(most)
 
     def steps(self, rng_seed: int) -> Iterator[Iterable[Batch]]:
-        epochs = (self._epoch(rng_seed + number) for number in count())
-        if self.config.batches_per_step is None:
-            return _Steps(epochs)
-        batches = (batch for epoch in epochs for batch in epoch)
-        return _Steps(islice(batches, self.config.batches_per_step) for _ in count())
+        batches = self.batches(rng_seed)
+        return (islice(batches, self.batches_per_step) for _ in count())
 
     def scoring(self, split: Literal["step", "validation", "test"]) -> Iterable[Batch]:
-        return self.validation
-
-    def _epoch(self, rng_seed: int) -> Iterator[Batch]:
-        """Shuffled and augmented from a random stream of its own, whatever the model draws."""
-        batches, stream, first_size = (
-            iter(self.train.afresh()),
-            torch.Generator().manual_seed(rng_seed),
-            0,
-        )
-        while True:
-            with seeded(draw(stream)):
-                batch = next(batches, None)
-            if batch is None:
-                return
-            first_size = first_size or len(batch[1])
-            if len(batch[1]) > 1 or first_size == 1:  # a lone leftover would fail in a batch norm
-                yield batch
-
-    def _usual_optimizer(self, initial_loss: float) -> tuple[NewOptimizer, str]:
-        """And its rates, in words."""
-        rate, low = usual_rate(self.topology), usual_rate(self.topology) * FINE_TUNING
-        if initial_loss / self.objective.unit < TRAINED_BELOW * self._blind_loss:
-            return adamw(low), f"{low:.2g}, since it is already trained"
-        if self._new_head:
-            words = (
-                f"{rate:.2g} for its head, and at {low:.2g} for its trained body where not frozen"
-            )
-            return partial(head_and_body, self._new_head, rate), words
-        return adamw(rate), f"{rate:.2g}"
-
-    @cached_property
-    def _new_head(self) -> frozenset[str]:
-        return new_head(bare_host(self.model), self.example_inputs)
-
-    @cached_property
-    def _blind_loss(self) -> float:
-        """That of a guess. For a loss of another kind, there is none to compare with."""
-        if self.objective.measure is Measure.LOSS:
-            return -math.inf
-        if self.objective.measure is Measure.PERPLEXITY:
-            return math.log(self.objective.classes)
-        with seeded(0):  # a guess may favour the commonest class by luck
-            labels = torch.cat([targets.flatten() for _, targets in self.validation])
-        counts = labels[self.objective.labelled(labels)].cpu().unique(return_counts=True)[1]
-        return float(torch.special.entr(counts / counts.sum()).sum())
+        return (self.test or ()) if split == "test" else self.validation
 
 
 def loader_task(
     model: nn.Module,
-    loaders: tuple[Iterable[Any], Iterable[Any]],
-    config: TaskConfig,
-    slots: Sequence[str] | None,
-    loss: Loss | None,
-    optimizers: tuple[NewOptimizer | None, NewOptimizer | None],
+    train_loader: Iterable[Any],
+    val_loader: Iterable[Any],
+    *,
+    test_loader: Iterable[Any] | None = None,
+    holds_back: bool = False,
+    slots: Sequence[str] | None = None,
+    loss: Loss | None = None,
     metric: Metric | None = None,
 ) -> LoaderTask:
-    """On a copy of `model`, since even a forward pass may change it, as it does a lazy layer."""
-    model, (train_loader, val_loader) = copy_of(model), loaders
+    """Return the task of a copy of `model`, since even a forward pass may change a lazy layer.
+
+    With `holds_back`, half of the validation data becomes the test data.
+    """
+    model, loss, loss_weights = copy_with_loss(model, loss)
     if val_loader is train_loader and not isinstance(val_loader, DataLoader | Sequence):
         with seeded(0):  # a pass for validation might reset the one for training
             val_loader = list(val_loader)
-    validation, example, objective = scoring_on(model, val_loader, loss, metric)
+    with evaluating(loss_weights):
+        validation, example, objective = scoring_on(model, val_loader, loss, metric)
+    test = None
+    if test_loader is not None:
+        test_loader = list(test_loader) if isinstance(test_loader, Iterator) else test_loader
+        test = replace(validation, loader=test_loader, name="test_loader").afresh()
+        with seeded(0), evaluating(model), torch.no_grad():  # or it would fail after the training
+            inputs, _ = next(iter(test))
+            with users_code("The model fails on a batch of test_loader"):
+                call(model, inputs)
+    elif holds_back:
+        validation, test = halves(validation, model)
     return LoaderTask(
-        config=config,
+        config=TaskConfig(),
         objective=objective,
+        summary=_summary(objective, loss_weights),
         device=validation.device,
         model=model,
+        loss_weights=loss_weights,
         train=replace(validation, loader=train_loader, name="train_loader"),
         validation=validation,
+        test=test,
+        has_users_test=test_loader is not None,
         example=example,
         found_sites=find_sites(bare_host(model), example[0], slots),
-        users_optimizers=optimizers,
     )
+
+
+def _summary(objective: Objective, loss_weights: nn.Module) -> str:
+    loss = objective.own_loss
+    if loss and loss in (mean_squared_error, binary_cross_entropy):
+        return f"The loss is the {loss.__name__.replace('_', ' ')}."
+    if number := sum(each.numel() for each in loss_weights.parameters() if each.requires_grad):
+        return f"The loss's own {number:,} weights train with the model."
+    return ""
 
 
 @seeded(0)

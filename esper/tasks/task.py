@@ -1,5 +1,6 @@
 """A task: data, the host that learns it, and the measure of how well it does."""
 
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,12 +16,32 @@ from esper.kasmina.hosts import SegmentedHost
 from esper.kasmina.sites import find_sites
 from esper.leyline.slots import Sites, topologies_of, topology_of
 from esper.seeding import seeded
-from esper.tasks.batches import SharedBatchIterator
+from esper.tasks.batches import OneByOne, SharedBatchIterator
 from esper.tasks.objective import Objective
 from esper.tasks.optimizers import NewOptimizer, new_optimizer
 
 Batch = tuple[Inputs, Tensor]  # inputs, targets
 CPU = torch.device("cpu")
+GATHERED_AT_ONCE = 32  # batches
+
+
+def checksum(tensor: Tensor, start: int = 0) -> int:
+    """Return the CRC of a tensor's values, going on from an earlier one."""
+    values = tensor.detach().cpu().flatten().contiguous()
+    return zlib.crc32(values.view(torch.uint8).numpy().tobytes(), start)
+
+
+class TrainingBatches(Protocol):
+    """Training batches without end, from a place that can be saved and found again."""
+
+    @property
+    def position(self) -> tuple[int, ...]: ...
+
+    def seek(self, position: Sequence[int]) -> None: ...
+
+    def __next__(self) -> Batch: ...
+
+    def __iter__(self) -> Iterator[Batch]: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +66,14 @@ class Task(ABC):
 
         A deep copy goes on from the same place, and shares the data.
         """
+
+    @abstractmethod
+    def batches(self, rng_seed: int) -> TrainingBatches:
+        """Return training batches one by one, for a run that draws as many as it can pay for."""
+
+    @abstractmethod
+    def count_epoch(self, most: int | None) -> float | None:
+        """Return the batches in an epoch, or None if it takes counting more than `most`."""
 
     @abstractmethod
     def scoring(self, split: Literal["step", "validation", "test"]) -> Iterable[Batch]:
@@ -90,8 +119,24 @@ class Task(ABC):
         """The module that holds the loss's own weights. Most losses have none."""
         return nn.Module()
 
-    def describe(self, initial_loss: float) -> str:
-        return self.summary
+    @property
+    def verdict_split(self) -> str:
+        """The name by which a verdict calls the data of `scoring("test")`."""
+        return "test"
+
+    @property
+    @abstractmethod
+    def closing_validations(self) -> float:
+        """How many of a step's validations take as long as the scores after the last step."""
+
+    def fingerprint_of_targets(self) -> str:
+        """Return a checksum of the first validation targets, which tells most data sets apart."""
+        with seeded(0):
+            return f"{checksum(next(iter(self.scoring('step')))[1]):x}"
+
+    def copy(self) -> Self:
+        """Return the task for one more episode. Most tasks build a new host for each anyway."""
+        return self
 
     def to(self, device: torch.device) -> Self:
         return replace(self, device=device)
@@ -171,12 +216,22 @@ class StoredTask(Task, Generic[S]):
     def step_validation(self) -> S:
         return self.validation[: self.config.step_val_size]
 
+    @property
+    def closing_validations(self) -> float:
+        return (len(self.validation) + len(self.test)) / len(self.step_validation)
+
     def example(self) -> Batch:
         return next(self.scoring_batches(self.train[:2]))
 
     def steps(self, rng_seed: int) -> Iterator[Iterable[Batch]]:
         shape = self.batches_per_step, self.batch_size
         return SharedBatchIterator(len(self.train), shape, self.training_batches, rng_seed)
+
+    def batches(self, rng_seed: int) -> TrainingBatches:
+        return OneByOne(self.with_steps_of(GATHERED_AT_ONCE).steps(rng_seed))
+
+    def count_epoch(self, most: int | None) -> float:
+        return len(self.train) / self.batch_size
 
     def scoring(self, split: Literal["step", "validation", "test"]) -> Iterable[Batch]:
         if split == "step":

@@ -28,6 +28,11 @@ class Budget:
             self.spent += self.cost * examples
         return affords
 
+    def charge(self, examples: float) -> None:
+        """Record a batch of a run that paces itself, and so never has to pass over one."""
+        self.spent += self.cost * examples
+        self.granted += (self.cost if self.binds else self.allowance) * examples
+
     def take_remainder(self) -> int:
         """How many examples the last batch has, or 0 if the remainder is not worth one."""
         left = self.granted - self.spent

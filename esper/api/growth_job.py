@@ -1,0 +1,310 @@
+"""Carries out one call of `grow` or `esper-grow`: the trial, the grown model and its twins."""
+
+import math
+import signal
+import sys
+import time
+import warnings
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from rich.console import Console
+from torch import Tensor
+
+from esper.api.grown import GrowthResult, growth_result
+from esper.config import GrowConfig
+from esper.errors import ConfigError, EsperError
+from esper.evaluation.twins import against_twins
+from esper.files import cache_folder, fresh_folder_name
+from esper.kasmina.calls import map_tensors
+from esper.kasmina.grown import as_grown
+from esper.kasmina.grown_file import save_grown
+from esper.kasmina.registry import blueprints_for
+from esper.leyline.growth import StepRecord
+from esper.leyline.reports import Metrics
+from esper.nissa.callbacks import Callbacks
+from esper.nissa.growth import described, say_outcome, say_slots, watching_growth, watching_progress
+from esper.nissa.timeline import timeline_from
+from esper.seeding import RngSeeds, seeded
+from esper.tamiyo.policy import PolicyFactory
+from esper.tasks.loaders import LoaderTask, adamw, usual_rate
+from esper.tasks.optimizers import NewOptimizer
+from esper.tasks.task import Task, TrainingBatches
+from esper.tolaria.checkpoints import Checkpoints, deferring_signals
+from esper.tolaria.length import Length
+from esper.tolaria.opening import Opening, opening_of
+from esper.tolaria.settings import EpisodeSettings
+from esper.tolaria.setup import EpisodeSetup, EpisodeSpec
+from esper.tolaria.training_run import RunPlan, Schedule, TrainingRun
+
+GROWN, OPENING, RESCUED_FILE = "grown", "opening", "best.pt"
+
+
+@dataclass(frozen=True)
+class Training:
+    """How a job trains, besides what its `GrowConfig` says.
+
+    Attributes:
+        started: When the call began, by `time.perf_counter`.
+        optimizer: The user's own, or None for the default, whose rate a trial chooses.
+    """
+
+    started: float
+    length: Length
+    schedule: Schedule
+    optimizer: NewOptimizer | None
+    seed_optimizer: NewOptimizer | None
+
+
+class GrowthJob:
+    """Trains the runs of one call in turn, tells the user how they go, and checkpoints them."""
+
+    def __init__(
+        self,
+        task: Task,
+        policy: tuple[PolicyFactory, EpisodeSettings],
+        config: GrowConfig,
+        training: Training,
+        console: Console,
+    ) -> None:
+        self._config, self._training, self._console = config, training, console
+        self._setup = EpisodeSetup(task, blueprints_for(task.sites), policy[1])
+        self._spec = EpisodeSpec(RngSeeds.for_growing(config.seed), policy[0])
+        self._untouched = task.copy() if config.compare else task
+        self._checkpoints: Checkpoints | None = None
+        self._unsaved: dict[str, dict[str, Any]] = {}  # what there is no folder for, by name
+        self._runs: dict[str, TrainingRun] = {}  # the grown model's, and the one under way
+        self._signals: list[int] = []
+
+    @contextmanager
+    def checkpointing(
+        self,
+        folder: Path | None,
+        call: dict[str, Any],
+        how_to_go_on: Callable[[Path], str],
+        needs_disk: bool,
+    ) -> Iterator[None]:
+        """Keep checkpoints in `folder`, and save the training if Ctrl-C or SIGTERM ends it.
+
+        `call` describes the settings that a later call must share. Without a folder, one is made
+        only on such a signal. A job that `needs_disk` for its result stops when a write fails.
+        """
+        call = call | self._description()
+
+        def stop(error: EsperError) -> NoReturn:
+            assert folder
+            raise EsperError(f"{error} Then {how_to_go_on(folder)}")
+
+        if folder:
+            self._checkpoints = Checkpoints(folder, call, stop if needs_disk else _train_on)
+        with deferring_signals() as self._signals:
+            try:
+                yield
+                self._heed_signals()
+            except BaseException as error:  # the signal may have ended a loader's workers too
+                if not (self._signals or isinstance(error, KeyboardInterrupt)):
+                    raise
+                if self._runs:
+                    spare = cache_folder() / "interrupted" / fresh_folder_name()
+                    self._rescue(Checkpoints(folder or spare, call, _train_on), how_to_go_on)
+                if signal.SIGTERM in self._signals:
+                    raise SystemExit(128 + signal.SIGTERM) from None
+                raise KeyboardInterrupt from None
+
+    def grow(self, log_dir: Path | None, callbacks: Callbacks) -> GrowthResult:
+        """Train the model that grows, until its budget is spent or a callback stops it."""
+        task, console = self._setup.task, self._console
+        console.print(f"Training for {self._training.length}.")
+        if task.summary:
+            console.print(task.summary)
+        plan, batches = self._plan()
+        say_slots(task.sites, console)
+        run = TrainingRun(plan, self._training.started, batches)
+        if not math.isfinite(run.score_after(None).loss):
+            raise ConfigError(
+                "The loss is not finite even before training. Look for NaN in the data."
+            )
+        self.before = self._whole_validation(run)
+        if self._resume(GROWN, run):
+            self.before = run.score_after(None) if isinstance(task, LoaderTask) else self.before
+            console.print(f"Going on from the checkpoint, after step {len(run.history)}.")
+
+        measure, metric = task.objective.measure, task.objective.metric_name
+        watching = watching_growth(
+            plan.length.steps, run.history, measure, metric, console, log_dir
+        )
+        with watching as show:
+            for record in self._train(GROWN, run):
+                show(record)
+                callbacks(record)
+                if callbacks.stop_reason:
+                    stop = f"after step {record.step + 1}: {callbacks.stop_reason}"
+                    console.print(f"A callback stopped it {stop}")
+                    break
+        if all(step.rolled_back for step in run.controller.steps):
+            raise ConfigError("Training diverged in every step. Lower the learning rate.")
+        self._finish(GROWN, run)
+        return self._result_of(run)
+
+    def with_verdict(self, result: GrowthResult) -> GrowthResult:
+        """Train the twins of the model that `grow` returned, and add the verdict to its result."""
+        first, config = self._runs[GROWN], self._config
+        others = [RngSeeds.for_growing(config.seed + n) for n in range(1, int(config.compare) + 2)]
+        self._console.print()
+        comparison, twin = against_twins(first, int(config.compare), others, self._train_another)
+        self._console.print(str(comparison))
+        objective = self._setup.task.objective
+        states = first.controller.states, twin.controller.states if twin else ()
+        timeline = timeline_from(*states, objective.measure, objective.metric_name)
+        return replace(result, comparison=comparison, _timeline=timeline)
+
+    def _plan(self) -> tuple[RunPlan, TrainingBatches | None]:
+        """Return the grown model's plan and, if a trial has opened them, its batches."""
+        training, task, batches = self._training, self._setup.task, None
+        if saved := self._checkpoints and self._checkpoints.read(OPENING):
+            opening = Opening.from_state(saved)
+            if saved["weights"]:
+                _models_of(self._untouched).load_state_dict(saved["weights"])
+        else:
+            batches = task.batches(self._spec.rng_seeds.batches)
+            elapsed = time.perf_counter() - training.started
+            opening = opening_of(
+                self._setup, self._spec, training.length, batches, elapsed, not training.optimizer
+            )
+            # The twins start from these weights, and the caller's next model may have others.
+            is_needed = self._untouched is not task
+            weights = _models_of(self._untouched).state_dict() if is_needed else None
+            self._save(OPENING, opening.state() | {"weights": weights})
+        if opening.optimizer:
+            share = opening.trial / (opening.length.batches or math.inf)
+            cost = f", which took {share:.0%} of the budget" if share >= 0.005 else ""
+            tried = f", by a short trial{cost}" if opening.trial else ""
+            self._console.print(f"The model gets {opening.optimizer}{tried}.")
+        optimizer = training.optimizer or opening.optimizer
+        assert optimizer
+        plan = RunPlan(
+            replace(
+                self._setup, settings=replace(self._setup.settings, length=opening.length.steps)
+            ),
+            self._spec,
+            opening.length,
+            optimizer,
+            training.seed_optimizer or adamw(usual_rate(task.topology)),
+            training.schedule,
+            self._config.restore_best,
+            opening.start,
+            opening.trial,
+            opening.trial_seconds,
+            opening.closing_seconds,
+        )
+        return plan, batches
+
+    def _train_another(self, name: str, about: str, plan: RunPlan) -> TrainingRun:
+        """Train a run of the comparison, which stops where a callback stopped the grown model."""
+        first, started = self._runs[GROWN], time.perf_counter()
+        self._console.print(f"Training {about}.")
+        run = TrainingRun(plan.on(self._untouched.copy()), started)
+        self._resume(name, run)
+        last = math.inf if first.done else len(first.controller.steps)
+        for record in self._train(name, run) if len(run.controller.steps) < last else ():
+            if record.step + 1 == last:
+                break
+        self._finish(name, run)
+        del self._runs[name]
+        return run
+
+    def _resume(self, name: str, run: TrainingRun) -> bool:
+        if saved := self._checkpoints and self._checkpoints.read(name):
+            run.load_state_dict(saved)
+        self._runs[name] = run
+        return bool(saved)
+
+    def _train(self, name: str, run: TrainingRun) -> Iterator[StepRecord]:
+        """Train a run, and yield the record of each step."""
+        checkpoints = self._checkpoints
+        with watching_progress(self._console, run.share) as show_share:
+            for record in run:
+                show_share(run.share)
+                if checkpoints and checkpoints.is_due(bool(record)) and run.can_be_saved:
+                    checkpoints.write(name, run.state_dict())
+                if record:
+                    yield record
+                self._heed_signals()
+
+    def _finish(self, name: str, run: TrainingRun) -> None:
+        if self._checkpoints or self._config.compare:
+            self._save(name, run.state_dict())
+        run.finish()
+
+    def _save(self, name: str, state: dict[str, Any]) -> None:
+        if self._checkpoints:
+            self._checkpoints.write(name, state)
+        else:
+            self._unsaved[name] = map_tensors(Tensor.cpu, state)
+
+    def _heed_signals(self) -> None:
+        if self._signals:
+            raise KeyboardInterrupt
+
+    def _rescue(self, checkpoints: Checkpoints, how_to_go_on: Callable[[Path], str]) -> None:
+        """Write all that is not on disk yet, and the best model so far, and say where they are."""
+        states = {name: run.state_dict() for name, run in self._runs.items() if run.can_be_saved}
+        for name, state in (self._unsaved | states).items():
+            checkpoints.write(name, state)
+        self._runs[GROWN].finish()
+        with suppress(EsperError):  # the checkpoints have already warned of the disk
+            save_grown(as_grown(self._runs[GROWN].host), best := checkpoints.folder / RESCUED_FILE)
+            print(f"Interrupted. The best model so far is {best}.", file=sys.stderr)
+            print(f"To finish it, {how_to_go_on(checkpoints.folder)}", file=sys.stderr)
+
+    def _whole_validation(self, run: TrainingRun) -> Metrics:
+        """Return the model's score now. A task's steps score only a part of its validation data."""
+        if isinstance(task := self._setup.task, LoaderTask):
+            return run.score_after(run.progress.best_step)
+        return run.episode.score(task.scoring("validation"))
+
+    def _result_of(self, run: TrainingRun) -> GrowthResult:
+        task, objective = self._setup.task, self._setup.task.objective
+        self.after = self._whole_validation(run)
+        is_tested = not isinstance(task, LoaderTask) or task.has_users_test
+        test = run.episode.score(task.scoring("test")) if is_tested else None
+        grown = run.controller, run.host, task.example_inputs
+        result = growth_result(*grown, objective.measure, metric=objective.metric_name)
+        scores, best_step = (self.before, self.after, test), run.progress.best_step
+        in_words = partial(described, objective.measure, objective.metric_name)
+        say_outcome(scores, run.controller.states, best_step, in_words, self._console)
+        return replace(result, best_step=best_step, test=test, loss=objective.own_loss)
+
+    def _description(self) -> dict[str, Any]:
+        """Return what tells this job from another, as far as its settings do not."""
+        task, training = self._setup.task, self._training
+        with seeded(0):
+            shapes = [tuple(each.shape) for each in task.build_host().parameters()]
+        return {
+            "length": asdict(training.length),
+            "model": f"{zlib.crc32(repr(shapes).encode()):x}",
+            "data": task.fingerprint_of_targets(),
+            "loss": _name_of(task.objective.own_loss),
+            "metric": task.objective.metric_name,
+            "optimizer": "the caller's" if training.optimizer else "the default",
+            "schedule of rates": [round(float(training.schedule(n / 8)), 6) for n in range(1, 8)],
+        }
+
+
+def _name_of(function: object) -> str:
+    named = getattr(function, "func", function)  # inside a partial
+    return getattr(named, "__name__", type(named).__name__)
+
+
+def _models_of(task: Task) -> torch.nn.Module:
+    return torch.nn.ModuleList([task.build_host(), task.loss_parts])
+
+
+def _train_on(error: EsperError) -> None:
+    warnings.warn(f"A checkpoint is lost, and the training goes on. {error}", stacklevel=1)

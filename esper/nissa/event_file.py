@@ -1,0 +1,63 @@
+"""Writes a TensorBoard event file."""
+
+import socket
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from tensorboard.compat.proto import event_pb2
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard import summary
+
+from esper.files import cannot_write
+from esper.nissa.markup import plain_markdown
+
+
+class EventFile:
+    """A new event file in a folder. Each event is on disk when its method returns.
+
+    `SummaryWriter` writes from a thread, where a full disk would be a traceback, and where curves
+    might not be on disk before the checkpoint that follows them.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        # TensorBoard reads a run's files in the order of their names.
+        self._path = folder / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._file = self._path.open("wb")
+        except OSError as error:
+            raise cannot_write(self._path, error) from None
+
+    def start_at(self, step: int) -> None:
+        """Begin the file. Readers drop all that an interrupted run wrote from this step on."""
+        self._write(file_version="brain.Event:2")
+        self._write(step=step, session_log=event_pb2.SessionLog(status=event_pb2.SessionLog.START))
+
+    def add(self, step: int, summaries: Iterable[Summary]) -> None:
+        """Write summaries of any kind."""
+        for each in summaries:
+            self._write(step=step, summary=each)
+
+    def add_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
+        """Write a point of each curve, by its tag."""
+        values = [Summary.Value(tag=tag, simple_value=each) for tag, each in scalars.items()]
+        self.add(step, [Summary(value=values)])
+
+    def add_text(self, step: int, tag: str, text: str) -> None:
+        """Write a text, which is not read as Markdown."""
+        self.add(step, [summary.text(tag, plain_markdown(text))])
+
+    def close(self) -> None:
+        """Close the file without another try at what a full disk has already refused."""
+        self._file.raw.close()
+
+    def _write(self, **fields: Any) -> None:
+        record = event_pb2.Event(wall_time=time.time(), **fields)
+        try:
+            RecordWriter(self._file).write(record.SerializeToString())
+            self._file.flush()
+        except OSError as error:
+            raise cannot_write(self._path, error) from None

@@ -1,0 +1,77 @@
+"""Works out how long a run of `grow` is, from its epochs, minutes or batches."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+USUAL_STEPS, USUAL_BATCHES_PER_STEP, USUAL_EPOCHS = 25, 32, 3
+MOST_COUNTED = 5000  # batches; a loader with no length that has more is taken to have no end
+VALIDATING = 0.2  # the largest share of a budget in minutes that is planned for validation
+
+
+@dataclass(frozen=True)
+class Length:
+    """A run's budget. If it has both batches and seconds, the run ends when either is spent.
+
+    Attributes:
+        steps: How many decisions and validations the budget is divided among.
+        batches: The compute, as the number of batches that it buys the ungrown model.
+        seconds: The wall time, with set-up and validation.
+        epoch: The batches in one pass over the training data, if that is known.
+    """
+
+    steps: int
+    batches: float | None
+    seconds: float | None = None
+    epoch: float | None = None
+
+    def with_validations_of(self, seconds: float) -> Self:
+        """Return a budget in minutes with no more steps than leave most of it for training."""
+        assert self.seconds
+        affordable = int(VALIDATING * self.seconds / seconds)
+        return replace(self, steps=max(min(self.steps, affordable), 1))
+
+    def __str__(self) -> str:
+        limits = []
+        if self.batches and self.epoch:
+            epochs = _counted(self.batches / self.epoch, "epoch", "epochs")
+            limits.append(f"{epochs} ({_counted(self.batches, 'batch', 'batches')})")
+        elif self.batches:
+            batches = _counted(self.batches, "batch", "batches")
+            limits.append(f"{batches} of an epoch whose length is unknown")
+        if self.seconds:
+            limits.append(_counted(self.seconds / 60, "minute", "minutes"))
+        return " or ".join(limits)
+
+
+def planned_length(
+    count_epoch: Callable[[int | None], float | None],
+    epochs: float | None,
+    minutes: float | None,
+    steps: int | None,
+    batches_per_step: int | None,
+) -> Length | None:
+    """Return the length that a user asks for, or None if it needs epochs that cannot be counted.
+
+    `count_epoch` gives the batches in an epoch, and gives up beyond its argument. Whatever the user
+    left out is None.
+    """
+    seconds = minutes and 60 * minutes
+    if minutes and not (epochs or batches_per_step):
+        return Length(steps or USUAL_STEPS, None, seconds, count_epoch(0))
+    if epochs:
+        if not (epoch := count_epoch(None)):
+            return None
+        batches = max(epochs * epoch, 1)
+        return Length(steps or min(USUAL_STEPS, int(batches)), batches, seconds, epoch)
+    batches = (steps or USUAL_STEPS) * (batches_per_step or USUAL_BATCHES_PER_STEP)
+    is_given = steps or batches_per_step
+    epoch = count_epoch(batches if is_given else MOST_COUNTED)
+    if epoch and not is_given:
+        batches = max(batches, USUAL_EPOCHS * epoch)
+    return Length(steps or USUAL_STEPS, batches, seconds, epoch)
+
+
+def _counted(number: float, one: str, several: str) -> str:
+    text = f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+    return f"{text} {one if text == '1' else several}"

@@ -1,0 +1,326 @@
+"""Trains one model until its budget is spent, and keeps the weights that validated best."""
+
+import math
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from esper.errors import ConfigError, users_code
+from esper.kasmina.calls import with_batch_size
+from esper.kasmina.grown import bare_host
+from esper.kasmina.loading import load_state_dict
+from esper.leyline.growth import StepRecord, step_record
+from esper.leyline.reports import Metrics
+from esper.tasks.optimizers import NewOptimizer
+from esper.tasks.task import Task, TrainingBatches
+from esper.tolaria.budget import MOST_UNSPENT
+from esper.tolaria.controller_state import load_controller, save_controller
+from esper.tolaria.episode import Episode
+from esper.tolaria.length import Length
+from esper.tolaria.rollback import Rollback
+from esper.tolaria.setup import EpisodeSetup, EpisodeSpec
+
+Schedule = Callable[[float], float]  # from the share of the budget that is spent, a factor
+ROUNDING = 1e-6  # of a batch
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    """Everything that fixes a training run.
+
+    Attributes:
+        start: The position in the training data of its first batch.
+        trial: What the choice of its learning rate cost, in batches. The budget pays for that.
+        trial_seconds: How long that choice took.
+        closing_seconds: The time that a budget in minutes keeps for the final scores.
+    """
+
+    setup: EpisodeSetup
+    spec: EpisodeSpec
+    length: Length
+    optimizer: NewOptimizer
+    seed_optimizer: NewOptimizer
+    schedule: Schedule
+    restore_best: bool
+    start: tuple[int, ...] = (0, 0)
+    trial: float = 0.0
+    trial_seconds: float = 0.0
+    closing_seconds: float = 0.0
+
+    def on(self, task: Task) -> "RunPlan":
+        """Return the same plan for a copy of its task."""
+        setup = replace(self.setup, task=task)
+        vars(setup)["costs"] = self.setup.costs  # which would otherwise be measured again
+        return replace(self, setup=setup)
+
+
+@dataclass
+class Progress:
+    """How far a run has come. Compute is in batches of the ungrown model."""
+
+    paid: float  # out of the budget
+    worked: float  # more than that if seeds cost extra
+    setup_seconds: float
+    seconds: float  # so far, with the set-up
+    validation_seconds: float  # of the latest one
+    position: tuple[int, ...]  # in the training data
+    best_step: int | None = None  # None while the first weights are the best
+
+
+class TrainingRun:
+    """A model in training. Iterate over it to train; between two batches it can be saved."""
+
+    def __init__(
+        self, plan: RunPlan, started: float, batches: TrainingBatches | None = None
+    ) -> None:
+        """Build the model and validate it.
+
+        `started` is when its set-up began, by `time.perf_counter`. `batches` is the stream that
+        stands at `plan.start`, if one is already open.
+        """
+        self.plan, self._batches, self._started = plan, batches, started
+        self.episode = episode = Episode(plan.setup, plan.spec, plan.optimizer, plan.seed_optimizer)
+        self.controller, self.host = episode.controller, episode.model.host
+        self._trained = nn.ModuleList([self.host, episode.trainer.loss_parts])
+        budget, task = self.controller.budget, plan.setup.task
+        per_batch = budget.allowance * task.batch_size
+        budget.granted = budget.spent = plan.trial * per_batch
+        if plan.length.batches and not plan.length.seconds:
+            self.controller.planned_flops = plan.length.batches * per_batch
+        self._best = self._snapshot() if plan.restore_best else None
+        self._is_whole = True
+        self._optimizer = re.sub(r"0x\w+|\s+", " ", repr(episode.trainer.optimizers.by_part))
+        seconds = time.perf_counter() - started
+        self.progress = Progress(
+            plan.trial, plan.trial, seconds, seconds, episode.host_seconds, plan.start
+        )
+
+    @property
+    def done(self) -> bool:
+        """Whether it has taken all its steps, or has no time for another."""
+        is_between_steps = bool(self.controller.steps) and self.controller.decision is None
+        is_late = self._share_of_time(self.progress.seconds) >= 1
+        return self.controller.done or (is_between_steps and is_late)
+
+    @property
+    def share(self) -> float:
+        """The share of the budget for training that is spent, from 0 to 1."""
+        return self._share(self.progress.paid)
+
+    @property
+    def seconds(self) -> float:
+        """The wall time of its trial, its training and its validations, without the set-up."""
+        return self.plan.trial_seconds + self.progress.seconds - self.progress.setup_seconds
+
+    @property
+    def history(self) -> list[StepRecord]:
+        """A record of each step that is over."""
+        return list(map(step_record, self.controller.steps, self.controller.states[1:]))
+
+    @property
+    def can_be_saved(self) -> bool:
+        """Whether it stands between two batches, of a step that has not diverged so far."""
+        latest = self.controller.seed_trainer.losses[-1:]
+        return self._is_whole and all(each.isfinite() for each in latest)
+
+    def __iter__(self) -> Iterator[StepRecord | None]:
+        """Train, and yield None after each batch and a record after each step."""
+        episode, controller = self.episode, self.controller
+        while not self.done:
+            step = controller.step(episode.validate, None, episode.rollback)
+            with self._changing(), episode.isolated():
+                next(step)
+                episode.trainer.begin_step(1.0)
+            while part := self._affordable_part():
+                self._train(part)
+                yield None
+            before = self._tick()
+            with self._changing(), episode.isolated():
+                next(step, None)
+                self._note_best()
+            self.progress.validation_seconds = self._tick() - before
+            yield step_record(controller.steps[-1], controller.states[-1])
+
+    def finish(self) -> None:
+        """End the growth, and give the model its best weights."""
+        self._is_whole = False
+        self.episode.model.stop_growing()
+        if self._best and self.controller.steps and not self._ends_as_it_is:
+            self.host.eval()  # as it was when they were copied
+            load_state_dict(self.host, self._best["host"])
+            self.episode.trainer.loss_parts.load_state_dict(self._best["loss"])
+        self._best = None
+
+    @property
+    def _ends_as_it_is(self) -> bool:
+        """Whether the weights that the model has now are the best."""
+        is_last = self.progress.best_step == len(self.controller.steps) - 1
+        return is_last and self.controller.decision is None
+
+    def score_after(self, step: int | None) -> Metrics:
+        """Return the validation score after a step or, for None, before training."""
+        metrics = self.controller.states[0 if step is None else step + 1].signals.metrics
+        return Metrics(metrics.val_loss, metrics.val_quality, metrics.val_metric)
+
+    @property
+    def best_merit(self) -> float:
+        """The validation score of the weights that it ends with, signed so that more is better."""
+        return self._merit(self.score_after(self.progress.best_step))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return all that it takes to go on from here, as tensors and plain values."""
+        trainer = self.episode.trainer
+        return {
+            "progress": asdict(self.progress),
+            "is_training": self.controller.decision is not None,
+            "weights": self._weights(),
+            "best": None if self._ends_as_it_is else self._best,
+            "controller": save_controller(self.controller),
+            "planned_flops": self.controller.planned_flops,
+            "optimizers": {} if self.done else trainer.optimizers.state_dict(),
+            "optimizer": self._optimizer,
+            "scaler": trainer.scaler.state_dict(),
+            "random": self.episode.isolated.random_states,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from what `state_dict` returned, in a run that has the same plan."""
+        episode, trainer = self.episode, self.episode.trainer
+        if state["optimizer"] != self._optimizer:
+            raise ConfigError(
+                f"The checkpoint is of a run with another optimizer, {state['optimizer']}. "
+                "Make them the same, or choose another folder."
+            )
+        load_controller(self.controller, state["controller"])
+        self.controller.planned_flops = state["planned_flops"]
+        self.host.train(state["is_training"])  # some layers hold their weights by their mode
+        bare_host(self.host).load_state_dict(state["weights"]["host"])
+        trainer.loss_parts.load_state_dict(state["weights"]["loss"])
+        trainer.optimizers.load_state_dict(state["optimizers"])
+        trainer.scaler.load_state_dict(state["scaler"])
+        episode.isolated.random_states[:] = state["random"]
+        episode.rollback = Rollback(trainer, episode.state.signals.initial_loss)
+        self._best = state["best"] or (self._snapshot() if self.plan.restore_best else None)
+        self.progress, self._batches = Progress(**state["progress"]), None
+        self._started = time.perf_counter() - self.progress.seconds
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Mark the run as half changed, which it stays if an exception cuts the change short."""
+        self._is_whole = False
+        yield
+        self._is_whole = True
+
+    def _affordable_part(self) -> float:
+        """Return how much of a batch this step can still pay for: 1, 0, or at the end a part."""
+        length, progress = self.plan.length, self.progress
+        end = (len(self.controller.steps) + 1) / length.steps
+        has_trained = bool(self.controller.seed_trainer.losses)
+        if has_trained and self._share_of_time(self._tick()) >= end:
+            return 0
+        if length.batches is None:
+            return 1
+        left = self.plan.trial + end * (length.batches - self.plan.trial) - progress.paid
+        if left + ROUNDING >= self._price:
+            return 1
+        is_worth_it = self.controller.is_in_last_step and left > MOST_UNSPENT * length.batches
+        return left / self._price if is_worth_it else 0
+
+    def _train(self, part: float) -> None:
+        episode, progress, costs = self.episode, self.progress, self.controller.costs
+        if self._batches is None:
+            self._batches = self.plan.setup.task.batches(self.plan.spec.rng_seeds.batches)
+            self._batches.seek(progress.position)
+        batch = next(self._batches)
+        examples = costs.examples_in(*batch)
+        if part < 1 and examples > 2:  # a batch of one would fail in a batch norm
+            examples = max(round(part * examples), 2)
+            batch = with_batch_size(batch, examples, costs.batch_axis)
+        factor = self._lr_factor(self._share(progress.paid + part * self._price / 2))
+        episode.trainer.optimizers.set_rates(factor)
+        self.controller.seed_trainer.set_rates(factor)
+        with self._changing():
+            episode.train(batch)
+        budget = self.controller.budget
+        budget.charge(examples)
+        progress.paid += part * self._price
+        progress.worked += part * budget.cost / budget.allowance
+        progress.position = self._batches.position
+        self._tick()
+
+    def _lr_factor(self, share: float) -> float:
+        with users_code(f"The schedule fails at a share of {share:.3g}"):
+            factor = float(self.plan.schedule(share))
+        if not 0 <= factor < math.inf:
+            raise ConfigError(
+                f"The schedule must give a factor of 0 or more; at {share:.3g} it gave {factor}."
+            )
+        return factor
+
+    @property
+    def _price(self) -> float:
+        """What a batch takes out of the budget in this step."""
+        budget = self.controller.budget
+        return budget.cost / budget.allowance if budget.binds else 1.0
+
+    def _share(self, paid: float) -> float:
+        batches, trial = self.plan.length.batches, self.plan.trial
+        of_batches = (paid - trial) / (batches - trial) if batches else 0.0
+        return min(max(of_batches, self._share_of_time(self.progress.seconds)), 1.0)
+
+    def _share_of_time(self, seconds: float) -> float:
+        """Return the share of the time for training that is over, which ends before the scoring."""
+        if (allowed := self.plan.length.seconds) is None:
+            return 0.0
+        first = self.progress.setup_seconds
+        last = allowed - self.plan.closing_seconds - self.progress.validation_seconds
+        return (seconds - first) / (last - first) if last > first else 1.0
+
+    def _tick(self) -> float:
+        if self.plan.length.seconds:  # a GPU may be far behind the loop
+            self.episode.isolated.wait()
+        self.progress.seconds = time.perf_counter() - self._started
+        return self.progress.seconds
+
+    def _note_best(self) -> None:
+        """Keep this step's weights if they score at least as well as the best so far.
+
+        The first weights also yield to a lower loss: an untrained model's score is mere luck.
+        """
+        step, best = len(self.controller.steps) - 1, self.progress.best_step
+        score = self.score_after(step)
+        is_better = self._merit(score) >= self.best_merit
+        is_better |= best is None and score.loss <= self.score_after(None).loss
+        if is_better or not self.plan.restore_best:
+            self.progress.best_step = step
+            self._best = (
+                self._snapshot() if self.plan.restore_best and not self.controller.done else None
+            )
+
+    def _merit(self, score: Metrics) -> float:
+        merit = score.quality
+        if (metric := self.plan.setup.task.objective.metric) and score.metric is not None:
+            merit = score.metric if metric.higher_is_better else -score.metric
+        return -math.inf if math.isnan(merit) else merit
+
+    def _weights(self) -> dict[str, dict[str, Any]]:
+        parts = {"host": bare_host(self.host), "loss": self.episode.trainer.loss_parts}
+        return {name: part.state_dict() for name, part in parts.items()}
+
+    def _snapshot(self) -> dict[str, dict[str, Any]]:
+        """Copy the weights, but for frozen ones, which cannot change."""
+        frozen = {each.data_ptr() for each in self._trained.parameters() if not each.requires_grad}
+
+        def copied(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return deepcopy(value)
+            return value if not value.is_sparse and value.data_ptr() in frozen else value.clone()
+
+        weights = self._weights().items()
+        return {name: {key: copied(v) for key, v in part.items()} for name, part in weights}
