@@ -1,7 +1,7 @@
 """How any model is called, and where its answer is, whatever it takes and returns."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import fields, is_dataclass
@@ -9,15 +9,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
+from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
 Inputs = Any  # a tensor, a sequence of positional arguments, or a mapping of keyword arguments
+TensorPath = tuple[Hashable, ...]  # the positions, keys and fields that lead to a tensor
+PACKED_SIZES = PackedSequence, "batch_sizes"  # in a path; PyTorch keeps these on the CPU
+LENGTH_TYPES = torch.int64, torch.int32
 
 
 def arguments(inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if isinstance(inputs, Mapping):
         return (), dict(inputs)
-    return (tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)), {}
+    are_several = isinstance(inputs, tuple | list) and not isinstance(inputs, PackedSequence)
+    return (tuple(inputs) if are_several else (inputs,)), {}
 
 
 def call(model: Callable[..., Any], inputs: Inputs) -> Any:
@@ -51,20 +55,20 @@ def parameter_names(module: nn.Module) -> tuple[str, ...]:
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     """The same containers, of the same classes, around other tensors."""
+    return map_with_paths(lambda _path, tensor: function(tensor), value)
+
+
+def map_with_paths(
+    function: Callable[[TensorPath, Tensor], Any], value: Any, path: TensorPath = ()
+) -> Any:
+    """Do as `map_tensors` does, with a function that is also told where each tensor is."""
     if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, tuple | list):
-        return _rebuilt(value, [map_tensors(function, item) for item in value])
-    if isinstance(value, Mapping):
-        mapped = copy(value) if isinstance(value, MutableMapping) else {}
-        for key, item in value.items():
-            mapped[key] = map_tensors(function, item)
-        return mapped
-    if parts := _fields(value):
-        value = copy(value)
-        for name, item in parts.items():
-            object.__setattr__(value, name, map_tensors(function, item))  # even if it is frozen
-    return value
+        return function(path, value)
+    if isinstance(value, PackedSequence):
+        steps = (0, PACKED_SIZES, 2, 3)
+        pairs = zip(steps, value, strict=True)
+        return _rebuilt(value, [map_with_paths(function, x, (*path, step)) for step, x in pairs])
+    return _map_parts(lambda step, part: map_with_paths(function, part, (*path, step)), value)
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -85,23 +89,48 @@ def plain(value: Any) -> Any:
     return {key: plain(item) for key, item in parts.items()} if parts else value
 
 
+def batch_size_of(inputs: Inputs, axis: int = 0) -> int | None:
+    """Return the number of examples, from the first tensor that has `axis` or packed sequences."""
+    sizes: list[int] = []
+
+    def note(part: Tensor | PackedSequence) -> None:
+        if isinstance(part, PackedSequence):
+            sizes.append(int(part.batch_sizes[0]))
+        elif part.dim() > axis:
+            sizes.append(part.size(axis))
+
+    _map_batched(note, inputs)
+    return next(iter(sizes), None)
+
+
 def with_batch_size(inputs: Inputs, size: int | None, axis: int = 0) -> Inputs:
     """A copy with the first examples, repeated if there are too few, or with None all of them.
 
     The first tensor has the batch on `axis`. Another may have it elsewhere, as a recurrent net's
     state does, or not at all, as a causal mask.
     """
-    batch = next((each.size(axis) for each in tensors_in(inputs) if each.dim() > axis), None)
 
-    def resized(tensor: Tensor) -> Tensor:
-        tensor, axes = tensor.detach(), [n for n in (axis, 1 - axis) if n < tensor.dim()]
-        if size and batch and (found := [n for n in axes if tensor.size(n) == batch]):
-            # In order, since packed sequences may have to be sorted by length.
-            rows = (torch.arange(size, device=tensor.device) % batch).sort().values
-            tensor = tensor.index_select(found[0], rows)
-        return tensor.clone(memory_format=torch.contiguous_format)
+    def copied(tensor: Tensor) -> Tensor:
+        return tensor.detach().clone(memory_format=torch.contiguous_format)
 
-    return map_tensors(resized, inputs)
+    batch = batch_size_of(inputs, axis) if size else None
+    if not (size and batch):
+        return map_tensors(copied, inputs)
+    # In order, since packed sequences may have to be sorted by length.
+    rows = (torch.arange(size) % batch).sort().values
+    if size < batch:  # a model may count on one sequence that fills the padded length
+        rows[-1] = max(size - 1, _longest_example(inputs, batch, axis))
+
+    def resized(part: Tensor | PackedSequence) -> Any:
+        if isinstance(part, PackedSequence):
+            sequences, is_sorted = unpack_sequence(part), part.sorted_indices is None
+            if len(sequences) != batch:
+                return part
+            return pack_sequence([sequences[n] for n in rows.tolist()], enforce_sorted=is_sorted)
+        found = [n for n in (axis, 1 - axis) if n < part.dim() and part.size(n) == batch]
+        return part.index_select(found[0], rows.to(part.device)) if found else part
+
+    return map_tensors(copied, _map_batched(resized, inputs))
 
 
 def features_of(output: Any) -> Any:
@@ -127,6 +156,42 @@ def prediction_of(output: Any) -> Any:
     if isinstance(output, Mapping):
         return output["logits"] if "logits" in output else next(iter(output.values()))
     return getattr(output, "logits", features_of(output))
+
+
+def _longest_example(inputs: Inputs, batch: int, axis: int) -> int:
+    """Return the row of the longest sequence if the inputs are padded ones with lengths, or 0."""
+    tensors = [each for each in tensors_in(inputs) if not each.is_meta]
+    sequences = [x.movedim(axis, 0) for x in tensors if x.dim() > 1 and x.size(axis) == batch]
+    for lengths in (x for x in tensors if x.shape == (batch,) and x.dtype in LENGTH_TYPES):
+        shortest, longest = int(lengths.min()), int(lengths.max())
+        for padded in (x for x in sequences if 0 < shortest < longest == x.size(1)):
+            padding = padded[int(lengths.argmin()), shortest:]
+            if (padding == padding.flatten()[0]).all():
+                return int(lengths.argmax())
+    return 0
+
+
+def _map_batched(function: Callable[[Tensor | PackedSequence], Any], value: Any) -> Any:
+    """Do as `map_tensors` does, but take packed sequences whole."""
+    if isinstance(value, Tensor | PackedSequence):
+        return function(value)
+    return _map_parts(lambda _step, part: _map_batched(function, part), value)
+
+
+def _map_parts(function: Callable[[Hashable, Any], Any], value: Any) -> Any:
+    """Return a container of the same class, with each part mapped from its key and itself."""
+    if isinstance(value, tuple | list):
+        return _rebuilt(value, [function(n, item) for n, item in enumerate(value)])
+    if isinstance(value, Mapping):
+        mapped = copy(value) if isinstance(value, MutableMapping) else {}
+        for key, item in value.items():
+            mapped[key] = function(key, item)
+        return mapped
+    if parts := _fields(value):
+        value = copy(value)
+        for name, item in parts.items():
+            object.__setattr__(value, name, function(name, item))  # even if it is frozen
+    return value
 
 
 def _rebuilt(like: tuple[Any, ...] | list[Any], items: list[Any]) -> Any:

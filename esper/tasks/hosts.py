@@ -44,13 +44,13 @@ def with_own_host(task: StoredTask[Any]) -> StoredTask[Any]:
     classes = known.get("num_classes")
     if outputs := classes or known.get("vocab_size"):
         targets = torch.full_like(targets, outputs - 1)
-    infer_objective(host, (inputs, targets), output, task.objective.own_loss)
+    found = infer_objective(host, (inputs, targets), output, task.objective.own_loss)
     if classes and (outputs := prediction_of(output).size(-1)) != classes:
         raise ConfigError(
             f"{about} has {outputs} outputs, for {classes} classes. {ADVICE[:-1]}, "
             f"as in task.host.kwargs.num_classes={classes}."
         )
-    return task
+    return replace(task, objective=replace(task.objective, probabilities=found.probabilities))
 
 
 def first_output(build_host: Callable[[], nn.Module], inputs: Inputs) -> tuple[nn.Module, Any]:

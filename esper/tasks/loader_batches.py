@@ -13,10 +13,11 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from esper.errors import ConfigError
-from esper.kasmina.calls import map_tensors
+from esper.kasmina.calls import TensorPath
 from esper.seeding import Stream, derive
 from esper.tasks.batches import send
 from esper.tasks.loader_parts import RandomStreams, parts_of
+from esper.tasks.placement import moved
 from esper.tasks.task import Batch
 
 
@@ -28,14 +29,14 @@ class Batches:
     name: str
     device: torch.device
     labelled: Callable[[Tensor], Tensor]  # which targets count
+    staying: frozenset[TensorPath] = frozenset()  # the inputs that the model needs on the CPU
 
     def __iter__(self) -> Iterator[Batch]:
         return map(self.moved, self.unmoved())
 
     def moved(self, batch: Batch) -> Batch:
-        """Return a batch on the model's device."""
-        on_device: Batch = map_tensors(lambda each: send(each, self.device), batch)
-        return on_device
+        """Return a batch on the model's device, but for the inputs that must stay on the CPU."""
+        return moved(batch[0], self.device, self.staying), send(batch[1], self.device)
 
     def unmoved(self, passes_before: int = 0) -> Iterator[Batch]:
         """Yield one pass of batches, on whichever device the loader has them."""
@@ -59,7 +60,7 @@ class Batches:
     def batch_size(self) -> int | None:
         """If that can be told without starting the loader."""
         if isinstance(self.loader, Sequence):
-            return len(next(iter(self))[1])
+            return len(next(self.unmoved())[1])
         samplers = (getattr(self.loader, name, None) for name in ("batch_sampler", "sampler"))
         sizes = (getattr(each, "batch_size", None) for each in (self.loader, *samplers))
         return next(filter(None, sizes), None)

@@ -24,6 +24,7 @@ from esper.tasks.losses import Loss, binary_cross_entropy, mean_squared_error
 from esper.tasks.metric import Metric
 from esper.tasks.objective import Objective, infer_objective, labelled
 from esper.tasks.optimizers import NewOptimizer, new_optimizer
+from esper.tasks.placement import first_call
 from esper.tasks.task import Batch, Task, checksum
 from esper.tasks.validation_halves import halves
 
@@ -184,9 +185,11 @@ def scoring_on(
     device = next(model.parameters()).device
     batches = Batches(val_loader, "val_loader", device, partial(labelled, loss=loss)).afresh()
     with evaluating(model), torch.no_grad():
-        example = next(iter(batches))
+        first = next(batches.unmoved())
         advice = 'It gets all of a batch but its last part, or a whole mapping, "labels" included.'
         with users_code("The model fails on a batch of val_loader", advice):
-            output = call(model, example[0])
+            output, staying = first_call(model, first[0], device)
+        batches = replace(batches, staying=staying)
+        example = batches.moved(first)
         objective = infer_objective(model, example, output, loss, (each for _, each in batches))
     return replace(batches, labelled=objective.labelled), example, replace(objective, metric=metric)

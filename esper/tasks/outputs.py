@@ -143,6 +143,8 @@ def _ends_squashed(model: nn.Module, inputs: Inputs, training: bool) -> bool:
 class _Squashed(TorchDispatchMode):
     """This collects the results of softmax and sigmoid, and what is computed from those alone."""
 
+    supports_higher_order_operators = True  # such as `torch.cond`, which are taken whole
+
     def __init__(self) -> None:
         super().__init__()
         self._tensors: dict[int, Tensor] = {}  # held, so that no other tensor gets the same id

@@ -94,6 +94,11 @@ def test_a_last_softmax_or_sigmoid_changes_nothing(model, inputs, targets, last,
     assert_same_runs(grow(Then(model, last, in_training), data), grow(model, data))
 
 
+def test_a_softmax_is_found_after_a_branch_that_pytorch_takes_whole():
+    model = Then(mlp(), lambda x: torch.cond(x.sum() > 0, torch.neg, torch.abs, (x,)).softmax(1))
+    assert objective_of(model, ROWS, CLASSES).probabilities == (True, True)
+
+
 @pytest.mark.parametrize("axis", [1, -1])
 def test_a_softmax_shows_which_axis_has_the_classes(axis):
     model = Then(segmenter(4), nn.Softmax(axis))
