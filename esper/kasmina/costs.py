@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from esper.kasmina.calls import (
     Inputs,
+    batch_size_of,
     evaluating,
     features_of,
     tensors_in,
@@ -156,7 +157,7 @@ def batch_axis_of(host: nn.Module, sites: Sites, example: Inputs) -> int:
         sizes: list[int] = []
         with host.get_submodule(site.submodule).register_forward_hook(partial(_note_batch, sizes)):
             probe(host, example)
-        return int(len(next(tensors_in(example))) != sizes[0])
+        return int(batch_size_of(example) != sizes[0])
     return 0
 
 

@@ -111,6 +111,8 @@ class BatchStream(Iterator[Batch]):
     streams over one loader give the same batches, if one is used after the other.
     """
 
+    _rest: Iterator[Batch]  # of the present epoch
+
     def __init__(self, batches: Batches, rng_seed: int) -> None:
         self._batches, self._rng_seed = batches, rng_seed
         self._start(0)

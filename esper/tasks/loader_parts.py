@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from esper.seeding import derive
 
@@ -52,7 +53,7 @@ class RandomStreams:
             torch.Generator(each.device).manual_seed(derive(rng_seed, 2 + number)).get_state()
             for number, each in enumerate(self._generators)
         ]
-        self._numpy = np.random.MT19937(derive(rng_seed, 0))
+        self._numpy: np.random.BitGenerator = np.random.MT19937(derive(rng_seed, 0))
         self._python = random.Random(derive(rng_seed, 1)).getstate()
 
     @contextmanager
@@ -70,9 +71,9 @@ class RandomStreams:
 
     def _exchange(self) -> None:
         states = [each.get_state() for each in self._generators]
-        numpy, python = np.random.get_bit_generator(), random.getstate()
+        numpy, python = get_bit_generator(), random.getstate()
         for generator, state in zip(self._generators, self._states, strict=True):
             generator.set_state(state)
-        np.random.set_bit_generator(self._numpy)
+        set_bit_generator(self._numpy)
         random.setstate(self._python)
         self._states, self._numpy, self._python = states, numpy, python

@@ -146,7 +146,7 @@ class _Squashed(TorchDispatchMode):
     supports_higher_order_operators = True  # such as `torch.cond`, which are taken whole
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._tensors: dict[int, Tensor] = {}  # held, so that no other tensor gets the same id
 
     def __contains__(self, tensor: Tensor) -> bool:

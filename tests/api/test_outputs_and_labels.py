@@ -13,6 +13,8 @@ import esper
 from esper.leyline.measures import Measure
 from esper.seeding import seeded
 from esper.tasks.objective import infer_objective
+from esper.tasks.registry import load_task
+from tests.support import UsersNet, tiny_config
 
 RANDOM = torch.Generator().manual_seed(0)
 CLASSES = torch.arange(32) % 3
@@ -97,6 +99,17 @@ def test_a_last_softmax_or_sigmoid_changes_nothing(model, inputs, targets, last,
 def test_a_softmax_is_found_after_a_branch_that_pytorch_takes_whole():
     model = Then(mlp(), lambda x: torch.cond(x.sum() > 0, torch.neg, torch.abs, (x,)).softmax(1))
     assert objective_of(model, ROWS, CLASSES).probabilities == (True, True)
+
+
+def softmax_net(in_channels, num_classes):
+    return Then(UsersNet(in_channels, num_classes), nn.Softmax(1))
+
+
+def test_a_tasks_own_host_may_end_in_a_softmax():
+    task = load_task(tiny_config(task={"host": {"_target_": f"{__name__}.softmax_net"}}).task)
+    inputs, targets = task.example()
+    output = task.build_host()(inputs)
+    assert task.objective.loss(output, targets).isclose(F.nll_loss(output.log(), targets))
 
 
 @pytest.mark.parametrize("axis", [1, -1])

@@ -7,6 +7,8 @@ from torch.nn.utils.rnn import pack_sequence, unpack_sequence
 
 import esper
 from esper.kasmina.calls import call, tensors_in, with_batch_size
+from esper.kasmina.costs import batch_axis_of
+from esper.kasmina.sites import find_sites
 from esper.tasks.loader_batches import Batches
 from esper.tasks.placement import first_call
 from tests.sequence_models import (
@@ -15,6 +17,7 @@ from tests.sequence_models import (
     Packing,
     Pair,
     Prepacked,
+    Unpacking,
     grown,
     model_and_batches,
 )
@@ -81,3 +84,8 @@ def test_a_model_that_takes_lengths_is_exported_or_refused_clearly(tmp_path):
     for kind in (Packing, Prepacked):  # PyTorch cannot trace a packed recurrent layer
         with pytest.raises(esper.EsperError, match="cannot trace"):
             grown(kind, "cpu").export(path)
+
+
+def test_packed_sequences_are_not_taken_for_inputs_with_the_positions_first():
+    model, [(packed, _), *_] = model_and_batches(Unpacking)
+    assert batch_axis_of(model, find_sites(model, packed, None), packed) == 0
