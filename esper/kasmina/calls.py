@@ -119,7 +119,7 @@ def with_batch_size(inputs: Inputs, size: int | None, axis: int = 0) -> Inputs:
     # In order, since packed sequences may have to be sorted by length.
     rows = (torch.arange(size) % batch).sort().values
     if size < batch:  # a model may count on one sequence that fills the padded length
-        rows[-1] = max(size - 1, _longest_example(inputs, batch, axis))
+        rows[-1] = max(size - 1, longest_example(inputs, axis) or 0)
 
     def resized(part: Tensor | PackedSequence) -> Any:
         if isinstance(part, PackedSequence):
@@ -131,6 +131,20 @@ def with_batch_size(inputs: Inputs, size: int | None, axis: int = 0) -> Inputs:
         return part.index_select(found[0], rows.to(part.device)) if found else part
 
     return map_tensors(copied, _map_batched(resized, inputs))
+
+
+def longest_example(inputs: Inputs, axis: int = 0) -> int | None:
+    """Return the row of the longest sequence if the inputs are padded ones with lengths."""
+    batch = batch_size_of(inputs, axis)
+    tensors = [each for each in tensors_in(inputs) if not each.is_meta]
+    sequences = [x.movedim(axis, 0) for x in tensors if x.dim() > 1 and x.size(axis) == batch]
+    for lengths in (x for x in tensors if x.shape == (batch,) and x.dtype in LENGTH_TYPES):
+        shortest, longest = int(lengths.min()), int(lengths.max())
+        for padded in (x for x in sequences if 0 < shortest < longest == x.size(1)):
+            padding = padded[int(lengths.argmin()), shortest:]
+            if (padding == padding.flatten()[0]).all():
+                return int(lengths.argmax())
+    return None
 
 
 def features_of(output: Any) -> Any:
@@ -156,19 +170,6 @@ def prediction_of(output: Any) -> Any:
     if isinstance(output, Mapping):
         return output["logits"] if "logits" in output else next(iter(output.values()))
     return getattr(output, "logits", features_of(output))
-
-
-def _longest_example(inputs: Inputs, batch: int, axis: int) -> int:
-    """Return the row of the longest sequence if the inputs are padded ones with lengths, or 0."""
-    tensors = [each for each in tensors_in(inputs) if not each.is_meta]
-    sequences = [x.movedim(axis, 0) for x in tensors if x.dim() > 1 and x.size(axis) == batch]
-    for lengths in (x for x in tensors if x.shape == (batch,) and x.dtype in LENGTH_TYPES):
-        shortest, longest = int(lengths.min()), int(lengths.max())
-        for padded in (x for x in sequences if 0 < shortest < longest == x.size(1)):
-            padding = padded[int(lengths.argmin()), shortest:]
-            if (padding == padding.flatten()[0]).all():
-                return int(lengths.argmax())
-    return 0
 
 
 def _map_batched(function: Callable[[Tensor | PackedSequence], Any], value: Any) -> Any:

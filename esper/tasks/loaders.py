@@ -20,7 +20,7 @@ from esper.kasmina.sites import find_sites
 from esper.leyline.slots import Sites
 from esper.seeding import seeded
 from esper.tasks.loader_batches import Batches, BatchStream
-from esper.tasks.losses import Loss, binary_cross_entropy, mean_squared_error
+from esper.tasks.losses import CHOSEN, Loss
 from esper.tasks.metric import Metric
 from esper.tasks.objective import Objective, infer_objective, labelled
 from esper.tasks.optimizers import NewOptimizer, new_optimizer
@@ -168,7 +168,7 @@ def loader_task(
 
 def _summary(objective: Objective, loss_weights: nn.Module) -> str:
     loss = objective.own_loss
-    if loss and loss in (mean_squared_error, binary_cross_entropy):
+    if loss and loss in CHOSEN:
         return f"The loss is the {loss.__name__.replace('_', ' ')}."
     if number := sum(each.numel() for each in loss_weights.parameters() if each.requires_grad):
         return f"The loss's own {number:,} weights train with the model."

@@ -78,6 +78,9 @@ def binary_cross_entropy_of_probabilities(output: Any, targets: Tensor) -> Tenso
     return -(labels * logarithm(probabilities) + (1 - labels) * against).mean()
 
 
+CHOSEN = mean_squared_error, binary_cross_entropy, binary_cross_entropy_of_probabilities
+
+
 def fitting_loss(
     model: nn.Module, batch: tuple[Inputs, Tensor], output: Any, all_targets: Iterable[Tensor]
 ) -> tuple[Loss, Loss] | SoftLabels:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from esper.errors import ConfigError
-from esper.kasmina.calls import map_tensors, prediction_of
+from esper.kasmina.calls import longest_example, map_tensors, prediction_of
 from esper.kasmina.survey import probe
 from esper.seeding import seeded
 from esper.tasks.loader_batches import Batches
@@ -24,7 +24,9 @@ def halves(validation: Batches, model: nn.Module) -> tuple[Batches, Batches]:
     batch is cut at random where that is safe, and otherwise whole batches go to the two in turn.
     """
     batches: list[Batch] = [map_tensors(Tensor.clone, each) for each in validation.unmoved()]
-    can_cut = _can_be_cut(validation.moved(batches[0]), model)
+    # A model may count on one sequence in each batch that fills the padded length.
+    are_padded = len(batches) > 1 and any(longest_example(x) is not None for x, _ in batches)
+    can_cut = not are_padded and _can_be_cut(validation.moved(batches[0]), model)
     sides: tuple[list[Batch], list[Batch]] = [], []
     for batch in batches:
         size = len(batch[1])
