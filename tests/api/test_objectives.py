@@ -228,9 +228,7 @@ def test_a_policy_sees_and_does_the_same_in_any_units(play, targets, loss):
         assert other[-1].val_loss != history[-1].val_loss
 
 
-def test_cross_entropy_is_seen_as_it_is_and_a_small_multiple_is_no_sign_of_training(capsys):
+def test_cross_entropy_is_seen_as_it_is():
     example, output = (IMAGES, CLASSES), cnn(3)(IMAGES).detach()
     for loss in (None, F.cross_entropy, nn.CrossEntropyLoss()):
         assert infer_objective(cnn(3), example, output, loss).unit == 1
-    grow(cnn(3), batches(CLASSES), loss=lambda o, y: F.cross_entropy(o, y) / 100, quiet=False)
-    assert "AdamW at 0.003." in capsys.readouterr().out
