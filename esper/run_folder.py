@@ -30,7 +30,7 @@ RECIPE_FILE = "recipe.yaml"
 STOPPED_FILE = "stopped.txt"
 RESULT_FILE = "result.json"
 RESULT_FORMAT = 2  # 1 has no `ran_on`, `trainer` or `policy.network`
-CHECKPOINT_FORMAT = 2
+CHECKPOINT_FORMAT = 3  # before it, only a slotwise fit could have an `unseen_rate`
 
 Result = tuple[TrainingConfig, list[RoundRecord], RanOn | None]
 _DAMAGE = (OSError, ValueError, KeyError, TypeError, RecursionError)  # as reading JSON shows it

@@ -27,6 +27,17 @@ class LifecycleRules:
     unseen_rate: float | None = None  # a share of the host's; None goes by the budget
 
 
+def unseen_rate_under(budget: str, chosen: float | None = None) -> float:
+    """Return the factor on an unseen seed's learning rate: `chosen`, or else the budget's own.
+
+    An unseen seed never sees its own effect, so it repeats one correction at every batch. At the
+    full rate it overshoots, and the host spends compute on recovering. The policies that were
+    trained under `batches` are used to that.
+    """
+    usual = 0.02 if budget == "compute" else 1.0
+    return usual if chosen is None else chosen
+
+
 def refusal(op: LifecycleOp, slot: str, reports: Reports, max_seeds: int) -> str | None:
     """Why `op` cannot be carried out in `slot`, or None if it can."""
     if op is LifecycleOp.WAIT:

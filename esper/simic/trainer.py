@@ -104,7 +104,8 @@ class Trainer:
 
         # The checkpoint is what makes a round count. A resume undoes whatever came before it.
         self.learner.save(self.folder)
-        save_recipe(self.learner.recipe(episodes), self.folder / RECIPE_FILE)
+        rate = self.scenario.setup.settings.rate_while_unseen
+        save_recipe(self.learner.recipe(episodes), self.folder / RECIPE_FILE, rate)
         gain = final_gain(self.history)
         is_best = self._best_gain is None or gain > self._best_gain
         self._best_gain = gain if is_best and counts_for_best else self._best_gain

@@ -53,6 +53,7 @@ class PolicyFit:
     # The settings of users' parts, by name.
     users_features: dict[str, dict[str, Any]] = field(default_factory=dict)
     blueprint_kwargs: dict[str, dict[str, Any]] = field(default_factory=dict)
+    unseen_rate: float | None = None  # that it trained with; files before format 3 lack it
     kind: str = "lstm"
 
     @property
@@ -99,7 +100,7 @@ class PolicyFit:
             own = getattr(self, key)
             if key == "blueprints":  # she keeps those that she was made with, under either budget
                 own, needed = list(under_any_budget(own)), list(under_any_budget(needed))
-            if key != "features" and own != needed:
+            if key not in ("features", "unseen_rate") and own != needed:
                 found.append(
                     f"was trained with {key}={own}, and this run has {needed}. Make them the same."
                 )

@@ -1,13 +1,15 @@
 """A learned policy on disk: its weights and normaliser, and what it was made to read and choose."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from esper.config import NetworkConfig
+from esper.config import NetworkConfig, TrainingConfig
 from esper.errors import ConfigError
-from esper.run_folder import POLICY_FILE, newest_checkpoint
+from esper.leyline.rules import unseen_rate_under
+from esper.run_folder import POLICY_FILE, holds_run, newest_checkpoint, read_result
+from esper.tamiyo.features import without_costs
 from esper.tamiyo.fit import PolicyFit
 from esper.tamiyo.heads import PolicyNetwork
 from esper.tamiyo.slotwise.fit import SlotwiseFit
@@ -15,7 +17,7 @@ from esper.tensor_files import DamagedFileError, load_tensors, save_tensors
 from esper.terminal import note_once
 
 Fit = PolicyFit | SlotwiseFit
-POLICY_FORMAT = 2
+POLICY_FORMAT = 3  # before it, only a slotwise fit could have an `unseen_rate`
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,25 @@ def read_policy(source: Path, trust: Collection[str] = ()) -> SavedPolicy:
         network.load_state_dict(policy["network"])
     except (AttributeError, KeyError, TypeError, RuntimeError):
         raise ConfigError(f"{path} holds no learned policy.") from None
+    if fit.unseen_rate is None:
+        fit = replace(fit, unseen_rate=_unrecorded_rate(saved, fit, path))
     return SavedPolicy(network, fit, path)
+
+
+def _unrecorded_rate(saved: Mapping[str, Any], fit: Fit, path: Path) -> float:
+    """Work out the unseen rate that a policy trained with, if its fit does not say.
+
+    A checkpoint or the run's folder has the settings. Of a lone file only the budget can be told:
+    a network reads costs if it was made under `compute`.
+    """
+    if "config" in saved:
+        run = TrainingConfig.from_dict(saved["config"])
+    elif path.name == POLICY_FILE and holds_run(path.parent):
+        run = read_result(path.parent)[0]
+    else:
+        reads_costs = isinstance(fit, SlotwiseFit) or without_costs(fit.features) != fit.features
+        return unseen_rate_under("compute" if reads_costs else "batches")
+    return unseen_rate_under(run.budget, run.unseen_rate)
 
 
 def _read_or_stand_in(path: Path) -> dict[str, Any]:

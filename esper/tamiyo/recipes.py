@@ -14,7 +14,7 @@ from esper.leyline.actions import ARGUMENTS, FactoredAction, LifecycleOp
 from esper.leyline.traces import EpisodeTrace
 from esper.tamiyo.space import ActionSpace
 
-RECIPE_FORMAT = 1
+RECIPE_FORMAT = 2  # 1 has no `unseen_rate`
 
 Recipe = Mapping[int, FactoredAction]  # by step, counted from 0; any other step waits
 
@@ -30,8 +30,13 @@ def recipe_entries(recipe: Recipe) -> list[dict[str, Any]]:
     return [{"step": step, **action.to_dict()} for step, action in sorted(recipe.items())]
 
 
-def save_recipe(recipe: Recipe, path: Path) -> None:
-    content = {"format": RECIPE_FORMAT, "actions": recipe_entries(recipe)}
+def save_recipe(recipe: Recipe, path: Path, unseen_rate: float | None = None) -> None:
+    """Write a recipe, with the unseen rate that it was found with."""
+    content = {
+        "format": RECIPE_FORMAT,
+        "unseen_rate": unseen_rate,
+        "actions": recipe_entries(recipe),
+    }
     text = yaml.safe_dump(content, sort_keys=False, default_flow_style=None, width=200)
     write_atomically(path, text.encode())
 
@@ -42,7 +47,7 @@ def load_recipe(path: Path, space: ActionSpace, aliases: Mapping[str, str] | Non
     if not isinstance(content, dict) or not isinstance(content.get("actions"), list):
         raise ConfigError(f"{path} is no recipe: it needs a list under `actions`.")
     check_format(content.get("format", RECIPE_FORMAT), RECIPE_FORMAT, path)
-    if unknown := content.keys() - {"format", "actions"}:
+    if unknown := content.keys() - {"format", "unseen_rate", "actions"}:
         raise ConfigError(f"{path}: unknown key {unknown.pop()!r}. Use `format` and `actions`.")
     for entry in content["actions"]:
         if isinstance(entry, dict) and (name := str(entry.get("slot"))) not in space.slots:
@@ -51,6 +56,15 @@ def load_recipe(path: Path, space: ActionSpace, aliases: Mapping[str, str] | Non
         return parse_recipe(content["actions"], space)
     except ValueError as error:
         raise ConfigError(f"{path}: {error}.") from None
+
+
+def recorded_rate(path: Path) -> float | None:
+    """Return the `unseen_rate` that a recipe's file states, if it states one."""
+    content = read_yaml(path)
+    rate: float | None = content.get("unseen_rate") if isinstance(content, dict) else None
+    if rate is not None and not (type(rate) in (int, float) and 0 <= rate <= 1):
+        raise ConfigError(f"{path}: unseen_rate must be a number from 0 to 1; got {rate!r}.")
+    return rate
 
 
 def parse_recipe(entries: list[Any], space: ActionSpace) -> Recipe:

@@ -4,17 +4,18 @@ import os
 import pkgutil
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from esper.config import POLICY_KINDS, PolicyConfig, TrainingConfig
 from esper.config.registry import POLICIES
 from esper.errors import ConfigError
 from esper.files import full_path
-from esper.leyline.rules import LifecycleRules
+from esper.leyline.rules import LifecycleRules, unseen_rate_under
 from esper.run_folder import POLICY_FILE, RECIPE_FILE, holds_run, read_result
 from esper.tamiyo.policy import HostSpec, PolicyFactory, TamiyoPolicy
 from esper.tamiyo.policy_file import read_policy
+from esper.tamiyo.recipes import recorded_rate
 from esper.tamiyo.shipped import SHIPPED, shipped_policy
-from esper.tamiyo.slotwise.fit import SlotwiseFit
 from esper.tamiyo.users import copies_of
 
 PolicyChoice = str | os.PathLike[str] | PolicyConfig | TamiyoPolicy
@@ -58,15 +59,23 @@ def resolve_policy(
             return resolve_policy(run.policy, host)
         path /= POLICY_FILE if run.policy.kind.rewarded else RECIPE_FILE
     if not path.is_dir() and path.suffix != ".pt":
+        host = replace(host, rules=replace(host.rules, unseen_rate=_rate_of_recipe(path, host)))
         return resolve_policy(PolicyConfig("scripted", str(path)), host)
     saved = read_policy(path, trust)
     saved.fit.check(str(saved.path), host)
     policy = saved.fit.player(saved.network, deterministic)
     settings = {k: own for k, own in saved.fit.blueprint_kwargs.items() if k in host.blueprints}
-    rules = replace(host.rules, blueprint_kwargs=settings)
-    if isinstance(saved.fit, SlotwiseFit):
-        rules = replace(rules, unseen_rate=saved.fit.unseen_rate)
+    rules = replace(host.rules, blueprint_kwargs=settings, unseen_rate=saved.fit.unseen_rate)
     return ResolvedPolicy(policy, rules)
+
+
+def _rate_of_recipe(path: Path, host: HostSpec) -> float | None:
+    """Return the unseen rate that a recipe was found with. One written by hand may have none."""
+    if (rate := recorded_rate(path)) is not None:
+        return rate
+    if path.name == RECIPE_FILE and holds_run(path.parent):
+        return rules_of(read_result(path.parent)[0]).unseen_rate
+    return host.rules.unseen_rate
 
 
 def _under(rules: LifecycleRules, host: HostSpec) -> HostSpec:
@@ -76,10 +85,11 @@ def _under(rules: LifecycleRules, host: HostSpec) -> HostSpec:
 
 
 def rules_of(config: TrainingConfig) -> LifecycleRules:
+    """Return a run's rules, with the unseen rate spelled out so that no other budget changes it."""
     return LifecycleRules(
         config.max_seeds,
         config.advance == "auto",
         config.gates == "strict",
         blueprint_kwargs=config.blueprints.kwargs,
-        unseen_rate=config.unseen_rate,
+        unseen_rate=unseen_rate_under(config.budget, config.unseen_rate),
     )

@@ -20,7 +20,8 @@ from esper.tamiyo.tracker import SignalTracker
 from esper.tolaria.budget import Budget
 from esper.tolaria.controller import GrowthController
 
-CONTROLLER_FORMAT = 2
+CONTROLLER_FORMAT = 3
+OLDEST_FORMAT = 2  # its rules may lack the unseen rate, and it met another default policy
 
 
 @dataclass(frozen=True)
@@ -67,11 +68,15 @@ def load_controller(controller: GrowthController, state: Mapping[str, Any]) -> N
         raise ConfigError("This is not what a controller's state_dict() gave.")
     if state["format"] > CONTROLLER_FORMAT:
         raise ConfigError(f"The state has format {state['format']}; upgrade Esper to open it.")
-    if state["format"] < CONTROLLER_FORMAT:
+    if state["format"] < OLDEST_FORMAT:
         raise ConfigError(
             "The state is of an earlier format. Load the model alone, and attach anew."
         )
     record, model = PLAIN.structure(state["record"], _Record), controller.model
+    is_current = state["format"] == CONTROLLER_FORMAT
+    if not is_current:
+        rate = model.lifecycle.rules.unseen_rate
+        record.lifecycle.rules = replace(record.lifecycle.rules, unseen_rate=rate)
     for name, saved, own in (
         ("slots", record.sites, model.sites),
         ("episode_length", record.episode_length, controller.settings.length),
@@ -83,7 +88,7 @@ def load_controller(controller: GrowthController, state: Mapping[str, Any]) -> N
     costs = controller.costs
     controller.costs = saved_costs = replace(costs, host=record.host_flops, places=record.places)
     try:
-        policy = _replayed_policy(controller, record)
+        policy = _replayed_policy(controller, record, must_agree=is_current)
     finally:
         model.host_params, controller.costs = host_params, costs
 
@@ -112,13 +117,15 @@ def first_seed_number(state: Mapping[str, Any]) -> int:
 
 
 @torch.random.fork_rng(devices=[])
-def _replayed_policy(controller: GrowthController, record: _Record) -> TamiyoPolicy:
+def _replayed_policy(
+    controller: GrowthController, record: _Record, must_agree: bool
+) -> TamiyoPolicy:
     """Shown the same states again, any policy regains its memory and its random state."""
     policy = controller.new_policy(record.policy_rng_seed)
     decisions = [*(step.decision for step in record.steps), *filter(None, [record.decision])]
     for step, (state, saved) in enumerate(zip(record.states, decisions, strict=False)):
         found = policy.decide(state.signals, state.reports, controller.masks(state))
-        if found.action != saved.action:
+        if must_agree and found.action != saved.action:
             raise ConfigError(
                 f"The state was saved with another policy: at step {step} it chose "
                 f"{saved.action.to_dict()}, and this one {found.action.to_dict()}."

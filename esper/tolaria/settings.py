@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from esper.leyline.rules import LifecycleRules
+from esper.leyline.rules import LifecycleRules, unseen_rate_under
 
 
 @dataclass(frozen=True)
@@ -18,10 +18,5 @@ class EpisodeSettings:
 
     @property
     def rate_while_unseen(self) -> float:
-        """An unseen seed never sees its own effect, so it repeats one correction at every batch.
-
-        At the full rate it overshoots, and the host spends compute on recovering. The policies
-        that were trained under `batches` are used to that.
-        """
-        usual = 0.02 if self.budget == "compute" else 1.0
-        return usual if self.rules.unseen_rate is None else self.rules.unseen_rate
+        """The factor on a seed's learning rate while it trains unseen."""
+        return unseen_rate_under(self.budget, self.rules.unseen_rate)

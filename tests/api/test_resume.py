@@ -135,8 +135,8 @@ def test_with_a_damaged_checkpoint_the_previous_one_resumes(train, capsys, tmp_p
 
 def test_with_no_usable_checkpoint_nothing_is_touched(train):
     run_dir = train().run_dir
-    torch.save({"format": 3}, run_dir / "checkpoints/latest.pt")
-    with pytest.raises(ConfigError, match="format 3; upgrade"):
+    torch.save({"format": 4}, run_dir / "checkpoints/latest.pt")
+    with pytest.raises(ConfigError, match="format 4; upgrade"):
         esper.resume(run_dir)
     for path in run_dir.glob("checkpoints/*"):
         path.write_bytes(b"")

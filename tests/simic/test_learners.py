@@ -70,8 +70,8 @@ def test_a_policy_that_does_not_fit_or_cannot_be_read_is_refused(train):
         with pytest.raises(ConfigError, match=message):
             PPOLearner(tiny_scenario(policy={"init_from": run_dir}, **changes))
     path = run_dir / "policy.pt"
-    torch.save({"format": 3}, path)
-    with pytest.raises(ConfigError, match="format 3; upgrade"):
+    torch.save({"format": 4}, path)
+    with pytest.raises(ConfigError, match="format 4; upgrade"):
         read_policy(run_dir)
     path.write_bytes(path.read_bytes()[:100])
     for checkpoint in run_dir.rglob("*.pt"):  # or it would stand in

@@ -1,7 +1,7 @@
 """Tamiyo's network, taught by PPO or by a user's learner."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -88,7 +88,7 @@ class PPOLearner(Learner):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         fit = fit_from(state["fit"])
         fit.check("the checkpoint", self._host, to_train_as=self._fit)
-        if fit != self._fit:  # she was made for other features or blueprints
+        if fit != self._fit:  # it was made for other features or blueprints, or another rate
             self._train(fit.new_network(), fit)
         self.agent.load_state_dict(state)
         self._race = Race.from_state_dict(state["race"]) if "race" in state else None
@@ -110,7 +110,8 @@ class PPOLearner(Learner):
         )
 
     def _train(self, network: PolicyNetwork, fit: Fit) -> None:
-        config, self.network, self._fit, self._view = self._config, network, fit, fit.view
+        config, self.network, self._view = self._config, network, fit.view
+        self._fit = replace(fit, unseen_rate=self._scenario.setup.settings.rate_while_unseen)
         self.agent: PPOAgent | UsersAgent
         if not config.learner.is_built_in:
             self.agent = UsersAgent(network, config.learner, config.seed)

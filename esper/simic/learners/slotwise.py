@@ -29,5 +29,4 @@ class SlotwiseLearner(PPOLearner):
         fit_gains(network, list(chain(*hosts)), rng_seed)
 
     def _new_fit(self) -> SlotwiseFit:
-        config, settings = self._config, self._scenario.setup.settings
-        return SlotwiseFit(config.memory_size, config.blueprints.kwargs, settings.rate_while_unseen)
+        return SlotwiseFit(self._config.memory_size, self._config.blueprints.kwargs)
