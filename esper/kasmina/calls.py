@@ -33,14 +33,18 @@ def call(model: Callable[..., Any], inputs: Inputs) -> Any:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """In evaluation mode for a while. Each submodule then gets its own mode back."""
+    """Put a model in evaluation mode for a while, and then each submodule back in its own mode.
+
+    That goes through their `train()`, in which some do work, as LoRA layers that merge weights do.
+    """
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
         yield
     finally:
-        for module, mode in modes.items():
-            module.training = mode
+        for module, mode in modes.items():  # parents first, since they set their children too
+            if module.training != mode:
+                module.train(mode)
 
 
 def parameter_names(module: nn.Module) -> tuple[str, ...]:
