@@ -28,6 +28,10 @@ class NewerFormatError(ConfigError):
     """A later release wrote the file, so it is not to be taken for damaged."""
 
 
+class WriteError(EsperError):
+    """A file could not be written, as on a full disk."""
+
+
 def full_path(path: str | os.PathLike[str]) -> Path:
     """Absolute, with `~` expanded, so that it means the same from any folder."""
     return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 (never raises)
@@ -148,11 +152,11 @@ def move_over(source: Path, target: Path) -> None:
     source.replace(target)
 
 
-def cannot_write(path: Path, error: OSError) -> EsperError:
+def cannot_write(path: Path, error: OSError) -> WriteError:
     remedy = "Free some space." if error.errno in NO_ROOM else "Check the folder's permissions."
     if WINDOWS and isinstance(error, PermissionError):
         remedy = "Close the program that has it open, or check the folder's permissions."
-    return EsperError(f"Cannot write {path}: {error.strerror}. {remedy}")
+    return WriteError(f"Cannot write {path}: {error.strerror}. {remedy}")
 
 
 def write_json(path: Path, value: Any) -> None:

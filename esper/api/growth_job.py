@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from rich.console import Console
@@ -21,7 +21,7 @@ from esper.api.grown import GrowthResult, growth_result
 from esper.config import GrowConfig
 from esper.errors import ConfigError, EsperError
 from esper.evaluation.twins import against_twins
-from esper.files import cache_folder, fresh_folder_name
+from esper.files import WriteError, cache_folder, fresh_folder_name
 from esper.kasmina.calls import map_tensors
 from esper.kasmina.grown import as_grown
 from esper.kasmina.grown_file import save_grown
@@ -36,7 +36,7 @@ from esper.tamiyo.policy import PolicyFactory
 from esper.tasks.loaders import LoaderTask, adamw, usual_rate
 from esper.tasks.optimizers import NewOptimizer
 from esper.tasks.task import Task, TrainingBatches
-from esper.tolaria.checkpoints import Checkpoints, deferring_signals
+from esper.tolaria.checkpoints import Checkpoints, deferring_signals, read_call
 from esper.tolaria.length import Length
 from esper.tolaria.opening import Opening, opening_of
 from esper.tolaria.settings import EpisodeSettings
@@ -97,17 +97,15 @@ class GrowthJob:
         """
         call = call | self._description()
 
-        def stop(error: EsperError) -> NoReturn:
-            assert folder
-            raise EsperError(f"{error} Then {how_to_go_on(folder)}")
-
         if folder:
-            self._checkpoints = Checkpoints(folder, call, stop if needs_disk else _train_on)
+            self._checkpoints = Checkpoints(folder, call, None if needs_disk else _train_on)
         with deferring_signals() as self._signals:
             try:
                 yield
                 self._heed_signals()
             except BaseException as error:  # the signal may have ended a loader's workers too
+                if isinstance(error, WriteError) and folder and read_call(folder):
+                    raise EsperError(f"{error} Then {how_to_go_on(folder)}") from None
                 if not (self._signals or isinstance(error, KeyboardInterrupt)):
                     raise
                 if self._runs:

@@ -83,10 +83,18 @@ def _twin_plan(grown: TrainingRun) -> RunPlan:
 
     It needs no trial of its own, so it trains for that trial's share of the budget too.
     """
-    plan, progress = grown.plan, grown.progress
-    batches = plan.length.batches and plan.length.batches * progress.worked / progress.paid
-    spec, length = replace(plan.spec, policy=NeverTamiyo), replace(plan.length, batches=batches)
-    return replace(plan, spec=spec, length=length, trial=0.0, trial_seconds=0.0)
+    plan, budget = grown.plan, grown.controller.budget
+    batches = budget.spent / (budget.allowance * plan.setup.task.batch_size)
+    if plan.length.batches and not grown.controller.done:  # both stop short of their schedule's end
+        batches *= plan.length.batches / max(grown.progress.paid, 1)
+    batches = (batches or 1) if plan.length.batches else 0
+    spec, length = (
+        replace(plan.spec, policy=NeverTamiyo),
+        replace(plan.length, batches=batches or None),
+    )
+    return replace(
+        plan, spec=spec, length=length, trial=0.0, trial_seconds=0.0, pays_by_example=True
+    )
 
 
 def _redrawn(plan: RunPlan, rng_seeds: RngSeeds) -> RunPlan:

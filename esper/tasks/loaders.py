@@ -20,6 +20,7 @@ from esper.kasmina.sites import find_sites
 from esper.leyline.slots import Sites
 from esper.seeding import seeded
 from esper.tasks.loader_batches import Batches, BatchStream
+from esper.tasks.loader_parts import parts_of
 from esper.tasks.losses import CHOSEN, Loss
 from esper.tasks.metric import Metric
 from esper.tasks.objective import Objective, infer_objective, labelled
@@ -54,6 +55,7 @@ class LoaderTask(Task):
     test: Batches | None
     has_users_test: bool
     example: Batch
+    examples_in_batch: int
     found_sites: Sites
 
     @property
@@ -70,7 +72,7 @@ class LoaderTask(Task):
 
     @property
     def batch_size(self) -> int:
-        return self.train.batch_size or len(self.example[1])
+        return self.examples_in_batch
 
     @property
     def batches_per_step(self) -> int:
@@ -140,7 +142,7 @@ def loader_task(
             val_loader = list(val_loader)
     with evaluating(loss_weights):
         validation, example, objective = scoring_on(model, val_loader, loss, metric)
-    test = None
+    train, test = replace(validation, loader=train_loader, name="train_loader"), None
     if test_loader is not None:
         test_loader = list(test_loader) if isinstance(test_loader, Iterator) else test_loader
         test = replace(validation, loader=test_loader, name="test_loader").afresh()
@@ -157,13 +159,21 @@ def loader_task(
         device=validation.device,
         model=model,
         loss_weights=loss_weights,
-        train=replace(validation, loader=train_loader, name="train_loader"),
+        train=train,
         validation=validation,
         test=test,
         has_users_test=test_loader is not None,
         example=example,
+        examples_in_batch=_batch_size(train) or len(example[1]),
         found_sites=find_sites(bare_host(model), example[0], slots),
     )
+
+
+def _batch_size(train: Batches) -> int | None:
+    """Return the size of a training batch, unless looking at one would use it up."""
+    if train.batch_size or any(isinstance(part, Iterator) for part in parts_of(train.loader)):
+        return train.batch_size
+    return len(next(BatchStream(train, rng_seed=0))[1])
 
 
 def _summary(objective: Objective, loss_weights: nn.Module) -> str:

@@ -38,6 +38,8 @@ class RunPlan:
         start: The position in the training data of its first batch.
         trial: What the choice of its learning rate cost, in batches. The budget pays for that.
         trial_seconds: How long that choice took.
+        pays_by_example: Whether a short batch takes less out of the budget than a full one. A twin
+            does, so that its FLOPs match exactly. Other runs do not, so that their epochs do.
         closing_seconds: The time that a budget in minutes keeps for the final scores.
     """
 
@@ -52,6 +54,7 @@ class RunPlan:
     trial: float = 0.0
     trial_seconds: float = 0.0
     closing_seconds: float = 0.0
+    pays_by_example: bool = False
 
     def on(self, task: Task) -> "RunPlan":
         """Return the same plan for a copy of its task."""
@@ -62,10 +65,9 @@ class RunPlan:
 
 @dataclass
 class Progress:
-    """How far a run has come. Compute is in batches of the ungrown model."""
+    """How far a run has come. What it has `paid` is in batches of the ungrown model."""
 
-    paid: float  # out of the budget
-    worked: float  # more than that if seeds cost extra
+    paid: float
     setup_seconds: float
     seconds: float  # so far, with the set-up
     validation_seconds: float  # of the latest one
@@ -97,9 +99,7 @@ class TrainingRun:
         self._is_whole = True
         self._optimizer = re.sub(r"0x\w+|\s+", " ", repr(episode.trainer.optimizers.by_part))
         seconds = time.perf_counter() - started
-        self.progress = Progress(
-            plan.trial, plan.trial, seconds, seconds, episode.host_seconds, plan.start
-        )
+        self.progress = Progress(plan.trial, seconds, seconds, episode.host_seconds, plan.start)
 
     @property
     def done(self) -> bool:
@@ -229,7 +229,8 @@ class TrainingRun:
         left = self.plan.trial + end * (length.batches - self.plan.trial) - progress.paid
         if left + ROUNDING >= self._price:
             return 1
-        is_worth_it = self.controller.is_in_last_step and left > MOST_UNSPENT * length.batches
+        least = max(MOST_UNSPENT * length.batches, self._price / self.plan.setup.task.batch_size)
+        is_worth_it = self.controller.is_in_last_step and left > least
         return left / self._price if is_worth_it else 0
 
     def _train(self, part: float) -> None:
@@ -239,18 +240,18 @@ class TrainingRun:
             self._batches.seek(progress.position)
         batch = next(self._batches)
         examples = costs.examples_in(*batch)
-        if part < 1 and examples > 2:  # a batch of one would fail in a batch norm
-            examples = max(round(part * examples), 2)
-            batch = with_batch_size(batch, examples, costs.batch_axis)
+        full = self.plan.setup.task.batch_size if self.plan.pays_by_example else examples
+        fewer = max(round(part * full), 2)  # a batch of one would fail in a batch norm
+        if part < 1 and fewer < examples:
+            batch, examples = with_batch_size(batch, fewer, costs.batch_axis), fewer
+        part = examples / full
         factor = self._lr_factor(self._share(progress.paid + part * self._price / 2))
         episode.trainer.optimizers.set_rates(factor)
         self.controller.seed_trainer.set_rates(factor)
         with self._changing():
             episode.train(batch)
-        budget = self.controller.budget
-        budget.charge(examples)
+        self.controller.budget.charge(examples)
         progress.paid += part * self._price
-        progress.worked += part * budget.cost / budget.allowance
         progress.position = self._batches.position
         self._tick()
 

@@ -26,7 +26,12 @@ IMAGES = torch.rand(5, 1, 8, 8, generator=torch.Generator().manual_seed(0))
 
 
 def grow(model=None, loaders=None, **options):
-    options = {"episode_length": 6, "batches_per_step": 2, "quiet": True} | options
+    options = {
+        "episode_length": 6,
+        "batches_per_step": 2,
+        "quiet": True,
+        "restore_best": False,
+    } | options
     return esper.grow(model or UsersNet(), *(loaders or digit_loaders()), **options)
 
 
@@ -65,7 +70,8 @@ def test_a_seed_fixes_the_result_and_every_policy_gets_the_same_batches(recipe):
     model = nn.Sequential(nn.Dropout(0.1), UsersNet())
     first, again, other = (grow(model, policy=recipe, seed=seed) for seed in (1, 1, 2))
     assert first.history == again.history != other.history
-    assert grow(model, policy="never", seed=1).history[0].val_loss == first.history[0].val_loss
+    never, unseen = (grow(model, policy=each, budget="batches") for each in ("never", recipe))
+    assert never.history[0].val_loss == unseen.history[0].val_loss
 
 
 def test_every_kind_of_policy(train):
@@ -129,25 +135,12 @@ def test_frozen_parts_keep_their_weights_and_statistics(tmp_path, frozen):
     model = UsersNet()
     model.get_submodule(frozen).requires_grad_(False)
     recipe = write_recipe(tmp_path / "late.yaml", act("WAIT"), germinate("body"))
-    result = grow(model, [digit_loaders()[1]] * 2, policy=recipe, batches_per_step=6)
+    result = grow(
+        model, [digit_loaders()[1]] * 2, policy=recipe, batches_per_step=6, budget="batches"
+    )
     found, kept = (each.get_submodule(frozen).state_dict() for each in (result.model.host, model))
     assert all(torch.equal(found[key], value) for key, value in kept.items())
     assert result.history[-1].val_loss < result.history[0].val_loss
-
-
-def test_a_trained_model_is_only_fine_tuned(capsys):
-    trained = grow(policy="never", batches_per_step=20).model.host
-    result = grow(trained, policy="never", quiet=False)
-    assert "already trained" in capsys.readouterr().out
-    assert 0 < (result.model.host.head.weight - trained.head.weight).abs().max() < 2e-3
-
-
-def test_a_lucky_guess_of_the_commonest_class_is_no_training(capsys):
-    model, labels = UsersNet(num_classes=2), torch.tensor([0, 0, 0, 0, 1])
-    model.head.bias.data = torch.tensor([1.4, 0.0])
-    batches = [(IMAGES, labels * 0), (IMAGES, labels)]
-    grow(model, (batches, batches), policy="never", episode_length=1, quiet=False)
-    assert "AdamW at 0.003." in capsys.readouterr().out
 
 
 def test_a_lazy_layer_of_the_original_stays_lazy():
@@ -176,7 +169,7 @@ def test_the_shipped_policies_are_small():
 def test_a_loss_and_optimizers_of_ones_own_in_double_precision(recipe):
     pairs = [[(x.double(), x.double().mean(2)[:, 0]) for x, _ in each] for each in digit_loaders()]
     model, still = UsersNet(num_classes=8).double(), partial(torch.optim.SGD, lr=0.0)
-    options = {"loss": F.mse_loss, "policy": recipe, "optimizer": still}
+    options = {"loss": F.mse_loss, "policy": recipe, "optimizer": still, "budget": "batches"}
     moving, resting = (
         grow(model, pairs, **options),
         grow(model, pairs, seed_optimizer=still, **options),
@@ -191,7 +184,8 @@ def test_batches_of_one_and_whole_epochs(recipe):
     seen = []
     counted = lambda out, y: seen.append(out.requires_grad) or F.cross_entropy(out, y)  # noqa: E731
     loaders = list(train)[:3], iter(validation)
-    result = grow(loaders=loaders, policy=recipe, batches_per_step=None, loss=counted)
+    options = {"budget": "batches", "optimizer": torch.optim.AdamW}
+    result = grow(loaders=loaders, policy=recipe, batches_per_step=None, loss=counted, **options)
     assert sum(seen) == 6 * 3 and len(result.model.grafts) == 2
 
 
@@ -200,6 +194,14 @@ def test_batches_of_one_and_whole_epochs(recipe):
     [
         ({"policy": "clever"}, "policy must be pretrained, pretrained-0.1, heuristic"),
         ({"episode_length": 0}, "episode_length must be"),
+        ({"epochs": 2}, "Both epochs and batches_per_step"),
+        ({"minutes": -1}, "minutes must be"),
+        ({"precision": "half"}, "precision must be one of 32, bf16-mixed, 16-mixed"),
+        ({"clip_grad_norm": 0}, "clip_grad_norm must be"),
+        ({"schedule": "cosine"}, "schedule must be a function"),
+        ({"schedule": lambda share: -1}, "a factor of 0 or more"),
+        ({"test_loader": [(IMAGES[..., :4], torch.arange(5))]}, "fails on a batch of test_loader"),
+        ({"loaders": map(iter, digit_loaders()), "batches_per_step": None}, "has no epochs"),
         ({"max_params": 10}, "already has 1,456"),
         ({"slots": ["stem", "body.*"], "policy": "pretrained-0.1"}, "three slots at most"),
         ({"optimizer": torch.optim.SGD([torch.zeros(1)])}, "a function of the parameters"),

@@ -1,5 +1,7 @@
 import copy
+from dataclasses import replace
 from functools import partial
+from itertools import chain, repeat
 
 import pytest
 import torch
@@ -11,17 +13,23 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import esper
 from esper import ConfigError
+from esper.evaluation.paired_scores import PairedScores
+from esper.evaluation.uncertainty import over_examples, over_pairs, over_twins
 from esper.kasmina.model import count_params
+from esper.tolaria.training_run import TrainingRun
 from tests.support import UsersNet, digit_loaders, germinate, same_state, write_recipe
 
 X = torch.randn(300, 4, generator=torch.Generator().manual_seed(0))
 Y = X[:, :3].argmax(1)
+TEST = list(digit_loaders(50)[0])[:2]
 
 
 @pytest.fixture
 def grow(tmp_path):
     model, recipe = UsersNet(), write_recipe(tmp_path / "recipe.yaml", germinate("late"))
     usual = {"episode_length": 5, "batches_per_step": 4, "policy": recipe, "quiet": True}
+    usual |= {"restore_best": False, "optimizer": partial(torch.optim.AdamW, lr=0.01)}
+    usual["test_loader"] = TEST
 
     def grow_with(loaders=None, **options):
         return esper.grow(model, *(loaders or digit_loaders()), **usual | options)
@@ -45,17 +53,94 @@ def macro_f1(logits, targets):
     return f1_score(targets, logits.argmax(1), average="macro")
 
 
-def test_under_a_compute_budget_the_twin_is_the_run_that_never_grows(grow, capsys):
-    result = grow(budget="compute", compare=True, quiet=False)
-    found, alone = result.comparison, grow(budget="compute")
+def test_the_twin_gets_the_same_compute_and_the_verdict_takes_three_lines(grow, capsys):
+    result, alone = grow(compare=True, quiet=False), grow()
+    found = result.comparison
     assert alone.comparison is None and same_state(alone.model, result.model)
-    assert same_state(found.ungrown.model, grow(budget="compute", policy="never").model)
     assert found.grown.train_flops == pytest.approx(found.ungrown.train_flops, rel=0.01)
-    assert found.grown.score == pytest.approx(result.history[-1].val_quality)
+    assert found.grown.score == pytest.approx(result.test.quality) and found.split == "test"
     assert (found.grown.params, found.ungrown.params) == (count_params(result.model), 1456)
     assert found.grown.flops > found.ungrown.flops > 0 < found.ungrown.latency
-    assert capsys.readouterr().out.splitlines()[-1] == str(found)
-    assert str(found).startswith("For the same compute") and "luck of the seed" in str(found)
+    lines = capsys.readouterr().out.splitlines()[-3:]
+    assert lines == str(found).splitlines() and max(map(len, lines)) <= 100
+    assert lines[0].startswith("For the same compute") and lines[2].count("trained in") == 2
+    assert found.grown.seconds > 0 < found.ungrown.seconds
+    assert result.best is (result.model if found.keep == "grown" else found.ungrown.model)
+    assert alone.best is alone.model
+
+
+def test_with_batches_of_one_size_the_twin_is_the_run_that_never_grows(grow):
+    loaders = digit_loaders(batch_size=20)
+    twin = grow(loaders, compare=True).comparison.ungrown.model
+    never = grow(loaders, policy="never").model
+    torch.testing.assert_close(twin.state_dict(), never.state_dict(), atol=0.02, rtol=0)
+
+
+def test_no_twin_is_trained_if_nothing_grew(grow):
+    built = []
+    optimizer = lambda each: built.append(each) or torch.optim.AdamW(each)  # noqa: E731
+    result = grow(policy="never", compare=5, optimizer=optimizer)
+    assert len(built) == 1 and result.comparison.diff == 0 and result.comparison.winner is None
+    assert result.best.host is result.model.host and "no twin" in str(result.comparison)
+
+
+def test_with_the_default_optimizer_the_twin_gets_the_best_of_three_rates(grow, monkeypatch):
+    runs, finish = [], TrainingRun.finish
+    monkeypatch.setattr(TrainingRun, "finish", lambda run: runs.append(run) or finish(run))
+    found = grow(compare=True, optimizer=None).comparison
+    grown, twins = runs[0], runs[1:4]
+    factors = [twin.plan.optimizer.lr / grown.plan.optimizer.lr for twin in twins]
+    assert factors == pytest.approx([1, 1 / 3, 3])
+    scores = [twin.history[-1].val_quality for twin in twins]
+    assert len(set(scores)) > 1
+    assert found.ungrown.model.host is twins[scores.index(max(scores))].host
+    assert found.ungrown.train_flops == pytest.approx(found.grown.train_flops, rel=0.01)
+
+
+@pytest.mark.parametrize("batch_size", [64, 10, 1])
+def test_without_test_data_the_verdict_is_made_on_examples_that_no_step_saw(grow, batch_size):
+    images, labels = digit_loaders()[1].dataset.tensors
+    scored = []
+
+    def metric(_logits, targets):
+        scored.append(targets[:, 1].tolist())
+        return 0.0
+
+    def loss(logits, targets):
+        return F.cross_entropy(logits, targets[:, 0])
+
+    numbered = TensorDataset(images, torch.stack([labels, torch.arange(64)], 1))
+    loaders = DataLoader(numbered, 16), DataLoader(numbered, batch_size, shuffle=True)
+    options = {"loss": loss, "metric": metric, "higher_is_better": True, "episode_length": 2}
+    found = grow(loaders, compare=True, test_loader=None, **options).comparison
+    watched, held_back = set(scored[0]), set(scored[3])
+    assert set(scored[1]) == set(scored[2]) == watched and len(watched) == len(held_back) == 32
+    assert watched.isdisjoint(held_back) and found.split == "held-out"
+
+
+def test_one_pair_names_no_winner_that_the_twins_own_luck_explains():
+    deviations = (torch.randn(400) * 0.1).tolist()
+    pair = PairedScores((82.0, 80.0), deviations, 400, "examples")
+    assert over_examples(pair).margin < over_twins(pair, [80.0, 80.1, 79.9]).margin < pair.diff
+    assert over_twins(pair, [80.0, 81.5, 78.8]).margin > pair.diff
+
+
+def test_more_pairs_do_not_average_away_the_luck_of_the_examples():
+    deviations = torch.randn(100).tolist()
+    pairs = [PairedScores((51.0 + n / 100, 50.0), deviations, 100, "examples") for n in range(5)]
+    assert over_pairs(pairs).margin == pytest.approx(over_examples(pairs[0]).margin, rel=0.01)
+    exact = [replace(pair, deviations=[0.0] * 100) for pair in pairs]
+    interval = stats.ttest_1samp([pair.diff for pair in exact], 0).confidence_interval()
+    assert over_pairs(exact).margin == pytest.approx((interval.high - interval.low) / 2)
+
+
+def test_a_lead_on_the_examples_is_checked_against_two_more_twins(grow):
+    """The host's own optimizer does nothing, so only the seed can learn."""
+    still = partial(torch.optim.SGD, lr=0.0)
+    options = {"optimizer": still, "seed_optimizer": partial(torch.optim.AdamW, lr=0.03)}
+    result = grow(compare=True, batches_per_step=20, **options)
+    assert result.comparison.over == "3 runs of the twin and 100 examples"
+    assert result.comparison.winner == "grown" and result.best is result.model
 
 
 @pytest.mark.parametrize("batches_per_step", [4, None])
@@ -70,9 +155,9 @@ def test_where_seeds_cost_extra_the_twin_trains_longer_and_its_rate_falls(grow, 
 
     options = {"optimizer": optimizer, "batches_per_step": batches_per_step, "budget": "batches"}
     found = grow(compare=True, **options).comparison
-    grown, twin = (each for each in rates if each)
-    assert len(twin) > 1.2 * len(grown) and twin[-1] == grown[-1] < grown[0] / 4
-    assert found.ungrown.train_flops == pytest.approx(found.grown.train_flops, rel=0.03)
+    grown, twin, *_ = (each for each in rates if each)
+    assert len(twin) > 1.2 * len(grown) and max(twin[-1], grown[-1]) < max(grown) / 8
+    assert found.ungrown.train_flops == pytest.approx(found.grown.train_flops, rel=0.01)
 
 
 def test_a_twin_stops_where_a_callback_stopped_the_growth(grow):
@@ -80,28 +165,30 @@ def test_a_twin_stops_where_a_callback_stopped_the_growth(grow):
         if record.step == 2:
             raise esper.StopRun("enough")
 
-    found = grow(compare=True, budget="compute", callbacks=[stop]).comparison
-    ungrown = grow(policy="never", callbacks=[stop])
-    assert same_state(found.ungrown.model, ungrown.model) and len(ungrown.history) == 3
+    result = grow(compare=True, callbacks=[stop])
+    found, curves = result.comparison, result.plot().axes[1].lines
+    assert [len(line.get_ydata()) for line in curves[-2:]] == [3, 3]
+    assert found.ungrown.train_flops == pytest.approx(found.grown.train_flops, rel=0.1)
 
 
 def test_a_twin_that_diverges_is_owned_up_to_and_loses_no_result(grow):
-    rates = iter([0.01, 1e30])
+    rates = chain([0.01], repeat(1e30))
     result = grow(compare=True, optimizer=lambda each: torch.optim.SGD(each, lr=next(rates)))
     assert (result.comparison.grown.diverged, result.comparison.ungrown.diverged) == (0, 5)
-    assert "though the ungrown model diverged in 5 of its steps" in str(result.comparison)
+    assert str(result.comparison).endswith("diverged in 5 steps.")
 
 
-def test_several_pairs_give_the_interval_over_runs(grow):
-    result, later = grow(compare=3, seed=4), grow(compare=True, seed=6).comparison
+def test_several_pairs_give_an_interval_over_runs_and_examples(grow):
+    result = grow(compare=3, seed=4)
     found = result.comparison
-    assert found.diffs[2] == later.diff and len(set(found.diffs)) > 1
-    assert found.ci == pytest.approx(tuple(stats.ttest_1samp(found.diffs, 0).confidence_interval()))
+    over_runs = stats.ttest_1samp(found.diffs, 0)
+    standard_error = found.diff / over_runs.statistic
+    assert found.ci[1] - found.diff > 1.96 * standard_error > 0
     assert found.diff == pytest.approx(found.grown.score - found.ungrown.score)
     assert same_state(result.model, grow(seed=4).model)
-    assert "3 pairs of runs" in str(found) and "luck" not in str(found)
-    in_order = [list(each)[:2] for each in digit_loaders()]
-    assert "every twin scored" in str(grow(in_order, compare=2, episode_length=1).comparison)
+    assert found.over == "3 pairs of runs and 100 examples"
+    in_order = [list(each) for each in digit_loaders()]
+    assert len(set(grow(in_order, compare=3).comparison.diffs)) > 1
 
 
 def test_the_interval_is_paired_over_the_examples_even_if_they_are_shuffled():
@@ -111,6 +198,7 @@ def test_the_interval_is_paired_over_the_examples_even_if_they_are_shuffled():
     assert found.ci == pytest.approx(tuple(stats.ttest_rel(*right).confidence_interval()))
     assert (found.winner, found.over) == ("grown", "300 examples") and good.training
     assert "same compute" not in str(found) and f"{right[0].mean():.2f}% grown" in str(found)
+    assert "one run each" in str(found)
     assert "2.00× the compute" in str(esper.compare(good, poor, shuffled(), train_flops=(2, 1)))
     losing = esper.compare(poor, good, shuffled())
     assert losing.winner == "ungrown" and "ungrown model is better, and the one to" in str(losing)
@@ -162,7 +250,7 @@ def test_a_torchmetrics_metric_brings_its_direction_and_is_left_as_it_was(grow):
     from torchmetrics import AUROC, MeanAbsoluteError
 
     metric = AUROC("multiclass", num_classes=10)
-    result = grow(metric=metric, compare=True)
+    result = grow(metric=metric, compare=True, test_loader=digit_loaders()[1])
     assert not metric.update_called
     images, labels = digit_loaders()[1].dataset.tensors
     expected = pytest.approx(metric(result.model(images), labels).item())
@@ -175,7 +263,9 @@ def test_a_torchmetrics_metric_brings_its_direction_and_is_left_as_it_was(grow):
 def test_a_result_draws_itself_and_shows_itself_in_a_notebook(grow, tmp_path):
     metric = lambda logits, targets: logits.std()  # noqa: E731
     metric.__name__ = "<b>mine"
-    result = grow(compare=True, metric=metric, higher_is_better=True)
+    result = grow(
+        compare=True, metric=metric, higher_is_better=True, test_loader=digit_loaders()[1]
+    )
     curves = {line.get_label(): line.get_ydata() for line in result.plot().axes[1].lines}
     assert list(curves["host"]) == [record.val_metric for record in result.history]
     assert curves["ungrown twin"][-1] == result.comparison.ungrown.score != curves["host"][-1]

@@ -1,4 +1,6 @@
+import errno
 import json
+import signal
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import esper
 from esper.cli import eval as eval_command
 from esper.cli import grow as grow_command
 from esper.cli import train as train_command
+from esper.files import cannot_write
 from tests.support import TINY_ARGUMENTS, UsersNet, germinate, write_recipe
 
 SHORT = ("episode_length=4", "task.batches_per_step=3", "out=ré sults")
@@ -37,7 +40,7 @@ def test_it_grows_a_users_host_on_a_users_images_and_writes_all_that_it_takes(
     assert torch.allclose(restored(images), outputs, atol=1e-5)
     verdict = growth["comparison"]
     assert verdict["grown"]["score"] == pytest.approx(growth["test"]["quality"])
-    assert "For the same compute" in printed and ": test accuracy is" in printed
+    assert "For the same compute" in printed and "Test accuracy: " in printed
     assert verdict["split"] == "test"
     assert (out / "ungrown.pt2").exists() == (verdict["keep"] == "ungrown")
     with pytest.raises(SystemExit, match="would overwrite"):
@@ -49,13 +52,73 @@ def test_it_hands_over_the_ungrown_model_where_that_is_the_one_to_keep(command, 
     recipe = write_recipe(tmp_path / "heavy.yaml", germinate("early", "conv_heavy"))
     arguments = "task=digits", OWN_HOST, f"policy={recipe}", "budget=compute", "compare=2"
     command(grow_command.main, *arguments, *SHORT, "task.batches_per_step=12", "task.lr=0.01")
-    *_, verdict, kept = capsys.readouterr().out.splitlines()
-    assert "2 pairs of runs" in verdict and "the one to keep:" in verdict
+    *_, verdict, _, _, kept = (printed := capsys.readouterr().out).splitlines()
+    assert "pair 2 of 2" in printed and verdict.endswith("the one to keep.")
     assert kept.endswith("ungrown.pt2")
     restored = esper.restore(tmp_path / "ré sults/ungrown.pt", UsersNet()).eval()
     images = torch.rand(3, 1, 8, 8)
     exported = torch.export.load(tmp_path / "ré sults/ungrown.pt2").module()
     assert not restored.grafts and torch.allclose(restored(images), exported(images), atol=1e-5)
+
+
+def stop_at_once(record):
+    raise esper.StopRun
+
+
+def test_the_length_and_the_optimizer_are_espers_unless_they_are_set(command, capsys, monkeypatch):
+    monkeypatch.setattr("esper.api.growing_on_task._write_model", lambda _, path: path)
+    esper.register_callback("stop")(stop_at_once)
+    usual = "task=digits", "policy=never", "compare=false", "callbacks.names=[stop]"
+
+    def opening(*arguments):
+        command(grow_command.main, *usual, *arguments)
+        return capsys.readouterr().out.partition("Slots")[0]
+
+    assert "(800 batches)" in (printed := opening()) and "by a short trial" in printed
+    assert "trial" not in (printed := opening("task.lr=0.1", "epochs=2", "precision=32"))
+    assert printed.startswith("Training for 2 epochs")
+    assert "(48 batches)" in opening("episode_length=4", "task.lr=0.1")
+
+
+def test_after_ctrl_c_it_goes_on_to_the_same_result(command, tmp_path, capsys):
+    steps = []
+
+    @esper.register_callback("interrupt")
+    def interrupt(record):
+        steps.append(record.step)
+        if steps == [0, 1]:
+            signal.raise_signal(signal.SIGINT)
+
+    arguments = "task=digits", OWN_HOST, "policy=random", "compare=false", *SHORT[:2]
+    arguments += ("callbacks.names=[interrupt]", "clip_grad_norm=1", "schedule=math.cos")
+    with pytest.raises(SystemExit, match="130"):
+        command(grow_command.main, *arguments, "out=cut")
+    assert "esper-grow resume=" in capsys.readouterr().err
+    esper.restore(tmp_path / "cut/checkpoint/best.pt", UsersNet())
+    with pytest.raises(SystemExit, match="of another call: its seed is 0"):
+        command(grow_command.main, *arguments, "out=cut", "seed=1")
+    with pytest.raises(SystemExit, match=r"add trust=math\.cos"):
+        command(grow_command.main, "resume=cut", OWN_HOST)
+    command(grow_command.main, "resume=cut", OWN_HOST, "trust=math.cos")
+    assert steps == [0, 1, 2, 3] and not (tmp_path / "cut/checkpoint").exists()
+    command(grow_command.main, *arguments, "out=whole")
+    cut, whole = (json.loads((tmp_path / n / "growth.json").read_bytes()) for n in ("cut", "whole"))
+    assert cut | {"config": None} == whole | {"config": None}
+    command(grow_command.main, "resume=cut")
+    assert capsys.readouterr().out.endswith("is finished.\n")
+
+
+def test_a_full_disk_stops_it_with_the_command_that_goes_on(command, tmp_path, monkeypatch):
+    def full(result, path):
+        raise cannot_write(path, OSError(errno.ENOSPC, "No space left on device"))
+
+    with monkeypatch.context() as patch:
+        patch.setattr("esper.api.growing_on_task._write_model", full)
+        with pytest.raises(SystemExit, match=r"Free some space\. Then run: esper-grow .?resume="):
+            command(grow_command.main, "task=digits", "compare=false", *SHORT)
+    monkeypatch.setattr("esper.tolaria.episode.Episode.train", None)  # none of it is repeated
+    command(grow_command.main, "task=digits", "compare=false", *SHORT)
+    assert (tmp_path / "ré sults/grown.pt2").exists()
 
 
 def test_it_grows_a_language_model(command, tmp_path, corpus, capsys):
@@ -81,6 +144,10 @@ def test_it_grows_a_language_model(command, tmp_path, corpus, capsys):
         (["compare=yes"], "compare"),
         (["rounds=3"], "Unknown key"),
         (["plugins=absent.py"], "no such file"),
+        (["schedule=no.such"], "Cannot use schedule=no.such"),
+        (["epochs=2", "task.batches_per_step=3"], "Both epochs and"),
+        (["resume=nowhere"], "has no checkpoint"),
+        (["resume=nowhere", "epochs=2"], "leave out epochs"),
         (["device=tpu"], "no device"),
     ],
 )
