@@ -184,13 +184,14 @@ def grow(
 
 def length_of(task: Task, config: GrowConfig, has_steps: bool, has_batches: bool) -> Length:
     """Return a run's length, given whether the user set `episode_length` and `batches_per_step`."""
-    epochs, per_step = config.epochs, config.task.batches_per_step if has_batches else None
-    if epochs and has_batches:
+    if (epochs := config.epochs) and has_batches:
         raise ConfigError("Both epochs and batches_per_step set the budget. Give one of them.")
+    has_batches |= has_steps and not (epochs or config.minutes)
+    per_step = config.task.batches_per_step if has_batches else None
     if has_batches and per_step is None:  # each step is an epoch
         epochs, has_steps = config.episode_length, True
     steps = config.episode_length if has_steps else None
-    if length := planned_length(task.count_epoch, epochs, config.minutes, steps, per_step):
+    if length := planned_length(task, epochs, config.minutes, steps, per_step):
         return length
     raise ConfigError(
         "train_loader can be read only once, so it has no epochs. Give one that can start again, "

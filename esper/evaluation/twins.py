@@ -83,18 +83,16 @@ def _twin_plan(grown: TrainingRun) -> RunPlan:
 
     It needs no trial of its own, so it trains for that trial's share of the budget too.
     """
-    plan, budget = grown.plan, grown.controller.budget
-    batches = budget.spent / (budget.allowance * plan.setup.task.batch_size)
-    if plan.length.batches and not grown.controller.done:  # both stop short of their schedule's end
-        batches *= plan.length.batches / max(grown.progress.paid, 1)
-    batches = (batches or 1) if plan.length.batches else 0
-    spec, length = (
-        replace(plan.spec, policy=NeverTamiyo),
-        replace(plan.length, batches=batches or None),
-    )
-    return replace(
-        plan, spec=spec, length=length, trial=0.0, trial_seconds=0.0, pays_by_example=True
-    )
+    plan, budget, length = grown.plan, grown.controller.budget, grown.plan.length
+    if length.batches and budget.spent:
+        size = length.batch_size or plan.setup.task.batch_size
+        # If a callback stopped it, both stop at the same share of their schedules.
+        whole = 1 if grown.controller.done else length.batches / grown.progress.paid
+        length = replace(
+            length, batches=whole * budget.spent / budget.allowance / size, batch_size=size
+        )
+    spec = replace(plan.spec, policy=NeverTamiyo)
+    return replace(plan, spec=spec, length=length, trial=0.0, trial_seconds=0.0)
 
 
 def _redrawn(plan: RunPlan, rng_seeds: RngSeeds) -> RunPlan:

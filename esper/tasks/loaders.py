@@ -1,10 +1,11 @@
 """Makes a task of a user's model and data loaders."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, islice
 from operator import length_hint
+from statistics import fmean
 from typing import Any, Literal, Self
 
 import torch
@@ -15,6 +16,7 @@ from esper.config import TaskConfig
 from esper.errors import users_code
 from esper.kasmina.calls import Inputs, call, evaluating
 from esper.kasmina.copies import copy_with_loss
+from esper.kasmina.costs import batch_axis_of
 from esper.kasmina.grown import bare_host
 from esper.kasmina.sites import find_sites
 from esper.leyline.slots import Sites
@@ -81,6 +83,19 @@ class LoaderTask(Task):
     @property
     def examples_per_step(self) -> int:
         return self.batches_per_step * self.batch_size
+
+    @property
+    def mean_batch_size(self) -> float | None:
+        loader: Any = self.train.loader
+        if batch_axis_of(bare_host(self.model), self.sites, self.example_inputs):
+            return None  # the length of the targets may be that of a sequence
+        if isinstance(loader, list | tuple):
+            batches = islice(self.batches(rng_seed=0), self.count_epoch(None))
+            return fmean(len(targets) for _, targets in batches)
+        is_plain = isinstance(loader, DataLoader) and isinstance(loader.sampler, Sized)
+        if not (is_plain and loader.batch_size and (epoch := self.count_epoch(None))):
+            return None
+        return float(min(len(loader.sampler) / epoch, loader.batch_size))
 
     @property
     def verdict_split(self) -> str:

@@ -120,6 +120,11 @@ class Task(ABC):
         return nn.Module()
 
     @property
+    def mean_batch_size(self) -> float | None:
+        """The examples of an epoch over its batches, if that is known without loading them."""
+        return self.batch_size
+
+    @property
     def verdict_split(self) -> str:
         """The name by which a verdict calls the data of `scoring("test")`."""
         return "test"

@@ -65,6 +65,7 @@ class GrowthController:
         self.states: list[HostState] = []  # before the first step, then after each
         self.steps: list[Step] = []
         self.planned_flops = 0.0  # if the caller can tell; otherwise the first step does
+        self.flops_before = 0.0  # of the budget, spent before the first step
         self.decision: TamiyoDecision | None = None  # of the step that is under way
 
     @property
@@ -81,7 +82,7 @@ class GrowthController:
 
     def start(self, score: Metrics, units: Units) -> None:
         """`score` is the host's before its first step."""
-        self.budget.granted = self.budget.spent = 0.0  # a user's loop may have trained before
+        self.budget.granted = self.budget.spent = self.flops_before  # and nothing else counts
         self._record_state(score.loss, score, units)
 
     def step(
@@ -197,7 +198,8 @@ class GrowthController:
             for slot, report in model.reports(self.measured).items()
         }
         if self.steps:
-            self.planned_flops = budget.granted / len(self.steps) * self.settings.length
+            per_step = (budget.granted - self.flops_before) / len(self.steps)
+            self.planned_flops = self.flops_before + per_step * self.settings.length
         metrics = StepMetrics(
             step=len(self.steps),
             episode_length=self.settings.length,

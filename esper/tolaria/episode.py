@@ -34,8 +34,13 @@ class Episode:
         spec: EpisodeSpec,
         host_optimizer: NewOptimizer | None = None,
         seed_optimizer: NewOptimizer | None = None,
+        flops: tuple[float, float] | None = None,
     ) -> None:
-        """Build the host, and validate it once. The optimizers are by default the task's."""
+        """Build the host, and validate it once.
+
+        By default the optimizers are the task's, and the budget is the setup's. A caller that draws
+        the batches itself gives as `flops` its whole budget, and the part that is already spent.
+        """
         task, settings, rng_seeds = setup.task, setup.settings, spec.rng_seeds
         self.setup, self.spec, self.host_seconds = setup, spec, 0.0
         self.batches: Iterator[Iterable[Batch]] = task.steps(rng_seeds.batches)
@@ -60,7 +65,8 @@ class Episode:
         )
         self.model, budget = self.controller.model, self.controller.budget
         budget.allowance = setup.allowance or budget.allowance
-        self.controller.planned_flops = setup.planned_flops
+        planned, spent = flops or (setup.planned_flops, 0.0)
+        self.controller.planned_flops, self.controller.flops_before = planned, spent
         for germination in spec.pregrown:
             self.model.add_fossil(germination)
         with self.isolated():

@@ -1,8 +1,9 @@
 """Works out how long a run of `grow` is, from its epochs, minutes or batches."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
+
+from esper.tasks.task import Task
 
 USUAL_STEPS, USUAL_BATCHES_PER_STEP, USUAL_EPOCHS = 25, 32, 3
 MOST_COUNTED = 5000  # batches; a loader with no length that has more is taken to have no end
@@ -18,12 +19,14 @@ class Length:
         batches: The compute, as the number of batches that it buys the ungrown model.
         seconds: The wall time, with set-up and validation.
         epoch: The batches in one pass over the training data, if that is known.
+        batch_size: The examples that count as one batch. With None, any batch counts as one.
     """
 
     steps: int
     batches: float | None
     seconds: float | None = None
     epoch: float | None = None
+    batch_size: float | None = None
 
     def with_validations_of(self, seconds: float) -> Self:
         """Return a budget in minutes with no more steps than leave most of it for training."""
@@ -45,7 +48,7 @@ class Length:
 
 
 def planned_length(
-    count_epoch: Callable[[int | None], float | None],
+    task: Task,
     epochs: float | None,
     minutes: float | None,
     steps: int | None,
@@ -53,22 +56,23 @@ def planned_length(
 ) -> Length | None:
     """Return the length that a user asks for, or None if it needs epochs that cannot be counted.
 
-    `count_epoch` gives the batches in an epoch, and gives up beyond its argument. Whatever the user
-    left out is None.
+    Whatever the user left out is None.
     """
     seconds = minutes and 60 * minutes
     if minutes and not (epochs or batches_per_step):
-        return Length(steps or USUAL_STEPS, None, seconds, count_epoch(0))
+        return Length(steps or USUAL_STEPS, None, seconds, task.count_epoch(0))
     if epochs:
-        if not (epoch := count_epoch(None)):
+        if not (epoch := task.count_epoch(None)):
             return None
         batches = max(epochs * epoch, 1)
-        return Length(steps or min(USUAL_STEPS, int(batches)), batches, seconds, epoch)
+        return Length(
+            steps or min(USUAL_STEPS, int(batches)), batches, seconds, epoch, task.mean_batch_size
+        )
     batches = (steps or USUAL_STEPS) * (batches_per_step or USUAL_BATCHES_PER_STEP)
     is_given = steps or batches_per_step
-    epoch = count_epoch(batches if is_given else MOST_COUNTED)
-    if epoch and not is_given:
-        batches = max(batches, USUAL_EPOCHS * epoch)
+    epoch = task.count_epoch(batches if is_given else MOST_COUNTED)
+    if epoch and not is_given and USUAL_EPOCHS * epoch > batches:
+        return Length(USUAL_STEPS, USUAL_EPOCHS * epoch, seconds, epoch, task.mean_batch_size)
     return Length(steps or USUAL_STEPS, batches, seconds, epoch)
 
 

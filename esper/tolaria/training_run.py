@@ -18,7 +18,7 @@ from esper.kasmina.loading import load_state_dict
 from esper.leyline.growth import StepRecord, step_record
 from esper.leyline.reports import Metrics
 from esper.tasks.optimizers import NewOptimizer
-from esper.tasks.task import Task, TrainingBatches
+from esper.tasks.task import Batch, Task, TrainingBatches
 from esper.tolaria.budget import MOST_UNSPENT
 from esper.tolaria.controller_state import load_controller, save_controller
 from esper.tolaria.episode import Episode
@@ -38,8 +38,6 @@ class RunPlan:
         start: The position in the training data of its first batch.
         trial: What the choice of its learning rate cost, in batches. The budget pays for that.
         trial_seconds: How long that choice took.
-        pays_by_example: Whether a short batch takes less out of the budget than a full one. A twin
-            does, so that its FLOPs match exactly. Other runs do not, so that their epochs do.
         closing_seconds: The time that a budget in minutes keeps for the final scores.
     """
 
@@ -54,7 +52,6 @@ class RunPlan:
     trial: float = 0.0
     trial_seconds: float = 0.0
     closing_seconds: float = 0.0
-    pays_by_example: bool = False
 
     def on(self, task: Task) -> "RunPlan":
         """Return the same plan for a copy of its task."""
@@ -87,15 +84,16 @@ class TrainingRun:
         stands at `plan.start`, if one is already open.
         """
         self.plan, self._batches, self._started = plan, batches, started
-        self.episode = episode = Episode(plan.setup, plan.spec, plan.optimizer, plan.seed_optimizer)
+        setup, length = plan.setup, plan.length
+        per_batch = setup.costs.host.training * (length.batch_size or setup.task.batch_size)
+        flops = (length.batches or 0) * per_batch, plan.trial * per_batch
+        self.episode = episode = Episode(
+            setup, plan.spec, plan.optimizer, plan.seed_optimizer, flops
+        )
         self.controller, self.host = episode.controller, episode.model.host
         self._trained = nn.ModuleList([self.host, episode.trainer.loss_parts])
-        budget, task = self.controller.budget, plan.setup.task
-        per_batch = budget.allowance * task.batch_size
-        budget.granted = budget.spent = plan.trial * per_batch
-        if plan.length.batches and not plan.length.seconds:
-            self.controller.planned_flops = plan.length.batches * per_batch
         self._best = self._snapshot() if plan.restore_best else None
+        self._drawn: Batch | None = None  # a batch that the last step could not pay for
         self._is_whole = True
         self._optimizer = re.sub(r"0x\w+|\s+", " ", repr(episode.trainer.optimizers.by_part))
         seconds = time.perf_counter() - started
@@ -137,8 +135,8 @@ class TrainingRun:
             with self._changing(), episode.isolated():
                 next(step)
                 episode.trainer.begin_step(1.0)
-            while part := self._affordable_part():
-                self._train(part)
+            while affordable := self._affordable_batch():
+                self._train(*affordable)
                 yield None
             before = self._tick()
             with self._changing(), episode.isolated():
@@ -182,7 +180,6 @@ class TrainingRun:
             "weights": self._weights(),
             "best": None if self._ends_as_it_is else self._best,
             "controller": save_controller(self.controller),
-            "planned_flops": self.controller.planned_flops,
             "optimizers": {} if self.done else trainer.optimizers.state_dict(),
             "optimizer": self._optimizer,
             "scaler": trainer.scaler.state_dict(),
@@ -198,7 +195,6 @@ class TrainingRun:
                 "Make them the same, or choose another folder."
             )
         load_controller(self.controller, state["controller"])
-        self.controller.planned_flops = state["planned_flops"]
         self.host.train(state["is_training"])  # some layers hold their weights by their mode
         bare_host(self.host).load_state_dict(state["weights"]["host"])
         trainer.loss_parts.load_state_dict(state["weights"]["loss"])
@@ -217,42 +213,42 @@ class TrainingRun:
         yield
         self._is_whole = True
 
-    def _affordable_part(self) -> float:
-        """Return how much of a batch this step can still pay for: 1, 0, or at the end a part."""
-        length, progress = self.plan.length, self.progress
+    def _affordable_batch(self) -> tuple[Batch, float] | None:
+        """Return the next batch and its price, if this step can pay. The last may be cut to fit."""
+        length, trial = self.plan.length, self.plan.trial
         end = (len(self.controller.steps) + 1) / length.steps
         has_trained = bool(self.controller.seed_trainer.losses)
         if has_trained and self._share_of_time(self._tick()) >= end:
-            return 0
-        if length.batches is None:
-            return 1
-        left = self.plan.trial + end * (length.batches - self.plan.trial) - progress.paid
-        if left + ROUNDING >= self._price:
-            return 1
-        least = max(MOST_UNSPENT * length.batches, self._price / self.plan.setup.task.batch_size)
-        is_worth_it = self.controller.is_in_last_step and left > least
-        return left / self._price if is_worth_it else 0
+            return None
+        whole = length.batches or math.inf
+        if (left := trial + end * (whole - trial) - self.progress.paid) <= ROUNDING:
+            return None
+        batch = self._drawn = self._drawn or next(self._open_batches())
+        if (price := self._price_of(batch)) <= left + ROUNDING:
+            return batch, price
+        costs = self.controller.costs
+        fewer = round(costs.examples_in(*batch) * left / price)
+        is_worth_it = self.controller.is_in_last_step and left > MOST_UNSPENT * whole
+        if not is_worth_it or fewer < 2:  # a batch of one would fail in a batch norm
+            return None
+        return with_batch_size(batch, fewer, costs.batch_axis), left
 
-    def _train(self, part: float) -> None:
-        episode, progress, costs = self.episode, self.progress, self.controller.costs
+    def _open_batches(self) -> TrainingBatches:
         if self._batches is None:
             self._batches = self.plan.setup.task.batches(self.plan.spec.rng_seeds.batches)
-            self._batches.seek(progress.position)
-        batch = next(self._batches)
-        examples = costs.examples_in(*batch)
-        full = self.plan.setup.task.batch_size if self.plan.pays_by_example else examples
-        fewer = max(round(part * full), 2)  # a batch of one would fail in a batch norm
-        if part < 1 and fewer < examples:
-            batch, examples = with_batch_size(batch, fewer, costs.batch_axis), fewer
-        part = examples / full
-        factor = self._lr_factor(self._share(progress.paid + part * self._price / 2))
+            self._batches.seek(self.progress.position)
+        return self._batches
+
+    def _train(self, batch: Batch, price: float) -> None:
+        episode, progress = self.episode, self.progress
+        factor = self._lr_factor(self._share(progress.paid + price / 2))
         episode.trainer.optimizers.set_rates(factor)
         self.controller.seed_trainer.set_rates(factor)
         with self._changing():
             episode.train(batch)
-        self.controller.budget.charge(examples)
-        progress.paid += part * self._price
-        progress.position = self._batches.position
+        self.controller.budget.charge(self.controller.costs.examples_in(*batch))
+        progress.paid += price
+        progress.position, self._drawn = self._open_batches().position, None
         self._tick()
 
     def _lr_factor(self, share: float) -> float:
@@ -264,11 +260,11 @@ class TrainingRun:
             )
         return factor
 
-    @property
-    def _price(self) -> float:
-        """What a batch takes out of the budget in this step."""
-        budget = self.controller.budget
-        return budget.cost / budget.allowance if budget.binds else 1.0
+    def _price_of(self, batch: Batch) -> float:
+        """Return what a batch takes out of the budget, with the model as it is now."""
+        budget, usual = self.controller.budget, self.plan.length.batch_size
+        size = self.controller.costs.examples_in(*batch) / usual if usual else 1.0
+        return size * budget.cost / budget.allowance if budget.binds else size
 
     def _share(self, paid: float) -> float:
         batches, trial = self.plan.length.batches, self.plan.trial

@@ -121,7 +121,7 @@ def test_a_comparison_goes_on_too_with_the_first_calls_weights_for_the_twins(gro
     ],
 )
 def test_another_calls_checkpoint_is_refused_and_left_whole(grow, tmp_path, changes, message):
-    options = {"checkpoint": tmp_path / "saved", "episode_length": 1}
+    options = {"checkpoint": tmp_path / "saved", "episode_length": 2, "batches_per_step": 2}
     options["optimizer"] = partial(torch.optim.SGD, lr=0.1)
     expected = grow(**options)
     with pytest.raises(ConfigError, match=message):

@@ -75,7 +75,7 @@ def test_epochs_are_passes_of_the_ungrown_model_and_a_grown_one_gets_the_same_fl
     assert sum(sizes) == 600 and len(plain.history) == 25
     grown = grow(model, epochs=6, policy=recipe)
     assert 0 < sum(sizes) - 600 < 300
-    assert grown.history[-1].train_flops == pytest.approx(plain.history[-1].train_flops, rel=0.03)
+    assert grown.history[-1].train_flops == pytest.approx(plain.history[-1].train_flops, rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -154,9 +154,10 @@ def test_gradients_are_clipped_and_an_unseen_seed_leaves_that_alone(recipe, prec
 
 
 def test_it_returns_the_weights_that_validated_best_and_says_so(recipe, capsys):
-    """The rate becomes ruinous once the seed is half blended in."""
-    options = {"schedule": lambda share: 1 if share < 0.3 else 150, "policy": recipe}
-    options |= {"episode_length": 10, "batches_per_step": 40, "test_loader": VALIDATION}
+    """The labels turn wrong after three steps, while the seed is being blended in."""
+    train = [(X[:100], Y[:100])] * 30 + [(X[:100], (Y[:100] + 1) % 3)] * 70
+    options = {"train": train, "policy": recipe, "budget": "batches", "test_loader": VALIDATION}
+    options |= {"episode_length": 10, "batches_per_step": 10}
     result = grow(model := mlp(), quiet=False, **options)
     best = max(reversed(result.history), key=lambda record: record.val_quality)
     assert result.best_step == best.step < 9

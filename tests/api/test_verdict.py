@@ -69,11 +69,18 @@ def test_the_twin_gets_the_same_compute_and_the_verdict_takes_three_lines(grow, 
     assert alone.best is alone.model
 
 
-def test_with_batches_of_one_size_the_twin_is_the_run_that_never_grows(grow):
-    loaders = digit_loaders(batch_size=20)
-    twin = grow(loaders, compare=True).comparison.ungrown.model
-    never = grow(loaders, policy="never").model
-    torch.testing.assert_close(twin.state_dict(), never.state_dict(), atol=0.02, rtol=0)
+def test_the_twin_starts_from_the_same_weights_and_gets_the_same_batches(grow):
+    gradients = []
+
+    def optimizer(parameters):
+        sgd, norms = torch.optim.SGD(parameters, lr=0.01), []
+        gradients.append(norms)
+        sgd.register_step_pre_hook(lambda *_: norms.append(parameters[0].grad.norm().item()))
+        return sgd
+
+    grow(compare=True, optimizer=optimizer, schedule=lambda _: 1)
+    grown, twin, *_ = gradients
+    assert grown[:2] == twin[:2] and grown[0] != grown[1]
 
 
 def test_no_twin_is_trained_if_nothing_grew(grow):
@@ -87,7 +94,7 @@ def test_no_twin_is_trained_if_nothing_grew(grow):
 def test_with_the_default_optimizer_the_twin_gets_the_best_of_three_rates(grow, monkeypatch):
     runs, finish = [], TrainingRun.finish
     monkeypatch.setattr(TrainingRun, "finish", lambda run: runs.append(run) or finish(run))
-    found = grow(compare=True, optimizer=None).comparison
+    found = grow(compare=True, optimizer=None, batches_per_step=16).comparison
     grown, twins = runs[0], runs[1:4]
     factors = [twin.plan.optimizer.lr / grown.plan.optimizer.lr for twin in twins]
     assert factors == pytest.approx([1, 1 / 3, 3])
@@ -113,7 +120,8 @@ def test_without_test_data_the_verdict_is_made_on_examples_that_no_step_saw(grow
     loaders = DataLoader(numbered, 16), DataLoader(numbered, batch_size, shuffle=True)
     options = {"loss": loss, "metric": metric, "higher_is_better": True, "episode_length": 2}
     found = grow(loaders, compare=True, test_loader=None, **options).comparison
-    watched, held_back = set(scored[0]), set(scored[3])
+    watched = set(scored[0])
+    held_back = set(next(each for each in scored if set(each) != watched))
     assert set(scored[1]) == set(scored[2]) == watched and len(watched) == len(held_back) == 32
     assert watched.isdisjoint(held_back) and found.split == "held-out"
 

@@ -104,6 +104,8 @@ def test_after_ctrl_c_it_goes_on_to_the_same_result(command, tmp_path, capsys):
     command(grow_command.main, *arguments, "out=whole")
     cut, whole = (json.loads((tmp_path / n / "growth.json").read_bytes()) for n in ("cut", "whole"))
     assert cut | {"config": None} == whole | {"config": None}
+    with pytest.raises(SystemExit, match="has no checkpoint"):
+        command(grow_command.main, "resume=nowhere")
     command(grow_command.main, "resume=cut")
     assert capsys.readouterr().out.endswith("is finished.\n")
 
@@ -146,8 +148,7 @@ def test_it_grows_a_language_model(command, tmp_path, corpus, capsys):
         (["plugins=absent.py"], "no such file"),
         (["schedule=no.such"], "Cannot use schedule=no.such"),
         (["epochs=2", "task.batches_per_step=3"], "Both epochs and"),
-        (["resume=nowhere"], "has no checkpoint"),
-        (["resume=nowhere", "epochs=2"], "leave out epochs"),
+        (["resume=nowhere"], "its own settings, so leave out task"),
         (["device=tpu"], "no device"),
     ],
 )
