@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -294,10 +295,14 @@ def attach(
     sites = find_sites(host, example_input, slots)
     factory, settings = policy_and_settings(policy, sites, config, trust)
     blueprints = configured(blueprints_for(sites), settings.rules.blueprint_kwargs)
+    costs = measure_costs(host, sites, blueprints, example_input)
+    if ranks:  # they must decide alike, and an operator that is timed may cost each its own
+        flops, places = ranks.gather((costs.host, costs.places))[0]
+        costs = replace(costs, host=flops, places=places)
     inner = GrowthController(
         host,
         sites,
-        measure_costs(host, sites, blueprints, example_input),
+        costs,
         factory,
         settings,
         RngSeeds.for_growing(config.seed),

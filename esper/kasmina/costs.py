@@ -1,8 +1,10 @@
 """What a host costs for one example, and what each seed would add to that."""
 
+import inspect
 import math
+import warnings
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
@@ -10,17 +12,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from esper.errors import ConfigError
 from esper.kasmina.calls import (
     Inputs,
     batch_size_of,
     evaluating,
     features_of,
+    map_tensors,
     tensors_in,
     with_batch_size,
     with_features,
 )
-from esper.kasmina.flops import Flops, count_flops
+from esper.kasmina.flops import EXAMPLES as EXAMPLES
+from esper.kasmina.flops import Count, Flops, count_batch, flops_in_batches, without_autocast_cache
 from esper.kasmina.layers import Blueprint
+from esper.kasmina.registry import Namesakes
 from esper.kasmina.seed import Seed
 from esper.kasmina.stretches import Stretches
 from esper.kasmina.survey import probe
@@ -32,7 +38,7 @@ from esper.leyline.stages import SeedStage
 from esper.leyline.structure import Candidate, Surroundings
 from esper.seeding import seeded
 
-EXAMPLES = 2  # in the batch that is measured
+ROUND_WIDTH = 192  # any usual number of heads or groups divides it
 
 
 @dataclass(frozen=True)
@@ -45,13 +51,28 @@ class Place:
     # Seeds are measured once for all the places that are alike in the rest.
     surroundings: Surroundings = field(default=Surroundings(), compare=False)
 
+    def resized(self, axis: str, size: int) -> "Place":
+        """Give the same place with another size of its batch, "B", or its channels, "C"."""
+        shape = list(self.shape)
+        shape[LAYOUTS[self.site.layout].axes.index(axis)] = size
+        site = replace(self.site, width=size) if axis == "C" else self.site
+        return replace(self, site=site, shape=tuple(shape))
+
+    def for_batch(self, examples: int) -> "Place":
+        """Give the same place in a larger batch. Its rows may be tokens, or patches."""
+        rows = self.shape[LAYOUTS[self.site.layout].axes.index("B")]
+        return self.resized("B", math.ceil(rows * examples / EXAMPLES))
+
 
 @dataclass(frozen=True)
 class Costs:
+    """The FLOPs for one example of a training batch, with its share of the work on weights."""
+
     host: Flops
     places: Mapping[str, Place]  # by slot
     blueprints: Mapping[str, Blueprint]
     batch_axis: int  # of the host's inputs
+    batch_size: int
 
     def training(self, reports: Reports) -> float:
         """For the host and every seed that runs, whether it is unseen, blended in or fading."""
@@ -85,16 +106,26 @@ class Costs:
 
     @cached_property
     def candidates(self) -> dict[str, dict[str, Candidate]]:
-        """By slot and blueprint."""
+        """Give a new seed's description, by slot and blueprint, for each pair that works."""
         candidates: dict[str, dict[str, Candidate]] = {slot: {} for slot in self.places}
-        for slot, place in self.places.items():
-            for name in (name for name in self.blueprints if name not in place.site.barred):
-                with suppress(Exception):  # a user's blueprint fails when it is grown, not before
-                    seed = _measure_seed(
-                        place, name, self.blueprints[name], BlendStyle.SIGMOID_ADD, 1
-                    )
-                    candidates[slot][name] = seed.candidate
+        for name, blueprint in self.blueprints.items():
+            places = {s: place for s, place in self.places.items() if name not in place.site.barred}
+            for slot, candidate in _candidates(name, blueprint, places).items():
+                candidates[slot][name] = candidate
         return candidates
+
+    def barred(self, slot: str) -> tuple[str, ...]:
+        """List the blueprints that a slot's site bars, and those that do not fit it.
+
+        One that lacks a setting is not among them, so that growing it by name says which.
+        """
+        site = self.places[slot].site
+        return site.barred + tuple(
+            name
+            for name, blueprint in self.blueprints.items()
+            if name not in (*site.barred, *self.candidates[slot])
+            and not _lacks_settings(blueprint, site)
+        )
 
     def examples_in(self, inputs: Inputs, targets: Tensor) -> int:
         return next(tensors_in(inputs)).size(1) if self.batch_axis else len(targets)
@@ -104,16 +135,25 @@ class Costs:
         return EXAMPLES * values / math.prod(self.places[slot].shape)
 
     def _seed(self, slot: str, name: str, style: BlendStyle, alpha: float) -> Flops:
-        return _measure_seed(self.places[slot], name, self.blueprints[name], style, alpha).flops
+        place, blueprint = self.places[slot], self.blueprints[name]
+        return _seed_flops(place, name, blueprint, style, alpha, self.batch_size)
 
 
 @torch.inference_mode(False)
+@without_autocast_cache()
 def measure_costs(
-    host: nn.Module, sites: Sites, blueprints: Mapping[str, Blueprint], example: Inputs
+    host: nn.Module,
+    sites: Sites,
+    blueprints: Mapping[str, Blueprint],
+    example: Inputs,
+    batch_size: int | None = None,
 ) -> Costs:
+    """Measure a host and its slots, for training batches of `batch_size` or else the example's."""
     places: dict[str, Place] = {}
     axis = batch_axis_of(host, sites, example)
     inputs = with_batch_size(example, EXAMPLES, axis)
+    sizes = (each.size(axis) for each in tensors_in(example) if each.dim() > axis)
+    batch_size = batch_size or next(sizes, EXAMPLES)
     stretches, values = Stretches(inputs), max(map(Tensor.numel, tensors_in(inputs)), default=1)
 
     def note(slot: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
@@ -132,23 +172,44 @@ def measure_costs(
         h = features_of(output).detach().requires_grad_()
         return with_features(output, h.clone())  # the host may change it in place
 
-    def count(hooks: Mapping[str, Any], inputs: Inputs) -> Flops:
+    def count(hooks: Mapping[str, Any], inputs: Inputs) -> Count:
         with ExitStack() as stack, evaluating(host), seeded(0):
             for slot, hook in hooks.items():
                 submodule = host.get_submodule(sites[slot].submodule)
                 stack.enter_context(submodule.register_forward_hook(hook))
-            return count_flops(host, inputs, EXAMPLES)
+            return count_batch(host, inputs)
+
+    def flops_with(hooks: Mapping[str, Any], pair: Count | None = None) -> Flops:
+        def count_at(size: int) -> Count:
+            return count(hooks, _first_examples(example, size, axis))
+
+        return flops_in_batches(batch_size, pair or count_at(EXAMPLES), count_at)
 
     with stretches:
-        flops = count({slot: partial(note, slot) for slot in sites}, inputs)
+        pair = count({slot: partial(note, slot) for slot in sites}, inputs)
+    flops = flops_with({}, pair)
     for slot, place in places.items():
         after, is_passed = stretches.after(place.surroundings.before), slot in stretches.unavoidable
         around = replace(place.surroundings, after=after, is_bypassed=not is_passed)
         places[slot] = replace(place, surroundings=around)
         if not place.needs_gradient:
-            dearer = count({slot: want_gradient}, with_batch_size(example, EXAMPLES, axis))
+            dearer = flops_with({slot: want_gradient})
             places[slot] = replace(places[slot], way_back=dearer.training - flops.training)
-    return Costs(flops, places, blueprints, axis)
+    return Costs(flops, places, blueprints, axis, batch_size)
+
+
+def _first_examples(example: Inputs, size: int, axis: int) -> Inputs:
+    """Repeat the first `EXAMPLES` examples up to `size`, since others may have other lengths."""
+    larger = tensors_in(with_batch_size(example, EXAMPLES + 1, axis))
+
+    def repeated(tensor: Tensor) -> Tensor:
+        rows = (torch.arange(size, device=tensor.device) % EXAMPLES).sort().values
+        for dim, other in enumerate(next(larger).shape):
+            if other != tensor.size(dim):
+                return tensor.index_select(dim, rows)
+        return tensor
+
+    return map_tensors(repeated, with_batch_size(example, EXAMPLES, axis))
 
 
 def batch_axis_of(host: nn.Module, sites: Sites, example: Inputs) -> int:
@@ -169,8 +230,63 @@ def _runs(report: SeedStateReport) -> bool:
     return report.alpha > 0 or report.stage is SeedStage.TRAINING
 
 
+def _candidates(
+    name: str, blueprint: Blueprint, places: Mapping[str, Place]
+) -> dict[str, Candidate]:
+    """Try a blueprint in each slot, and give its seed for those where it works.
+
+    A failure is a misfit, and a warning, if the blueprint works in another slot or at a round
+    width. Otherwise it is a bug, and an error.
+    """
+
+    def tried(place: Place) -> Candidate | Exception:
+        try:
+            return _measure_seed(place, name, blueprint, BlendStyle.SIGMOID_ADD, 1).candidate
+        except Exception as error:  # a user's code may fail in any way
+            return error
+
+    outcomes = {slot: tried(place) for slot, place in places.items()}
+    fitting = {slot: each for slot, each in outcomes.items() if isinstance(each, Candidate)}
+    for slot, error in outcomes.items():
+        if isinstance(error, Candidate):
+            continue
+        place = places[slot]
+        problem = (
+            f"The blueprint {name} fails in slot {slot}, on features of shape {place.shape} from "
+            f"{place.site.submodule!r} ({type(error).__name__}: {error})."
+        )
+        if not (
+            any(places[other].site.topology == place.site.topology for other in fitting)
+            or _lacks_settings(blueprint, place.site)
+            or isinstance(tried(place.resized("C", ROUND_WIDTH)), Candidate)
+        ):
+            raise ConfigError(f"{problem} Mend it, or unregister it.") from error
+        warnings.warn(f"{problem} It is not offered there.", stacklevel=1)
+    return fitting
+
+
+def _lacks_settings(blueprint: Blueprint, site: SlotSite) -> bool:
+    """Tell whether it was registered for other runs, which give it its `blueprints.kwargs`."""
+    own = blueprint.by_topology[site.topology] if isinstance(blueprint, Namesakes) else blueprint
+    parameters = list(inspect.signature(own).parameters.values())[1:]
+    named = (
+        each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    )
+    return any(each.default is each.empty for each in named)
+
+
+@lru_cache(maxsize=4096)
+def _seed_flops(
+    place: Place, name: str, blueprint: Blueprint, style: BlendStyle, alpha: float, batch_size: int
+) -> Flops:
+    def count(examples: int) -> Count:
+        return _measure_seed(place.for_batch(examples), name, blueprint, style, alpha).batch
+
+    return flops_in_batches(batch_size, count(EXAMPLES), count)
+
+
 class _Measured(NamedTuple):
-    flops: Flops
+    batch: Count
     candidate: Candidate
 
 
@@ -188,7 +304,7 @@ def _measure_seed(
         features = torch.empty_permuted(place.shape, place.in_memory).uniform_()
         h = features.requires_grad_(place.needs_gradient).clone()
         with Stretches(h) as stretches:
-            flops = count_flops(seed, h, EXAMPLES)
+            count = count_batch(seed, h)
     jolt = 0.0 if h.is_meta else ((outputs[0] - features).norm() / features.norm()).item()
     params = sum(each.numel() for each in seed.parameters())
-    return _Measured(flops, Candidate(params, stretches.up_to(outputs[0]), jolt))
+    return _Measured(count, Candidate(params, stretches.up_to(outputs[0]), jolt))

@@ -85,6 +85,11 @@ class Task(ABC):
 
     @property
     @abstractmethod
+    def batch_size(self) -> int:
+        """The number of examples in a full training batch."""
+
+    @property
+    @abstractmethod
     def batches_per_step(self) -> int:
         """Or 0, if only a step can tell."""
 

@@ -192,6 +192,7 @@ class GrowthController:
                 report,
                 cost=costs.of(report).training / costs.host.training,
                 prices=costs.prices[slot],
+                barred=costs.barred(slot),
                 surroundings=costs.places[slot].surroundings,
                 candidates=costs.candidates[slot],
             )

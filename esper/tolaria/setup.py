@@ -70,7 +70,7 @@ class EpisodeSetup:
         with seeded(0):
             host = bare_host(task.build_host().to(task.device))
         blueprints = configured(self.blueprints, self.settings.rules.blueprint_kwargs)
-        return measure_costs(host, self.sites, blueprints, task.example_inputs)
+        return measure_costs(host, self.sites, blueprints, task.example_inputs, task.batch_size)
 
     def spending(self, flops: float) -> Self:
         """Steps in which the host spends `flops` for each example that one of these steps has."""

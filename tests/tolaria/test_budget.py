@@ -46,12 +46,17 @@ BUSY = {
 }
 
 
+def forget_seeds():
+    costs._measure_seed.cache_clear()
+    costs._seed_flops.cache_clear()
+
+
 @pytest.fixture
 def products_only(monkeypatch):
     monkeypatch.setattr(flops, "PER_ACTIVATION", 0)
-    costs._measure_seed.cache_clear()
+    forget_seeds()
     yield
-    costs._measure_seed.cache_clear()
+    forget_seeds()
 
 
 def counted_by_pytorch(episode):
@@ -198,12 +203,12 @@ def grown(**options):
     return esper.grow(UsersNet(), *digit_loaders(), **options)
 
 
-def test_grow_charges_for_seeds_only_when_asked():
+def test_grow_charges_for_seeds_unless_the_budget_is_in_batches():
     twin, free, charged = (
         grown(**options).history[-1].train_flops
         for options in (
             {"policy": "never"},
-            {"policy": "random"},
+            {"policy": "random", "budget": "batches"},
             {"policy": "random", "budget": "compute"},
         )
     )
