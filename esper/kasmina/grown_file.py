@@ -13,7 +13,7 @@ from esper.kasmina.seed import Seed
 from esper.leyline.stages import SeedStage
 from esper.tensor_files import load_tensors, save_tensors
 
-GROWN_FORMAT = 2
+GROWN_FORMAT = 3  # in 1 and 2, the host's keys begin with `host.`
 
 
 def save_grown(model: GrownModel, path: Path) -> None:

@@ -1,9 +1,10 @@
 """From a `state_dict` back to a grown model."""
 
 import re
+from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, product
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from esper.errors import ConfigError
-from esper.kasmina.grown import bare_host
+from esper.kasmina.grown import OLD_PREFIX, GrownModel, bare_host, likeliest_prefix, rename_old_keys
 from esper.kasmina.matching import match_host
 from esper.kasmina.ownership import NAME, close_if_empty, open_site, put_seeds, seeds_at, sites_in
 from esper.kasmina.seed import DESCRIPTION_KEY, Seed, read_description
@@ -20,7 +21,9 @@ from esper.seeding import seeded
 _SEED_KEY = re.compile(
     rf"(?P<seed>(?P<keeper>(?:.+?\.)??){NAME}(?:_(?P<depth>\d+))?\.(?P<number>\d+)\.)(?P<part>.+)"
 )
-_WRAPPERS = re.compile(r"^(_orig_mod\.)?(module\.)?(_orig_mod\.)?(host\.)?")
+# What compiling, DistributedDataParallel and an old GrownModel may have put before each key.
+_WRAPPERS = "_orig_mod.", "module.", "_orig_mod.", OLD_PREFIX
+_PREFIXES = sorted(map("".join, product(*(("", each) for each in _WRAPPERS))), key=len)
 
 
 def load_state_dict(model: nn.Module, state_dict: Mapping[str, Any], strict: bool = True) -> None:
@@ -39,11 +42,8 @@ def load_state_dict(model: nn.Module, state_dict: Mapping[str, Any], strict: boo
     if not isinstance(model, nn.Module) or not isinstance(state_dict, Mapping):
         raise ConfigError("load_state_dict takes a torch.nn.Module, and then a state_dict.")
     model = bare_host(model)
-    own = _own_state(model)
-    bare = {_WRAPPERS.sub("", key): value for key, value in state_dict.items()}
-    if sum(key in bare for key in own) > sum(key in state_dict for key in own):
-        state_dict = bare
-    _rebuild_seeds(model, own, state_dict, strict)
+    state_dict = _with_own_keys(model, state_dict)
+    _rebuild_seeds(model, _own_state(model), state_dict, strict)
     if unexpected := model.load_state_dict(state_dict, strict=False).unexpected_keys * strict:
         raise _misfit(f"the model has no {unexpected[0]}")
 
@@ -77,6 +77,18 @@ def _take_seeds(host: nn.Module, whole: Mapping[str, Any], prefix: str, *_: Any)
     state = {key.removeprefix(prefix): v for key, v in whole.items() if key.startswith(prefix)}
     is_complete = not _lacking(_own_state(host), state)
     _rebuild_seeds(host, {}, seeds_entries(state), strict=is_complete)
+
+
+def _with_own_keys(model: nn.Module, state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the state without the prefixes of wrappers, or of grown models within the model."""
+    prefix = likeliest_prefix(model, state_dict, _PREFIXES)
+    state = OrderedDict((key.removeprefix(prefix), value) for key, value in state_dict.items())
+    if not prefix:  # PyTorch notes each layer's version there
+        vars(state)["_metadata"] = getattr(state_dict, "_metadata", None)
+    for name, module in model.named_modules():
+        if isinstance(module, GrownModel):
+            rename_old_keys(module, state, f"{name}.")
+    return state
 
 
 def _own_state(model: nn.Module) -> dict[str, Any]:
