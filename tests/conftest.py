@@ -22,6 +22,7 @@ torch.set_num_threads(1)
 
 
 def pytest_configure():
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # for the tests that load it themselves
     search_path = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
 

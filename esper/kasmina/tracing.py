@@ -41,6 +41,13 @@ def agrees(run: Callable[[Inputs], Any], model: nn.Module, inputs: Inputs) -> bo
     return all(map(_is_close, tensors_in(run(inputs)), expected))
 
 
+def misleads_at_other_sizes(
+    run: Callable[[Inputs], Any], model: nn.Module, example: Inputs
+) -> bool:
+    """Tell whether `run` gives a wrong answer, and no error, at a size near the example's."""
+    return any(_misleads(run, model, inputs) for _, inputs in _other_sizes(model, example))
+
+
 @contextmanager
 def quietly() -> Iterator[None]:
     """PyTorch's exporters remark on their own insides, which no user can act on."""
@@ -85,7 +92,9 @@ def _trace(model: nn.Module, example: Inputs, free: Collection[int] | None) -> E
     for tensor in others:
         shapes[tensor] = dict.fromkeys(range(1 if free is None else tensor.dim()), Dim.AUTO)
     with quietly():
-        program = torch.export.export(_Plain(model, example), args, kwargs, dynamic_shapes=shapes)
+        program = torch.export.export(
+            _Plain(model, example), args, kwargs, dynamic_shapes=shapes, strict=False
+        )
     program.example_inputs = None  # they are the user's data
     return program
 
