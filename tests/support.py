@@ -13,9 +13,11 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from esper import TrainingConfig
-from esper.config import RewardConfig, overlay
+from esper.api.growing import policy_and_settings
+from esper.config import GrowConfig, RewardConfig, overlay
 from esper.kasmina.cnn_blueprints import CNN_BLUEPRINTS
 from esper.kasmina.model import MorphogeneticModel
+from esper.kasmina.registry import blueprints_for
 from esper.leyline.actions import FactoredAction, LifecycleOp
 from esper.leyline.reports import SeedMetrics, SeedStateReport
 from esper.leyline.rules import LifecycleRules
@@ -32,10 +34,11 @@ from esper.tamiyo.policy import under_any_budget
 from esper.tamiyo.recipes import save_recipe
 from esper.tamiyo.scripted import ScriptedTamiyo
 from esper.tamiyo.space import ActionSpace
+from esper.tasks.loaders import adamw, loader_task
 from esper.tasks.registry import load_task
 from esper.tolaria.episode import Episode
 from esper.tolaria.groups import run_episodes
-from esper.tolaria.setup import EpisodeSpec
+from esper.tolaria.setup import EpisodeSetup, EpisodeSpec
 
 SPACE = ActionSpace(("early", "mid", "late"), under_any_budget(tuple(CNN_BLUEPRINTS)))
 TINY = {
@@ -151,6 +154,14 @@ def tiny_model(**changes):
 def new_episode(scenario, policy=NeverTamiyo, rng_seeds=None):
     factory = partial(ScriptedTamiyo, policy) if isinstance(policy, dict) else policy
     return Episode(scenario.setup, EpisodeSpec(rng_seeds or RngSeeds(0, 0), factory))
+
+
+def episode_on_loaders(model, loaders, policy, steps, batches_per_step, **options):
+    task = loader_task(model, *loaders, **options).with_steps_of(batches_per_step)
+    config = GrowConfig(episode_length=steps, budget="batches")
+    factory, settings = policy_and_settings(policy, task.sites, config, trust=())
+    setup = EpisodeSetup(task, blueprints_for(task.sites), settings)
+    return Episode(setup, EpisodeSpec(RngSeeds(0, 0), factory), adamw(3e-3), adamw(3e-3))
 
 
 def growing(host, sites, blueprints):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 
 import torch
 from torch import nn
@@ -43,7 +44,7 @@ class HostTrainer:
 
     def begin_step(self, lr_factor: float) -> None:
         self.optimizers.set_rates(lr_factor)
-        training_mode(self.host)()  # a stored closure would still name the host before a fork
+        self._enter_training_mode()
 
     def train_batch(self, batch: Batch) -> None:
         (inputs, targets), scaler = batch, self.scaler
@@ -87,14 +88,13 @@ def clip_gradients(parameters: Sequence[nn.Parameter], largest: float) -> None:
 
 def training_mode(host: nn.Module) -> Callable[[], None]:
     """Return a function that calls the host's `train()`, but keeps frozen norms' statistics."""
-    frozen = list(_frozen_norms(host))
+    return partial(_train_all_but, host, list(_frozen_norms(host)))  # a fork can copy a partial
 
-    def enter() -> None:
-        host.train()
-        for norm in frozen:
-            norm.training = False
 
-    return enter
+def _train_all_but(host: nn.Module, frozen: Sequence[nn.Module]) -> None:
+    host.train()
+    for norm in frozen:
+        norm.training = False
 
 
 def _frozen_norms(module: nn.Module, in_frozen: bool = False) -> Iterator[nn.Module]:

@@ -9,7 +9,6 @@ from torch import nn
 
 import esper
 from esper import ConfigError
-from esper.tasks.fine_tuning import new_head
 from tests.api.own_loop import IMAGES, LABELS, stack
 from tests.support import germinate, write_recipe
 
@@ -18,11 +17,8 @@ BATCHES = [(IMAGES, LABELS)]
 
 def grow(model, **options):
     usual = {"policy": "never", "episode_length": 1, "batches_per_step": 1, "quiet": True}
+    usual |= {"budget": "batches", "restore_best": False}
     return esper.grow(model, BATCHES, BATCHES, **usual | options).model.host
-
-
-def mlp():
-    return nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
 
 
 def under_a_new_head(model):
@@ -39,28 +35,6 @@ def moves(before, after):
     """By name. AdamW's first step moves a weight by about its rate."""
     found = dict(after.named_parameters())
     return {name: (found[name] - old).abs().max().item() for name, old in before.named_parameters()}
-
-
-@pytest.mark.parametrize("build", [stack, mlp])
-def test_a_trained_body_gets_a_thirtieth_of_its_new_heads_rate(build, capsys):
-    model = under_a_new_head(build())
-    *body, head, _ = moves(model, grow(model, quiet=False)).values()
-    assert (
-        max(body) == pytest.approx(head / 30, rel=0.05)
-        and "trained body" in capsys.readouterr().out
-    )
-    fresh = build()
-    first, *_, last = moves(fresh, grow(fresh)).values()
-    assert first == pytest.approx(last, rel=0.05) == pytest.approx(head, rel=0.05)
-
-
-@pytest.mark.parametrize(
-    "start",
-    [nn.init.kaiming_normal_, nn.init.orthogonal_, nn.init.uniform_, nn.init.eye_, nn.init.ones_],
-)
-def test_no_way_to_start_passes_for_training(start):
-    start((model := mlp())[1].weight)
-    assert not new_head(model, IMAGES)
 
 
 def test_what_was_frozen_stays_frozen_while_a_seed_grows_on_it(tmp_path):

@@ -8,6 +8,7 @@ from torchvision.models.convnext import CNBlockConfig, ConvNeXt
 
 import esper
 from esper.config import HeuristicConfig, PolicyConfig
+from esper.tasks.loaders import adamw
 from tests.support import germinate, write_recipe
 
 CLASSES, WORDS = 3, 12
@@ -113,6 +114,7 @@ def tokens(length=7):
 
 def grow(model, batch, policy="never", **options):
     options = {"episode_length": 5, "batches_per_step": 2, "quiet": True} | options
+    options = {"budget": "batches", "restore_best": False, "optimizer": adamw(3e-3)} | options
     return esper.grow(model, [batch], [batch], policy=policy, **options)
 
 

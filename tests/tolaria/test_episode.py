@@ -5,17 +5,14 @@ import pytest
 import torch
 from torch import nn
 
-from esper.api.growing import new_episode as episode_on
-from esper.config import GrowConfig, TaskConfig
 from esper.leyline.actions import FactoredAction
 from esper.leyline.stages import InvalidStateMachineError
 from esper.simic.learners.lstm import PPOLearner
-from esper.tasks.loaders import loader_task
+from esper.simic.scenario import scenario_on
 from esper.tolaria.episode import step_group
 from tests.support import (
     UsersNet,
     act,
-    digit_loaders,
     germinate,
     new_episode,
     play,
@@ -36,11 +33,11 @@ def stored(policy="random", **changes):
     return new_episode(scenario, factory)
 
 
-def from_loaders():
-    model, config = nn.Sequential(nn.Dropout(0.2), UsersNet()), TaskConfig(batches_per_step=3)
-    torch.manual_seed(0)
-    task = loader_task(model, digit_loaders(), config, None, None, (None, None))
-    return episode_on(task, "random", GrowConfig(episode_length=9), ())
+def with_dropout():
+    scenario = tiny_scenario(max_epochs=9)
+    task = replace(scenario.task, own_host=lambda: nn.Sequential(nn.Dropout(0.2), UsersNet()))
+    scenario = scenario_on(task, scenario.config)
+    return new_episode(scenario, scenario.policy("random"))
 
 
 EPISODES = {
@@ -48,7 +45,7 @@ EPISODES = {
     "a learned policy that samples": lambda: stored("lstm"),
     "the heuristic": lambda: stored("heuristic"),
     "float16": lambda: stored(hardware={"amp": True, "amp_dtype": "float16"}),
-    "loaders and dropout": from_loaders,
+    "a user's host with dropout": with_dropout,
 }
 
 

@@ -7,16 +7,21 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from esper.api.growing import new_episode as episode_on
-from esper.config import GrowConfig, TaskConfig
 from esper.leyline.actions import BlendStyle
 from esper.seeding import RngSeeds
 from esper.simic.scenario import load_scenario
 from esper.tamiyo.scripted import ScriptedTamiyo
-from esper.tasks.loaders import loader_task
 from esper.tolaria.episode import Episode
 from esper.tolaria.setup import EpisodeSpec
-from tests.support import UsersNet, act, germinate, text_task, tiny_config, write_recipe
+from tests.support import (
+    UsersNet,
+    act,
+    episode_on_loaders,
+    germinate,
+    text_task,
+    tiny_config,
+    write_recipe,
+)
 
 META = torch.device("meta")
 
@@ -89,9 +94,8 @@ def test_nor_does_grow_wait_on_every_batch_of_a_regression(tmp_path):
 
     def episode(count):
         batches = [(torch.rand(4, 1, 8, 8), torch.rand(4, 10))] * count
-        config, model = TaskConfig(batches_per_step=count), UsersNet().to(META)
-        task = loader_task(model, (batches, batches), config, None, F.mse_loss, (None, None))
-        return episode_on(task, recipe, GrowConfig(episode_length=3), ())
+        model = UsersNet().to(META)
+        return episode_on_loaders(model, (batches, batches), recipe, 3, count, loss=F.mse_loss)
 
     assert waits_by_step(partial(episode, 1)) == waits_by_step(partial(episode, 3))
 
