@@ -71,7 +71,7 @@ def python_page() -> str:
     public = {
         f"{module.path}.{name}": module[name]
         for module in modules
-        for name in sorted(module.exports, key=str.lower)
+        for name in sorted(module.exports or esper.__all__, key=str.lower)
     }
     index = [
         [f"[`{name}`](#{name.replace('.', '').lower()})", _summary(each)]

@@ -1,7 +1,14 @@
-"""Faults that a user can mend. The commands print them without a traceback."""
+"""This module holds the errors that a user can fix, and prints Esper's notes to stderr."""
 
+import re
+import shlex
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
+
+# Control characters other than tab and newline, and a file name's bytes that were not UTF-8.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class EsperError(Exception):
@@ -13,6 +20,7 @@ class ConfigError(EsperError, ValueError):
 
 
 def not_registered(key: str, name: str, known: list[str]) -> ConfigError:
+    """Build the error for a setting whose value is not a registered name."""
     return ConfigError(
         f"{key} must be one of {', '.join(known)}; got {name!r}. "
         "If it is your own, import the module that registers it, or name that in plugins=."
@@ -21,7 +29,7 @@ def not_registered(key: str, name: str, known: list[str]) -> ConfigError:
 
 @contextmanager
 def users_code(problem: str, advice: str = "") -> Iterator[None]:
-    """Around a first try of a user's code, which may fail in any way."""
+    """Turn any exception from a user's code into a `ConfigError` that states `problem`."""
     try:
         yield
     except EsperError:
@@ -29,3 +37,25 @@ def users_code(problem: str, advice: str = "") -> Iterator[None]:
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         raise ConfigError(f"{problem} ({cause}). {advice}".strip()) from error
+
+
+def note(message: str) -> None:
+    """Print a line to stderr, unless stderr has been closed."""
+    with suppress(OSError):
+        print(legible(message), file=sys.stderr, flush=True)
+
+
+@cache
+def note_once(message: str) -> None:
+    """Print a line to stderr, unless this process has printed it before."""
+    note(message)
+
+
+def legible(text: str) -> str:
+    """Escape the characters that a terminal would obey, or that UTF-8 cannot encode."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def shell_word(text: str) -> str:
+    """Quote one argument of a command that the user may paste into a shell."""
+    return f'"{text}"' if sys.platform == "win32" else shlex.quote(text)

@@ -1,31 +1,28 @@
-"""Reading the files that people write, and writing files that are never seen half done."""
+"""This module reads the text files that people write, and writes files atomically."""
 
-import codecs
 import errno
 import io
 import json
 import os
-import re
 import secrets
 import time
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
-import yaml
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from esper.errors import ConfigError, EsperError
-from esper.terminal import WINDOWS
 
 MAX_TEXT_LENGTH = 1 << 20
 LITTER = ("thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir")
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-REPLACE_TRIES, REPLACE_PAUSE = 100, 0.1  # seconds
 
 
 class NewerFormatError(ConfigError):
-    """A later release wrote the file, so it is not to be taken for damaged."""
+    """A later release wrote the file, so it is not damaged but cannot be read."""
 
 
 class WriteError(EsperError):
@@ -33,37 +30,33 @@ class WriteError(EsperError):
 
 
 def full_path(path: str | os.PathLike[str]) -> Path:
-    """Absolute, with `~` expanded, so that it means the same from any folder."""
+    """Return `path` as an absolute path, with `~` expanded."""
     return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 (never raises)
 
 
 def cache_folder() -> Path:
+    """Return the folder in which Esper caches downloads and compiled kernels."""
     return full_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "esper"
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """UTF-8 or UTF-16, with or without a byte order mark, and with any line ends."""
+    """Open a UTF-8 text file, and raise a `ConfigError` that names the cause if it is not one."""
+    refusal = "is not UTF-8 text: {}. Save it as UTF-8."
     try:
-        with path.open("rb") as file, io.TextIOWrapper(file, _encoding(file.peek(4096))) as text:
+        with path.open("rb") as file, io.TextIOWrapper(file, "utf-8-sig") as text:
+            if b"\0" in file.peek():  # zero bytes are valid UTF-8, so decoding would not fail
+                raise ConfigError(f"{path} " + refusal.format("it has zero bytes, as UTF-16 does"))
             yield text
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeError:
-        raise ConfigError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
-
-
-def _encoding(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # Without a mark, UTF-16 shows in the zero bytes of its spaces and Latin letters.
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if even + odd <= len(start) // 50:
-        return "utf-8-sig"
-    return "utf-16-be" if even > odd else "utf-16-le"
+    except UnicodeDecodeError as error:
+        cause = f"it has the byte {error.object[error.start]:#x}, which is not valid there"
+        raise ConfigError(f"{path} " + refusal.format(cause)) from None
 
 
 def read_text(path: Path) -> str:
+    """Read a text file of settings, and refuse one that is over 1 MB."""
     with open_text(path) as file:
         text = file.read(MAX_TEXT_LENGTH + 1)
     if len(text) > MAX_TEXT_LENGTH:
@@ -72,21 +65,23 @@ def read_text(path: Path) -> str:
 
 
 def visible_files(folder: Path) -> list[Path]:
-    """Every file below `folder`, in order, but for what systems and editors leave there."""
+    """List the files below `folder` in order, without hidden files and system files."""
     found = []
     for parent, folders, names in os.walk(folder, followlinks=True):
         here = Path(parent).resolve()
         inside = (name for name in folders if not here.is_relative_to((here / name).resolve()))
-        folders[:] = [name for name in inside if not is_litter(name)]  # and no link that loops
+        folders[:] = [name for name in inside if not is_litter(name)]  # skips cyclic links too
         found += [Path(parent, name) for name in names if not is_litter(name)]
     return sorted(found)
 
 
 def is_litter(name: str) -> bool:
+    """Return whether a file is hidden, or is one that systems leave, such as `Thumbs.db`."""
     return name.startswith(".") or name.lower() in LITTER
 
 
 def read_json(path: Path) -> Any:
+    """Parse a JSON file, and refuse duplicate keys. An error names the line and the cause."""
     text = read_text(path)
     try:
         return json.loads(text, object_pairs_hook=_unique_keys)
@@ -105,16 +100,26 @@ def read_json(path: Path) -> Any:
 
 
 def read_yaml(path: Path) -> Any:
+    """Parse a file as YAML 1.2, in which `3e-4` is a number and duplicate keys are an error."""
     text = read_text(path)
     try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
+        return YAML(typ="safe", pure=True).load(text)
+    except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise ConfigError(f"{path}{line}: {error.problem}.") from None
     except RecursionError:
         raise ConfigError(f"{path} is nested too deeply.") from None
-    except (ValueError, TypeError, yaml.YAMLError) as error:
+    except (ValueError, TypeError, YAMLError) as error:
         raise ConfigError(f"{path}: {error}") from None
+
+
+def as_yaml(value: Any, inline_leaves: bool = False) -> str:
+    """Format `value` as YAML. With `inline_leaves`, each innermost collection takes one line."""
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.default_flow_style, yaml.width = None if inline_leaves else False, 200
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.dump(value, text)
+    return text.getvalue()
 
 
 def check_format(found: Any, newest: int, path: Path) -> None:
@@ -128,64 +133,43 @@ def check_format(found: Any, newest: int, path: Path) -> None:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Replace `path` in one move: a reader, or a crash, finds the old content or the new."""
+    """Write a file so that a reader, or a crash, finds either the old content or the new."""
     partial = path.with_name(path.name + ".partial")
     try:
         with partial.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        move_over(partial, path)
+        partial.replace(path)
     except OSError as error:
         with suppress(OSError):
             partial.unlink()
         raise cannot_write(path, error) from None
 
 
-def move_over(source: Path, target: Path) -> None:
-    """Windows refuses while a reader, such as a virus scanner, has either open. Wait for it."""
-    for _ in range(REPLACE_TRIES if WINDOWS else 0):
-        with suppress(PermissionError):
-            source.replace(target)
-            return
-        time.sleep(REPLACE_PAUSE)
-    source.replace(target)
-
-
 def cannot_write(path: Path, error: OSError) -> WriteError:
+    """Build the error for a failed write, with its likely remedy."""
     remedy = "Free some space." if error.errno in NO_ROOM else "Check the folder's permissions."
-    if WINDOWS and isinstance(error, PermissionError):
-        remedy = "Close the program that has it open, or check the folder's permissions."
     return WriteError(f"Cannot write {path}: {error.strerror}. {remedy}")
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Write `value` to a JSON file atomically."""
     text = json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False)
     # A file name's undecodable byte becomes JSON's own escape, and reads back as it was.
     write_atomically(path, f"{text}\n".encode(errors="backslashreplace"))
 
 
 def fresh_folder_name(label: str = "") -> str:
-    """Differs even between runs that start in the same second."""
+    """Make a unique folder name from `label`, the time and a random suffix."""
     stamp = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}"
     return f"{label}_{stamp}" if label else stamp
 
 
-def _unique_keys(pairs: Iterable[tuple[Hashable, Any]]) -> dict[Hashable, Any]:
-    mapping: dict[Hashable, Any] = {}
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
     for key, value in pairs:
         if key in mapping:
             raise ValueError(f"the key {key!r} is given twice. Keep one.")
         mapping[key] = value
     return mapping
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        return _unique_keys(self.construct_pairs(node, deep=True))
-
-
-# YAML 1.1 would read 3e-4 as text.
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
-)

@@ -1,24 +1,10 @@
 """The cores and the memory that this process may use, within a container's or a job's limits."""
 
-import os
-import re
 from pathlib import Path
 
 import psutil
 
 CGROUPS, OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-
-
-def usable_cores(cgroups: Path = CGROUPS, own: Path = OWN_CGROUP) -> int:
-    affinity = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = [float(affinity or 1)]
-    for group in _control_groups(own):
-        old = cgroups / "cpu" / group
-        version_1 = f"{_read(old / 'cpu.cfs_quota_us')} {_read(old / 'cpu.cfs_period_us')}"
-        for text in (_read(cgroups / group / "cpu.max"), version_1):
-            if quota := re.fullmatch(r"(\d+)\s+(\d+)\s*", text):  # "max" or -1 is no limit
-                limits.append(int(quota[1]) / int(quota[2]))
-    return max(1, int(min(limits)))
 
 
 def free_memory(cgroups: Path = CGROUPS, own: Path = OWN_CGROUP) -> int:

@@ -16,8 +16,8 @@ from typing import Any
 
 import psutil
 
+from esper.errors import note_once
 from esper.files import check_format, write_json
-from esper.terminal import note_once
 
 PROVENANCE_FILE = "provenance.json"
 PROVENANCE_FORMAT = 1

@@ -14,11 +14,10 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from esper.config import TrainingConfig
-from esper.errors import ConfigError, EsperError
+from esper.errors import ConfigError, EsperError, note_once, shell_word
 from esper.files import NewerFormatError, check_format, read_json, write_atomically, write_json
 from esper.leyline.events import RanOn, RoundRecord
 from esper.leyline.measures import Measure
-from esper.terminal import note_once, shell_word
 
 CHECKPOINTS_FOLDER = "checkpoints"
 EVENTS_FILE = "events.jsonl"

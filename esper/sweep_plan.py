@@ -6,10 +6,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from esper.errors import ConfigError
+from esper.errors import ConfigError, note_once
 from esper.files import check_format, full_path, write_json
 from esper.run_folder import CHECKPOINTS_FOLDER, FAILURE_FILE, RESULT_FILE, holds_run
-from esper.terminal import note_once
 
 PLAN_FILE = "sweep.json"
 PLAN_FORMAT = 1

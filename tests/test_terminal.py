@@ -4,9 +4,9 @@ import io
 import json
 import os
 import shlex
-import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from rich.table import Table
@@ -21,7 +21,7 @@ from esper.nissa.figures import new_figure, to_png
 from esper.nissa.markup import plain_label, plain_markdown
 from esper.nissa.timeline import draw_timeline
 from esper.run_folder import resume_command
-from esper.workers.process import ProcessWorker
+from esper.tasks.tables.reading import read_table
 
 
 def terminal_in(encoding, monkeypatch):
@@ -61,11 +61,11 @@ def test_matplotlib_draws_a_name_as_it_is():
 
 
 @pytest.mark.parametrize(
-    ("encoding", "expected"), [("ascii", r"a - b x2 caf\xe9"), ("cp1252", "a - b ×2 café")]
+    ("encoding", "expected"), [("ascii", r"- x2 caf\xe9"), ("cp1252", "- x2 café")]
 )
-def test_a_narrow_terminal_gets_the_nearest_characters(encoding, expected, monkeypatch):
+def test_a_narrow_terminal_gets_escapes_for_what_it_cannot_show(encoding, expected, monkeypatch):
     shown = terminal_in(encoding, monkeypatch)
-    plain_console().print("a − b ×2 café")
+    plain_console().print("− ×2 café")
     assert shown() == f"{expected}\n"
 
 
@@ -77,6 +77,27 @@ def test_a_closed_pipe_or_a_missing_terminal_stops_nothing(monkeypatch):
             monkeypatch.setattr(sys, "stdout", stream)
             plain_console().print("lost")
         assert os.path.samestat(os.fstat(writer), Path(os.devnull).stat())
+
+
+def test_a_terminal_that_has_hung_up_stops_nothing(monkeypatch):
+    controller, device = os.openpty()
+    with io.TextIOWrapper(io.FileIO(device, "w"), write_through=True) as terminal:
+        monkeypatch.setattr(sys, "stdout", terminal)
+        console = plain_console()
+        os.close(controller)
+        console.print("lost")
+    assert console.quiet
+
+
+@pytest.mark.parametrize(
+    ("encoding", "cause"),
+    [("utf-16", "UTF-16"), ("utf-16-le", "UTF-16"), ("utf-16-be", "UTF-16"), ("cp1252", "0xe9")],
+)
+@pytest.mark.parametrize("read", [files.read_json, files.read_yaml, read_table])
+def test_text_that_is_not_utf8_is_refused_with_the_cause(tmp_path, read, encoding, cause):
+    (path := tmp_path / "saved.csv").write_text("a,b\n1,é" if cause == "0xe9" else "a,b", encoding)
+    with pytest.raises(EsperError, match=f"not UTF-8 text: .*{cause}.* Save it as UTF-8"):
+        read(path)
 
 
 def test_an_evaluation_is_written_before_it_is_shown(train, monkeypatch):
@@ -106,33 +127,5 @@ def test_a_file_name_that_is_no_utf8_survives_json(tmp_path):
 def test_the_resume_command_suits_the_shell(monkeypatch):
     folder = Path("my runs/a=1&b")
     assert shlex.split(resume_command(folder)) == ["esper-train", f"resume={folder}"]
-    monkeypatch.setattr("esper.terminal.WINDOWS", True)
+    monkeypatch.setattr("esper.errors.sys", SimpleNamespace(platform="win32"))
     assert resume_command(folder) == f'esper-train "resume={folder}"'
-
-
-def test_windows_waits_for_a_reader_to_close_the_file(tmp_path, monkeypatch):
-    path, replace, refusals = tmp_path / "result.json", Path.replace, [1] * 3
-
-    def held_open(source, target):
-        if refusals and refusals.pop():
-            raise PermissionError(13, "Access is denied")
-        return replace(source, target)
-
-    monkeypatch.setattr(Path, "replace", held_open)
-    monkeypatch.setattr(files, "WINDOWS", True)
-    monkeypatch.setattr(files, "REPLACE_PAUSE", 0)
-    files.write_atomically(path, b"old")
-    refusals += [1] * 1000
-    with pytest.raises(EsperError, match="Close the program that has it open"):
-        files.write_atomically(path, b"new")
-    assert path.read_bytes() == b"old"
-
-
-def test_on_windows_a_worker_is_in_a_group_that_ctrl_c_does_not_reach(monkeypatch):
-    def start(*_, creationflags, **__):
-        raise OSError(creationflags)
-
-    monkeypatch.setattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 512, raising=False)
-    monkeypatch.setattr(subprocess, "Popen", start)
-    with pytest.raises(OSError, match="512"):
-        ProcessWorker(Path("setup.pt"), 1, "cpu")

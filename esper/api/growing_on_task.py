@@ -15,7 +15,7 @@ from esper.api.grown import GrowthResult
 from esper.api.growth_job import GrowthJob, Training
 from esper.config import GrowConfig, HardwareConfig, PolicyConfig, TaskConfig, flattened
 from esper.config.presets import options, read_option
-from esper.errors import ConfigError, EsperError, users_code
+from esper.errors import ConfigError, EsperError, shell_word, users_code
 from esper.files import fresh_folder_name, full_path, write_json
 from esper.leyline.reports import Metrics
 from esper.nissa.callbacks import Callbacks
@@ -23,7 +23,6 @@ from esper.nissa.console import plain_console
 from esper.run_folder import locked
 from esper.tasks.fingerprint import fingerprint
 from esper.tasks.registry import load_task
-from esper.terminal import shell_word
 from esper.tolaria.checkpoints import read_call
 from esper.tolaria.rate_trial import default_schedule
 from esper.tolaria.training_run import Schedule

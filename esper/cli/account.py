@@ -14,12 +14,11 @@ from omegaconf import DictConfig
 from esper.cli.arguments import quoted
 from esper.cli.requeueing import sweep_before_requeue
 from esper.cli.sweeps import batch_size, waiting_for_every_job
-from esper.errors import EsperError
+from esper.errors import EsperError, note
 from esper.files import full_path
 from esper.run_folder import resume_command
 from esper.run_state import is_running, state_of
 from esper.sweep_plan import job_folders
-from esper.terminal import note
 
 
 @dataclass

@@ -13,12 +13,11 @@ from esper.cli.trust import split_off_trust
 from esper.config.composer import plain
 from esper.errors import ConfigError
 from esper.files import full_path
-from esper.terminal import Screen
 
 
 def main() -> None:
     if {"-h", "--help"} & set(sys.argv[1:]):
-        Screen().write(eval_help())
+        print(eval_help(), end="")
         return
     with short_errors():
         plugins, arguments = split_off("plugins", sys.argv[1:])

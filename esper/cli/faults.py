@@ -12,15 +12,14 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import OmegaConfBaseException
 
 from esper.config.presets import unknown_option
-from esper.errors import EsperError
-from esper.terminal import NEAREST, legible
+from esper.errors import EsperError, legible
 
 
 @contextmanager
 def short_errors() -> Iterator[None]:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, where it would print and exit
     if isinstance(sys.stdout, io.TextIOWrapper):  # for what Hydra and users' code print
-        sys.stdout.reconfigure(errors=NEAREST)
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
     except (EsperError, HydraException, OmegaConfBaseException) as error:

@@ -16,6 +16,7 @@ from esper.cli.searches import search_arguments, trial_of
 from esper.cli.sweeps import require_plugin
 from esper.config import TrainingConfig
 from esper.config.training import check_plugins
+from esper.errors import note
 from esper.leyline.events import final_gain
 from esper.run_state import state_of
 from esper.sweep_plan import (
@@ -27,7 +28,6 @@ from esper.sweep_plan import (
     job_folders,
     read_plan,
 )
-from esper.terminal import note
 
 _LAUNCHERS_FOLDER = ".resumed"  # for what Hydra writes, which must not replace the sweep's own
 

@@ -12,14 +12,13 @@ from esper.config import GrowConfig
 from esper.config.composer import plain
 from esper.errors import ConfigError
 from esper.files import full_path
-from esper.terminal import Screen
 
 CODE_KEYS = "task.host._target_", "schedule"  # named again on a resume, they are trusted
 
 
 def main() -> None:
     if {"-h", "--help"} & set(sys.argv[1:]):
-        Screen().write(grow_help())
+        print(grow_help(), end="")
         return
     with short_errors():
         plugins, arguments = split_off("plugins", sys.argv[1:])

@@ -11,10 +11,10 @@ from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
+from joblib import cpu_count
 from omegaconf import DictConfig, OmegaConf
 
 from esper.errors import ConfigError
-from esper.machine import usable_cores
 
 # By a word in the launcher's or the sweeper's name: its Hydra plugin, and the extra that has it.
 _PLUGINS = {
@@ -82,7 +82,7 @@ def workers_for_a_job(launcher: Any, backend: str) -> int | None:
     jobs = int(os.environ.get("ESPER_SWEEP_JOBS", 0))
     if not jobs or not _shares_this_machine(launcher) or backend in ("cuda", "multi_gpu"):
         return None
-    cores, at_once = usable_cores(), int(getattr(launcher, "n_jobs", jobs))
+    cores, at_once = cpu_count(), int(getattr(launcher, "n_jobs", jobs))
     if at_once < 0:
         at_once += cores + 1  # as joblib counts
     return max(1, cores // max(1, min(jobs, at_once)))

@@ -14,12 +14,11 @@ from esper.cli.plugins import load_plugins
 from esper.cli.resuming import resume_from_command
 from esper.cli.showing import job_as_yaml
 from esper.cli.trust import split_off_trust
-from esper.terminal import Screen
 
 
 def main() -> None:
     if {"-h", "--help"} & set(sys.argv[1:]):
-        Screen().write(train_help())
+        print(train_help(), end="")
         return
     with short_errors(), stopping_on_sigterm():
         plugins, arguments = split_off("plugins", sys.argv[1:])
@@ -31,7 +30,7 @@ def main() -> None:
             resume_from_command(request, invocation)
             return
         if text := job_as_yaml(request, plugins, trust):
-            Screen().write(text)
+            print(text, end="")
             return
         unswept = ",".join(unswept_keys(request.overrides))
         naming = f"hydra.job.config.override_dirname.exclude_keys=[{unswept}]"

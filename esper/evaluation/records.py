@@ -7,9 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from esper.errors import ConfigError
+from esper.errors import ConfigError, note_once
 from esper.files import check_format, write_atomically, write_json
-from esper.terminal import note_once
 
 EVAL_FILE = "eval.json"
 EARLIER_FOLDER = "earlier_evals"

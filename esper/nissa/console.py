@@ -3,17 +3,20 @@
 import json
 import textwrap
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any, TextIO, cast
+from typing import Any
 
 from rich import progress
 from rich.console import Console
+from rich.segment import Segment
 from rich.text import Text
 
 from esper.config import flattened
+from esper.errors import legible, shell_word
 from esper.leyline.events import (
     Anomaly,
     Event,
@@ -30,20 +33,36 @@ from esper.leyline.events import (
 from esper.leyline.flops import extra_compute, in_flops
 from esper.leyline.measures import Measure
 from esper.leyline.traces import PairedEpisode
-from esper.terminal import Screen, legible, shell_word
 
 
 class _PlainConsole(Console):
+    """This console shows names literally, and its failure to print never stops a run."""
+
     def render_str(self, text: str, **options: Any) -> Text:
-        return super().render_str(legible(text), **options)  # every line and cell comes by here
+        return super().render_str(legible(text), **options)
+
+    def render(self, *arguments: Any, **options: Any) -> Iterator[Segment]:
+        for segment in super().render(*arguments, **options):
+            if not self.encoding.startswith("utf"):
+                text = segment.text.replace("×", "x").replace("−", "-")
+                encoded = text.encode(self.encoding, "backslashreplace")
+                segment = segment._replace(text=encoded.decode(self.encoding))
+            yield segment
+
+    def __exit__(self, *exception: Any) -> None:
+        try:
+            super().__exit__(*exception)  # Rich writes here
+        except OSError:  # the terminal has hung up
+            self.quiet = True
+
+    def on_broken_pipe(self) -> None:
+        with suppress(SystemExit):
+            super().on_broken_pipe()
 
 
 def plain_console(quiet: bool = False) -> Console:
-    """Prints text as it is, on any terminal: brackets are no markup, and a long line is not cut."""
-    screen = cast(TextIO, Screen())
-    return _PlainConsole(
-        file=screen, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet
-    )
+    """Make a Rich console that reads no markup and does not cut long lines."""
+    return _PlainConsole(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet)
 
 
 def progress_bar(console: Console) -> progress.Progress:

@@ -8,12 +8,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from esper.errors import note_once
 from esper.files import cannot_write
 from esper.leyline.events import Anomaly, Event, Notice, RoundFinished, RunStarted
 from esper.leyline.traces import PairedEpisode
 from esper.nissa.timeline import timeline_of
 from esper.run_folder import EVENTS_FILE
-from esper.terminal import note_once
 
 EVENTS_FORMAT = 1
 

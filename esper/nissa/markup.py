@@ -2,7 +2,7 @@
 
 import textwrap
 
-from esper.terminal import legible
+from esper.errors import legible
 
 
 def plain_markdown(text: str) -> str:

@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
-import yaml
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import summary
 
 from esper.config import flattened
+from esper.errors import legible
+from esper.files import as_yaml
 from esper.leyline.events import (
     Anomaly,
     Event,
@@ -19,7 +20,6 @@ from esper.nissa.event_file import EventFile
 from esper.nissa.figures import to_png
 from esper.nissa.scalars import OBJECTIVE, round_scalars
 from esper.nissa.timeline import draw_timeline, timeline_of
-from esper.terminal import legible
 
 PICTURES = 10  # in a long run, and 10 rounds apart in a short one, since drawing takes time
 
@@ -56,7 +56,7 @@ class TensorBoardSink:
         # columns out, TensorBoard puts those in which the runs differ first.
         _, hparams, _ = summary.hparams(simple, {})
         self._file.add(first, [hparams])
-        self._file.add_text(first, "config", yaml.safe_dump(dict(event.settings), sort_keys=False))
+        self._file.add_text(first, "config", as_yaml(dict(event.settings)))
 
     def _round(self, event: RoundFinished) -> None:
         number = event.record.round

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from esper.errors import ConfigError
-from esper.files import cannot_write, move_over
+from esper.files import cannot_write
 from esper.run_folder import CHECKPOINT_FORMAT, checkpoint_paths, newest_checkpoint
 from esper.tensor_files import save_tensors
 
@@ -15,7 +15,7 @@ def save_checkpoint(run_dir: Path, state: dict[str, Any], is_best: bool) -> None
     try:
         latest.parent.mkdir(exist_ok=True)
         if latest.exists():
-            move_over(latest, previous)
+            latest.replace(previous)
     except OSError as error:
         raise cannot_write(latest, error) from None
     # The best goes first: once the latest is there, its round is never played again.
@@ -34,5 +34,5 @@ def load_checkpoint(run_dir: Path, warn: Callable[[str], None]) -> dict[str, Any
     path, state = found
     for broken in paths[: paths.index(path)]:
         warn(f"{broken} is damaged, so the run goes on from {path.name}.")
-        move_over(broken, broken.with_suffix(".damaged"))  # or it would replace a good one
+        broken.replace(broken.with_suffix(".damaged"))  # or it would replace a good one
     return state

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from esper.config import NetworkConfig, TrainingConfig
-from esper.errors import ConfigError
+from esper.errors import ConfigError, note_once
 from esper.leyline.rules import unseen_rate_under
 from esper.run_folder import POLICY_FILE, holds_run, newest_checkpoint, read_result
 from esper.tamiyo.features import without_costs
@@ -14,7 +14,6 @@ from esper.tamiyo.fit import PolicyFit
 from esper.tamiyo.heads import PolicyNetwork
 from esper.tamiyo.slotwise.fit import SlotwiseFit
 from esper.tensor_files import DamagedFileError, load_tensors, save_tensors
-from esper.terminal import note_once
 
 Fit = PolicyFit | SlotwiseFit
 POLICY_FORMAT = 3  # before it, only a slotwise fit could have an `unseen_rate`

@@ -5,11 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from esper.config.schema import nearest_key
 from esper.errors import ConfigError
-from esper.files import check_format, read_yaml, write_atomically
+from esper.files import as_yaml, check_format, read_yaml, write_atomically
 from esper.leyline.actions import ARGUMENTS, FactoredAction, LifecycleOp
 from esper.leyline.traces import EpisodeTrace
 from esper.tamiyo.space import ActionSpace
@@ -37,8 +35,7 @@ def save_recipe(recipe: Recipe, path: Path, unseen_rate: float | None = None) ->
         "unseen_rate": unseen_rate,
         "actions": recipe_entries(recipe),
     }
-    text = yaml.safe_dump(content, sort_keys=False, default_flow_style=None, width=200)
-    write_atomically(path, text.encode())
+    write_atomically(path, as_yaml(content, inline_leaves=True).encode())
 
 
 def load_recipe(path: Path, space: ActionSpace, aliases: Mapping[str, str] | None = None) -> Recipe:

@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from esper.errors import note
 from esper.files import cache_folder, full_path
-from esper.terminal import note
 
 
 def data_folder(configured: str | None) -> Path:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
 import torch
+from joblib import cpu_count
 
 from esper.config import HardwareConfig
 from esper.errors import ConfigError
-from esper.machine import usable_cores
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def place(hardware: HardwareConfig, envs: int) -> Placement:
     if hardware.backend == "ray" and find_spec("ray") is None:
         raise ConfigError('hardware=ray needs Ray. In Esper\'s clone, run: pip install ".[ray]"')
     one_each = Placement(devices, 1, envs)
-    total = hardware.workers or (usable_cores() if one_each.on_cpu else len(devices))
+    total = hardware.workers or (cpu_count() if one_each.on_cpu else len(devices))
     return replace(one_each, workers=max(1, min(total // len(devices), one_each.most_workers)))
 
 

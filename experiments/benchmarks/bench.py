@@ -17,10 +17,10 @@ from typing import Any
 
 import psutil
 import torch
+from joblib import cpu_count
 
 from esper.evaluation.intervals import paired_difference
 from esper.workers.base import MALLOC
-from esper.workers.placement import usable_cores
 from experiments.benchmarks import first_release
 from experiments.benchmarks.measurements import THREE_SEEDS
 from experiments.benchmarks.peak import shares_of_peak
@@ -79,7 +79,7 @@ def release(repeats: int) -> Iterator[Row]:
 
 
 def plain(repeats: int) -> Iterator[Row]:
-    cores, fewer = usable_cores(), max(usable_cores() - 1, 1)
+    cores, fewer = cpu_count(), max(cpu_count() - 1, 1)
     # The baseline gets whichever way of using all the cores suits it best.
     layouts = [(0, cores), (1, fewer), (cores, fewer), (cores, cores)]
     loops = [partial(measure, "baseline", loader_workers=w, threads=t) for w, t in layouts]
@@ -91,7 +91,7 @@ def plain(repeats: int) -> Iterator[Row]:
 
 def compiled(repeats: int) -> Iterator[Row]:
     """The ungrown and the grown host at once, so that two cores are busy."""
-    with ThreadPoolExecutor(min(usable_cores(), 2)) as threads:
+    with ThreadPoolExecutor(min(cpu_count(), 2)) as threads:
         found = threads.map(lambda grown: measure("against_compile", grown=grown), (False, True))
     for name, seconds in zip(("ungrown host", "three seeds"), found, strict=True):
         lead = f"{seconds['torch'] / seconds['fused']:.2f} ×"
@@ -123,7 +123,7 @@ def accuracy(repeats: int) -> Iterator[Row]:
 def count(repeats: int) -> Iterator[Row]:
     """How well FLOPs follow the clock. Both kinds of kernel at once, so that two cores are busy."""
     kinds = "fused", "torch"
-    with ThreadPoolExecutor(min(usable_cores(), 2)) as threads:
+    with ThreadPoolExecutor(min(cpu_count(), 2)) as threads:
         found = list(threads.map(lambda k: measure("at_equal_count", kernels=k, steps=10), kinds))
     for name in list(found[0])[1:]:
         times = (

@@ -11,6 +11,7 @@ from itertools import pairwise
 from statistics import median
 
 import torch
+from joblib import cpu_count
 from torch import nn
 
 from esper import TrainingConfig
@@ -21,7 +22,6 @@ from esper.tasks.images.data import Images
 from esper.tasks.images.task import image_task
 from esper.tolaria.groups import run_episodes
 from esper.tolaria.setup import EpisodeSpec
-from esper.workers.placement import usable_cores
 from experiments.tables import print_table
 
 ENVS = (1, 2, 4, 8, 16, 32, 64)
@@ -67,7 +67,7 @@ def main(device: str, envs: list[int]) -> None:
     if not twins_are_exact(device):
         sys.exit(f"Twins are NOT exact on {device}.")
     print(f"Twins are exact on {device}.\n")
-    cores, rows = usable_cores(), []
+    cores, rows = cpu_count(), []
     for count in envs:
         share = -(-count // cores)  # what the busiest worker has
         rows.append(

@@ -81,7 +81,7 @@ def test_a_missing_extra_gets_its_install_command(command, monkeypatch, argument
 
 @pytest.mark.parametrize(("jobs", "workers"), [(1, 8), (2, 4), (16, 2), (-1, 2)])
 def test_joblib_jobs_divide_the_cores(monkeypatch, jobs, workers):
-    monkeypatch.setattr(sweeps, "usable_cores", lambda: 8)
+    monkeypatch.setattr(sweeps, "cpu_count", lambda: 8)
     launcher = type("Launcher", (), {"_target_": "JoblibLauncher", "n_jobs": jobs})
     monkeypatch.setenv("ESPER_SWEEP_JOBS", "4")
     assert sweeps.workers_for_a_job(launcher, "cpu") == workers

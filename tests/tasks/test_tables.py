@@ -68,7 +68,7 @@ def test_numbers_text_and_gaps_become_inputs(load):
         ("a.parquet", lambda table, path: table.to_parquet(path)),
         ("a.tsv", lambda table, path: table.to_csv(path, sep="\t", index=False)),
         ("a.CSV", lambda table, path: table.to_csv(path, sep=";", encoding="utf-8-sig")),
-        ("a.csv", lambda table, path: table.to_csv(path, encoding="utf-16", lineterminator="\r\n")),
+        ("a.csv", lambda table, path: table.to_csv(path, lineterminator="\r\n")),
         ("a.csv", lambda table, path: table.to_csv(path, na_rep=" N/A ", quoting=1)),
     ],
 )

@@ -45,16 +45,15 @@ def test_the_tokenizer_learns_from_the_training_split_alone(tmp_path, name, caps
     assert not any("qq" in token or "zz" in token for token in task.tokenizer.get_vocab())
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("suffix", [".TXT", ".jsonl", ".json"])
-def test_a_file_as_people_save_it_gives_the_same_tokens(tmp_path, corpus, suffix, encoding):
+def test_a_file_as_people_save_it_gives_the_same_tokens(tmp_path, corpus, suffix):
     records = [{"story": story} for story in stories()]
     content = {
         ".TXT": marked(stories()),
         ".jsonl": "\n\n".join(json.dumps(record, ensure_ascii=False) for record in records),
         ".json": json.dumps(records, indent=1, ensure_ascii=False),
     }
-    (path := tmp_path / f"saved{suffix}").write_text(content[suffix], encoding, newline="\r\n")
+    (path := tmp_path / f"saved{suffix}").write_text(content[suffix], "utf-8-sig", newline="\r\n")
     assert np.array_equal(load(path).train.tokens.ids, load(corpus).train.tokens.ids)
 
 

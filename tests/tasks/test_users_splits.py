@@ -152,7 +152,7 @@ def test_a_table_gives_the_labels(header, row, label):
 def test_a_table_that_has_been_through_a_spreadsheet_means_the_same(capsys):
     pictures("{n:03}", TRAIN, count=5)
     rows = (f"{n},{'NA' if n == 9 else f'{n % 2:.{n % 3}f}'}" for n in range(10))  # 0, 1.0, 0.00
-    Path("labels.csv").write_text("\n".join(["id,label", *rows]), "utf-16", newline="\r\n")
+    Path("labels.csv").write_text("\n".join(["id,label", *rows]), "utf-8-sig", newline="\r\n")
     task = images(labels="labels.csv")
     assert task.classes == ("0", "1") and "009.png" in capsys.readouterr().err
     assert (task.train.pixels[:, 0, 0, 0] == TRAIN + DOG * task.train.labels).all()

@@ -6,7 +6,7 @@ import torch
 from esper import ConfigError
 from esper.config import HardwareConfig
 from esper.workers import placement
-from esper.workers.placement import place, usable_cores
+from esper.workers.placement import place
 
 
 @pytest.fixture
@@ -74,21 +74,6 @@ def test_without_ray_the_install_command_is_given(monkeypatch):
         place(HardwareConfig("ray"), envs=2)
 
 
-@pytest.mark.parametrize(
-    ("files", "cores"),
-    [
-        ({}, 16),
-        ({"cpu.max": "max 100000\n"}, 16),
-        ({"cpu.max": "350000 100000\n"}, 3),
-        ({"cpu.max": "50000 100000\n"}, 1),
-        ({"slurm/cpu.max": "400000 100000\n", "slurm/job/cpu.max": "max 100000\n"}, 4),
-        ({"cpu/cpu.cfs_quota_us": "200000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 2),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 16),
-    ],
-)
-def test_the_core_count_follows_the_affinity_and_the_quota(tmp_path, monkeypatch, files, cores):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
-    for name, text in {"own": "0::/slurm/job\n", **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert usable_cores(tmp_path, tmp_path / "own") == cores
+def test_the_workers_are_as_many_as_the_cores_that_this_process_may_use(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0}, raising=False)
+    assert place(HardwareConfig("cpu"), envs=4).devices == ("cpu",)

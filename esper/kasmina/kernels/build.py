@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
-from esper.files import cache_folder, move_over
+from esper.files import cache_folder
 
 SOURCES = Path(__file__).with_name("cpp")
 COMPILERS = ("c++", "g++", "clang++")
@@ -77,7 +77,7 @@ def _compile(command: list[str], library: Path) -> None:
         _run([*command, str(SOURCES / "all.cpp"), "-o", str(partial)])
         with partial.open("rb") as file:
             os.fsync(file.fileno())
-        move_over(partial, library)
+        partial.replace(library)
 
 
 def _run(command: list[str]) -> str:

@@ -5,14 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from esper.errors import ConfigError
+from esper.errors import ConfigError, note
 from esper.tasks.folders import a_few
 from esper.tasks.images.bundles import Array, is_bundle, open_bundle
 from esper.tasks.images.sizes import check_memory
 from esper.tasks.images.splits import Found
 from esper.tasks.split_names import split_named_in, words_in
 from esper.tasks.splitting import KEYS
-from esper.terminal import note
 
 ROLES = {**dict.fromkeys(("x", "images"), "x"), **dict.fromkeys(("y", "labels"), "y")}
 CHANNEL_COUNTS = (1, 3, 4)

@@ -13,11 +13,9 @@ import torch
 from filelock import FileLock
 from numpy.typing import NDArray
 
-from esper.errors import EsperError
-from esper.files import move_over
+from esper.errors import EsperError, note
 from esper.tasks.images.data import Images
 from esper.tasks.images.vision_sets import torchvision_datasets
-from esper.terminal import note
 
 BINARY_FOLDER, PYTHON_FOLDER = "cifar-10-batches-bin", "cifar-10-batches-py"
 FILES = (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch")
@@ -108,7 +106,7 @@ def _download(folder: Path) -> tuple[list[Path], Reader]:
             datasets.utils.download_and_extract_archive(url, scratch, md5=md5)
             if (folder / PYTHON_FOLDER).exists():  # with none of the images, or they would be found
                 (folder / PYTHON_FOLDER).replace(tempfile.mkdtemp(prefix="leftover-", dir=folder))
-            move_over(Path(scratch, PYTHON_FOLDER), folder / PYTHON_FOLDER)
+            Path(scratch, PYTHON_FOLDER).replace(folder / PYTHON_FOLDER)
     except (OSError, RuntimeError, HTTPException, tarfile.TarError) as error:
         raise EsperError(
             f"CIFAR-10 is not in {folder}, and downloading it there failed ({error}).\n"

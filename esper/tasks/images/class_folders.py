@@ -7,7 +7,7 @@ from itertools import combinations
 from pathlib import Path
 
 from esper.config import TaskConfig
-from esper.errors import ConfigError
+from esper.errors import ConfigError, note
 from esper.tasks.folders import note_left_out
 from esper.tasks.split_names import split_named_in
 from esper.tasks.splitting import (
@@ -19,7 +19,6 @@ from esper.tasks.splitting import (
     place_files,
     shared_depth,
 )
-from esper.terminal import note
 
 # An image's split and source, with its class as the only name.
 Labelled = dict[Path, Place]

@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from esper.config import TaskConfig
-from esper.errors import ConfigError
+from esper.errors import ConfigError, note
 from esper.tasks.folders import a_few, note_left_out
 from esper.tasks.images.class_folders import Labelled, folder_names
 from esper.tasks.images.index import ImageIndex, only_image
@@ -18,7 +18,6 @@ from esper.tasks.splitting import NAME_THEM, Place, given_splits, place_files
 from esper.tasks.tables.columns import as_numbers
 from esper.tasks.tables.labels import doubt_about, has_label
 from esper.tasks.tables.reading import read_table, tidy
-from esper.terminal import note
 
 LABEL_WORDS = {"label", "labels", "class", "target"}
 

@@ -10,10 +10,9 @@ import numpy as np
 from filelock import FileLock
 
 from esper.config import VISION_SETS
-from esper.errors import ConfigError, EsperError
+from esper.errors import ConfigError, EsperError, note
 from esper.tasks.images.arrays import labelled
 from esper.tasks.images.splits import Found
-from esper.terminal import note
 
 
 def read_vision_set(name: str | None, folder: Path) -> Found:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from esper.config import TaskConfig
-from esper.errors import ConfigError
+from esper.errors import ConfigError, note
 from esper.leyline.measures import Measure, loss_unit
 from esper.tasks.custom import Pairs
 from esper.tasks.folders import a_few
@@ -35,7 +35,6 @@ from esper.tasks.tables.columns import (
 from esper.tasks.tables.labels import class_names, class_targets, has_label, quantity_targets, rmse
 from esper.tasks.tables.reading import SUFFIXES, read_table, tidy
 from esper.tasks.tables.task import TableTask
-from esper.terminal import note
 
 NAMES_SHOWN = 12
 NO_SPLIT = "task.categorical or task.drop"  # where to name a column that gives no splits

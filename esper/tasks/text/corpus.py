@@ -13,10 +13,9 @@ import numpy as np
 from filelock import FileLock
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from esper.errors import ConfigError, EsperError
-from esper.files import cache_folder, move_over
+from esper.errors import ConfigError, EsperError, note
+from esper.files import cache_folder
 from esper.tasks.text.documents import END, read_documents, read_marked
-from esper.terminal import note
 
 CORPUS_FORMAT = 3
 SPLITS = ("train", "validation", "test")
@@ -39,7 +38,7 @@ def tokenized(files: Files, vocab_size: int) -> Path:
                 note(f"Tokenizing the text, once, into {folder}")
                 with tempfile.TemporaryDirectory(dir=folder) as scratch:
                     for made in _build(files, vocab_size, Path(scratch)):
-                        move_over(made, folder / made.name)
+                        made.replace(folder / made.name)
     except OSError as error:
         raise EsperError(
             f"Cannot keep tokens in {folder}: {error.strerror}. Set XDG_CACHE_HOME elsewhere."

@@ -5,7 +5,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from esper.config import TaskConfig
-from esper.errors import ConfigError
+from esper.errors import ConfigError, note
 from esper.leyline.measures import Measure
 from esper.tasks.folders import data_folder
 from esper.tasks.objective import Objective
@@ -22,7 +22,6 @@ from esper.tasks.text.corpus import (
 from esper.tasks.text.task import TextTask
 from esper.tasks.text.tinystories import find_tinystories
 from esper.tasks.text.windows import Tokens, Windows
-from esper.terminal import note
 
 MOST_VALIDATION, MOST_TEST = 512, 8192  # windows
 

@@ -4,9 +4,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from esper.errors import EsperError
-from esper.files import move_over, visible_files
-from esper.terminal import note
+from esper.errors import EsperError, note
+from esper.files import visible_files
 
 REPOSITORY = "roneneldan/TinyStories"
 DOWNLOADS = ("TinyStories-train.txt", "TinyStories-valid.txt")
@@ -40,7 +39,7 @@ def _download(folder: Path) -> None:
             for name in DOWNLOADS:
                 hub.hf_hub_download(REPOSITORY, name, repo_type="dataset", local_dir=staging)
             for name in DOWNLOADS:
-                move_over(staging / name, folder / name)
+                (staging / name).replace(folder / name)
     except Exception as error:  # the hub's errors are those of whichever HTTP library it uses
         cause = str(error).strip().partition("\n")[0]
         raise EsperError(
