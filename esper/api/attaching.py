@@ -297,8 +297,8 @@ def attach(
     blueprints = configured(blueprints_for(sites), settings.rules.blueprint_kwargs)
     costs = measure_costs(host, sites, blueprints, example_input)
     if ranks:  # they must decide alike, and an operator that is timed may cost each its own
-        flops, places = ranks.gather((costs.host, costs.places))[0]
-        costs = replace(costs, host=flops, places=places)
+        flops, profiles = ranks.gather((costs.reference, costs.profiles))[0]
+        costs = replace(costs, reference=flops, profiles=profiles)
     inner = GrowthController(
         host,
         sites,

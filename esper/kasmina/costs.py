@@ -26,9 +26,9 @@ from esper.kasmina.calls import (
 from esper.kasmina.flops import EXAMPLES as EXAMPLES
 from esper.kasmina.flops import Count, Flops, count_batch, flops_in_batches, without_autocast_cache
 from esper.kasmina.layers import Blueprint
-from esper.kasmina.registry import Namesakes
+from esper.kasmina.registry import BlueprintsByTopology
 from esper.kasmina.seed import Seed
-from esper.kasmina.stretches import Stretches
+from esper.kasmina.stretches import PathTracer
 from esper.kasmina.survey import probe
 from esper.leyline.actions import BlendStyle
 from esper.leyline.layouts import LAYOUTS
@@ -42,24 +42,24 @@ ROUND_WIDTH = 192  # any usual number of heads or groups divides it
 
 
 @dataclass(frozen=True)
-class Place:
+class SlotProfile:
     site: SlotSite
     shape: tuple[int, ...]
     in_memory: tuple[int, ...]  # the order of its axes, on which a user's blueprint may rely
     needs_gradient: bool  # something before it learns
-    way_back: float = 0.0  # otherwise, what it takes to bring a gradient this far
-    # Seeds are measured once for all the places that are alike in the rest.
+    backprop_flops: float = 0.0  # otherwise, what it takes to bring a gradient this far
+    # Seeds are measured once for all the profiles that are alike in the rest.
     surroundings: Surroundings = field(default=Surroundings(), compare=False)
 
-    def resized(self, axis: str, size: int) -> "Place":
-        """Give the same place with another size of its batch, "B", or its channels, "C"."""
+    def resized(self, axis: str, size: int) -> "SlotProfile":
+        """Give the same profile with another size of its batch, "B", or its channels, "C"."""
         shape = list(self.shape)
         shape[LAYOUTS[self.site.layout].axes.index(axis)] = size
         site = replace(self.site, width=size) if axis == "C" else self.site
         return replace(self, site=site, shape=tuple(shape))
 
-    def for_batch(self, examples: int) -> "Place":
-        """Give the same place in a larger batch. Its rows may be tokens, or patches."""
+    def for_batch(self, examples: int) -> "SlotProfile":
+        """Give the same profile in a larger batch. Its rows may be tokens, or patches."""
         rows = self.shape[LAYOUTS[self.site.layout].axes.index("B")]
         return self.resized("B", math.ceil(rows * examples / EXAMPLES))
 
@@ -68,8 +68,8 @@ class Place:
 class Costs:
     """The FLOPs for one example of a training batch, with its share of the work on weights."""
 
-    host: Flops
-    places: Mapping[str, Place]  # by slot
+    reference: Flops
+    profiles: Mapping[str, SlotProfile]  # by slot
     blueprints: Mapping[str, Blueprint]
     batch_axis: int  # of the host's inputs
     batch_size: int
@@ -77,12 +77,18 @@ class Costs:
     def training(self, reports: Reports) -> float:
         """For the host and every seed that runs, whether it is unseen, blended in or fading."""
         running = [report for report in reports.values() if _runs(report)]
-        way_back = max((self.places[report.slot].way_back for report in running), default=0)
-        return self.host.training + way_back + sum(self.of(each).training for each in running)
+        backprop_flops = max(
+            (self.profiles[report.slot].backprop_flops for report in running), default=0
+        )
+        return (
+            self.reference.training
+            + backprop_flops
+            + sum(self.of(each).training for each in running)
+        )
 
     def inference(self, reports: Reports) -> float:
         seen = (report for report in reports.values() if report.alpha > 0)
-        return self.host.inference + sum(self.of(report).inference for report in seen)
+        return self.reference.inference + sum(self.of(report).inference for report in seen)
 
     def of(self, report: SeedStateReport) -> Flops:
         if not (_runs(report) and report.blueprint and report.style):
@@ -100,17 +106,21 @@ class Costs:
 
         def price(slot: str, name: str) -> float:
             added = self._seed(slot, name, BlendStyle.SIGMOID_ADD, 1).training
-            return (added + self.places[slot].way_back) / self.host.training
+            return (added + self.profiles[slot].backprop_flops) / self.reference.training
 
         return {s: {name: price(s, name) for name in own} for s, own in self.candidates.items()}
 
     @cached_property
     def candidates(self) -> dict[str, dict[str, Candidate]]:
         """Give a new seed's description, by slot and blueprint, for each pair that works."""
-        candidates: dict[str, dict[str, Candidate]] = {slot: {} for slot in self.places}
+        candidates: dict[str, dict[str, Candidate]] = {slot: {} for slot in self.profiles}
         for name, blueprint in self.blueprints.items():
-            places = {s: place for s, place in self.places.items() if name not in place.site.barred}
-            for slot, candidate in _candidates(name, blueprint, places).items():
+            profiles = {
+                s: profile
+                for s, profile in self.profiles.items()
+                if name not in profile.site.barred
+            }
+            for slot, candidate in _candidates(name, blueprint, profiles).items():
                 candidates[slot][name] = candidate
         return candidates
 
@@ -119,7 +129,7 @@ class Costs:
 
         One that lacks a setting is not among them, so that growing it by name says which.
         """
-        site = self.places[slot].site
+        site = self.profiles[slot].site
         return site.barred + tuple(
             name
             for name, blueprint in self.blueprints.items()
@@ -132,11 +142,11 @@ class Costs:
 
     def examples_at(self, slot: str, values: int) -> float:
         """How many examples like the measured ones it takes to pass that many values there."""
-        return EXAMPLES * values / math.prod(self.places[slot].shape)
+        return EXAMPLES * values / math.prod(self.profiles[slot].shape)
 
     def _seed(self, slot: str, name: str, style: BlendStyle, alpha: float) -> Flops:
-        place, blueprint = self.places[slot], self.blueprints[name]
-        return _seed_flops(place, name, blueprint, style, alpha, self.batch_size)
+        profile, blueprint = self.profiles[slot], self.blueprints[name]
+        return _seed_flops(profile, name, blueprint, style, alpha, self.batch_size)
 
 
 @torch.inference_mode(False)
@@ -149,24 +159,26 @@ def measure_costs(
     batch_size: int | None = None,
 ) -> Costs:
     """Measure a host and its slots, for training batches of `batch_size` or else the example's."""
-    places: dict[str, Place] = {}
+    profiles: dict[str, SlotProfile] = {}
     axis = batch_axis_of(host, sites, example)
     inputs = with_batch_size(example, EXAMPLES, axis)
     sizes = (each.size(axis) for each in tensors_in(example) if each.dim() > axis)
     batch_size = batch_size or next(sizes, EXAMPLES)
-    stretches, values = Stretches(inputs), max(map(Tensor.numel, tensors_in(inputs)), default=1)
+    tracer, values = PathTracer(inputs), max(map(Tensor.numel, tensors_in(inputs)), default=1)
 
     def note(slot: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
         h, site = features_of(output), sites[slot]
-        stretches.mark(h, slot)
+        tracer.mark(h, slot)
         around = Surroundings(
             site.topology,
             positions=max(h.numel() // (EXAMPLES * site.width), 1),
             compression=values / h.numel(),
             is_frozen=not h.requires_grad,
-            before=stretches.up_to(h),
+            before=tracer.up_to(h),
         )
-        places[slot] = Place(site, tuple(h.shape), h.dim_order(), h.requires_grad, 0.0, around)
+        profiles[slot] = SlotProfile(
+            site, tuple(h.shape), h.dim_order(), h.requires_grad, 0.0, around
+        )
 
     def want_gradient(_module: nn.Module, _inputs: Any, output: Any) -> Any:
         h = features_of(output).detach().requires_grad_()
@@ -185,17 +197,19 @@ def measure_costs(
 
         return flops_in_batches(batch_size, pair or count_at(EXAMPLES), count_at)
 
-    with stretches:
+    with tracer:
         pair = count({slot: partial(note, slot) for slot in sites}, inputs)
     flops = flops_with({}, pair)
-    for slot, place in places.items():
-        after, is_passed = stretches.after(place.surroundings.before), slot in stretches.unavoidable
-        around = replace(place.surroundings, after=after, is_bypassed=not is_passed)
-        places[slot] = replace(place, surroundings=around)
-        if not place.needs_gradient:
+    for slot, profile in profiles.items():
+        after, is_passed = tracer.after(profile.surroundings.before), slot in tracer.unavoidable
+        around = replace(profile.surroundings, after=after, is_bypassed=not is_passed)
+        profiles[slot] = replace(profile, surroundings=around)
+        if not profile.needs_gradient:
             dearer = flops_with({slot: want_gradient})
-            places[slot] = replace(places[slot], way_back=dearer.training - flops.training)
-    return Costs(flops, places, blueprints, axis, batch_size)
+            profiles[slot] = replace(
+                profiles[slot], backprop_flops=dearer.training - flops.training
+            )
+    return Costs(flops, profiles, blueprints, axis, batch_size)
 
 
 def _first_examples(example: Inputs, size: int, axis: int) -> Inputs:
@@ -231,7 +245,7 @@ def _runs(report: SeedStateReport) -> bool:
 
 
 def _candidates(
-    name: str, blueprint: Blueprint, places: Mapping[str, Place]
+    name: str, blueprint: Blueprint, profiles: Mapping[str, SlotProfile]
 ) -> dict[str, Candidate]:
     """Try a blueprint in each slot, and give its seed for those where it works.
 
@@ -239,26 +253,26 @@ def _candidates(
     width. Otherwise it is a bug, and an error.
     """
 
-    def tried(place: Place) -> Candidate | Exception:
+    def tried(profile: SlotProfile) -> Candidate | Exception:
         try:
-            return _measure_seed(place, name, blueprint, BlendStyle.SIGMOID_ADD, 1).candidate
+            return _measure_seed(profile, name, blueprint, BlendStyle.SIGMOID_ADD, 1).candidate
         except Exception as error:  # a user's code may fail in any way
             return error
 
-    outcomes = {slot: tried(place) for slot, place in places.items()}
+    outcomes = {slot: tried(profile) for slot, profile in profiles.items()}
     fitting = {slot: each for slot, each in outcomes.items() if isinstance(each, Candidate)}
     for slot, error in outcomes.items():
         if isinstance(error, Candidate):
             continue
-        place = places[slot]
+        profile = profiles[slot]
         problem = (
-            f"The blueprint {name} fails in slot {slot}, on features of shape {place.shape} from "
-            f"{place.site.submodule!r} ({type(error).__name__}: {error})."
+            f"The blueprint {name} fails in slot {slot}, on features of shape {profile.shape} from "
+            f"{profile.site.submodule!r} ({type(error).__name__}: {error})."
         )
         if not (
-            any(places[other].site.topology == place.site.topology for other in fitting)
-            or _lacks_settings(blueprint, place.site)
-            or isinstance(tried(place.resized("C", ROUND_WIDTH)), Candidate)
+            any(profiles[other].site.topology == profile.site.topology for other in fitting)
+            or _lacks_settings(blueprint, profile.site)
+            or isinstance(tried(profile.resized("C", ROUND_WIDTH)), Candidate)
         ):
             raise ConfigError(f"{problem} Mend it, or unregister it.") from error
         warnings.warn(f"{problem} It is not offered there.", stacklevel=1)
@@ -267,7 +281,11 @@ def _candidates(
 
 def _lacks_settings(blueprint: Blueprint, site: SlotSite) -> bool:
     """Tell whether it was registered for other runs, which give it its `blueprints.kwargs`."""
-    own = blueprint.by_topology[site.topology] if isinstance(blueprint, Namesakes) else blueprint
+    own = (
+        blueprint.by_topology[site.topology]
+        if isinstance(blueprint, BlueprintsByTopology)
+        else blueprint
+    )
     parameters = list(inspect.signature(own).parameters.values())[1:]
     named = (
         each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
@@ -277,10 +295,15 @@ def _lacks_settings(blueprint: Blueprint, site: SlotSite) -> bool:
 
 @lru_cache(maxsize=4096)
 def _seed_flops(
-    place: Place, name: str, blueprint: Blueprint, style: BlendStyle, alpha: float, batch_size: int
+    profile: SlotProfile,
+    name: str,
+    blueprint: Blueprint,
+    style: BlendStyle,
+    alpha: float,
+    batch_size: int,
 ) -> Flops:
     def count(examples: int) -> Count:
-        return _measure_seed(place.for_batch(examples), name, blueprint, style, alpha).batch
+        return _measure_seed(profile.for_batch(examples), name, blueprint, style, alpha).batch
 
     return flops_in_batches(batch_size, count(EXAMPLES), count)
 
@@ -293,18 +316,18 @@ class _Measured(NamedTuple):
 @lru_cache(maxsize=4096)
 @torch.inference_mode(False)
 def _measure_seed(
-    place: Place, name: str, blueprint: Blueprint, style: BlendStyle, alpha: float
+    profile: SlotProfile, name: str, blueprint: Blueprint, style: BlendStyle, alpha: float
 ) -> _Measured:
     outputs: list[Tensor] = []
     with seeded(0):
-        seed = Seed.new(place.site, name, blueprint)
+        seed = Seed.new(profile.site, name, blueprint)
         seed.set(style, alpha, SeedStage.BLENDING if alpha else SeedStage.TRAINING)
         seed.eval().training = True  # so that an unseen one runs
         seed.register_forward_hook(lambda _seed, _inputs, output: outputs.append(output))
-        features = torch.empty_permuted(place.shape, place.in_memory).uniform_()
-        h = features.requires_grad_(place.needs_gradient).clone()
-        with Stretches(h) as stretches:
+        features = torch.empty_permuted(profile.shape, profile.in_memory).uniform_()
+        h = features.requires_grad_(profile.needs_gradient).clone()
+        with PathTracer(h) as tracer:
             count = count_batch(seed, h)
-    jolt = 0.0 if h.is_meta else ((outputs[0] - features).norm() / features.norm()).item()
+    initial_change = 0.0 if h.is_meta else ((outputs[0] - features).norm() / features.norm()).item()
     params = sum(each.numel() for each in seed.parameters())
-    return _Measured(count, Candidate(params, stretches.up_to(outputs[0]), jolt))
+    return _Measured(count, Candidate(params, tracer.up_to(outputs[0]), initial_change))

@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from esper.kasmina.sight import CAUSAL, Sight
+from esper.kasmina.sight import CAUSAL, AttentionContext
 
 M = TypeVar("M", bound=nn.Module)
 Blueprint = Callable[[int], nn.Module]  # from a slot's width, a module that keeps its input's shape
@@ -20,33 +20,33 @@ class Residual(nn.Sequential):
         return h + added
 
 
-class Sighted(nn.Module):
-    """It mixes the positions of a sequence, so its `forward` also takes a `Sight`."""
+class MixesPositions(nn.Module):
+    """It mixes the positions of a sequence, so its `forward` also takes a `AttentionContext`."""
 
 
-class SightedResidual(Residual, Sighted):
-    def forward(self, h: Tensor, sight: Sight = CAUSAL) -> Tensor:
+class MixingResidual(Residual, MixesPositions):
+    def forward(self, h: Tensor, context: AttentionContext = CAUSAL) -> Tensor:
         added = h
         for layer in self:
-            added = layer(added, sight) if isinstance(layer, Sighted) else layer(added)
+            added = layer(added, context) if isinstance(layer, MixesPositions) else layer(added)
         return h + added
 
 
-class Attention(Sighted):
+class Attention(MixesPositions):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
         self.qkv = nn.Linear(width, 3 * width)
         self.out = nn.Linear(width, width)
 
-    def forward(self, h: Tensor, sight: Sight = CAUSAL) -> Tensor:
+    def forward(self, h: Tensor, context: AttentionContext = CAUSAL) -> Tensor:
         qkv = self.qkv(h).unflatten(2, (3, self.heads, -1))  # (B, T, 3, heads, width / heads)
         query, key, value = qkv.permute(2, 0, 3, 1, 4).unbind()
-        if sight.masks or sight.past:
-            key, value, visible = sight.keys(key, value)
+        if context.masks or context.past:
+            key, value, visible = context.keys(key, value)
             mixed = F.scaled_dot_product_attention(query, key, value, visible)
         else:
-            mixed = F.scaled_dot_product_attention(query, key, value, is_causal=sight.causal)
+            mixed = F.scaled_dot_product_attention(query, key, value, is_causal=context.causal)
         output: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
         return output
 

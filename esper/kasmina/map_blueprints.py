@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from esper.kasmina.layers import Blueprint, Residual, Sighted, SightedResidual
-from esper.kasmina.sight import Sight
+from esper.kasmina.layers import Blueprint, MixesPositions, MixingResidual, Residual
+from esper.kasmina.sight import AttentionContext
 
 KERNELS = {1: 5, 3: 3}  # by the number of dimensions
-WHOLE = Sight(causal=False)
+WHOLE = AttentionContext(causal=False)
 
 
 class ChannelNorm(nn.LayerNorm):
@@ -23,15 +23,15 @@ class ChannelNorm(nn.LayerNorm):
         return super().forward(h.movedim(1, -1)).movedim(-1, 1)
 
 
-class SequenceConv(nn.Conv1d, Sighted):
+class SequenceConv(nn.Conv1d, MixesPositions):
     """Centred or, in a causal model, ending at its own position."""
 
-    def forward(self, h: Tensor, sight: Sight = WHOLE) -> Tensor:
+    def forward(self, h: Tensor, context: AttentionContext = WHOLE) -> Tensor:
         reach = self.kernel_size[0] - 1
-        return super().forward(F.pad(h, (reach, 0) if sight.causal else (reach // 2, reach // 2)))
+        return super().forward(F.pad(h, (reach, 0) if context.causal else (reach // 2, reach // 2)))
 
 
-class SqueezeExcite(Sighted):
+class SqueezeExcite(MixesPositions):
     """Scales the channels by their means which, in a causal model, are those so far."""
 
     def __init__(self, channels: int) -> None:
@@ -41,8 +41,8 @@ class SqueezeExcite(Sighted):
             nn.Linear(channels, hidden), nn.ReLU(), nn.Linear(hidden, channels)
         )
 
-    def forward(self, h: Tensor, sight: Sight = WHOLE) -> Tensor:
-        if sight.causal:
+    def forward(self, h: Tensor, context: AttentionContext = WHOLE) -> Tensor:
+        if context.causal:
             counts = torch.arange(1, h.size(2) + 1, device=h.device)
             means = (h.cumsum(2) / counts).to(h.dtype)
         else:
@@ -64,12 +64,12 @@ def _conv(dims: int, inputs: int, outputs: int, pointwise: bool = False) -> list
 
 def depthwise(dims: int, channels: int) -> nn.Module:
     spatial = _filter(dims, channels, channels, groups=channels)
-    return SightedResidual(spatial, *_conv(dims, channels, channels, pointwise=True))
+    return MixingResidual(spatial, *_conv(dims, channels, channels, pointwise=True))
 
 
 def bottleneck(dims: int, channels: int) -> nn.Module:
     narrow = max(channels // 4, 4)
-    return SightedResidual(
+    return MixingResidual(
         *_conv(dims, channels, narrow, pointwise=True),
         *_conv(dims, narrow, narrow),
         *_conv(dims, narrow, channels, pointwise=True),
@@ -81,11 +81,11 @@ def conv_small(dims: int, channels: int) -> nn.Module:
 
 
 def conv_light(dims: int, channels: int) -> nn.Module:
-    return SightedResidual(*_conv(dims, channels, channels))
+    return MixingResidual(*_conv(dims, channels, channels))
 
 
 def conv_heavy(dims: int, channels: int) -> nn.Module:
-    return SightedResidual(*_conv(dims, channels, channels), *_conv(dims, channels, channels))
+    return MixingResidual(*_conv(dims, channels, channels), *_conv(dims, channels, channels))
 
 
 def map_blueprints(dims: int) -> dict[str, Blueprint]:

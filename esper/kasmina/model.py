@@ -51,10 +51,10 @@ class MorphogeneticModel:
         rng_seeds: RngSeeds,
     ) -> None:
         self.host, self.sites, self.blueprints = host, dict(sites), blueprints
-        self.host_params = count_params(host)
-        if rules.max_params and rules.max_params < self.host_params:
+        self.reference_params = count_params(host)
+        if rules.max_params and rules.max_params < self.reference_params:
             raise ConfigError(
-                f"max_params counts the whole model, which already has {self.host_params:,} "
+                f"max_params counts the whole model, which already has {self.reference_params:,} "
                 f"parameters; got {rules.max_params:,}."
             )
         self.lifecycle = Lifecycle.dormant(sites, rules)
@@ -108,14 +108,16 @@ class MorphogeneticModel:
 
     def active_params(self) -> int:
         """The parameters that pay rent: the host's, and those of seeds with alpha above 0."""
-        return self.host_params + sum(count_params(s) for s in self.seeds.values() if s.alpha > 0)
+        return self.reference_params + sum(
+            count_params(s) for s in self.seeds.values() if s.alpha > 0
+        )
 
     def reports(self, measured: Measured = UNMEASURED) -> dict[str, SeedStateReport]:
         reports = self.lifecycle.reports(measured)
         for slot, report in reports.items():
             size = count_params(self.seeds[slot]) if slot in self.seeds else 0
             sized = replace(
-                report.metrics, host_param_count=self.host_params, seed_param_count=size
+                report.metrics, host_param_count=self.reference_params, seed_param_count=size
             )
             reports[slot] = replace(report, metrics=sized)
         return reports
@@ -128,7 +130,7 @@ class MorphogeneticModel:
         if (most := self.lifecycle.rules.max_params) is None:
             return None
         spent = sum(self._cost(r.slot, r.blueprint) for r in reports.values() if r.blueprint)
-        room = most - self.host_params - spent
+        room = most - self.reference_params - spent
         return {
             slot: {
                 b: self._cost(slot, b) <= room for b in self.blueprints if b not in report.barred
@@ -232,7 +234,7 @@ class MorphogeneticModel:
     def state_dict(self) -> dict[str, Any]:
         """All but the host's weights, and the lifecycle, which is plain data."""
         return {
-            "host_params": self.host_params,
+            "host_params": self.reference_params,
             "first_number": self._first_number,
             "seeds": save_seeds(self.seeds),
             "random": {slot: each.get_state() for slot, each in self._generators.items()},
@@ -240,7 +242,7 @@ class MorphogeneticModel:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         seeds = load_seeds(state["seeds"])
-        self.host_params, self._first_number = state["host_params"], state["first_number"]
+        self.reference_params, self._first_number = state["host_params"], state["first_number"]
         self.seeds = self.plant(seeds, self.host)
         self.show_until_training({})
         for slot, generator in self._generators.items():

@@ -14,7 +14,7 @@ from torch import nn
 
 from esper.kasmina.calls import features_of, parameter_names, with_features
 from esper.kasmina.seed import Seed
-from esper.kasmina.sight import is_followed, sight_of
+from esper.kasmina.sight import context_of, has_known_masks
 from esper.kasmina.wrappers import make_compiler_see_hooks
 
 NAME = "esper_seeds"  # in a state_dict's keys
@@ -38,7 +38,7 @@ class Seeds(nn.Module):
         self.on_training: Callable[[], None] | None = None  # before that host's next batch
         self.latest_size = 0  # of the site's output while growing, from which a batch is charged
         self._in_order: tuple[Seed, ...] = ()  # `torch.compile` watches this, but not `children()`
-        self._names = parameter_names(site) if is_followed(site) else None  # of its arguments
+        self._names = parameter_names(site) if has_known_masks(site) else None  # of its arguments
         self._hooks = (
             site.register_forward_hook(self.on_output, with_kwargs=True),
             site.register_state_dict_pre_hook(_register),
@@ -74,7 +74,7 @@ class Seeds(nn.Module):
             if seed.attends and self._names is not None:
                 given = dict(zip(self._names, args, strict=False)) | kwargs
                 output = with_features(
-                    output, seed(h, sight_of(site, given, seed.layout.causal, seed))
+                    output, seed(h, context_of(site, given, seed.layout.causal, seed))
                 )
             else:
                 output = with_features(output, seed(h))

@@ -9,7 +9,7 @@ from torch import nn
 from esper.config.registry import refuse_kwargs, with_settings
 from esper.errors import ConfigError, not_registered
 from esper.kasmina.cnn_blueprints import CNN_BLUEPRINTS
-from esper.kasmina.layers import Blueprint, Sighted
+from esper.kasmina.layers import Blueprint, MixesPositions
 from esper.kasmina.map_blueprints import map_blueprints
 from esper.kasmina.mlp_blueprints import MLP_BLUEPRINTS
 from esper.kasmina.transformer_blueprints import TRANSFORMER_BLUEPRINTS
@@ -27,7 +27,7 @@ BUILT_IN = {
 
 
 @dataclass(frozen=True, eq=False)
-class Namesakes:
+class BlueprintsByTopology:
     """The blueprints of one name, in a model that mixes topologies. Called, it is the first."""
 
     by_topology: Mapping[str, Blueprint]
@@ -114,7 +114,7 @@ def with_bars(site: SlotSite, blueprints: Mapping[str, Blueprint]) -> SlotSite:
     foreign = (
         name
         for name, each in blueprints.items()
-        if isinstance(each, Namesakes) and site.topology not in each.by_topology
+        if isinstance(each, BlueprintsByTopology) and site.topology not in each.by_topology
     )
     return replace(site, barred=tuple(dict.fromkeys((*site.barred, *foreign))))
 
@@ -125,7 +125,8 @@ def blueprints_of(topologies: Sequence[str]) -> dict[str, Blueprint]:
         return each.popitem()[1]
     names = (name for blueprints in each.values() for name in blueprints)
     return {
-        name: Namesakes({t: own[name] for t, own in each.items() if name in own}) for name in names
+        name: BlueprintsByTopology({t: own[name] for t, own in each.items() if name in own})
+        for name in names
     }
 
 
@@ -141,9 +142,11 @@ def configured(
 def _configured(name: str, blueprint: Blueprint, kwargs: Mapping[str, Any] | None) -> Blueprint:
     if not kwargs:
         return blueprint
-    if isinstance(blueprint, Namesakes):
+    if isinstance(blueprint, BlueprintsByTopology):
         own = blueprint.by_topology
-        return Namesakes({topology: _configured(name, own[topology], kwargs) for topology in own})
+        return BlueprintsByTopology(
+            {topology: _configured(name, own[topology], kwargs) for topology in own}
+        )
     if any(blueprint is built_in.get(name) for built_in in BUILT_IN.values()):
         refuse_kwargs("blueprints", kwargs, name)
     with_settings(f"The blueprint {name}", blueprint, kwargs, arguments=1)
@@ -151,6 +154,8 @@ def _configured(name: str, blueprint: Blueprint, kwargs: Mapping[str, Any] | Non
 
 
 @seeded(0)
-def sighted_blueprints(topology: str) -> set[str]:
+def mixing_blueprints(topology: str) -> set[str]:
     """The built-in ones in which a position of a sequence reads others."""
-    return {name for name, build in BUILT_IN[topology].items() if isinstance(build(4), Sighted)}
+    return {
+        name for name, build in BUILT_IN[topology].items() if isinstance(build(4), MixesPositions)
+    }

@@ -11,9 +11,9 @@ from esper.errors import ConfigError
 from esper.kasmina.blending import SampleGate, blend, straight_through
 from esper.kasmina.cnn_blueprints import CNN_BLUEPRINTS
 from esper.kasmina.kernels.layout import is_fused
-from esper.kasmina.layers import Blueprint, Sighted
-from esper.kasmina.registry import BlueprintRegistry, Configured, Namesakes, configured
-from esper.kasmina.sight import Sight
+from esper.kasmina.layers import Blueprint, MixesPositions
+from esper.kasmina.registry import BlueprintRegistry, BlueprintsByTopology, Configured, configured
+from esper.kasmina.sight import AttentionContext
 from esper.leyline.actions import BlendStyle
 from esper.leyline.layouts import LAYOUTS, TOPOLOGIES
 from esper.leyline.slots import SlotSite
@@ -36,11 +36,10 @@ class Seed(nn.Module):
         order = self.layout.order
         self._order = None if order == tuple(sorted(order)) else order
         self._back = tuple(order.index(axis) for axis in range(len(order)))
-        self._is_sighted = isinstance(body, Sighted)
 
     @classmethod
     def new(cls, site: SlotSite, name: str, blueprint: Blueprint) -> Self:
-        if isinstance(blueprint, Namesakes):
+        if isinstance(blueprint, BlueprintsByTopology):
             blueprint = blueprint.by_topology[site.topology]
         build = with_settings(f"The blueprint {name}", blueprint, {}, arguments=1)
         seed = cls(site, name, build(site.width))
@@ -66,13 +65,13 @@ class Seed(nn.Module):
     @property
     def attends(self) -> bool:
         """Whether it needs to be shown its site's masks and cache."""
-        return self._is_sighted and "T" in self.layout.axes
+        return isinstance(self.body, MixesPositions) and "T" in self.layout.axes
 
-    def forward(self, h: Tensor, sight: Sight | None = None) -> Tensor:
+    def forward(self, h: Tensor, context: AttentionContext | None = None) -> Tensor:
         if self.alpha > 0 and not self.ablated:
-            return self._blended(h, self.alpha, sight)
+            return self._blended(h, self.alpha, context)
         if self.training and self.stage is SeedStage.TRAINING:
-            return straight_through(h, self._blended(h.detach(), 1, sight))
+            return straight_through(h, self._blended(h.detach(), 1, context))
         return h
 
     def set(self, style: BlendStyle, alpha: float, stage: SeedStage) -> None:
@@ -120,22 +119,24 @@ class Seed(nn.Module):
             "stage": self.stage.name,
         }
 
-    def _blended(self, h: Tensor, alpha: float, sight: Sight | None) -> Tensor:
+    def _blended(self, h: Tensor, alpha: float, context: AttentionContext | None) -> Tensor:
         """Computed with the axes that its blueprint takes, and in its own precision."""
         own = h if self._order is None else h.permute(self._order)
         precision = h.dtype if is_fused(own) else next(self.parameters(), h).dtype
         if precision is not h.dtype and not _is_autocast(h):
             own = own.to(precision)
-        blended = blend(self.style, own, self._bodys_output(own, sight), alpha, self.gate)
+        blended = blend(self.style, own, self._bodys_output(own, context), alpha, self.gate)
         if self._order is not None:
             blended = blended.permute(self._back).contiguous()  # the host may rely on `view`
         return blended if own.dtype is h.dtype else blended.to(h.dtype)
 
-    def _bodys_output(self, h: Tensor, sight: Sight | None) -> Tensor:
+    def _bodys_output(self, h: Tensor, context: AttentionContext | None) -> Tensor:
         if self.blueprint not in CNN_BLUEPRINTS and is_fused(h):
             h = h.contiguous(memory_format=torch.channels_last)  # a user's may rely on `view`
-        shown = (sight or Sight(self.layout.causal),) if self._is_sighted else ()
-        output: Tensor = self.body(h, *shown)
+        if isinstance(body := self.body, MixesPositions):
+            output: Tensor = body(h, context or AttentionContext(self.layout.causal))
+        else:
+            output = body(h)
         if output.shape != h.shape:
             raise ConfigError(
                 f"The blueprint {self.blueprint} must keep the shape of its input, "

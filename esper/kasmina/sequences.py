@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from esper.kasmina.calls import features_of, map_tensors, parameter_names, tensors_in, with_features
 from esper.kasmina.ownership import own_modules
-from esper.kasmina.sight import CACHES, is_followed
+from esper.kasmina.sight import CACHES, has_known_masks
 from esper.kasmina.survey import Survey, probe
 from esper.leyline.layouts import LAYOUTS, Layout
 
@@ -27,8 +27,8 @@ def is_causal(survey: Survey, name: str, layout: Layout) -> bool:
     site, length = survey.host.get_submodule(name), layout.axes.find("L")
     if length >= 0:
         # Later layers decide it: do some of the model's answers not depend on the later half?
-        later = _noise_at({length: slice(survey.places[name].shape[length] // 2, None)})
-        last = survey.host.get_submodule(list(survey.places)[-1])  # for a model that gives a loss
+        later = _noise_at({length: slice(survey.outputs[name].shape[length] // 2, None)})
+        last = survey.host.get_submodule(list(survey.outputs)[-1])  # for a model that gives a loss
         changes = _changes(survey, later, site, []) or _changes(survey, later, site, [last])
         return any(each.any() and not each[0].all() for each in changes)
     # A decoder reads all of its encoder, so only the submodule itself can tell. One example is
@@ -36,7 +36,7 @@ def is_causal(survey: Survey, name: str, layout: Layout) -> bool:
     batch, tokens = map(layout.axes.index, "BT")
     but_first = _noise_at({batch: slice(0, 1), tokens: slice(1, None)})
     only_last = _noise_at({batch: slice(1, 2), tokens: slice(-1, None)})
-    shape = survey.places[name].shape[:2]
+    shape = survey.outputs[name].shape[:2]
 
     def disturb(h: Tensor) -> Tensor:
         return only_last(but_first(h)) if h.dim() == 3 and h.shape[:2] == shape else h
@@ -48,11 +48,11 @@ def is_causal(survey: Survey, name: str, layout: Layout) -> bool:
 
 def mixes_examples(survey: Survey) -> bool:
     """Among tokens, as it seems to if the axis that was taken for the batch is the sequence."""
-    places = {n: p for n, p in survey.places.items() if "T" in LAYOUTS[p.layout or "2d"].axes}
-    if not places:
+    outputs = {n: p for n, p in survey.outputs.items() if "T" in LAYOUTS[p.layout or "2d"].axes}
+    if not outputs:
         return False
-    sites = list(map(survey.host.get_submodule, places))
-    axes = [place.batch_axis for place in places.values()]
+    sites = list(map(survey.host.get_submodule, outputs))
+    axes = [output.batch_axis for output in outputs.values()]
     if any(map(_are_features, tensors_in(survey.inputs))):
         noise = _noise_at({survey.batch_axis: slice(1, 2)})
         inputs = map_tensors(lambda x: noise(x) if _are_features(x) else x, survey.inputs)
@@ -67,7 +67,7 @@ def mixes_examples(survey: Survey) -> bool:
 def hides_context(survey: Survey, name: str, layout: Layout) -> bool:
     """Whether the model may have padding or a cache that a seed on `name` would not be shown."""
     modules, site = own_modules(survey.host).values(), survey.host.get_submodule(name)
-    shown = parameter_names(site) if is_followed(site) and "T" in layout.axes else ()
+    shown = parameter_names(site) if has_known_masks(site) and "T" in layout.axes else ()
     is_padded = (
         survey.has_masks
         or any(map(_PADDING.search, parameter_names(survey.host)))

@@ -25,7 +25,7 @@ _HIDING = -1e3  # a mask that is added to the scores hides whatever it takes bel
 
 
 @dataclass(frozen=True)
-class Past:
+class SeedCache:
     """One seed's keys and values, kept on a Hugging Face cache so that they last as long."""
 
     cache: Any
@@ -70,10 +70,10 @@ def _with_seeds(kind: Any) -> type:
 
 
 @dataclass(frozen=True)
-class Sight:
+class AttentionContext:
     causal: bool
     masks: tuple[Tensor, ...] = ()  # each (B, 1, queries, keys) or broadcast so; True is visible
-    past: Past | None = None
+    past: SeedCache | None = None
 
     def keys(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """All the keys and values, (B, heads, keys, size), and which of them each query sees."""
@@ -93,30 +93,32 @@ class Sight:
         return key, value, visible | (place == own)  # a query that sees nothing would give NaN
 
 
-CAUSAL = Sight(causal=True)
+CAUSAL = AttentionContext(causal=True)
 
 
-def is_followed(site: nn.Module) -> bool:
-    """Whether its arguments for masks and caches mean what `sight_of` takes them to."""
+def has_known_masks(site: nn.Module) -> bool:
+    """Whether its arguments for masks and caches mean what `context_of` takes them to."""
     return isinstance(site, _TORCH_LAYERS) or type(site).__module__.startswith("transformers")
 
 
-def sight_of(site: nn.Module, given: Mapping[str, Any], causal: bool, seed: nn.Module) -> Sight:
-    """From the arguments of a call of a site that `is_followed`, by name."""
+def context_of(
+    site: nn.Module, given: Mapping[str, Any], causal: bool, seed: nn.Module
+) -> AttentionContext:
+    """From the arguments of a call of a site that `has_known_masks`, by name."""
     if isinstance(site, _TORCH_LAYERS):
-        return Sight(causal, _torch_masks(site, given))
+        return AttentionContext(causal, _torch_masks(site, given))
     mask = given.get("attention_mask")
     if mask is not None and not isinstance(mask, Tensor):
         raise EsperError('An attention seed cannot read this mask. Set attn_implementation="sdpa".')
     masks = () if mask is None else (_hugging_face_mask(mask),)
     cache = next((given[name] for name in CACHES if given.get(name) is not None), None)
     if cache is None:
-        return Sight(causal, masks)
+        return AttentionContext(causal, masks)
     if not hasattr(cache, "get_seq_length"):
         raise EsperError("An attention seed cannot follow this cache. Set use_cache=False.")
     if mask is not None and mask.dim() == 2:  # which may be of the latest tokens alone
-        return Sight(causal, (), Past(cache, seed, mask))
-    return Sight(causal, masks, Past(cache, seed, None))
+        return AttentionContext(causal, (), SeedCache(cache, seed, mask))
+    return AttentionContext(causal, masks, SeedCache(cache, seed, None))
 
 
 def _hugging_face_mask(mask: Tensor) -> Tensor:

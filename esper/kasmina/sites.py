@@ -12,7 +12,7 @@ from esper.errors import ConfigError, users_code
 from esper.kasmina.calls import Inputs
 from esper.kasmina.calls import evaluating as evaluating
 from esper.kasmina.ownership import own_modules
-from esper.kasmina.registry import BlueprintRegistry, blueprints_for, sighted_blueprints
+from esper.kasmina.registry import BlueprintRegistry, blueprints_for, mixing_blueprints
 from esper.kasmina.sequences import hides_context, is_causal, mixes_examples
 from esper.kasmina.survey import BATCH, Survey, is_used, survey_of
 from esper.leyline.layouts import LAYOUTS
@@ -59,18 +59,18 @@ def _choose(survey: Survey, names: SlotNames | None) -> dict[str, str | None]:
     chosen = dict.fromkeys(_pick(survey)) if names is None else _named(survey, names)
     if not (unused := {name: UNUSED for name in chosen if not is_used(survey, name)}):
         return chosen
-    places = {name: place for name, place in survey.places.items() if name not in unused}
-    return _choose(replace(survey, places=places, unusable=survey.unusable | unused), names)
+    outputs = {name: output for name, output in survey.outputs.items() if name not in unused}
+    return _choose(replace(survey, outputs=outputs, unusable=survey.unusable | unused), names)
 
 
 def _site(survey: Survey, name: str, layout: str | None) -> SlotSite:
-    place = survey.places[name]
+    output = survey.outputs[name]
     if layout is None:
-        assert place.layout
-        layout = place.layout
+        assert output.layout
+        layout = output.layout
         if LAYOUTS[layout].is_sequence and is_causal(survey, name, LAYOUTS[layout]):
             layout += "_causal"
-    return SlotSite(name, place.shape[LAYOUTS[layout].axes.index("C")], layout)
+    return SlotSite(name, output.shape[LAYOUTS[layout].axes.index("C")], layout)
 
 
 def _with_bars(survey: Survey, site: SlotSite, blueprints: list[str]) -> SlotSite:
@@ -79,7 +79,7 @@ def _with_bars(survey: Survey, site: SlotSite, blueprints: list[str]) -> SlotSit
     if layout.is_sequence and (
         survey.is_entangled or hides_context(survey, site.submodule, layout)
     ):
-        legal -= sighted_blueprints(site.topology)
+        legal -= mixing_blueprints(site.topology)
     return replace(site, barred=tuple(name for name in blueprints if name not in legal))
 
 
@@ -97,7 +97,7 @@ def _named(survey: Survey, names: SlotNames) -> dict[str, str | None]:
         chosen |= {name: layout or chosen.get(name) for name in _matches(survey, pattern)}
     for name, layout in chosen.items():
         _check(survey, name, layout)
-    return {name: chosen[name] for name in survey.places if name in chosen}
+    return {name: chosen[name] for name in survey.outputs if name in chosen}
 
 
 def _matches(survey: Survey, pattern: str) -> list[str]:
@@ -106,23 +106,23 @@ def _matches(survey: Survey, pattern: str) -> list[str]:
     matches = re.compile("[^.]*".join(map(re.escape, str(pattern).split("*")))).fullmatch
     if not (found := list(filter(matches, submodules))):
         raise _refusal(survey, f"The model has no submodule {pattern!r}")
-    return [name for name in found if name in survey.places] or found
+    return [name for name in found if name in survey.outputs] or found
 
 
 def _check(survey: Survey, name: str, layout: str | None) -> None:
-    if name not in survey.places:
+    if name not in survey.outputs:
         reason = survey.unusable.get(name, "is never called in a forward pass")
         raise _refusal(survey, f"The submodule {name!r} {reason}")
-    place = survey.places[name]
+    output = survey.outputs[name]
     fitting = [
         each
         for each, known in LAYOUTS.items()
-        if (len(known.axes), known.axes.index("B")) == (len(place.shape), place.batch_axis)
+        if (len(known.axes), known.axes.index("B")) == (len(output.shape), output.batch_axis)
     ]
-    about = f"The submodule {name!r} returns the shape {place.shape} for a batch of {BATCH}"
+    about = f"The submodule {name!r} returns the shape {output.shape} for a batch of {BATCH}"
     if not fitting:
         raise _refusal(survey, f"{about}, which is no layout")
-    if (layout or place.layout) not in fitting:
+    if (layout or output.layout) not in fitting:
         fault = f"which is not {layout!r}" if layout else "and nothing shows where its channels are"
         raise ConfigError(
             f"{about}, {fault}. Name its layout, one of {', '.join(fitting)}, "
@@ -132,27 +132,29 @@ def _check(survey: Survey, name: str, layout: str | None) -> None:
 
 def _pick(survey: Survey) -> list[str]:
     """The first, the middle and the last of the outermost submodules that are stages of work."""
-    places = {name: place for name, place in survey.places.items() if place.layout}
-    if not places:
-        for name in (*survey.places, *survey.unusable):
+    outputs = {name: output for name, output in survey.outputs.items() if output.layout}
+    if not outputs:
+        for name in (*survey.outputs, *survey.unusable):
             _check(survey, name, None)
         raise _refusal(survey, "The model calls no submodule. Put its layers in an nn.Sequential")
-    layouts = {name: LAYOUTS[place.layout or ""] for name, place in places.items()}
+    layouts = {name: LAYOUTS[output.layout or ""] for name, output in outputs.items()}
     # Neither the raw input nor, after the last layer, the logits.
-    names = [name for name in places if 0 < places[name].layers_before < survey.layers]
-    names = names or list(places)
+    names = [name for name in outputs if 0 < outputs[name].layers_before < survey.layers]
+    names = names or list(outputs)
     counts = Counter(layouts[name].topology for name in names)
     topology = max(counts, key=lambda each: (each in PREFERRED, each != "mlp", counts[each]))
     names = [name for name in names if layouts[name].topology == topology]
-    names = [name for name in names if _has_extent(places[name].shape, layouts[name].axes)] or names
+    names = [
+        name for name in names if _has_extent(outputs[name].shape, layouts[name].axes)
+    ] or names
     for nesting in range(max(name.count(".") for name in names) + 1):
         stages: dict[int, str] = {}
         for name in names:
             # A layer's stage ends after its activation; a block's, before any final norm.
-            earlier = stages.get(places[name].layers_before)
+            earlier = stages.get(outputs[name].layers_before)
             is_end = topology != "transformer" or not earlier or _is_block_around(name, earlier)
             if is_end and name.count(".") <= nesting:
-                stages[places[name].layers_before] = name
+                stages[outputs[name].layers_before] = name
         if len(stages) >= len(SLOT_ORDER):
             break
     names = list(stages.values())
@@ -170,4 +172,4 @@ def _has_extent(shape: tuple[int, ...], axes: str) -> bool:
 
 
 def _refusal(survey: Survey, problem: str) -> ConfigError:
-    return ConfigError(f"{problem}. The usable names are: {', '.join(survey.places) or 'none'}.")
+    return ConfigError(f"{problem}. The usable names are: {', '.join(survey.outputs) or 'none'}.")

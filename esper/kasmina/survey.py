@@ -38,7 +38,7 @@ _LAYOUT_NAMES = {
 
 
 @dataclass(frozen=True)
-class Place:
+class SubmoduleOutput:
     """A submodule's output. Whether it is causal is not known yet."""
 
     shape: tuple[int, ...]
@@ -52,7 +52,7 @@ class Survey:
     host: nn.Module
     inputs: Inputs
     batch_axis: int  # of the inputs
-    places: dict[str, Place]  # in the order in which they end
+    outputs: dict[str, SubmoduleOutput]  # in the order in which they end
     unusable: dict[str, str]  # and why
     layers: int
     has_masks: bool  # or lengths, for each example
@@ -70,12 +70,12 @@ def probe(host: nn.Module, inputs: Inputs) -> Any:
 def survey_of(host: nn.Module, example: Inputs, batch_axis: int = 0) -> Survey:
     inputs = with_batch_size(example, BATCH, batch_axis)
     run, fewer = _run(host, inputs), _run(host, with_batch_size(example, BATCH - 1, batch_axis))
-    places, unusable = {}, dict(run.unusable)
+    outputs, unusable = {}, dict(run.unusable)
     for name, (shape, channels, layers_before, is_packed) in run.outputs.items():
         other = fewer.outputs[name][0] if name in fewer.outputs else ()
         sizes = list(zip(shape[:2], other, strict=False))
         if is_packed:  # every position of every sequence is a row
-            places[name] = Place(shape, 0, "features", layers_before)
+            outputs[name] = SubmoduleOutput(shape, 0, "features", layers_before)
         elif (BATCH, BATCH - 1) not in sizes or not 2 <= len(shape) <= 5:
             unusable[name] = f"returns the shape {shape} for a batch of {BATCH}, which is no layout"
         else:
@@ -83,8 +83,8 @@ def survey_of(host: nn.Module, example: Inputs, batch_axis: int = 0) -> Survey:
             if len(shape) == 2 or (channels is None and len(shape) == 4 and run.is_2d):
                 channels = 1
             layout = _LAYOUT_NAMES.get((len(shape), batch, -1 if channels is None else channels))
-            places[name] = Place(shape, batch, layout, layers_before)
-    return Survey(host, inputs, batch_axis, places, unusable, run.layers, run.flags != fewer.flags)
+            outputs[name] = SubmoduleOutput(shape, batch, layout, layers_before)
+    return Survey(host, inputs, batch_axis, outputs, unusable, run.layers, run.flags != fewer.flags)
 
 
 def is_used(survey: Survey, name: str) -> bool:

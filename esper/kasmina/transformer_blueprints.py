@@ -8,8 +8,8 @@ from torch import nn
 from esper.kasmina.layers import (
     Attention,
     Blueprint,
+    MixingResidual,
     Residual,
-    SightedResidual,
     mlp,
     silent_at_first,
 )
@@ -23,7 +23,7 @@ def lora(width: int, rank: int) -> nn.Module:
 
 def attention(width: int) -> nn.Module:
     heads = math.gcd(width, 4)
-    return silent_at_first(SightedResidual(nn.LayerNorm(width), Attention(width, heads)))
+    return silent_at_first(MixingResidual(nn.LayerNorm(width), Attention(width, heads)))
 
 
 def feed_forward(width: int, factor: int) -> nn.Module:

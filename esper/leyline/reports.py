@@ -50,9 +50,9 @@ class SeedStateReport:
         prices: What a new one would add, by blueprint.
         barred: The blueprints that may never grow here.
         surroundings: The model around it: `topology`, `positions`, `compression`, `is_frozen`,
-            `is_bypassed`, and the stretches `before` and `after` it. A stretch has `layers`,
+            `is_bypassed`, and the paths `before` and `after` it. A path has `layers`,
             `unskipped`, `norms`, `activations`, `reach`, `pooled` and `width`.
-        candidates: By blueprint, a new seed's `params`, its `jolt`, and its `body` as a stretch.
+        candidates: By blueprint, a new seed's `params`, `initial_change`, and `body`, a path.
     """
 
     slot: str

@@ -1,36 +1,38 @@
-"""What a slot is within its model, and what a blueprint would be there."""
+"""These records describe where a slot sits in its model, and what a new seed there would be."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
-class Stretch:
-    """What the features go through between two points of a model."""
+class PathSummary:
+    """This counts the layers that features pass through between two points of a model."""
 
-    layers: int = 0  # convolutions and linear maps, on the longest way
-    unskipped: int = 0  # on the shortest, which takes every skip connection
+    layers: int = 0  # convolutions and linear maps, on the longest path
+    unskipped: int = 0  # the same on the shortest path, which takes every skip connection
     norms: int = 0
     activations: int = 0
-    reach: float = 0.0  # what it adds to the receptive field, in sides of the input
-    pooled: float = 0.0  # log2 of how many values its pools and means make into one
+    reach: float = 0.0  # what it adds to the receptive field, as a share of the input's side
+    pooled: float = 0.0  # log2 of the number of values that its pooling merges into one
     width: int = 0  # of its last layer
 
 
 @dataclass(frozen=True, slots=True)
 class Surroundings:
+    """This describes the features at a slot, and the layers before and after it."""
+
     topology: str = "cnn"
     positions: int = 1  # pixels or tokens
-    compression: float = 1.0  # the values of an input, over those at the slot
-    is_frozen: bool = False  # nothing before it learns
-    is_bypassed: bool = False  # a skip connection passes it
-    before: Stretch = Stretch()
-    after: Stretch = Stretch()
+    compression: float = 1.0  # the size of an input, divided by that of the features at the slot
+    is_frozen: bool = False  # no layer before the slot is trained
+    is_bypassed: bool = False  # a skip connection goes around the slot
+    before: PathSummary = PathSummary()
+    after: PathSummary = PathSummary()
 
 
 @dataclass(frozen=True, slots=True)
 class Candidate:
-    """A seed that could be germinated in a slot."""
+    """This describes a seed that could be germinated in a slot."""
 
     params: int
-    body: Stretch
-    jolt: float  # how far it moves the features before it has learned, over their size
+    body: PathSummary
+    initial_change: float  # the relative change that the untrained seed makes to the features

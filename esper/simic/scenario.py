@@ -94,8 +94,8 @@ def check_blueprint_settings(settings: Mapping[str, Mapping[str, Any]]) -> None:
     """Refuse `blueprints.kwargs` that would be refused whatever the host's topology is."""
     by_topology = list(map(BlueprintRegistry.blueprints, TOPOLOGIES))
     for name, kwargs in settings.items():
-        namesakes = {own[name] for own in by_topology if name in own}
-        if len(namesakes) < 2:  # or else only the host can say which of them is meant
+        versions = {own[name] for own in by_topology if name in own}
+        if len(versions) < 2:  # or else only the host can say which of them is meant
             configured(dict(ChainMap(*by_topology)), {name: kwargs})
 
 

@@ -27,7 +27,11 @@ class SavedPolicy:
 
 
 def fit_from(values: Mapping[str, Any]) -> Fit:
-    return SlotwiseFit(**values) if values.get("kind") == SlotwiseFit.kind else PolicyFit(**values)
+    if values.get("kind") != SlotwiseFit.kind:
+        return PolicyFit(**values)
+    # Files of version 0.2.0 have this feature's old name.
+    features = ["initial_change" if name == "jolt" else name for name in values["features"]]
+    return replace(SlotwiseFit(**values), features=features)
 
 
 def save_policy(network: PolicyNetwork, fit: Fit, run_dir: Path) -> None:

@@ -20,7 +20,7 @@ Names = tuple[str, ...]  # of the folders that lead to a file, and perhaps its o
 
 
 @dataclass(frozen=True)
-class Place:
+class SplitAssignment:
     split: str
     source: Path  # the file or folder that puts a file in that split
     names: Names  # its other names, among which may be a class
@@ -82,7 +82,7 @@ def place_files(
     names: Mapping[Path, Names],
     classes: bool = False,
     elsewhere: Collection[str] = (),
-) -> dict[Path, Place]:
+) -> dict[Path, SplitAssignment]:
     """Each file's place, unless it is left out, which is said.
 
     Args:
@@ -98,7 +98,7 @@ def place_files(
     for file in files:
         outright = ((s, path) for s, path in innermost_first if file.is_relative_to(path))
         if found := next(outright, None):
-            places[file] = Place(*found, file.relative_to(found[1]).parts[:-1])
+            places[file] = SplitAssignment(*found, file.relative_to(found[1]).parts[:-1])
         elif file in by_name and by_name[file].split not in given:
             places[file] = by_name[file]
         elif file in by_name or "train" in given:
@@ -117,13 +117,15 @@ def place_files(
         elif not classes and any(split_named_in(name) not in (None, "train") for name in own):
             _refuse(file, "may be meant for validation or testing", root)
         else:
-            places[file] = Place("train", root, own)
+            places[file] = SplitAssignment("train", root, own)
     note_left_out(unlabelled, "in no split and no class folder")
     _check_splits(places.values(), given, elsewhere)
     return places
 
 
-def _named_places(root: Path, names: Mapping[Path, Names], classes: bool) -> dict[Path, Place]:
+def _named_places(
+    root: Path, names: Mapping[Path, Names], classes: bool
+) -> dict[Path, SplitAssignment]:
     """The outermost name counts, but one that all files share only if no other does."""
     distinct = set(filter(None, names.values()))
     shared = shared_depth(distinct)
@@ -137,13 +139,15 @@ def _named_places(root: Path, names: Mapping[Path, Names], classes: bool) -> dic
         for above, some in neighbours.items()
     }
 
-    def found_from(start: int) -> dict[Names, Place]:
+    def found_from(start: int) -> dict[Names, SplitAssignment]:
         places = {}
         for own in distinct:
             depths = (n for n in range(start, len(own)) if own[n] in splits[own[:n]])
             if (n := next(depths, None)) is not None:
                 source = root.joinpath(*own[: n + 1])
-                places[own] = Place(splits[own[:n]][own[n]], source, own[:n] + own[n + 1 :])
+                places[own] = SplitAssignment(
+                    splits[own[:n]][own[n]], source, own[:n] + own[n + 1 :]
+                )
         return places
 
     places = found_from(shared)
@@ -167,7 +171,7 @@ def _refuse(file: Path, doubt: str, root: Path) -> None:
 
 
 def _check_splits(
-    places: Iterable[Place], given: Mapping[str, Path], elsewhere: Collection[str]
+    places: Iterable[SplitAssignment], given: Mapping[str, Path], elsewhere: Collection[str]
 ) -> None:
     sources = {split: given[split] for split in elsewhere} | {p.split: p.source for p in places}
     for split in given.keys() - sources.keys():

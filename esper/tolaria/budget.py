@@ -47,7 +47,7 @@ def within_max_flops(costs: Costs, reports: Reports, most: float) -> dict[str, d
     """By slot and blueprint, whether a new seed would leave the model within `max_flops`."""
     seeds = (report for report in reports.values() if report.blueprint)
     taken = sum(costs.most_at_inference(each.slot, each.blueprint or "") for each in seeds)
-    room = most - costs.host.inference - taken
+    room = most - costs.reference.inference - taken
     return {
         slot: {name: costs.most_at_inference(slot, name) <= room for name in costs.prices[slot]}
         for slot in reports

@@ -49,12 +49,12 @@ class GrowthController:
         seed_optimizer: NewOptimizer,
         scaler: torch.amp.GradScaler | None = None,
     ) -> None:
-        if (most := settings.rules.max_flops) and most < costs.host.inference:
+        if (most := settings.rules.max_flops) and most < costs.reference.inference:
             raise ConfigError(
                 f"max_flops counts the whole model, which already takes "
-                f"{costs.host.inference:,.0f} FLOPs for one example; got {most:,.0f}."
+                f"{costs.reference.inference:,.0f} FLOPs for one example; got {most:,.0f}."
             )
-        self.costs, cost = costs, costs.host.training
+        self.costs, cost = costs, costs.reference.training
         self.budget = Budget(settings.budget == "compute", allowance=cost, cost=cost)
         self.settings, self.new_policy, self.policy_rng_seed = settings, policy, rng_seeds.policy
         self.policy = policy(rng_seeds.policy)
@@ -190,10 +190,10 @@ class GrowthController:
         reports = {
             slot: replace(
                 report,
-                cost=costs.of(report).training / costs.host.training,
+                cost=costs.of(report).training / costs.reference.training,
                 prices=costs.prices[slot],
                 barred=costs.barred(slot),
-                surroundings=costs.places[slot].surroundings,
+                surroundings=costs.profiles[slot].surroundings,
                 candidates=costs.candidates[slot],
             )
             for slot, report in model.reports(self.measured).items()
@@ -208,12 +208,12 @@ class GrowthController:
             val_loss=score.loss,
             val_quality=score.quality,
             params=model.active_params(),
-            host_params=model.host_params,
+            host_params=model.reference_params,
             max_seeds=model.lifecycle.max_seeds,
             train_flops=budget.spent,
             twin_flops=budget.granted,
             planned_flops=self.planned_flops,
-            host_flops=costs.host.training,
+            host_flops=costs.reference.training,
             flops=costs.training(reports),
             val_metric=score.metric,
             units=units,

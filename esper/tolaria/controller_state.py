@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from esper.errors import ConfigError
-from esper.kasmina.costs import Place
+from esper.kasmina.costs import SlotProfile
 from esper.kasmina.flops import Flops
 from esper.leyline.actions import TamiyoDecision
 from esper.leyline.lifecycle import Lifecycle
 from esper.leyline.reports import SeedMetrics
 from esper.leyline.slots import Sites
 from esper.leyline.traces import HostState, Step
-from esper.plain_values import PLAIN
+from esper.plain_values import PLAIN, store_under
 from esper.tamiyo.policy import TamiyoPolicy
 from esper.tamiyo.tracker import SignalTracker
 from esper.tolaria.budget import Budget
@@ -22,6 +22,8 @@ from esper.tolaria.controller import GrowthController
 
 CONTROLLER_FORMAT = 3
 OLDEST_FORMAT = 2  # its rules may lack the unseen rate, and it met another default policy
+
+store_under(SlotProfile, backprop_flops="way_back")
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class _Record:
     decision: TamiyoDecision | None
     budget: Budget
     host_flops: Flops  # a model that is loaded before `attach` is measured with its seeds
-    places: dict[str, Place]
+    places: dict[str, SlotProfile]
 
 
 def save_controller(controller: GrowthController) -> dict[str, Any]:
@@ -51,8 +53,8 @@ def save_controller(controller: GrowthController) -> dict[str, Any]:
         controller.steps,
         controller.decision,
         controller.budget,
-        controller.costs.host,
-        dict(controller.costs.places),
+        controller.costs.reference,
+        dict(controller.costs.profiles),
     )
     return {
         "format": CONTROLLER_FORMAT,
@@ -84,13 +86,15 @@ def load_controller(controller: GrowthController, state: Mapping[str, Any]) -> N
     ):
         if saved != own:
             raise ConfigError(f"The state was saved with {name}={saved}; attach was given {own}.")
-    host_params, model.host_params = model.host_params, state["model"]["host_params"]
+    params, model.reference_params = model.reference_params, state["model"]["host_params"]
     costs = controller.costs
-    controller.costs = saved_costs = replace(costs, host=record.host_flops, places=record.places)
+    controller.costs = saved_costs = replace(
+        costs, reference=record.host_flops, profiles=record.places
+    )
     try:
         policy = _replayed_policy(controller, record, must_agree=is_current)
     finally:
-        model.host_params, controller.costs = host_params, costs
+        model.reference_params, controller.costs = params, costs
 
     model.load_state_dict(state["model"])
     model.lifecycle = record.lifecycle

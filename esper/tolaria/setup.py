@@ -75,14 +75,14 @@ class EpisodeSetup:
     def spending(self, flops: float) -> Self:
         """Steps in which the host spends `flops` for each example that one of these steps has."""
         task, settings = self.task, replace(self.settings, budget="compute")
-        batches = task.batches_per_step * flops / self.costs.host.training
+        batches = task.batches_per_step * flops / self.costs.reference.training
         whole = math.ceil(batches)
-        allowance = self.costs.host.training * batches / whole
+        allowance = self.costs.reference.training * batches / whole
         return replace(self, task=task.with_steps_of(whole), settings=settings, allowance=allowance)
 
     @property
     def planned_flops(self) -> float:
-        allowance = self.allowance or self.costs.host.training
+        allowance = self.allowance or self.costs.reference.training
         return allowance * self.task.examples_per_step * self.settings.length
 
     def to(self, device: torch.device) -> Self:
@@ -101,7 +101,7 @@ class EpisodeSetup:
             batches = round(times * setup.task.batches_per_step)
             setup = replace(setup, task=setup.task.with_steps_of(max(batches, 1)))
         if other := spec.stand_in:
-            flops = other.effort * setup.costs.host.training
+            flops = other.effort * setup.costs.reference.training
             setup = replace(setup, task=resized(setup.task, other.size)).spending(flops)
         return setup
 

@@ -85,7 +85,7 @@ class TrainingRun:
         """
         self.plan, self._batches, self._started = plan, batches, started
         setup, length = plan.setup, plan.length
-        per_batch = setup.costs.host.training * (length.batch_size or setup.task.batch_size)
+        per_batch = setup.costs.reference.training * (length.batch_size or setup.task.batch_size)
         flops = (length.batches or 0) * per_batch, plan.trial * per_batch
         self.episode = episode = Episode(
             setup, plan.spec, plan.optimizer, plan.seed_optimizer, flops

@@ -69,7 +69,7 @@ def accuracy(network: Network, tflop: float, test_seed: int | None) -> float:
         task = replace(task, slot_names=[f"blocks.{n}" for n in range(network.depth)])
     scenario = scenario_on(task, replace(config, task=task.config), hosts=1)
     setup = scenario.setup
-    setup = setup.spending(setup.costs.host.training * tflop * 1e12 / setup.planned_flops)
+    setup = setup.spending(setup.costs.reference.training * tflop * 1e12 / setup.planned_flops)
     policy = scenario.policy(network.policy)
     if test_seed is None:
         return run_episodes(setup, [EpisodeSpec(RngSeeds(0, 0), policy)])[0].validation.quality

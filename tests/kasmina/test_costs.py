@@ -78,7 +78,7 @@ def costs_of(model, batch_size=BATCH, blueprints=None):
 )
 def test_an_example_costs_its_share_of_a_real_batch(wrap, batch_size):
     model = mlp(wrap).eval()
-    charged = costs_of(model, batch_size).host
+    charged = costs_of(model, batch_size).reference
     real = count_flops(model, torch.ones(batch_size, 16), batch_size)
     assert charged.training == pytest.approx(real.training, rel=0.01)
     assert charged.inference == pytest.approx(real.inference, rel=0.01)
@@ -103,7 +103,7 @@ def test_examples_of_other_lengths_are_not_taken_for_work_on_weights():
             return super().forward(x)
 
     model = Skips(*mlp())
-    assert costs_of(model).host == costs_of(model, 2).host
+    assert costs_of(model).reference == costs_of(model, 2).reference
 
 
 @pytest.mark.parametrize("build", [mlp, partial(mlp, CastsItself)])
@@ -114,7 +114,7 @@ def test_a_callers_autocast_changes_no_cost_and_loses_no_gradient(build):
     outside = measure({"new": lambda width: nn.Linear(width, width)})
     with torch.autocast("cpu"):
         inside = measure({"new": lambda width: nn.Linear(width, width)})
-        assert (inside.host, inside.prices) == (outside.host, outside.prices)
+        assert (inside.reference, inside.prices) == (outside.reference, outside.prices)
         assert inside.candidates == outside.candidates
         with torch.no_grad():  # a weight that autocast had stored would miss this
             for parameter in model.parameters():

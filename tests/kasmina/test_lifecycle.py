@@ -82,7 +82,7 @@ def test_a_pruned_seed_fades_is_freed_and_leaves_an_embargo():
     slot, seed = model.lifecycle.slots["mid"], weakref.ref(model.seeds["mid"])
     model.act(act("PRUNE", alpha_speed=3))
     assert alphas(model, 2) == pytest.approx([2 / 3, 1 / 3])
-    assert model.active_params() > model.host_params
+    assert model.active_params() > model.reference_params
     stages = []
     for _ in range(5):
         pass_steps(model, 1)
@@ -90,7 +90,7 @@ def test_a_pruned_seed_fades_is_freed_and_leaves_an_embargo():
     gc.collect()
     assert stages == ["EMBARGOED"] * 4 + ["DORMANT"]
     assert seed() is None
-    assert model.active_params() == model.host_params
+    assert model.active_params() == model.reference_params
 
 
 def test_a_fossil_cannot_be_pruned_and_counts_towards_max_seeds():

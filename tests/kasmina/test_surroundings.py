@@ -7,7 +7,7 @@ from esper.kasmina.costs import measure_costs
 from esper.kasmina.layers import Residual
 from esper.kasmina.registry import blueprints_for
 from esper.kasmina.sites import find_sites
-from esper.kasmina.stretches import Stretches
+from esper.kasmina.stretches import PathTracer
 
 IMAGES = torch.zeros(2, 3, 16, 16)
 
@@ -18,7 +18,7 @@ def costs_of(model, example, slots, blueprints=None):
 
 
 def around(model, slot, example=IMAGES):
-    return costs_of(model, example, [slot]).places["late"].surroundings
+    return costs_of(model, example, [slot]).profiles["late"].surroundings
 
 
 def unit(inputs, outputs, kernel=3, **options):
@@ -69,7 +69,7 @@ def test_skips_flattened_heads_and_frozen_bodies_show():
 def test_a_slot_is_bypassed_if_it_lies_inside_a_branch():
     model = nn.Sequential(unit(3, 4), Residual(unit(4, 4), unit(4, 4)), unit(4, 4), *averaged(4))
     inside = {"0": False, "1.0.0": True, "1.1": True, "1": False, "2.0": False, "5": False}
-    places = costs_of(model, IMAGES, list(inside)).places
+    places = costs_of(model, IMAGES, list(inside)).profiles
     assert {slot: place.surroundings.is_bypassed for slot, place in places.items()} == inside
 
 
@@ -124,7 +124,12 @@ def test_a_blueprint_is_known_by_what_it_does():
     assert {name: 16 * seeds[name].body.reach for name in reaches} == reaches
     assert [seeds[name].body.layers for name in ("norm", "dilated", "bottleneck")] == [0, 1, 3]
     assert seeds["dilated"].params == 8 * 8 * 9
-    assert seeds["grid_dense"].jolt == 0 < seeds["conv_light"].jolt < seeds["norm"].jolt
+    assert (
+        seeds["grid_dense"].initial_change
+        == 0
+        < seeds["conv_light"].initial_change
+        < seeds["norm"].initial_change
+    )
 
 
 def test_every_input_is_followed_and_a_mask_is_no_skip():
@@ -146,6 +151,6 @@ def test_a_function_that_only_shares_a_layers_name_counts_as_nothing():
         return torch.overrides.handle_torch_function(conv2d, [h], h) if has_mode([h]) else h + 1
 
     has_mode = torch.overrides.has_torch_function
-    with Stretches(IMAGES) as stretches:
+    with PathTracer(IMAGES) as tracer:
         output = conv2d(IMAGES)
-    assert output.all() and stretches.up_to(output).layers == 0
+    assert output.all() and tracer.up_to(output).layers == 0

@@ -87,7 +87,7 @@ def test_a_transformers_products_are_those_that_pytorch_counts(products_only, tm
     assert counted_by_pytorch(episode) == episode.trace().train_flops
 
 
-def test_a_seed_in_a_frozen_body_pays_for_the_gradients_way_back(products_only, tmp_path):
+def test_a_seed_in_a_frozen_body_pays_for_the_backward_pass_to_it(products_only, tmp_path):
     model = UsersNet().requires_grad_(False)
     model.head.requires_grad_()
     recipe = write_recipe(tmp_path / "recipe.yaml", germinate("stem", "conv_small"))
@@ -194,7 +194,7 @@ def test_each_group_draws_its_own_budget():
 def test_a_setup_can_spend_more_or_less_than_its_batches_cost():
     setup, spec = tiny_scenario().setup, EpisodeSpec(RngSeeds(0, 0), partial(ScriptedTamiyo, {}))
     for times in (0.7, 2.3):
-        (trace,) = run_episodes(setup.spending(times * setup.costs.host.training), [spec])
+        (trace,) = run_episodes(setup.spending(times * setup.costs.reference.training), [spec])
         assert trace.train_flops == pytest.approx(times * setup.planned_flops, rel=0.01)
 
 

@@ -11,7 +11,7 @@ from esper.leyline.layouts import TOPOLOGIES
 from esper.leyline.reports import Reports, SeedStateReport
 from esper.leyline.signals import TrainingSignals
 from esper.leyline.slots import ordered_slots
-from esper.leyline.structure import Candidate, Stretch
+from esper.leyline.structure import Candidate, PathSummary
 from esper.tamiyo.features import (
     BUDGET_FEATURES,
     HOST_FEATURES,
@@ -65,7 +65,7 @@ def _shared(table: dict[str, Callable[..., float]], names: str) -> dict[str, Cal
     return {name: table[name] for name in names.split()}
 
 
-def _stretch(name: str, of: Callable[..., Stretch]) -> dict[str, Callable[..., float]]:
+def _path(name: str, of: Callable[..., PathSummary]) -> dict[str, Callable[..., float]]:
     return {
         f"{name}.layers": lambda x: _level(of(x).layers, 4),
         f"{name}.unskipped": lambda x: of(x).unskipped / max(of(x).layers, 1),
@@ -107,15 +107,15 @@ SLOT: SlotFeatures = {
     "compression": lambda r: _ratio(r.surroundings.compression, 1),
     "frozen": lambda r: r.surroundings.is_frozen,
     "bypassed": lambda r: r.surroundings.is_bypassed,
-    **_stretch("before", lambda r: r.surroundings.before),
-    **_stretch("after", lambda r: r.surroundings.after),
+    **_path("before", lambda r: r.surroundings.before),
+    **_path("after", lambda r: r.surroundings.after),
 }
 PAIR: dict[str, Callable[[Pair], float]] = {
     "price": lambda p: _level(p.price, 0.5),
     "size": lambda p: _level(p.seed.params, p.signals.metrics.params),
     "density": lambda p: _ratio(p.seed.params, p.slot.width**2),
-    "jolt": lambda p: _level(p.seed.jolt, 0.5),
-    **_stretch("seed", lambda p: p.seed.body),
+    "initial_change": lambda p: _level(p.seed.initial_change, 0.5),
+    **_path("seed", lambda p: p.seed.body),
 }
 FEATURES = (*HOST, *SLOT, *PAIR)
 

@@ -48,7 +48,9 @@ class Encoder:
     width: int
     depth: int
     mlp_ratio: int
-    starts_small: bool  # as the transformers library's do, so that a norm would be a jolt
+    starts_small: (
+        bool  # as the transformers library's do, so that a norm would rescale their features
+    )
 
     @classmethod
     def drawn(cls, draw: random.Random, sound: bool) -> Self:

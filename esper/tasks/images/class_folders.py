@@ -14,14 +14,14 @@ from esper.tasks.splitting import (
     KEYS,
     NAME_THEM,
     Names,
-    Place,
+    SplitAssignment,
     given_splits,
     place_files,
     shared_depth,
 )
 
 # An image's split and source, with its class as the only name.
-Labelled = dict[Path, Place]
+Labelled = dict[Path, SplitAssignment]
 
 USE_A_TABLE = "If a table has the labels, name it with task.labels=FILE"
 
@@ -63,7 +63,7 @@ def label_by_folders(config: TaskConfig, images: Collection[Path]) -> Labelled:
     return {image: replace(place, names=place.names[:1]) for image, place in labelled.items()}
 
 
-def _unwrapped(places: Mapping[Path, Place]) -> dict[Path, Place]:
+def _unwrapped(places: Mapping[Path, SplitAssignment]) -> dict[Path, SplitAssignment]:
     """Without the folders that hold all of a source and no image, as unzipping leaves them."""
     above: dict[Path, set[Names]] = defaultdict(set)
     for place in places.values():

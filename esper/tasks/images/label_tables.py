@@ -14,7 +14,7 @@ from esper.tasks.images.class_folders import Labelled, folder_names
 from esper.tasks.images.index import ImageIndex, only_image
 from esper.tasks.images.pictures import SUFFIXES
 from esper.tasks.split_names import split_named_in, splits_among, splits_in_column, words_in
-from esper.tasks.splitting import NAME_THEM, Place, given_splits, place_files
+from esper.tasks.splitting import NAME_THEM, SplitAssignment, given_splits, place_files
 from esper.tasks.tables.columns import as_numbers
 from esper.tasks.tables.labels import doubt_about, has_label
 from esper.tasks.tables.reading import read_table, tidy
@@ -37,7 +37,7 @@ def label_by_tables(
         for image, row in read_labels(table, index, config, split).items():
             if image in labelled:
                 raise ConfigError(f"{image} is in both {labelled[image].source} and {table}.")
-            labelled[image] = Place(split, table, (row.label,))
+            labelled[image] = SplitAssignment(split, table, (row.label,))
     if config.labels:
         table = Path(config.labels)
         rows = read_labels(table, index, config, split_named_in(table.stem))
@@ -71,7 +71,7 @@ def _placed(
                 split, source = listed or split, table
             elif source not in given.values():
                 raise ConfigError(f"{image} is for {listed} in {table}, but lies in {source}.")
-        labelled[image] = Place(split, source, (rows[image].label,))
+        labelled[image] = SplitAssignment(split, source, (rows[image].label,))
     meant = splits_among([table.stem]).get(table.stem, "train")
     if meant != "train" and not config.train and {p.split for p in labelled.values()} == {"train"}:
         raise ConfigError(
