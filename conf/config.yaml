@@ -27,6 +27,6 @@ hydra:
     chdir: false
   callbacks:
     sweep_watch:
-      _target_: esper.cli.account.SweepWatch
+      _target_: esper.cli.sweeps.SweepCallback
     new_folders:
-      _target_: esper.cli.folders.NewFolders
+      _target_: esper.cli.jobs.NewFolderTracker

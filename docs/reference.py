@@ -12,7 +12,6 @@ import griffe
 
 import esper.config
 from esper.config.schema import accepts, leaves, spec_of
-from esper.config.spellings import KEY_OF_FIELD
 
 DOCS = Path(__file__).parent
 NOTICE = "<!-- Written by `python docs/reference.py`. Change the source, and run that. -->"
@@ -58,7 +57,7 @@ def _settings_table(settings: dict[str, Field]) -> str:
         default = item.default_factory() if item.default is MISSING else item.default
         value = json.dumps(default, separators=(",", ":")).replace('"', "")
         meaning = re.sub(r"[\w.]*_target_", r"`\g<0>`", spec_of(item).help)
-        rows.append([f"`{KEY_OF_FIELD.get(key, key)}`", f"`{value}`", meaning, accepts(item)])
+        rows.append([f"`{key}`", f"`{value}`", meaning, accepts(item)])
     return _table(["key", "default", "meaning", "accepts"], rows)
 
 

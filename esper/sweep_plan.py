@@ -1,4 +1,4 @@
-"""`sweep.json`: every job that a sweep means to run, written before the first one starts."""
+"""This module reads and writes `sweep.json`, which lists a sweep's jobs before they start."""
 
 import json
 from collections.abc import Mapping
@@ -12,11 +12,13 @@ from esper.run_folder import CHECKPOINTS_FOLDER, FAILURE_FILE, RESULT_FILE, hold
 
 PLAN_FILE = "sweep.json"
 PLAN_FORMAT = 1
-SEARCH_RESULT_FILE = "optimization_results.yaml"  # Hydra writes it, and `multirun.yaml`
+SEARCH_RESULT_FILE = "optimization_results.yaml"  # Hydra writes it when a search ends
 
 
 @dataclass(frozen=True)
 class PlannedJob:
+    """A planned job holds its overrides, and either its settings or why they were refused."""
+
     overrides: list[str]
     config: dict[str, Any] | None  # None if its settings were refused
     refusal: str = ""
@@ -24,7 +26,7 @@ class PlannedJob:
 
 @dataclass(frozen=True)
 class Search:
-    """Its jobs are not known beforehand, but can be drawn again from this."""
+    """A search holds what is needed to draw an Optuna sweep's trials again."""
 
     base: dict[str, Any]  # the settings that every trial starts from
     space: list[str]  # as overrides
@@ -33,12 +35,15 @@ class Search:
 
 @dataclass(frozen=True)
 class SweepPlan:
+    """A plan lists a sweep's jobs, or describes the search that draws them."""
+
     jobs: Mapping[str, PlannedJob] = field(default_factory=dict)  # by folder, below the sweep's
     search: Search | None = None
-    launcher: str | None = None  # its class, unless it is Hydra's own; to tell, never to import
+    launcher: str | None = None  # its class's name, for messages only; None is Hydra's default
 
 
 def holds_sweep(folder: Path) -> bool:
+    """Say whether `folder` is a sweep's, and not a single run's."""
     marked = any(
         (folder / name).is_file() for name in (PLAN_FILE, SEARCH_RESULT_FILE, "multirun.yaml")
     )
@@ -46,7 +51,7 @@ def holds_sweep(folder: Path) -> bool:
 
 
 def read_plan(folder: Path) -> SweepPlan:
-    """Empty for a sweep that has none."""
+    """Read a sweep's plan, or return an empty one if the folder has none."""
     path = folder / PLAN_FILE
     if not path.is_file():
         return SweepPlan()
@@ -67,12 +72,13 @@ def read_plan(folder: Path) -> SweepPlan:
 
 
 def write_plan(folder: Path, plan: SweepPlan) -> None:
+    """Write a sweep's plan, creating its folder if need be."""
     folder.mkdir(parents=True, exist_ok=True)
     write_json(folder / PLAN_FILE, {"format": PLAN_FORMAT, **asdict(plan)})
 
 
 def run_folders(root: Path) -> list[Path]:
-    """Every run below `root`: begun, refused, or as yet only planned."""
+    """Return the folder of every run below `root`, whether begun, refused or only planned."""
     begun = {path.parent for name in (RESULT_FILE, FAILURE_FILE) for path in root.rglob(name)}
     begun |= {path.parent for path in root.rglob(CHECKPOINTS_FOLDER) if holds_run(path.parent)}
     planned: set[Path] = set()
@@ -85,6 +91,6 @@ def run_folders(root: Path) -> list[Path]:
 
 
 def job_folders(sweep: Path) -> list[Path]:
-    """As `run_folders`, but a job with `dual_ab` stands for its arms."""
+    """Return the folders of a sweep's jobs, counting a `dual_ab` job's two runs as one."""
     folders = set(run_folders(sweep))
     return sorted(folder for folder in folders if folder.parent not in folders)

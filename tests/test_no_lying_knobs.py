@@ -10,6 +10,7 @@ import esper
 from esper import EsperError, TrainingConfig
 from esper.config import flattened, overlay
 from esper.config.schema import leaves
+from esper.config.spellings import ALIASES
 from tests.support import events_of, marked, saved_weights, stories, text_task, tiny_config, untimed
 
 SMALLEST = {"n_episodes": 1, "task": {"val_size": 80}}
@@ -215,7 +216,9 @@ def nested(setting):
 
 
 def test_no_setting_is_left_out():
-    assert {*CHANGES, *ELSEWHERE} == set(leaves(TrainingConfig))
+    assert {ALIASES.get(name, name) for name in (*CHANGES, *ELSEWHERE)} == set(
+        leaves(TrainingConfig)
+    )
 
 
 @pytest.mark.parametrize("name", CHANGES)

@@ -1,4 +1,4 @@
-# She is first fitted to what single seeds gained, in episodes that were forked.
+# The policy is first fitted to the gains of single seeds, measured by forking episodes.
 name: slotwise
 warm_start: forks
 warm_start_rounds: 54

@@ -1,7 +1,8 @@
 # @package _global_
-# The other presets start from this one. At equal compute most random growth loses, so a race
-# gives her a start, and PPO then explores little. A round has few episodes, so it makes many small,
-# loosely clipped steps on each, and the value's noisy gradient is kept from shaking the policy.
+# The other presets start from this one. At equal compute most random growth loses, so the policy
+# first imitates the best simple plan (race_episodes), and PPO then explores little. A round has few
+# episodes, so PPO takes many small, loosely clipped steps on each. A low value_coef keeps the value
+# head's noisy gradient from disturbing the policy.
 budget: compute
 share_seed_weights: true
 ppo_epochs: 8

@@ -1,3 +1,3 @@
-# On a host that is big enough, a seed can lower the loss and add nothing to the accuracy.
+# Reward accuracy: on a host that is big enough, a seed can lower the loss without raising that.
 family: gain
 measure: quality

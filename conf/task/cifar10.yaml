@@ -1,4 +1,4 @@
-# CIFAR-10 on three small 3×3 blocks. 25 steps cost half a TFLOP, which is where its capacity binds.
+# CIFAR-10 on three small 3×3 blocks. After 25 steps, or half a TFLOP, its size limits it.
 dataset: cifar10
 batch_size: 64
 batches_per_step: 72

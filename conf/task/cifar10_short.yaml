@@ -1,2 +1,2 @@
-# TaskConfig's own defaults: the host of `cifar10`, for a fifth as long. Growth does not pay so soon.
+# TaskConfig's own defaults: the host of `cifar10`, for a fifth as long. That is too short for growth.
 dataset: cifar10

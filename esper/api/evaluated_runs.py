@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 
 from esper.config import TrainingConfig
@@ -16,8 +17,8 @@ from esper.sweep_plan import run_folders
 
 # Only a policy's training depends on these.
 _OF_LEARNING = (
-    *("seed", "n_episodes", "n_envs", "group_size", "share_seed_weights", "lstm_hidden_dim"),
-    *("ppo", "ppo_updates_per_batch", "entropy_anneal_episodes", "rewards", "policy", "learner"),
+    *("seed", "rounds", "envs", "group_size", "share_seed_weights", "memory_size"),
+    *("ppo", "ppo_epochs", "entropy_anneal_rounds", "rewards", "policy", "learner"),
     *("features", "use_telemetry", "telemetry", "trainer", "callbacks", "logger"),
     "required_plugins",
 )
@@ -82,4 +83,4 @@ def _has_policy(config: TrainingConfig) -> bool:
 
 
 def _without(config: TrainingConfig, keys: Sequence[str]) -> str:
-    return json.dumps({k: v for k, v in config.to_dict().items() if k not in keys})
+    return json.dumps({k: v for k, v in asdict(config).items() if k not in keys})

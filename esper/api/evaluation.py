@@ -9,8 +9,7 @@ from typing import Any
 
 from esper.api.evaluated_runs import SharedRivals, on_the_same_hosts, runs_to_evaluate
 from esper.config import POLICY_KINDS, EvalConfig, TrainingConfig, overlay
-from esper.config.parts import trusted
-from esper.config.registry import POLICIES
+from esper.config.registry import POLICIES, trusted
 from esper.evaluation.baselines import Traces, fresh_hosts, play_all
 from esper.evaluation.behaviour import describe_behaviour
 from esper.evaluation.comparison import compare

@@ -9,8 +9,7 @@ from typing import Any
 
 from esper.api.origins import plugins_to_require, provenance_of
 from esper.config import POLICY_KINDS, CallbacksConfig, TrainingConfig, overlay
-from esper.config.parts import trusted
-from esper.config.registry import CALLBACKS, LEARNERS, POLICIES
+from esper.config.registry import CALLBACKS, LEARNERS, POLICIES, trusted
 from esper.config.training import check_plugins
 from esper.errors import ConfigError, EsperError, users_code
 from esper.files import fresh_folder_name, full_path, read_yaml, write_json
@@ -131,7 +130,7 @@ def resume(
     saved, _, earlier = read_whole_result(folder)
     saved.check_trusted(trusted(trust, host_target))
     changes = {
-        "n_episodes": saved.rounds if rounds is None else rounds,
+        "rounds": saved.rounds if rounds is None else rounds,
         "hardware": hardware or {},
     }
     config = TrainingConfig.from_dict(overlay(saved.to_dict(), changes))

@@ -1,1 +1,1 @@
-"""The commands. Only this package knows Hydra, and it loads torch as late as it can."""
+"""This package holds the four commands. They load torch late, so that mistakes fail quickly."""

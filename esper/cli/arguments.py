@@ -1,8 +1,9 @@
-"""Checks a command line before Hydra does, so that a mistake gets a short and useful answer."""
+"""This module checks a command line before Hydra does, to give mistakes a clear message."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import Field, dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -10,77 +11,81 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from esper.cli.experiments import offer_experiment
-from esper.cli.folders import is_runs_yaml
-from esper.cli.sweeps import require_plugin
-from esper.config import EvalConfig, GrowConfig, TrainingConfig
+from esper.config import EvalConfig, GrowConfig, TrainingConfig, flattened
 from esper.config.schema import checked, leaves, nearest_key, spec_of, unknown_key
-from esper.config.spellings import KEY_OF_FIELD, refuse_both
+from esper.config.spellings import ALIASES, refuse_both
 from esper.config.training import COMMAND_KEYS
 from esper.errors import ConfigError
 from esper.files import full_path
 
 SWEEP_GROUPS = ("experiment", "launcher", "sweeper")
+CONFIG_DIR_FLAGS = ("--config-dir", "-cd")
+_FLAGS_WITH_A_PATH = ("--config-path", "-cp", "--config-name", "-cn", *CONFIG_DIR_FLAGS)
+_FLAGS_WITH_A_WORD = ("--cfg", "-c", "--package", "-p", "--info", "-i")
+# The first word of a launcher's or sweeper's name, to its Hydra plugin and Esper's extra for it.
+_PLUGINS = {
+    "joblib": ("hydra_joblib_launcher", "joblib"),
+    "slurm": ("hydra_submitit_launcher", "slurm"),
+    "submitit": ("hydra_submitit_launcher", "slurm"),
+    "optuna": ("hydra_optuna_sweeper", "optuna"),
+}
 
 
 @dataclass(frozen=True)
 class Command:
+    """A command lists the keys and flags that one of Esper's programs accepts."""
+
     settings: dict[str, Field[Any]]  # by dotted command-line key
     other_keys: tuple[str, ...]
     takes_hydra_flags: bool
 
     @property
     def keys(self) -> set[str]:
+        """Return every accepted key: the settings, their sections, and the command's own."""
         sections = {key.rpartition(".")[0] for key in self.settings} - {""}
         return {*self.settings, *sections, *self.other_keys}
 
     def is_in_kwargs(self, key: str) -> bool:
-        """Such keys are the user's own."""
+        """Say whether `key` lies under a `kwargs` setting, where any name is allowed."""
         part, found, _ = f"{key}.".partition("kwargs.")
         return bool(found) and f"{part}kwargs" in self.settings
 
     def is_path(self, key: str) -> bool:
+        """Say whether the value of `key` is a file or a folder."""
         if key in self.settings:
             return spec_of(self.settings[key]).path
         return key in ("config_json", "resume", "hydra.run.dir", "hydra.sweep.dir")
 
 
 TRAIN = Command(
-    {KEY_OF_FIELD.get(name, name): item for name, item in leaves(TrainingConfig).items()},
+    leaves(TrainingConfig),
     ("preset", "trust", *COMMAND_KEYS, *SWEEP_GROUPS),
     takes_hydra_flags=True,
 )
 EVAL = Command(leaves(EvalConfig), ("plugins", "trust"), takes_hydra_flags=False)
 GROW = Command(leaves(GrowConfig), ("plugins", "resume"), takes_hydra_flags=False)
 
-CONFIG_DIR_FLAGS = ("--config-dir", "-cd")
-_FLAGS_WITH_A_PATH = ("--config-path", "-cp", "--config-name", "-cn", *CONFIG_DIR_FLAGS)
-_FLAGS_WITH_A_WORD = ("--cfg", "-c", "--package", "-p", "--info", "-i")
-
 
 def split_off(key: str, arguments: Sequence[str]) -> tuple[str | None, list[str]]:
-    """The last value given for `key`, as it was typed, and the other arguments."""
+    """Return the last value given for `key`, unparsed, and the remaining arguments."""
     own = [each for each in arguments if each.lstrip("+").startswith(f"{key}=")]
     value = own[-1].partition("=")[2].strip("[]'\"") if own else None
     return value, [each for each in arguments if each not in own]
 
 
 def prepare(arguments: Sequence[str], command: Command) -> tuple[list[str], list[str]]:
-    """Refuse what is wrong, and return the overrides and the flags as Hydra needs them."""
+    """Check a command line, and return its overrides and its flags in the form Hydra needs."""
     settings, flags = _split_flags(arguments, command)
     keys = [each.partition("=")[0] for each in settings]
     refuse_both([key.lstrip("+") for key in keys])
     sweeping = bool({"-m", "--multirun", "hydra.mode", *SWEEP_GROUPS} & {*flags, *keys})
     overrides = []
-    for argument in (_respelled(each, command) for each in settings):
-        key, _, value = argument.partition("=")
+    for argument in (_renamed(each, command) for each in settings):
+        key = argument.partition("=")[0]
         if argument.lstrip("+") in ("resume=", "resume=null"):
             raise ConfigError("resume must be the folder of a run or a sweep.")
         if key == "experiment" and key in command.keys:
-            if is_runs_yaml(full_path(value)):
-                overrides.append(as_stored(full_path(value), settings))
-            else:
-                overrides.append(f"experiment={offer_experiment(value)}")
+            overrides.append(argument)  # it may be a path, which `request_for` resolves
         elif command.is_in_kwargs(key.lstrip("+")):
             overrides.append(f"++{argument.lstrip('+')}")
             _parse(overrides[-1])
@@ -90,19 +95,8 @@ def prepare(arguments: Sequence[str], command: Command) -> tuple[list[str], list
     return overrides, flags
 
 
-def as_stored(path: Path, overrides: Sequence[str]) -> str:
-    """The override that reads a run's `.hydra/config.yaml` as its `config.json` is read."""
-    if split_off("config_json", overrides)[0]:
-        raise ConfigError(f"Give either {path} or config_json, and not both.")
-    if preset := split_off("preset", overrides)[0]:
-        raise ConfigError(
-            f"preset={preset} would change nothing, since {path} has every setting. "
-            "Leave one of them out, or name the keys to change."
-        )
-    return f"config_json={quoted(full_path(path))}"
-
-
 def unswept_keys(overrides: Sequence[str]) -> list[str]:
+    """Return the overridden keys that have a single value."""
     latest = {each.key_or_group: each for each in map(_parse, overrides)}
     return [key for key, each in latest.items() if not each.is_sweep_override()]
 
@@ -124,11 +118,12 @@ def _split_flags(arguments: Sequence[str], command: Command) -> tuple[list[str],
     return settings, flags
 
 
-def _respelled(argument: str, command: Command) -> str:
-    if command is GROW:  # its `policy` is a name, and no section
+def _renamed(argument: str, command: Command) -> str:
+    """Rename the key of an argument, if it is an alias."""
+    if command is GROW:  # its `policy` is a single name, and not a section
         argument = re.sub(r"^\+*policy\.kwargs", "policy_kwargs", argument)
     found = re.match(r"([+~]*(?:hydra\.sweeper\.params\.)?)(\w+)(=.*)", argument)
-    if found and (key := KEY_OF_FIELD.get(found[2])) in command.settings:
+    if found and (key := ALIASES.get(found[2])) in command.settings:
         return f"{found[1]}{key}{found[3]}"
     return argument
 
@@ -136,7 +131,7 @@ def _respelled(argument: str, command: Command) -> str:
 def _check_flag(flag: str, following: Sequence[str], command: Command) -> None:
     name, _, value = flag.lstrip("-").partition("=")
     name = name.replace("-", "_")
-    key = KEY_OF_FIELD.get(name, name)
+    key = ALIASES.get(name, name)
     if key in command.keys:
         value = value or (following[0] if following and "=" not in following[0] else "VALUE")
         raise ConfigError(f"Settings take no dashes: write {key}={value} instead of {flag}.")
@@ -154,7 +149,7 @@ def _parse(argument: str) -> Override:
 
 
 def _quote_path(argument: str, command: Command, sweeping: bool) -> str:
-    """Hydra's grammar refuses `~`, accents and `=` in a value unless it is quoted."""
+    """Quote a path, since Hydra's grammar refuses `~`, accents and `=` in a bare value."""
     key, _, value = argument.partition("=")
     if (
         not command.is_path(key.lstrip("+"))
@@ -170,6 +165,7 @@ def _quote_path(argument: str, command: Command, sweeping: bool) -> str:
 
 
 def quoted(path: str | Path) -> str:
+    """Quote a path for use as a value in a Hydra override."""
     return QuotedString(str(path), Quote.single).with_quotes()
 
 
@@ -180,7 +176,7 @@ def _check(override: Override, command: Command, sweeping: bool) -> None:
     if key.startswith("hydra") or override.is_delete():
         return
     if key not in command.keys:
-        if override.is_add():  # a group of the user's own, perhaps; Hydra will know
+        if override.is_add():  # it may be a group of the user's own, so leave it to Hydra
             return
         raise unknown_key(key, nearest_key(key, sorted(command.keys)))
     if override.is_sweep_override() and not sweeping:
@@ -198,3 +194,34 @@ def _values(override: Override) -> list[Any]:
     if override.is_discrete_sweep():
         return [_parse(f"key={text}").value() for text in override.sweep_string_iterator()]
     return [] if override.is_sweep_override() else [override.value()]
+
+
+TARGET_KEYS = [key for key in TRAIN.settings if key.endswith("._target_")]
+
+
+def split_off_trust(arguments: Sequence[str], command: Command) -> tuple[list[str], list[str]]:
+    """Return the import paths that `trust=` lists, and the remaining arguments.
+
+    A `_target_` key that this command has no setting for can only repeat a stored run's, so its
+    value counts as trusted too.
+    """
+    trust, remaining = [], list(arguments)
+    for key in ("trust", *(key for key in TARGET_KEYS if key not in command.settings)):
+        names, remaining = split_off(key, remaining)
+        trust += [name.strip(" '\"") for name in (names or "").split(",")]
+    return [name for name in trust if name], remaining
+
+
+def named_targets(composed: Mapping[str, Any]) -> list[str]:
+    """Return the `_target_` values in a composed config, which the user wrote and so trusts."""
+    values = flattened(composed)
+    return [values[key] for key in TARGET_KEYS if values.get(key)]
+
+
+def require_plugin(key: str, choice: str) -> None:
+    """Refuse a launcher or sweeper whose Hydra plugin is not installed."""
+    plugin, extra = _PLUGINS.get(choice.partition("_")[0], ("", ""))
+    if plugin and not (find_spec("hydra_plugins") and find_spec(f"hydra_plugins.{plugin}")):
+        raise ConfigError(
+            f'{key}={choice} needs an extra. In Esper\'s clone, run: pip install ".[{extra}]"'
+        )

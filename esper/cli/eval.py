@@ -1,21 +1,20 @@
-"""The `esper-eval` command."""
+"""The `esper-eval` command compares a trained policy with the baselines."""
 
 import sys
 
 import esper
-from esper.cli.arguments import EVAL, prepare, split_off
-from esper.cli.faults import short_errors
-from esper.cli.flags import request_for
+from esper.cli.arguments import EVAL, prepare, split_off, split_off_trust
+from esper.cli.config_files import request_for
+from esper.cli.errors import short_errors
 from esper.cli.help import eval_help
-from esper.cli.layers import typed_values
-from esper.cli.plugins import load_plugins
-from esper.cli.trust import split_off_trust
-from esper.config.composer import plain
+from esper.cli.settings import load_plugins, typed_values
+from esper.config.presets import plain
 from esper.errors import ConfigError
 from esper.files import full_path
 
 
 def main() -> None:
+    """Run `esper-eval` with the arguments in `sys.argv`."""
     if {"-h", "--help"} & set(sys.argv[1:]):
         print(eval_help(), end="")
         return
@@ -33,7 +32,7 @@ def main() -> None:
 
 
 def _several_runs(arguments: list[str]) -> tuple[list[str], list[str]]:
-    """From `run=A run=B` or `run=[A,B]`, and the other arguments. A single run is left to Hydra."""
+    """Split off the folders in `run=A run=B` or `run=[A,B]`. A single run is left to Hydra."""
     runs: list[str] = []
     for value in (each.partition("=")[2] for each in arguments if each.startswith("run=")):
         is_list = value.startswith("[") and not full_path(value).exists()

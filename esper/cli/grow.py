@@ -1,22 +1,22 @@
-"""The `esper-grow` command."""
+"""The `esper-grow` command trains one model while a trained policy grows it."""
 
 import sys
 
-from esper.cli.arguments import GROW, prepare, split_off
-from esper.cli.faults import short_errors
-from esper.cli.flags import request_for
+from esper.cli.arguments import GROW, prepare, split_off, split_off_trust
+from esper.cli.config_files import request_for
+from esper.cli.errors import short_errors
 from esper.cli.help import grow_help
-from esper.cli.plugins import load_plugins
-from esper.cli.trust import split_off_trust
+from esper.cli.settings import load_plugins
 from esper.config import GrowConfig
-from esper.config.composer import plain
+from esper.config.presets import plain
 from esper.errors import ConfigError
 from esper.files import full_path
 
-CODE_KEYS = "task.host._target_", "schedule"  # named again on a resume, they are trusted
+CODE_KEYS = "task.host._target_", "schedule"  # repeating one on a resume trusts it
 
 
 def main() -> None:
+    """Run `esper-grow` with the arguments in `sys.argv`."""
     if {"-h", "--help"} & set(sys.argv[1:]):
         print(grow_help(), end="")
         return

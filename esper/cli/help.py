@@ -1,11 +1,11 @@
-"""The commands' help, made from the settings themselves."""
+"""This module builds each command's `--help` text from the settings' own descriptions."""
 
 from esper.cli.arguments import EVAL, GROW, TRAIN, Command
-from esper.cli.experiments import ready_experiments
+from esper.cli.config_files import ready_experiments
 from esper.config.commands import TRUST
 from esper.config.presets import GROUPS, options
 from esper.config.schema import spec_of
-from esper.config.spellings import FIELD_OF_KEY
+from esper.config.spellings import ALIAS_OF
 
 _INTRODUCTION = """\
 usage: esper-train [key=value ...]
@@ -24,7 +24,6 @@ There are two loops.
     envs × episode_length transitions.
 More envs enrich each update without adding updates. Only more rounds add updates.
 """
-
 _EVAL_INTRODUCTION = """\
 usage: esper-eval run=DIR [run=DIR ...] [key=value ...]
 
@@ -32,7 +31,6 @@ Run a saved policy and the baselines on the same fresh hosts, and score them on 
 split. Prints a table, and writes eval.json and eval.png in the run's folder.
 Several runs, or a sweep's folder, are also compared with one another.
 """
-
 _GROW_INTRODUCTION = """\
 usage: esper-grow [key=value ...]
 
@@ -43,11 +41,9 @@ before and after, and writes grown.pt2, which runs without Esper.
   esper-grow task=images task.path=photos
   esper-grow task=text task.path=notes.txt task.host._target_=my.module.Net
 """
-
 _PLUGINS = "Modules or .py files that register parts of your own, such as a task or a reward."
 _BLUEPRINTS = "The settings of your own blueprints: blueprints.kwargs.NAME.*."
 _CALLBACKS = "Callbacks of your own: callbacks.names, and callbacks.kwargs.NAME.*."
-
 _CLOSING = """\
 Later wins: defaults, the preset, config_json, the command line.
 Keys inside a section take a dot, as in task.batch_size=64 or hardware.workers=4.
@@ -61,13 +57,14 @@ Keys inside a section take a dot, as in task.batch_size=64 or hardware.workers=4
 
 
 def train_help() -> str:
+    """Return the text of `esper-train --help`."""
     groups = {
         group: ", ".join(options(group)) for group in ("preset", *GROUPS, "launcher", "sweeper")
     }
     groups["experiment"] = ", ".join([*ready_experiments(), "or the path of a YAML file"])
     keys = _top_level_keys(TRAIN)
     keys["ppo.*"] = "PPO's own settings, such as ppo.lr."
-    keys["telemetry.*"] = "How much is recorded of an update, usually and after an anomaly."
+    keys["telemetry.*"] = "How much is logged about a PPO update, usually and after an anomaly."
     keys["trainer.*"] = "What runs the rounds: trainer._target_ and trainer.kwargs."
     keys["features.*"] = "Features of your own: features.names, and features.kwargs.NAME.*."
     keys["blueprints.*"] = _BLUEPRINTS
@@ -77,11 +74,12 @@ def train_help() -> str:
     keys["trust"] = TRUST
     keys["plugins"] = _PLUGINS
     keys["hydra.run.dir"] = "The run's folder; by default a new one under outputs/."
-    tables = {"Groups": groups, "Keys": keys, "Other spellings": FIELD_OF_KEY}
+    tables = {"Groups": groups, "Keys": keys, "Other spellings": ALIAS_OF}
     return "\n".join([_INTRODUCTION, *(_table(*each) for each in tables.items()), _CLOSING])
 
 
 def eval_help() -> str:
+    """Return the text of `esper-eval --help`."""
     keys = _top_level_keys(EVAL)
     keys["task"] = f"Evaluate on another task: {', '.join(options('task'))}."
     keys["heuristic.*"] = "Change the run's policy.heuristic.* for this comparison."
@@ -92,6 +90,7 @@ def eval_help() -> str:
 
 
 def grow_help() -> str:
+    """Return the text of `esper-grow --help`."""
     keys = _top_level_keys(GROW)
     keys["task"] = ", ".join(options("task"))
     keys["task.*"] = "The data, the host and its training, such as task.path or task.host.width."

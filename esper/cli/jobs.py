@@ -1,29 +1,29 @@
-"""One job of `esper-train`, in whichever process its launcher has put it."""
+"""This module runs one job of `esper-train`, in whichever process its launcher chose."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.experimental.callback import Callback
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 import esper
-from esper.cli.faults import stopping_on_sigterm
-from esper.cli.folders import hydra_files, remove_if_empty
-from esper.cli.layers import job_config
-from esper.cli.plugins import load_plugins
-from esper.cli.requeueing import run_before_requeue, slurm_note
-from esper.cli.sweeps import leave_with_sweep, workers_for_a_job
-from esper.cli.trust import named_targets
-from esper.cli.yaml_files import reading_both_spellings
+from esper.cli.arguments import named_targets
+from esper.cli.config_files import HYDRA_FOLDER, without_interpolation
+from esper.cli.errors import stopping_on_sigterm
+from esper.cli.launchers import exit_with_sweep, run_before_requeue, slurm_marker, workers_for_a_job
+from esper.cli.settings import job_config, load_plugins
 from esper.config import TrainingConfig, overlay
-from esper.config.composer import VERSION_BASE, plain
+from esper.config.composer import VERSION_BASE
+from esper.config.presets import plain
 from esper.errors import ConfigError
+from esper.files import full_path
 from esper.provenance import launched_by, naming_code
 from esper.run_folder import beginning_with, holds_run, record_failure
 from esper.run_state import is_running
@@ -32,7 +32,7 @@ from esper.sweep_plan import PlannedJob
 
 @dataclass(frozen=True)
 class Invocation:
-    """What a job needs of the command line, besides the settings."""
+    """An invocation holds what a job needs from the command line, besides the settings."""
 
     words: Sequence[str]
     plugins: str | None
@@ -40,23 +40,23 @@ class Invocation:
 
     @property
     def unsaved(self) -> list[str]:
-        """The arguments that a sweep's resume needs again."""
+        """Return the arguments that a sweep does not store, and so its resume needs again."""
         return [*naming_code(self.words), *filter(is_for_launcher, self.words)]
 
 
 def is_for_launcher(argument: str) -> bool:
+    """Say whether an argument chooses or configures Hydra's launcher."""
     return argument.lstrip("+").startswith(("launcher=", "hydra/launcher=", "hydra.launcher."))
 
 
 def launch(arguments: Sequence[str], job: Callable[[DictConfig], float]) -> None:
-    """Let Hydra call `job`, once or for each job of a sweep. A sweeper optimises its result."""
+    """Have Hydra call `job` once, or for each job of a sweep. A sweeper optimises its result."""
     sys.argv[1:] = arguments
-    with reading_both_spellings():
-        hydra.main(version_base=VERSION_BASE)(lambda composed: job(composed))()
+    hydra.main(version_base=VERSION_BASE)(lambda composed: job(composed))()
 
 
 def run_job(composed: DictConfig, invocation: Invocation) -> float:
-    """A new run, unless Slurm has requeued it. Returns its validation gain."""
+    """Start a run, or resume it if Slurm has requeued it, and return its validation gain."""
     runtime = HydraConfig.get()
     run_dir, overrides = Path(runtime.runtime.output_dir), runtime.overrides.task
     try:
@@ -65,7 +65,7 @@ def run_job(composed: DictConfig, invocation: Invocation) -> float:
             load_plugins(values.get("plugins"))
             config = job_config(values, overrides, invocation.trust, invocation.plugins)
             if earlier := run_before_requeue(run_dir, config):
-                return _go_on(earlier, config, [*invocation.trust, *named_targets(values)])
+                return _resume(earlier, config, [*invocation.trust, *named_targets(values)])
             return _begin(run_dir, config, overrides)
     except Exception as error:
         if runtime.mode is RunMode.MULTIRUN and not holds_run(run_dir):
@@ -78,14 +78,14 @@ def run_job(composed: DictConfig, invocation: Invocation) -> float:
 def finish_job(
     run_dir: Path, job: PlannedJob, changes: dict[str, Any], invocation: Invocation
 ) -> float:
-    """A job of a sweep that is resumed, whether or not it had begun."""
+    """Start or resume one job of a resumed sweep, and return its validation gain."""
     try:
         with _as_job(invocation):
             if job.config is None:
                 raise ConfigError(job.refusal)
             config = TrainingConfig.from_dict(overlay(job.config, changes))
             if holds_run(run_dir):
-                return _go_on(run_dir, config, invocation.trust)
+                return _resume(run_dir, config, invocation.trust)
             config.check_trusted(invocation.trust)
             return _begin(run_dir, config, job.overrides)
     except Exception as error:
@@ -97,20 +97,20 @@ def finish_job(
 
 @contextmanager
 def _as_job(invocation: Invocation) -> Iterator[None]:
-    leave_with_sweep(HydraConfig.get().launcher)
-    load_plugins(invocation.plugins)  # again, since a launcher's process is a new one
+    exit_with_sweep(HydraConfig.get().launcher)
+    load_plugins(invocation.plugins)  # a launcher may have started a new process
     with launched_by(invocation.words), stopping_on_sigterm():
         yield
 
 
 def _begin(run_dir: Path, config: TrainingConfig, overrides: Sequence[str]) -> float:
-    files = hydra_files(config, overrides) | slurm_note()
+    files = hydra_files(config, overrides) | slurm_marker()
     _share_cores(config)
     with beginning_with(run_dir, files):
         return esper.train(config, run_dir=run_dir).gain
 
 
-def _go_on(run_dir: Path, config: TrainingConfig, trust: Sequence[str]) -> float:
+def _resume(run_dir: Path, config: TrainingConfig, trust: Sequence[str]) -> float:
     _share_cores(config)
     hardware = vars(config.hardware)
     return esper.resume(run_dir, rounds=config.rounds, hardware=hardware, trust=trust).gain
@@ -120,3 +120,32 @@ def _share_cores(config: TrainingConfig) -> None:
     hardware = config.hardware
     if not hardware.workers and not hardware.devices:
         hardware.workers = workers_for_a_job(HydraConfig.get().launcher, hardware.backend)
+
+
+class NewFolderTracker(Callback):
+    """This Hydra callback records the folders that Hydra is about to create for a run."""
+
+    made: ClassVar[list[Path]] = []
+
+    def on_run_start(self, config: DictConfig, **_: Any) -> None:
+        """Record them on the class, since Hydra keeps the instance to itself."""
+        run_dir = full_path(config.hydra.run.dir)
+        NewFolderTracker.made = [each for each in (run_dir, *run_dir.parents) if not each.exists()]
+
+
+def remove_if_empty(run_dir: Path) -> None:
+    """Remove the empty folders that Hydra created for a run that was then refused."""
+    made, NewFolderTracker.made = NewFolderTracker.made, []
+    with suppress(OSError):
+        for folder in made if run_dir in made else [run_dir]:
+            folder.rmdir()
+
+
+def hydra_files(config: TrainingConfig, overrides: Sequence[str]) -> dict[str, str]:
+    """Return the files for a job's `.hydra` folder, with the settings that it really runs."""
+    own = HydraConfig.instance().cfg
+    return {
+        f"{HYDRA_FOLDER}/config.yaml": OmegaConf.to_yaml(without_interpolation(asdict(config))),
+        f"{HYDRA_FOLDER}/hydra.yaml": OmegaConf.to_yaml(own),
+        f"{HYDRA_FOLDER}/overrides.yaml": OmegaConf.to_yaml(overrides),
+    }

@@ -1,12 +1,13 @@
-"""The `esper-report` command."""
+"""The `esper-report` command ranks the runs in a folder."""
 
 import argparse
 
 import esper
-from esper.cli.faults import short_errors
+from esper.cli.errors import short_errors
 
 
 def main() -> None:
+    """Run `esper-report` with the arguments in `sys.argv`."""
     parser = argparse.ArgumentParser(
         prog="esper-report",
         description="Rank the runs under a folder, and say what difference each swept key made.",

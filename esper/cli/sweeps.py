@@ -1,103 +1,229 @@
-"""What Hydra's launchers need besides: their extras, shared cores, and patience."""
+"""This module plans a sweep's jobs before they launch, and reports those that did not finish.
+
+The plan lets a resume work from the sweep's folder alone. An Optuna search has no list of jobs, so
+it is replayed: given the same random seed and the same results, it draws the same trials.
+"""
 
 import math
 import os
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from importlib.util import find_spec
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from pathlib import Path
+from typing import Any, ClassVar
 
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
-from joblib import cpu_count
-from omegaconf import DictConfig, OmegaConf
+from hydra.errors import HydraException
+from hydra.experimental.callback import Callback
+from hydra.utils import get_class
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
 
-from esper.errors import ConfigError
+from esper.cli.arguments import TRAIN, quoted
+from esper.cli.launchers import sweep_before_requeue, waiting_for_every_job
+from esper.cli.settings import typed_values, untrusted_config
+from esper.config import overlay
+from esper.config.presets import GROUPS, plain
+from esper.errors import ConfigError, EsperError, note
+from esper.files import full_path
+from esper.run_folder import resume_command
+from esper.run_state import is_running, state_of
+from esper.sweep_plan import PLAN_FILE, PlannedJob, Search, job_folders, read_plan, write_plan
 
-# By a word in the launcher's or the sweeper's name: its Hydra plugin, and the extra that has it.
-_PLUGINS = {
-    "joblib": ("hydra_joblib_launcher", "joblib"),
-    "slurm": ("hydra_submitit_launcher", "slurm"),
-    "submitit": ("hydra_submitit_launcher", "slurm"),
-    "optuna": ("hydra_optuna_sweeper", "optuna"),
-}
+_DEFAULT_SUBDIR = "${esper.job_name:"
 
 
-def require_plugin(key: str, choice: str) -> None:
-    plugin, extra = _PLUGINS.get(choice.partition("_")[0], ("", ""))
-    if plugin and not (find_spec("hydra_plugins") and find_spec(f"hydra_plugins.{plugin}")):
-        raise ConfigError(
-            f'{key}={choice} needs an extra. In Esper\'s clone, run: pip install ".[{extra}]"'
-        )
+@dataclass
+class Sweep:
+    """A sweep tracks the jobs that one command launches."""
+
+    plan: Callable[[DictConfig], Sequence[Path]]  # writes the plan, and returns the folders
+    unsaved: Sequence[str]  # the arguments that a resume must be given again
+    folder: Path | None = None  # by default Hydra's
+    planned: Sequence[Path] = ()
+    began: float | None = None  # None unless Hydra has begun a sweep
+    cleanup: ExitStack = field(default_factory=ExitStack)
+
+    def jobs(self) -> Sequence[Path]:
+        """Return the jobs' folders: those planned, or else those written since the sweep began."""
+        if self.folder is None or self.began is None:
+            return []
+        found = (job for job in job_folders(self.folder) if job.is_dir())
+        return self.planned or [job for job in found if job.stat().st_mtime > self.began - 2]
+
+
+class SweepCallback(Callback):
+    """This Hydra callback prepares a sweep as it starts.
+
+    Hydra constructs the callback, so the current sweep is a class attribute. Jobs may be other
+    processes, so they get what they need through environment variables.
+    """
+
+    sweep: ClassVar[Sweep | None] = None
+
+    def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
+        """Choose the sweep's folder, and write its plan."""
+        jobs = batch_size(config.hydra)
+        os.environ.update(ESPER_SWEEP_PID=str(os.getpid()), ESPER_SWEEP_JOBS=str(jobs))
+        if sweep := SweepCallback.sweep:
+            hydra = config.hydra
+            if earlier := sweep_before_requeue(full_path(hydra.sweep.dir), hydra.overrides.task):
+                hydra.sweep.dir = folder = str(earlier).replace("${", r"\${")
+                # Each job composes its config anew, from the overrides.
+                hydra.overrides.hydra.append(f"hydra.sweep.dir={quoted(folder)}")
+            sweep.folder = sweep.folder or full_path(config.hydra.sweep.dir)
+            sweep.began = time.time()
+            sweep.cleanup.enter_context(waiting_for_every_job(config.hydra.launcher))
+            sweep.planned = sweep.plan(config)
+
+
+@contextmanager
+def reporting_unfinished_jobs(sweep: Sweep) -> Iterator[None]:
+    """Raise an error, once the sweep ends, that names every job that did not finish.
+
+    Hydra by itself raises only the first job's error, and Optuna raises none.
+    """
+    SweepCallback.sweep = sweep
+    try:
+        with sweep.cleanup:
+            yield
+    except KeyboardInterrupt:
+        if sweep.folder:
+            note(f"To finish the whole sweep:\n  {resume_command(sweep.folder, sweep.unsaved)}")
+        raise
+    except Exception as error:
+        _raise_if_unfinished(sweep, error)
+        raise
+    finally:
+        SweepCallback.sweep = None
+    _raise_if_unfinished(sweep, None)
+
+
+def _raise_if_unfinished(sweep: Sweep, error: Exception | None) -> None:
+    states = {job: state_of(job) for job in sweep.jobs()}
+    left = {job: state for job, state in states.items() if not state.is_finished}
+    if not (left and sweep.folder):
+        return
+    failed = sum(state.status == "failed" for state in left.values())
+    outcome = "failed" if failed == len(left) else "did not finish"
+    lines = [f"{len(left)} of the sweep's jobs {outcome}:"]
+    for job, state in left.items():
+        notes = {"unfinished": f"cut off after {state.note}.", "not started": "it never started."}
+        cause = "it is still running." if is_running(job) else notes.get(state.status, state.note)
+        lines.append(f"  {job}: {cause}")
+    if error and not any(str(error).strip() in line for line in lines):
+        first_line = str(error).strip().partition("\n")[0]
+        lines.append(f"The launcher stopped with {type(error).__name__}: {first_line}")
+    lines.append(f"To go on with them:\n  {resume_command(sweep.folder, sweep.unsaved)}")
+    raise EsperError("\n".join(lines)) from None
+
+
+def plan_sweep(config: DictConfig, plugins: str | None) -> list[Path]:
+    """Write `sweep.json`, and return the jobs' folders if they are known in advance."""
+    folder, overrides = full_path(config.hydra.sweep.dir), sweep_overrides(config.hydra)
+    plan, jobs = read_plan(folder), {}  # an earlier sweep may have used the folder
+    launcher = config.hydra.launcher._target_.rpartition(".")[2]
+    plan = replace(plan, launcher=None if launcher == "BasicLauncher" else launcher)
+    # Either Hydra is about to report the same error, or the folders' names need the launcher's ids.
+    with suppress(HydraException, OmegaConfBaseException):
+        if config.hydra.sweeper._target_.endswith(".BasicSweeper"):
+            sweeper: Any = get_class(config.hydra.sweeper._target_)
+            grid = chain(*sweeper.split_arguments(overrides, None))
+            jobs = dict(_planned_job(config, *numbered, plugins) for numbered in enumerate(grid))
+            write_plan(folder, replace(plan, jobs={**plan.jobs, **jobs}))
+        else:
+            write_plan(folder, replace(plan, search=_repeatable_search(config, overrides, plugins)))
+    return [folder / name for name in jobs]
+
+
+def _repeatable_search(
+    sweep: DictConfig, overrides: list[Override], plugins: str | None
+) -> Search | None:
+    latest = {each.key_or_group: each for each in overrides}.values()
+    space = [each for each in latest if each.is_sweep_override()]
+    fixed = [str(each.input_line) for each in latest if not each.is_sweep_override()]
+    options, base = (
+        search_options(sweep.hydra, space),
+        _planned_job(sweep, 0, fixed, plugins)[1].config,
+    )
+    if options is None or base is None:
+        return None
+    return Search(base, [str(each.input_line) for each in space], options)
+
+
+def _planned_job(
+    sweep: DictConfig, number: int, overrides: list[str], plugins: str | None
+) -> tuple[str, PlannedJob]:
+    """Compose one job as a launcher would, and return its folder's name and its settings."""
+    composed = GlobalHydra.instance().config_loader().load_sweep_config(sweep, overrides)
+    with open_dict(composed):
+        composed.hydra.job.num = number
+    HydraConfig.instance().set_config(composed)  # for ${hydra:...}
+    name = str(composed.hydra.sweep.subdir)
+    try:
+        config = untrusted_config(plain(composed), overrides, plugins)
+    except EsperError as error:
+        return name, PlannedJob(overrides, None, str(error))
+    return name, PlannedJob(overrides, config.to_dict())
 
 
 def sweep_overrides(hydra: DictConfig) -> list[Override]:
-    """What the sweeper works from: its own `params`, and then the command line."""
+    """Return the overrides that the sweeper expands: its `params`, then the command line."""
     params = [f"{key}={value}" for key, value in (hydra.sweeper.get("params") or {}).items()]
     typed: Any = OmegaConf.to_container(hydra.overrides.task)  # with any ${...} left as it is
     return OverridesParser.create().parse_overrides([*params, *typed])
 
 
 def batch_size(hydra: DictConfig) -> int:
-    """How many jobs the sweeper hands to the launcher at once."""
+    """Return how many jobs the sweeper hands to the launcher at once."""
     if "n_jobs" in hydra.sweeper:
         return int(hydra.sweeper.n_jobs)
     latest = {each.key_or_group: each for each in sweep_overrides(hydra)}.values()
     return math.prod(len(list(o.sweep_iterator())) for o in latest if o.is_discrete_sweep())
 
 
-@contextmanager
-def waiting_for_every_job(launcher: Any) -> Iterator[None]:
-    """Hydra asks submitit's jobs for their results in turn, and raises at the first that was
-    killed. So that this is not while others still run, submitting lasts until all have ended."""
-    if "submitit" not in launcher._target_:
-        yield
-        return
-    import submitit
-
-    usual = submitit.AutoExecutor
-
-    class PatientExecutor(submitit.AutoExecutor):
-        def map_array(self, *arguments: Any) -> Any:
-            jobs = super().map_array(*arguments)
-            for job in jobs:
-                job.wait()
-            return jobs
-
-    submitit.AutoExecutor = PatientExecutor  # type: ignore[misc]
-    try:
-        yield
-    finally:
-        submitit.AutoExecutor = usual  # type: ignore[misc]
+def search_options(hydra: DictConfig, space: list[Override]) -> dict[str, float] | None:
+    """Return the numeric options of `hydra.sweeper`, or None if the search cannot be replayed."""
+    stored: Any = OmegaConf.to_container(hydra, enum_to_str=True)
+    sweeper = stored["sweeper"]
+    sampler = sweeper.get("sampler") or {}
+    repeats = (
+        str(sampler.get("_target_")).endswith(".TPESampler")
+        and sampler["seed"] is not None
+        and sweeper["direction"] == "maximize"
+        and not any(sweeper.get(key) for key in ("storage", "search_space", "custom_search_space"))
+        and stored["sweep"]["subdir"].startswith(_DEFAULT_SUBDIR)
+        and all(map(_sets_only_a_setting, space))
+    )
+    options = sweeper | {f"sampler.{key}": value for key, value in sampler.items()}
+    numbers = {k: v for k, v in options.items() if isinstance(v, int | float)}
+    return numbers if repeats else None
 
 
-def _shares_this_machine(launcher: Any) -> bool:
-    return bool(launcher._target_.endswith(("JoblibLauncher", ".LocalLauncher")))
+def search_arguments(search: Search, folder: Path) -> list[str]:
+    """Return the overrides that replay a stored search, refusing any that could run code."""
+    space = OverridesParser.create().parse_overrides(search.space)
+    numbers = all(isinstance(value, int | float) for value in search.options.values())
+    names = all(key.removeprefix("sampler.").isidentifier() for key in search.options)
+    if not (numbers and names and all(map(_sets_only_a_setting, space))):
+        raise ConfigError(f"{folder / PLAN_FILE} has a search that Esper did not write.")
+    options = (f"hydra.sweeper.{key}={value}" for key, value in search.options.items())
+    sweeper = "hydra/sweeper=optuna", "hydra.sweeper.direction=maximize", *options
+    return [f"hydra.sweep.dir={quoted(folder)}", *sweeper, *search.space]
 
 
-def workers_for_a_job(launcher: Any, backend: str) -> int | None:
-    """Where jobs run side by side on one machine, this job's share of its cores."""
-    jobs = int(os.environ.get("ESPER_SWEEP_JOBS", 0))
-    if not jobs or not _shares_this_machine(launcher) or backend in ("cuda", "multi_gpu"):
-        return None
-    cores, at_once = cpu_count(), int(getattr(launcher, "n_jobs", jobs))
-    if at_once < 0:
-        at_once += cores + 1  # as joblib counts
-    return max(1, cores // max(1, min(jobs, at_once)))
+def trial_of(search: Search, composed: DictConfig, overrides: list[str]) -> PlannedJob:
+    """Return a replayed trial's job: the search's base settings, with the drawn values."""
+    drawn = typed_values(plain(composed), overrides)
+    return PlannedJob(overrides, overlay(search.base | {"chunk_length": None}, drawn))
 
 
-def leave_with_sweep(launcher: Any) -> None:
-    """A launcher's processes would otherwise train on after their sweep was killed."""
-    sweep = int(os.environ.get("ESPER_SWEEP_PID", os.getpid()))
-
-    def watch() -> None:
-        with suppress(OSError):
-            while True:
-                os.kill(sweep, 0)  # sends nothing, but fails once the process is gone
-                time.sleep(0.5)
-        os._exit(1)
-
-    if os.name == "posix" and sweep != os.getpid() and _shares_this_machine(launcher):
-        threading.Thread(target=watch, daemon=True).start()
+def _sets_only_a_setting(override: Override) -> bool:
+    key = override.key_or_group
+    known = key in TRAIN.settings or key in GROUPS or TRAIN.is_in_kwargs(key)
+    return known and override.package is None and "${" not in str(override.input_line)

@@ -1,22 +1,20 @@
-"""The `esper-train` command."""
+"""The `esper-train` command trains a policy, runs a sweep, or resumes either."""
 
 import sys
 from functools import partial
 
-from esper.cli.account import Sweep, accounting_for
-from esper.cli.arguments import TRAIN, prepare, split_off, unswept_keys
-from esper.cli.faults import short_errors, stopping_on_sigterm
-from esper.cli.flags import request_for
+from esper.cli.arguments import TRAIN, prepare, split_off, split_off_trust, unswept_keys
+from esper.cli.config_files import request_for
+from esper.cli.errors import short_errors, stopping_on_sigterm
 from esper.cli.help import train_help
 from esper.cli.jobs import Invocation, launch, run_job
-from esper.cli.planning import plan_sweep
-from esper.cli.plugins import load_plugins
 from esper.cli.resuming import resume_from_command
-from esper.cli.showing import job_as_yaml
-from esper.cli.trust import split_off_trust
+from esper.cli.settings import job_as_yaml, load_plugins
+from esper.cli.sweeps import Sweep, plan_sweep, reporting_unfinished_jobs
 
 
 def main() -> None:
+    """Run `esper-train` with the arguments in `sys.argv`."""
     if {"-h", "--help"} & set(sys.argv[1:]):
         print(train_help(), end="")
         return
@@ -34,7 +32,9 @@ def main() -> None:
             return
         unswept = ",".join(unswept_keys(request.overrides))
         naming = f"hydra.job.config.override_dirname.exclude_keys=[{unswept}]"
-        with accounting_for(Sweep(partial(plan_sweep, plugins=plugins), invocation.unsaved)):
+        with reporting_unfinished_jobs(
+            Sweep(partial(plan_sweep, plugins=plugins), invocation.unsaved)
+        ):
             arguments = [naming, *request.overrides, *request.flags_for_hydra()]
             launch(arguments, partial(run_job, invocation=invocation))
 

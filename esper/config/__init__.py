@@ -1,19 +1,23 @@
-"""Every setting, with its default, its limits and its meaning: a file for each group. No torch."""
+"""This package defines every setting, with its default, its limits and its meaning.
+
+Importing it loads neither torch nor Hydra. Only `composer` needs Hydra, to read the presets.
+"""
 
 from esper.config.commands import EvalConfig, GrowConfig
-from esper.config.hardware import HardwareConfig
-from esper.config.heuristic import HeuristicConfig
-from esper.config.host import HostConfig
-from esper.config.own_parts import CallbacksConfig, LearnerConfig
-from esper.config.policy import POLICY_KINDS, NetworkConfig, PolicyConfig
-from esper.config.ppo import PPOConfig
-from esper.config.presets import overlay
-from esper.config.rewards import MODES, RewardConfig
-from esper.config.structured import register
-from esper.config.task import VISION_SETS, TaskConfig
-from esper.config.telemetry import TelemetryConfig
-from esper.config.trainer import TrainerConfig
-from esper.config.training import TrainingConfig, flattened, preset, with_key_names
+from esper.config.policy import POLICY_KINDS, HeuristicConfig, NetworkConfig, PolicyConfig
+from esper.config.presets import flattened, overlay
+from esper.config.sections import (
+    MODES,
+    CallbacksConfig,
+    HardwareConfig,
+    LearnerConfig,
+    PPOConfig,
+    RewardConfig,
+    TelemetryConfig,
+    TrainerConfig,
+)
+from esper.config.task import VISION_SETS, HostConfig, TaskConfig
+from esper.config.training import TrainingConfig, preset
 
 __all__ = [
     "MODES",
@@ -37,7 +41,4 @@ __all__ = [
     "flattened",
     "overlay",
     "preset",
-    "with_key_names",
 ]
-
-register()  # so that `hydra.compose` needs nothing but `import esper`

@@ -1,25 +1,27 @@
-"""The settings of `esper-eval` and `esper-grow`."""
+"""These are the settings of `esper-eval` and `esper-grow`, and of their Python functions."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
-from esper.config.budget import budget_setting
-from esper.config.hardware import HardwareConfig
-from esper.config.heuristic import HeuristicConfig
-from esper.config.own_parts import BlueprintsConfig, CallbacksConfig
+from esper.config.policy import HeuristicConfig
 from esper.config.schema import Settings, setting
+from esper.config.sections import BlueprintsConfig, CallbacksConfig, HardwareConfig, budget_setting
 from esper.config.task import TaskConfig
 
 TRUST = "Classes of your own that stored settings may run, such as my.module.Net."
-PRECISIONS = {"32": None, "bf16-mixed": "bfloat16", "16-mixed": "float16"}  # with their types
+PRECISIONS = {"32": None, "bf16-mixed": "bfloat16", "16-mixed": "float16"}  # to torch dtypes
 
 
 @dataclass
 class EvalConfig(Settings):
+    """These settings say which run's policy to evaluate, and on which hosts."""
+
     run: str | None = setting(None, "The folder of the run whose policy is judged.", path=True)
     episodes: int = setting(30, "Fresh hosts that every policy grows.", within=(2, 10_000))
     seed: int = setting(
-        0, "Fixes those hosts. None is ever a training host.", within=(0, 2**32 - 1)
+        0,
+        "The random seed of those hosts, which never include a training host.",
+        within=(0, 2**32 - 1),
     )
     deterministic: bool = setting(True, "Take the likeliest actions, and do not sample.")
     recipe: str | None = setting(None, "A recipe to add to the comparison.", path=True)
@@ -31,11 +33,15 @@ class EvalConfig(Settings):
 
 @dataclass
 class GrowConfig(Settings):
+    """These settings say how one model is trained while a fixed policy grows it."""
+
     policy: str = setting(
         "pretrained",
         "pretrained, pretrained-0.1, heuristic, random, never, a recipe or a run's folder.",
     )
-    episode_length: int = setting(25, "Steps, and so decisions.", within=(1, 10_000))
+    episode_length: int = setting(
+        25, "The number of steps, each with one decision by the policy.", within=(1, 10_000)
+    )
     epochs: float | None = setting(
         None,
         "The budget: what that many passes cost the ungrown model. If no length is given, it is "
@@ -50,12 +56,12 @@ class GrowConfig(Settings):
         "A function, as my.module.cosine, from the share of the budget that is spent to a factor "
         "on the learning rate; null warms up, holds, and decays to 0.",
     )
-    precision: str = setting("32", "That of the forward pass.", choices=tuple(PRECISIONS))
+    precision: str = setting("32", "The precision of the forward pass.", choices=tuple(PRECISIONS))
     clip_grad_norm: float | None = setting(
         None, "The largest norm that the gradient may have.", within=(1e-12, 1e12)
     )
     restore_best: bool = setting(True, "End with the weights that validated best, not the last.")
-    seed: int = setting(0, "Fixes every random choice.", within=(0, 2**32 - 1))
+    seed: int = setting(0, "The random seed.", within=(0, 2**32 - 1))
     max_params: int | None = setting(
         None, "The most parameters that the grown model may have.", within=(1, 10**13)
     )
@@ -65,7 +71,7 @@ class GrowConfig(Settings):
     device: str | None = setting(None, "Where to train; null is a GPU if there is one.")
     task: TaskConfig = field(default_factory=TaskConfig)
     trust: list[str] = setting([], TRUST, may_be_empty=True)
-    deterministic: bool = setting(True, "On a GPU, use only kernels that repeat.")
+    deterministic: bool = setting(True, "On a GPU, use only deterministic kernels.")
     budget: str = budget_setting("compute")
     max_flops: float | None = setting(
         None, "The most FLOPs that the grown model may take for one example.", within=(1, 1e18)
@@ -78,5 +84,5 @@ class GrowConfig(Settings):
     callbacks: CallbacksConfig = field(default_factory=CallbacksConfig)
     blueprints: BlueprintsConfig = field(default_factory=BlueprintsConfig)
     policy_kwargs: dict[str, Any] = setting(
-        {}, "A policy of your own: its settings, also spelled policy.kwargs."
+        {}, "Keyword arguments for a policy of your own; also spelled policy.kwargs."
     )

@@ -1,27 +1,75 @@
-"""`policy.`: who decides. Each kind of policy brings its own settings and builder."""
+"""The `policy.` settings choose and configure the policy that decides how a host grows."""
 
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from esper.config.heuristic import HeuristicConfig
-from esper.config.parts import Part
-from esper.config.registry import refuse_kwargs
+from esper.config.registry import Part, refuse_kwargs
 from esper.config.schema import Settings, setting
 from esper.errors import ConfigError
+from esper.leyline.actions import TEMPOS
+
+
+@dataclass
+class HeuristicConfig(Settings):
+    """These settings are the thresholds of the rule-based policy."""
+
+    prefix: ClassVar[str] = "policy.heuristic."
+    blueprints: list[str] | None = setting(
+        None, "The blueprints to grow, in turn; null chooses them to suit the host."
+    )
+    tempo: int = setting(3, "Steps to blend a seed in.", choices=TEMPOS)
+    stable_threshold: float = setting(
+        0.3, "A step is calm if the loss falls, but by less than this fraction.", within=(0, 1)
+    )
+    stable_steps: int = setting(1, "Calm steps in a row that make a host stable.", within=(1, 1000))
+    plateau_threshold: float = setting(
+        10.0, "A step that adds fewer points than this is on a plateau.", within=(0, 1000)
+    )
+    plateau_steps: int = setting(
+        1, "Steps on a plateau before a seed is germinated.", within=(1, 1000)
+    )
+    last_germination: float = setting(
+        0.5, "Seeds germinate only in this first fraction of an episode.", within=(0, 1)
+    )
+    min_contribution: float = setting(
+        -10.0, "A seed that contributes fewer points than this is pruned.", within=(-1000, 1000)
+    )
+    trend_decay: float = setting(
+        0.5, "Each step is expected to gain this fraction of the last step's gain.", within=(0, 1)
+    )
+    ransomware_margin: float = setting(
+        10.0,
+        "Points below that trend at which a seed counts as ransomware: the host depends on it, "
+        "but is no better for it.",
+        within=(0, 1000),
+    )
+    embargo_steps: int = setting(5, "Steps without germinating after a prune.", within=(0, 1000))
+    penalty_decay: float = setting(
+        0.9,
+        "A prune adds 1 to a blueprint's penalty, and each step multiplies it by this.",
+        within=(0, 1),
+    )
+    penalty_limit: float = setting(
+        0.3, "A blueprint is skipped while its penalty is this high.", within=(1e-6, 1000)
+    )
 
 
 @dataclass(frozen=True)
 class PolicyKind:
-    """Its builder is named and not imported, since settings are checked before torch loads."""
+    """A kind says how one sort of policy is built, and which settings apply to it.
 
-    builder: str  # of a policy, from the host and `PolicyConfig`; or, if it `learns`, of a learner
+    The builder is named and not imported, because settings are checked before torch loads.
+    """
+
+    builder: str  # the import path of what builds the policy or, if it `learns`, its learner
     learns: bool = False
     rewarded: bool = False  # it learns from rewards, and leaves a policy file
-    needs: tuple[str, ...] = ()  # settings that it must be given
-    takes: tuple[str, ...] = ()  # and those that it may be
+    needs: tuple[str, ...] = ()  # the settings that it requires
+    takes: tuple[str, ...] = ()  # the settings that it accepts besides
 
     @property
     def settings(self) -> tuple[str, ...]:
+        """Return every `policy.` key that applies to this kind."""
         return (*self.needs, *self.takes)
 
 
@@ -49,14 +97,20 @@ USERS_KIND = PolicyKind("esper.tamiyo.users.build")
 
 @dataclass
 class NetworkConfig(Part):
+    """These settings name the class of the LSTM policy's network."""
+
     prefix: ClassVar[str] = "policy.network."
     built_in: ClassVar[str] = "esper.ActorCritic"
-    _target_: str | None = setting(built_in, "lstm: her network; yours is a subclass of it.")
-    kwargs: dict[str, Any] = setting({}, "Your _target_: its keyword arguments.")
+    _target_: str | None = setting(
+        built_in, "lstm: the policy network's class, or your subclass of it."
+    )
+    kwargs: dict[str, Any] = setting({}, "Keyword arguments for your own _target_.")
 
 
 @dataclass
 class PolicyConfig(Settings):
+    """These settings choose the policy, and where its first weights come from."""
+
     prefix: ClassVar[str] = "policy."
     name: str = setting("lstm", f"{', '.join(POLICY_KINDS)}, or a policy of your own.")
     recipe: str | None = setting(None, "scripted: the YAML recipe to follow.", path=True)
@@ -67,7 +121,7 @@ class PolicyConfig(Settings):
         choices=("heuristic", "plans", "forks"),
     )
     warm_start_rounds: int = setting(2, "Rounds of hosts for that warm start.", within=(1, 1000))
-    kwargs: dict[str, Any] = setting({}, "A policy of your own: its settings.")
+    kwargs: dict[str, Any] = setting({}, "Keyword arguments for a policy of your own.")
     heuristic: HeuristicConfig = field(default_factory=HeuristicConfig)
     network: NetworkConfig = field(default_factory=NetworkConfig)
     forks: str | None = setting(
@@ -92,8 +146,10 @@ class PolicyConfig(Settings):
 
     @property
     def kind(self) -> PolicyKind:
+        """Return the kind of policy that `name` chooses."""
         return POLICY_KINDS.get(self.name, USERS_KIND)
 
     @property
     def is_users(self) -> bool:
+        """Say whether the policy is one that a user registered."""
         return self.kind is USERS_KIND

@@ -1,34 +1,36 @@
-"""The presets and groups under `conf/`, as plain values."""
+"""This module reads the presets and groups in `conf/` as plain values, and merges such values."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from functools import cache
 from typing import Any
 
-from esper.config.composer import CONF_DIR, compose, plain
-from esper.config.host import HostConfig
 from esper.config.policy import NetworkConfig
 from esper.config.registry import users_options
-from esper.config.spellings import FIELD_OF_KEY, KEY_OF_FIELD
-from esper.config.trainer import TrainerConfig
+from esper.config.schema import CONF_DIR
+from esper.config.sections import TrainerConfig
+from esper.config.spellings import without_aliases
+from esper.config.task import HostConfig
 from esper.errors import ConfigError, not_registered
 
 GROUPS = ("task", "policy", "rewards", "learner", "hardware")
-BUILT_IN = [part.built_in for part in (HostConfig, NetworkConfig, TrainerConfig)]
+_BUILT_IN_TARGETS = [part.built_in for part in (HostConfig, NetworkConfig, TrainerConfig)]
 
 
 def options(group: str) -> list[str]:
+    """List the names of a group's YAML files in `conf/`."""
     return sorted(path.stem for path in (CONF_DIR / group).glob("*.yaml"))
 
 
 def unknown_option(group: str, name: str, known: list[str]) -> ConfigError:
+    """Return the error for a name that is not among a group's options."""
     if group in users_options():
         return not_registered(group, name, list(dict.fromkeys([*known, *users_options()[group]])))
     return ConfigError(f"{group} must be one of {', '.join(known)}; got {name!r}.")
 
 
 def read_option(group: str, name: str) -> dict[str, Any]:
-    """What `esper-train group=name` sets: the group's section, or for a preset everything."""
+    """Return what `esper-train group=name` sets: a section or, for a preset, everything."""
     if name in (own := users_options().get(group, {})):
         return own[name]
     values = _composed(group, name)
@@ -37,9 +39,11 @@ def read_option(group: str, name: str) -> dict[str, Any]:
 
 @cache
 def _composed(group: str, name: str) -> dict[str, Any]:
+    from esper.config.composer import compose  # loads Hydra, which `grow` and `attach` do without
+
     if name not in options(group):
         raise unknown_option(group, name, options(group))
-    return plain(compose("config", [f"{group}={name}"], alone=True))
+    return plain(compose("config", [f"{group}={name}"], isolated=True))
 
 
 def expand_groups(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -49,9 +53,8 @@ def expand_groups(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
-    """`top` over `base`, section by section, however either spells a setting."""
-    other_spelling = FIELD_OF_KEY | KEY_OF_FIELD
-    return _merged({k: v for k, v in base.items() if other_spelling.get(k) not in top}, top)
+    """Merge the settings in `top` over those in `base`, section by section."""
+    return _merged(without_aliases(base), without_aliases(top))
 
 
 def _merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
@@ -66,7 +69,28 @@ def _merged(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
 
 def _replaces_part(base: Mapping[str, Any], top: Mapping[str, Any]) -> bool:
     target = top.get("_target_")
-    if target in BUILT_IN and target != base.get("_target_"):
+    if target in _BUILT_IN_TARGETS and target != base.get("_target_"):
         return top.get("kwargs") == {}
     key = next((key for key in ("dataset", "family", "name") if key in base), None)
     return key is not None and top.get(key, base[key]) != base[key]
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return nested settings as one mapping with dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        nested = isinstance(value, Mapping) and key != "kwargs"  # kwargs count as one setting
+        flat |= flattened(value, f"{prefix}{key}.") if nested else {prefix + key: value}
+    return flat
+
+
+def plain(composed: Mapping[Any, Any]) -> dict[str, Any]:
+    """Return a config that Hydra composed as dicts and lists, without its `hydra` section."""
+    return {str(key): _resolved(composed[key]) for key in composed if key != "hydra"}
+
+
+def _resolved(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _resolved(value[key]) for key in value}
+    is_list = isinstance(value, Sequence) and not isinstance(value, str | bytes)
+    return [_resolved(each) for each in value] if is_list else value

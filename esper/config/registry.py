@@ -1,31 +1,48 @@
-"""Users' own parts, by name. A part's settings are its keyword arguments, given as `kwargs`."""
+"""This module finds the parts that users write, and binds each to its settings.
+
+A part is named either by the name that it was registered under, or by an import path in
+`_target_`. Either way, its settings are the keyword arguments in `kwargs`.
+"""
 
 import inspect
+import pkgutil
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from typing import Any, TypeVar
+from importlib import import_module
+from typing import Any, ClassVar, TypeVar
 
-from esper.config.composer import CONF_DIR
+from esper.config.schema import CONF_DIR, Settings
 from esper.errors import ConfigError, not_registered
 
 Maker = TypeVar("Maker", bound=Callable[..., Any])
 
 
 class Registry(dict[str, Callable[..., Any]]):
-    """The functions or classes of one kind. `key` is the setting that names them."""
+    """A registry maps names to the functions or classes of one kind of part.
+
+    `key` is the setting that chooses among them. Esper calls a part with `arguments` positional
+    arguments, and with those keywords in `offered` that its signature names. `parts` are there from
+    the start.
+    """
 
     def __init__(
-        self, kind: str, key: str, arguments: int = 0, offered: Collection[str] = ()
+        self,
+        kind: str,
+        key: str,
+        arguments: int = 0,
+        offered: Collection[str] = (),
+        parts: Mapping[str, Any] = {},
     ) -> None:
-        """Esper passes the first `arguments` itself, and those of `offered` that a part names."""
+        super().__init__(parts)
         self.kind, self.key, self.arguments, self.offered = kind, key, arguments, offered
 
     def register(self, name: str, built_in: Collection[str] = ()) -> Callable[[Maker], Maker]:
+        """Return a decorator that adds a part under `name`, unless a built-in one has that name."""
         if not isinstance(name, str):
-            raise ConfigError(f'A {self.kind} needs a name: @esper.register_{self.kind}("NAME").')
+            raise ConfigError(f'A {self.kind} needs a name: call the decorator with ("NAME").')
 
         def add(part: Maker) -> Maker:
-            option = CONF_DIR / self.key.split(".")[0] / f"{name}.yaml"  # Hydra would take that
+            option = CONF_DIR / self.key.split(".")[0] / f"{name}.yaml"  # it would hide the part
             if name in built_in or option.is_file():
                 raise ConfigError(f"{name!r} is a built-in {self.kind}. Choose another name.")
             self[name] = part
@@ -36,6 +53,7 @@ class Registry(dict[str, Callable[..., Any]]):
     def configured(
         self, name: str, kwargs: Mapping[str, Any], built_in: Collection[str] = ()
     ) -> "partial[Any]":
+        """Return the part called `name`, bound to `kwargs` once they have been checked."""
         if name not in self:
             raise not_registered(self.key, name, [*built_in, *self])
         part = self[name]
@@ -55,7 +73,7 @@ REGISTRIES = (TASKS, REWARDS, POLICIES, LEARNERS, FEATURES, SLOT_FEATURES, CALLB
 
 
 def users_options() -> dict[str, dict[str, dict[str, Any]]]:
-    """By group and then by name, what `task=NAME` and its like set."""
+    """Return the values that `task=NAME` and the like set for users' parts, by group and name."""
     found = {}
     for registry in (TASKS, REWARDS, POLICIES, LEARNERS):
         group, key = registry.key.split(".")
@@ -70,7 +88,7 @@ def with_settings(
     arguments: int,
     offered: Collection[str] = (),
 ) -> "partial[Any]":
-    """`part` bound to `kwargs`, which are refused now if it would refuse them when called."""
+    """Bind `part` to `kwargs`, and refuse them now if they do not fit its signature."""
     signature, given = inspect.signature(part), named_by(part, dict.fromkeys(offered))
     try:
         signature.bind_partial(*[None] * arguments)
@@ -79,7 +97,7 @@ def with_settings(
             f"{title} takes {signature}, and is given {arguments} by position."
         ) from None
     try:
-        for bind in (signature.bind_partial, signature.bind):  # a misspelling is told first
+        for bind in (signature.bind_partial, signature.bind):  # report unknown names first
             bind(*[None] * arguments, **{**given, **kwargs})
     except TypeError as error:
         own = [name for name in list(signature.parameters)[arguments:] if name not in given]
@@ -89,11 +107,74 @@ def with_settings(
 
 
 def named_by(part: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `offered` that its signature asks for."""
+    """Return the entries of `offered` that are parameters of `part`."""
     asked = inspect.signature(part).parameters
     return {name: value for name, value in offered.items() if name in asked}
 
 
 def refuse_kwargs(key: str, kwargs: Mapping[str, Any], name: str) -> None:
+    """Raise `ConfigError` if `kwargs` are given for the built-in part `name`."""
     if kwargs:
         raise ConfigError(f"{key}.kwargs is for a part of your own, and {name} is built in.")
+
+
+def trusted(trust: str | Collection[str], *more: str | None) -> list[str]:
+    """Return one import path, or a collection of them, as a list, with `more` added."""
+    return [*([trust] if isinstance(trust, str) else trust), *filter(None, more)]
+
+
+class Part(Settings):
+    """This base class is for sections that name a class or function by its import path.
+
+    A subclass declares `_target_` and `kwargs` as settings. A null target means `built_in`.
+    """
+
+    built_in: ClassVar[str]
+    _target_: str | None
+    kwargs: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._target_ = self._target_ or self.built_in
+        if not all(map(str.isidentifier, self._target_.split("."))):
+            raise ConfigError(
+                f"{self.prefix}_target_ must be a name such as my.module.Net; "
+                f"got {self._target_!r}."
+            )
+        if self.kwargs and self.is_built_in:
+            raise ConfigError(f"{self.prefix}kwargs needs a {self.prefix}_target_ of your own.")
+
+    @property
+    def is_built_in(self) -> bool:
+        """Say whether the target is Esper's own."""
+        return self._target_ in (None, self.built_in)
+
+    def __str__(self) -> str:
+        return f"{self.prefix}_target_={self._target_}"
+
+    def builder(self, **offered: Any) -> "partial[Any]":
+        """Import the target, and bind it to `kwargs` and to those of `offered` that it takes."""
+        try:
+            target = _imported(self._target_ or self.built_in)
+            asked = named_by(target, offered)
+        except Exception as error:  # importing runs the user's code
+            raise ConfigError(f"Cannot import {self}: {error}.") from None
+        return partial(target, **asked | self.kwargs)
+
+    def check_trusted(self, trust: Collection[str]) -> None:
+        """Refuse a target outside Esper unless `trust` lists it, since importing runs code."""
+        if not self.is_built_in and self._target_ not in trusted(trust):
+            raise ConfigError(
+                f"The saved settings have {self}, and Esper imports no code on a file's word. "
+                f"If you trust it, add trust={self._target_} "
+                f"(in Python, trust=[{self._target_!r}])."
+            )
+
+
+def _imported(path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except AttributeError as error:
+        if hasattr(error.obj, "__path__"):  # `resolve_name` hides why a submodule failed to import
+            import_module(f"{error.obj.__name__}.{error.name}")  # type: ignore[attr-defined]
+        raise

@@ -1,4 +1,4 @@
-"""Dataclasses that check their own fields, and say in one line what a field accepts."""
+"""Settings are dataclasses that check their own fields and can say what each one accepts."""
 
 import difflib
 import json
@@ -9,31 +9,37 @@ from copy import copy
 from dataclasses import Field, dataclass, field, fields, is_dataclass
 from inspect import getattr_static
 from numbers import Real
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import TYPE_CHECKING, Any, ClassVar, Self, get_args, get_origin
 
-from esper.config.spellings import KEY_OF_FIELD
+from esper.config.spellings import ALIAS_OF
 from esper.errors import ConfigError
 from esper.files import full_path
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries conf/ inside the package; a checkout has it alongside.
+CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 
 @dataclass(frozen=True)
 class Spec:
-    """What a setting means and accepts. For a list, `within` and `choices` bind its items."""
+    """A spec says what a setting means and accepts. In a list, the limits apply to each item."""
 
     help: str
     within: tuple[float, float] | None = None
     choices: Sequence[Any] = ()
     path: bool = False
-    relative: bool = False  # of a path that its section makes absolute
-    may_be_empty: bool = False  # of a list
+    relative: bool = False  # keep a path as given, for its section to resolve
+    may_be_empty: bool = False  # accept an empty list
 
 
 class UnknownSettingError(ConfigError, AttributeError):
-    """An attribute was set that is no setting."""
+    """This error is raised on assigning to an attribute that is not a setting."""
 
 
 def setting(default: Any, help: str, **limits: Any) -> Any:
+    """Declare a dataclass field with a description and the limits that `Spec` lists."""
     metadata = {"spec": Spec(help, **limits)}
     if isinstance(default, list | dict):
         return field(default_factory=lambda: copy(default), metadata=metadata)
@@ -42,13 +48,15 @@ def setting(default: Any, help: str, **limits: Any) -> Any:
 
 @dataclass
 class Settings:
+    """This base class checks every field on construction, and refuses unknown attributes."""
+
     prefix: ClassVar[str] = ""
 
     def __post_init__(self) -> None:
         for item in fields(self):
             setattr(self, item.name, checked(item, getattr(self, item.name), self.prefix))
 
-    if not TYPE_CHECKING:  # a type checker that sees this accepts every name
+    if not TYPE_CHECKING:  # with __setattr__ in view, mypy would accept any attribute
 
         def __setattr__(self, name, value):
             known = name in vars(self) or name in self._names()
@@ -58,7 +66,7 @@ class Settings:
 
     @classmethod
     def build(cls, values: Any) -> Self:
-        """Make the settings from a mapping of field names; those left out keep their defaults."""
+        """Make the settings from a mapping; keys that are left out keep their defaults."""
         if not isinstance(values, Mapping):
             name = cls.prefix.rstrip(".") or "A config"
             raise ConfigError(f"{name} must be a mapping of settings; got {reprlib.repr(values)}.")
@@ -74,17 +82,17 @@ class Settings:
     @classmethod
     def _unknown(cls, key: str) -> ConfigError:
         known = [*cls._names(), *leaves(cls)]
-        known += [KEY_OF_FIELD[name] for name in cls._names() if name in KEY_OF_FIELD]
         return unknown_key(cls.prefix + key, cls.prefix + nearest_key(key, known))
 
 
 def spec_of(item: Field[Any]) -> Spec:
+    """Return the description and limits that a field was declared with."""
     spec: Spec = item.metadata["spec"]
     return spec
 
 
 def leaves(cls: type[Settings]) -> dict[str, Field[Any]]:
-    """Every single setting below `cls`, by its dotted name."""
+    """Return the field of every setting in `cls` and its sections, by dotted key."""
 
     def walk(section: Any, prefix: str) -> Iterator[tuple[str, Field[Any]]]:
         for item in fields(section):
@@ -97,6 +105,7 @@ def leaves(cls: type[Settings]) -> dict[str, Field[Any]]:
 
 
 def nearest_key(key: str, known: Collection[str]) -> str:
+    """Return the known key that a mistyped one most likely means."""
     section, dot, last = key.rpartition(".")
     initials = section + dot + "".join(word[:1] for word in last.split("_"))  # learning_rate: lr
     for wanted in (key, initials):
@@ -106,11 +115,12 @@ def nearest_key(key: str, known: Collection[str]) -> str:
 
 
 def unknown_key(key: str, nearest: str) -> ConfigError:
+    """Return the error for a key that does not exist, with a suggestion."""
     return ConfigError(f"Unknown key {key!r}. The nearest valid one is {nearest!r}.")
 
 
 def checked(item: Field[Any], value: Any, prefix: str = "") -> Any:
-    """Return `value` in the field's own type, or refuse it by name."""
+    """Convert `value` to the field's type, or raise a `ConfigError` that names the field."""
     kind: Any = item.type
     if not item.metadata:
         return value if isinstance(value, kind) else kind.build(value)
@@ -118,12 +128,12 @@ def checked(item: Field[Any], value: Any, prefix: str = "") -> Any:
     try:
         return _convert(kind, value, spec)
     except ValueError:
-        key = KEY_OF_FIELD.get(item.name)
-        name = f"{key} ({item.name})" if key else prefix + item.name
+        name = prefix + item.name + (f" ({ALIAS_OF[item.name]})" if item.name in ALIAS_OF else "")
         raise ConfigError(f"{name} must be {accepts(item)}; got {reprlib.repr(value)}.") from None
 
 
 def accepts(item: Field[Any]) -> str:
+    """Describe in words the values that a field accepts."""
     return _describe(item.type, spec_of(item))
 
 

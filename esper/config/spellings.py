@@ -1,46 +1,45 @@
-"""Six settings have two names: the key that the docs use, and `TrainingConfig`'s field."""
+"""Six settings have a second name, an alias, which is renamed as soon as settings are read."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from esper.errors import ConfigError
 
-FIELD_OF_KEY = {
-    "rounds": "n_episodes",
-    "envs": "n_envs",
-    "episode_length": "max_epochs",
-    "ppo_epochs": "ppo_updates_per_batch",
-    "memory_size": "lstm_hidden_dim",
-    "entropy_anneal_rounds": "entropy_anneal_episodes",
+ALIASES = {
+    "n_episodes": "rounds",
+    "n_envs": "envs",
+    "max_epochs": "episode_length",
+    "ppo_updates_per_batch": "ppo_epochs",
+    "lstm_hidden_dim": "memory_size",
+    "entropy_anneal_episodes": "entropy_anneal_rounds",
 }
-KEY_OF_FIELD = {name: key for key, name in FIELD_OF_KEY.items()}
+ALIAS_OF = {key: alias for alias, key in ALIASES.items()}
 
 
-class FieldAlias:
-    """A key as an attribute, which reads and writes its field."""
+class Alias:
+    """This descriptor lets an alias read and write the attribute that it stands for."""
 
-    def __set_name__(self, owner: type, key: str) -> None:
-        self.field = FIELD_OF_KEY[key]
+    def __set_name__(self, owner: type, alias: str) -> None:
+        self.key = ALIASES[alias]
 
     def __get__(self, config: object, owner: type) -> int:
-        value: int = getattr(owner if config is None else config, self.field)
+        value: int = getattr(owner if config is None else config, self.key)
         return value
 
     def __set__(self, config: object, value: int) -> None:
-        setattr(config, self.field, value)
+        setattr(config, self.key, value)
 
 
-def refuse_both(names: Collection[Any], advice: str = "Keep one.") -> None:
-    for key, name in FIELD_OF_KEY.items():
-        if key in names and name in names:
-            raise ConfigError(f"Cannot specify both {key} and {name}: they are the same. {advice}")
+def refuse_both(names: Collection[Any]) -> None:
+    """Raise `ConfigError` if `names` holds both a setting's key and its alias."""
+    for alias, key in ALIASES.items():
+        if key in names and alias in names:
+            raise ConfigError(
+                f"Cannot specify both {key} and {alias}: they are the same. Keep one."
+            )
 
 
-def as_fields(values: Mapping[Any, Any]) -> dict[str, Any]:
+def without_aliases(values: Mapping[Any, Any]) -> dict[str, Any]:
+    """Return a copy of `values` in which each alias is renamed to its setting's key."""
     refuse_both(values)
-    return {FIELD_OF_KEY.get(key, key): value for key, value in values.items()}
-
-
-def as_keys(values: Mapping[Any, Any]) -> dict[str, Any]:
-    refuse_both(values)
-    return {KEY_OF_FIELD.get(name, name): value for name, value in values.items()}
+    return {ALIASES.get(name, name): value for name, value in values.items()}

@@ -1,10 +1,10 @@
-"""`task.`: the data, and how a host trains on it."""
+"""The `task.` settings choose the data, the host network, and how the host trains."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from esper.config.host import HostConfig
+from esper.config.registry import Part
 from esper.config.schema import Settings, setting
 from esper.errors import ConfigError
 from esper.files import full_path
@@ -14,13 +14,69 @@ NAMED_SETS = ("cifar10", "digits", "torchvision", "tinystories", "assorted")
 FILE_KEYS = ("train", "val", "test", "labels")
 
 
-def _inside(help: str) -> Any:
-    """A path that may be relative to `task.path`."""
+@dataclass
+class HostConfig(Part):
+    """These settings describe the host, which is the network that grows."""
+
+    prefix: ClassVar[str] = "task.host."
+    built_in: ClassVar[str] = "esper.default_host"
+    width: int | None = setting(
+        None,
+        "The first block's width, which a CNN doubles up to four times; null is 8 for images, "
+        "else 32.",
+        within=(1, 2048),
+    )
+    depth: int | None = setting(
+        None, "The number of blocks; null is the length of the lists below, or 3.", within=(3, 64)
+    )
+    channels: list[int] | None = setting(
+        None, "images, table: each block's own width.", within=(1, 2048)
+    )
+    kernels: list[int] | None = setting(
+        None, "images: each block's kernel size; null is 3.", choices=(1, 3, 5, 7)
+    )
+    pools: list[int] | None = setting(
+        None, "images: each block's pooling, 1 for none; null halves down to 4.", choices=(1, 2)
+    )
+    norm: bool = setting(True, "images, table: put a batch norm in each block.")
+    heads: int = setting(2, "text: attention heads in each block.", within=(1, 256))
+    mlp_ratio: int = setting(4, "text: how much wider a block's MLP is; 0 is none.", within=(0, 64))
+    _target_: str | None = setting(built_in, "What builds the host, such as my.module.Net.")
+    kwargs: dict[str, Any] = setting({}, "Keyword arguments for your own _target_.")
+    slots: list[str] | None = setting(
+        None, "The submodules of your own _target_ to grow on; null chooses them."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        lengths = {len(each) for each in (self.channels, self.kernels, self.pools) if each}
+        if len(lengths | {self.blocks}) > 1 or not 3 <= self.blocks <= 64:
+            raise ConfigError(
+                "task.host.channels, task.host.kernels and task.host.pools must be equally long, "
+                "with one entry for each of task.host.depth blocks, from 3 to 64."
+            )
+        if self.width and self.channels:
+            raise ConfigError(
+                "task.host.channels sets the widths, so task.host.width must be null."
+            )
+        if self.slots and self.is_built_in:
+            raise ConfigError("task.host.slots needs a task.host._target_ of your own.")
+
+    @property
+    def blocks(self) -> int:
+        """Return the number of blocks, whether `depth` gives it or the lists' length does."""
+        return self.depth or len(self.channels or self.kernels or self.pools or ()) or 3
+
+
+def _split_path(help: str) -> Any:
+    """Declare a path setting that may be relative to `task.path`."""
     return setting(None, help, path=True, relative=True)
 
 
 @dataclass
 class TaskConfig(Settings):
+    """These settings choose the data and the host, and say how the host trains."""
+
     prefix: ClassVar[str] = "task."
     dataset: str = setting(
         "cifar10",
@@ -30,15 +86,18 @@ class TaskConfig(Settings):
         None, "Where named data sets are; null means $ESPER_DATA, else a user cache.", path=True
     )
     path: str | None = setting(None, "images, text, table: your file or folder.", path=True)
-    train: str | None = _inside("The training split, if its name does not tell.")
-    val: str | None = _inside("The validation split; null finds it by name, or cuts one.")
-    test: str | None = _inside("The test split; null finds it by name, or cuts one.")
-    labels: str | None = _inside("task=images: a table of file names and classes.")
+    train: str | None = _split_path("The training split's file or folder; null finds it by name.")
+    val: str | None = _split_path(
+        "The validation split; null finds it by name, or holds out examples."
+    )
+    test: str | None = _split_path("The test split; null finds it by name, or holds out examples.")
+    labels: str | None = _split_path("task=images: a table of file names and classes.")
     label: str | None = setting(None, "A table's column of labels; for images, null finds it.")
     regression: bool | None = setting(
-        None, "table: the label is a quantity; null is classes, unless it looks like one."
+        None,
+        "table: whether the label is a quantity and not a class; null decides from its values.",
     )
-    categorical: list[str] | None = setting(None, "table: columns of numbers to take as text.")
+    categorical: list[str] | None = setting(None, "table: numeric columns to treat as categories.")
     drop: list[str] | None = setting(None, "A table's columns to leave out.")
     name: str | None = setting(None, "task=torchvision: the data set.", choices=VISION_SETS)
     host: HostConfig = field(default_factory=HostConfig)
@@ -47,25 +106,37 @@ class TaskConfig(Settings):
         32, "Minibatches between two decisions; null is a whole epoch.", within=(1, 100_000)
     )
     val_size: int | None = setting(
-        5000, "Validation examples, which score an episode; null suits the set.", within=(1, 10**6)
+        5000,
+        "Validation examples that score an episode; null is by the data's size.",
+        within=(1, 10**6),
     )
     step_val_size: int = setting(
-        500, "How many of those are also scored after every step.", within=(1, 10**6)
+        500, "How many validation examples are scored after every step.", within=(1, 10**6)
     )
     image_size: int | None = setting(
         None, "images: resize to this square; null is the usual size, up to 64.", within=(1, 1024)
     )
-    flip: bool = setting(True, "images: mirror half of them in training.")
-    shift: int = setting(2, "images: move them by up to this many pixels.", within=(0, 64))
-    vocab_size: int = setting(512, "text: the most tokens in the BPE.", within=(257, 65_535))
+    flip: bool = setting(True, "images: flip training images horizontally at random.")
+    shift: int = setting(
+        2, "images: shift training images by up to this many pixels.", within=(0, 64)
+    )
+    vocab_size: int = setting(
+        512, "text: the largest size of the BPE vocabulary.", within=(257, 65_535)
+    )
     context: int = setting(32, "text: tokens in an example.", within=(2, 8192))
-    optimizer: str = setting("sgd", "For the host and its seeds.", choices=("sgd", "adamw"))
-    lr: float = setting(0.05, "Its rate, which decays over the second half.", within=(1e-8, 1e6))
+    optimizer: str = setting(
+        "sgd", "The optimizer of the host and its seeds.", choices=("sgd", "adamw")
+    )
+    lr: float = setting(
+        0.05,
+        "The learning rate, which decays over the second half of an episode.",
+        within=(1e-8, 1e6),
+    )
     momentum: float = setting(0.9, "SGD's momentum, or AdamW's first beta.", within=(0, 0.9999))
     weight_decay: float | None = setting(
-        None, "Its weight decay; null is 0 for SGD, and 0.01 for AdamW.", within=(0, 10)
+        None, "The weight decay; null is 0 for SGD, and 0.01 for AdamW.", within=(0, 10)
     )
-    kwargs: dict[str, Any] = setting({}, "A task of your own: its settings.")
+    kwargs: dict[str, Any] = setting({}, "Keyword arguments for a task of your own.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -87,9 +158,9 @@ class TaskConfig(Settings):
             raise ConfigError("task.name needs task=torchvision.")
 
     def _located(self, name: str) -> Path:
-        """In `task.path` if it is there, or else as any path. It may name arrays in an `.npz`."""
-        plain, root = full_path(name), Path(self.path or "")
+        """Resolve `name` inside `task.path` (a folder or an `.npz`), or else as a plain path."""
+        given, root = full_path(name), Path(self.path or "")
         if not self.path or not (root.is_dir() or root.suffix.lower() == ".npz"):
-            return plain
+            return given
         inside = full_path(root / name)
-        return plain if plain.exists() and not inside.exists() else inside
+        return given if given.exists() and not inside.exists() else inside

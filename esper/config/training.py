@@ -1,4 +1,4 @@
-"""`TrainingConfig`: the settings of a whole run."""
+"""`TrainingConfig` holds all the settings of a run that trains a policy."""
 
 import os
 import sys
@@ -8,22 +8,26 @@ from functools import wraps
 from itertools import permutations
 from typing import Any, Self, TypeVar
 
-from omegaconf import DictConfig
-
-from esper.config.budget import budget_setting
-from esper.config.composer import plain
-from esper.config.hardware import HardwareConfig
-from esper.config.own_parts import BlueprintsConfig, CallbacksConfig, FeaturesConfig, LearnerConfig
-from esper.config.parts import Part
 from esper.config.policy import PolicyConfig
-from esper.config.ppo import PPOConfig
-from esper.config.presets import expand_groups, read_option
-from esper.config.rewards import FAMILIES, MODES, RewardConfig
+from esper.config.presets import expand_groups, plain, read_option
+from esper.config.registry import Part
 from esper.config.schema import Settings, setting
-from esper.config.spellings import FieldAlias, as_fields, as_keys, refuse_both
+from esper.config.sections import (
+    FAMILIES,
+    MODES,
+    BlueprintsConfig,
+    CallbacksConfig,
+    FeaturesConfig,
+    HardwareConfig,
+    LearnerConfig,
+    PPOConfig,
+    RewardConfig,
+    TelemetryConfig,
+    TrainerConfig,
+    budget_setting,
+)
+from esper.config.spellings import ALIAS_OF, Alias, refuse_both, without_aliases
 from esper.config.task import TaskConfig
-from esper.config.telemetry import TelemetryConfig
-from esper.config.trainer import TrainerConfig
 from esper.errors import ConfigError
 from esper.files import full_path, read_json
 from esper.leyline.slots import SLOT_ORDER
@@ -31,29 +35,27 @@ from esper.leyline.slots import SLOT_ORDER
 DUALS = [f"{a}-vs-{b}" for kinds in (FAMILIES, MODES) for a, b in permutations(kinds, 2)]
 # What `esper-train` takes besides the settings.
 COMMAND_KEYS = ("config_json", "resume", "plugins")
-
 _Config = TypeVar("_Config", bound=Settings)
 
 
-def _taking_both_spellings(cls: type[_Config]) -> type[_Config]:
-    generated = cls.__init__
+def _accepting_aliases(cls: type[_Config]) -> type[_Config]:
+    generated, names = cls.__init__, [item.name for item in fields(cls)]
 
     @wraps(generated)
     def __init__(self: _Config, *args: Any, **given: Any) -> None:
-        names = [item.name for item in fields(cls)]
-        if given.keys() >= set(names):  # `replace` passes every field, changed or not
-            refuse_both(given, "dataclasses.replace takes only the second; or set the attribute.")
+        if given.keys() >= set(names):  # `dataclasses.replace` passes every field, changed or not
+            given = {key: value for key, value in given.items() if ALIAS_OF.get(key) not in given}
         refuse_both([*names[: len(args)], *given])
-        generated(self, *args, **as_fields(given))
+        generated(self, *args, **without_aliases(given))
 
     cls.__init__ = __init__  # type: ignore[assignment, method-assign]
     return cls
 
 
-@_taking_both_spellings
+@_accepting_aliases
 @dataclass
 class TrainingConfig(Settings):
-    """All that a training run depends on. docs/configuration.md lists every setting.
+    """This class holds every setting of a training run. docs/configuration.md explains them.
 
     Start from a preset, such as `for_digits()`, and set attributes; a name that is no setting
     raises `ConfigError`. The constructor gives the bare defaults, before any preset.
@@ -61,36 +63,33 @@ class TrainingConfig(Settings):
     Args:
         rounds: Rounds to run, each ending in one PPO update. Also `n_episodes`.
         envs: Fresh hosts trained in each round. Also `n_envs`.
-        episode_length: Steps, and so decisions, in a host's life. Also `max_epochs`.
+        episode_length: Steps in an episode, each with one decision. Also `max_epochs`.
         ppo_epochs: Passes of PPO over a round. Also `ppo_updates_per_batch`.
-        memory_size: Width of Tamiyo's LSTM. Also `lstm_hidden_dim`.
+        memory_size: Width of the policy's LSTM. Also `lstm_hidden_dim`.
         entropy_anneal_rounds: Rounds over which the entropy bonus shrinks. Also
             `entropy_anneal_episodes`.
         task, policy, rewards, hardware, ppo, telemetry, trainer, learner, features, blueprints,
             callbacks: Sections, each given as its settings object or as a mapping.
     """
 
-    n_episodes: int = setting(
-        100, "Rounds to run. Each ends in one PPO update.", within=(1, 100_000)
+    rounds: int = setting(100, "Rounds to run. Each ends in one PPO update.", within=(1, 100_000))
+    envs: int = setting(4, "Fresh hosts trained in each round.", within=(1, 4096))
+    episode_length: int = setting(
+        25, "Steps in an episode, each with one decision by the policy.", within=(1, 10_000)
     )
-    n_envs: int = setting(4, "Fresh hosts trained in each round.", within=(1, 4096))
-    max_epochs: int = setting(25, "Steps, and so decisions, in a host's life.", within=(1, 10_000))
-    ppo_updates_per_batch: int = setting(
-        1, "Passes of PPO over a round's transitions.", within=(1, 1000)
+    ppo_epochs: int = setting(1, "Passes of PPO over a round's transitions.", within=(1, 1000))
+    memory_size: int = setting(128, "Width of the policy's LSTM.", within=(2, 4096))
+    entropy_anneal_rounds: int = setting(
+        0, "Rounds over which the entropy bonus shrinks; 0 means none.", within=(0, 100_000)
     )
-    lstm_hidden_dim: int = setting(128, "Width of Tamiyo's LSTM.", within=(2, 4096))
-    entropy_anneal_episodes: int = setting(
-        0,
-        "Rounds over which the entropy bonus shrinks; 0 means none.",
-        within=(0, 100_000),
-    )
-    seed: int = setting(42, "Fixes every random choice of the run.", within=(0, 2**32 - 1))
+    seed: int = setting(42, "The random seed of the run.", within=(0, 2**32 - 1))
     group_size: int = setting(
         8, "Environments that share weights, batches and an ungrown twin.", within=(1, 4096)
     )
     unseen_rate: float | None = setting(
         None,
-        "An unseen seed's rate over the host's; null is 0.02 under budget=compute, or else 1.",
+        "A seed's learning rate before it blends in, as a fraction of the host's; null is 0.02 "
+        "under budget=compute, or else 1.",
         within=(0, 1),
     )
     share_seed_weights: bool = setting(
@@ -99,7 +98,9 @@ class TrainingConfig(Settings):
     vary_hosts: bool = setting(False, "Draw another host and task for each group.")
     slots: list[str] = setting(list(SLOT_ORDER), "Where seeds may grow.", choices=SLOT_ORDER)
     max_seeds: int | None = setting(
-        None, "Most seeds in a host, fossils included; null is one a slot.", within=(1, 1000)
+        None,
+        "The most seeds in a host, fossilized ones included; null is one for each slot.",
+        within=(1, 1000),
     )
     advance: str = setting(
         "auto", "Whether seeds pass gates by themselves or by ADVANCE.", choices=("auto", "manual")
@@ -109,12 +110,14 @@ class TrainingConfig(Settings):
         "Whether gates check structure only, or evidence too.",
         choices=("permissive", "strict"),
     )
-    use_telemetry: bool = setting(True, "Show Tamiyo 10 more features for each slot.")
+    use_telemetry: bool = setting(True, "Show the policy 10 more features for each slot.")
     gradient_telemetry_stride: int = setting(
         16, "Measure gradients on every n-th minibatch of a step.", within=(1, 100_000)
     )
     rent_weight: float = setting(
-        0.5, "Points of score lost for each doubling of parameters.", within=(0, 1000)
+        0.5,
+        "The parameter penalty: points of score lost for each doubling of parameters.",
+        within=(0, 1000),
     )
     dual_ab: str | None = setting(
         None, "Train two policies side by side, as in gain-vs-loss.", choices=DUALS
@@ -143,12 +146,12 @@ class TrainingConfig(Settings):
         [], "Modules that must have been imported. A run adds its plugins.", may_be_empty=True
     )
 
-    rounds = FieldAlias()
-    envs = FieldAlias()
-    episode_length = FieldAlias()
-    ppo_epochs = FieldAlias()
-    memory_size = FieldAlias()
-    entropy_anneal_rounds = FieldAlias()
+    n_episodes = Alias()
+    n_envs = Alias()
+    max_epochs = Alias()
+    ppo_updates_per_batch = Alias()
+    lstm_hidden_dim = Alias()
+    entropy_anneal_episodes = Alias()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -164,7 +167,7 @@ class TrainingConfig(Settings):
             raise ConfigError("A feature or a learner of your own needs policy=lstm.")
         if self.task.dataset == "assorted" and (self.policy.name == "lstm" or not self.vary_hosts):
             raise ConfigError(
-                "task=assorted needs vary_hosts=true, and has more slots than policy=lstm tends. "
+                "task=assorted needs vary_hosts=true, and has more slots than policy=lstm handles. "
                 "Use preset=slotwise."
             )
         transitions, task = self.envs * self.episode_length, self.task
@@ -179,12 +182,12 @@ class TrainingConfig(Settings):
 
     @property
     def chunk_length(self) -> int:
-        """Length of PPO's recurrent sequences: always a whole episode."""
+        """Return the length of PPO's recurrent sequences, which is always a whole episode."""
         return self.episode_length
 
     @property
     def parts(self) -> tuple[Part, ...]:
-        """The settings that name what is built: the host, Tamiyo's network and the trainer."""
+        """Return the sections that have a `_target_`: host, policy network and trainer."""
         return self.task.host, self.policy.network, self.trainer
 
     def check_trusted(self, trust: Collection[str]) -> None:
@@ -197,12 +200,14 @@ class TrainingConfig(Settings):
             part.check_trusted(trust)
 
     def to_dict(self) -> dict[str, Any]:
-        """The settings as a run's `config.json` holds them.
+        """Return the settings as a run's `config.json` holds them.
 
         Returns:
-            Plain values under the fields' names, such as `n_episodes`, and `chunk_length`.
+            Plain values, with `chunk_length`. A setting that has two names is under its
+            second, such as `n_episodes`.
         """
-        return {**asdict(self), "chunk_length": self.chunk_length}
+        values = {ALIAS_OF.get(key, key): value for key, value in asdict(self).items()}
+        return values | {"chunk_length": self.chunk_length}
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
@@ -215,15 +220,15 @@ class TrainingConfig(Settings):
         Returns:
             The checked config.
         """
-        values = field_values(plain(values) if isinstance(values, DictConfig) else values)
+        values = settings_in(values)
         for key in COMMAND_KEYS:
             if values.pop(key, None) is not None:
                 raise ConfigError(f"{key} is no setting. Give it on esper-train's command line.")
         chunk_length = values.pop("chunk_length", None)
         config = cls.build(expand_groups(values))
-        if chunk_length not in (None, config.max_epochs):
+        if chunk_length not in (None, config.episode_length):
             raise ConfigError(
-                f"chunk_length ({chunk_length}) must equal max_epochs ({config.max_epochs}), "
+                f"chunk_length ({chunk_length}) must equal max_epochs ({config.episode_length}), "
                 "since PPO learns from whole episodes. Leave it out."
             )
         return config
@@ -242,7 +247,7 @@ class TrainingConfig(Settings):
 
     @classmethod
     def for_cifar10(cls) -> Self:
-        """CIFAR-10 on three small blocks, the command's default.
+        """Return the default preset: CIFAR-10 on three small blocks.
 
         Returns:
             What `esper-train preset=cifar10` runs.
@@ -251,7 +256,7 @@ class TrainingConfig(Settings):
 
     @classmethod
     def for_cifar10_stable(cls) -> Self:
-        """CIFAR-10, with smaller and more careful updates.
+        """Return the CIFAR-10 preset with smaller and more careful PPO updates.
 
         Returns:
             What `esper-train preset=cifar10_stable` runs.
@@ -260,7 +265,7 @@ class TrainingConfig(Settings):
 
     @classmethod
     def for_cifar10_deep(cls) -> Self:
-        """CIFAR-10 on five blocks.
+        """Return the preset for CIFAR-10 on five blocks.
 
         Returns:
             What `esper-train preset=cifar10_deep` runs.
@@ -269,7 +274,7 @@ class TrainingConfig(Settings):
 
     @classmethod
     def for_cifar10_blind(cls) -> Self:
-        """CIFAR-10 on a host that sees one pixel at a time.
+        """Return the preset for CIFAR-10 on a host that sees one pixel at a time.
 
         Returns:
             What `esper-train preset=cifar10_blind` runs.
@@ -278,7 +283,7 @@ class TrainingConfig(Settings):
 
     @classmethod
     def for_digits(cls) -> Self:
-        """The 8×8 digits: about a minute, with nothing to download.
+        """Return the preset for the 8×8 digits, which takes a minute and downloads nothing.
 
         Returns:
             What `esper-train preset=digits` runs.
@@ -287,7 +292,7 @@ class TrainingConfig(Settings):
 
     @classmethod
     def for_tinystories(cls) -> Self:
-        """TinyStories on a small transformer.
+        """Return the preset for TinyStories on a small transformer.
 
         Returns:
             What `esper-train preset=tinystories` runs.
@@ -314,7 +319,7 @@ class TrainingConfig(Settings):
 
     @classmethod
     def for_slotwise(cls) -> Self:
-        """A policy for any model, trained on assorted hosts.
+        """Return the preset that trains a policy for any model, on assorted hosts.
 
         Returns:
             What `esper-train preset=slotwise` runs.
@@ -323,12 +328,15 @@ class TrainingConfig(Settings):
 
 
 def preset(name: str) -> TrainingConfig:
-    """What `esper-train preset=NAME` runs."""
+    """Return the config that `esper-train preset=NAME` runs."""
     return TrainingConfig.from_dict(read_option("preset", name))
 
 
 def check_plugins(config: TrainingConfig) -> None:
-    """They are never imported for a stored config, which may be a stranger's."""
+    """Refuse a config whose required plugins have not been imported.
+
+    Esper does not import them itself, because a stored config may come from anyone.
+    """
     if missing := [name for name in config.required_plugins if name not in sys.modules]:
         raise ConfigError(
             f"These settings are of a run with the plugin {' and the plugin '.join(missing)}. "
@@ -336,20 +344,8 @@ def check_plugins(config: TrainingConfig) -> None:
         )
 
 
-def with_key_names(config: TrainingConfig) -> dict[str, Any]:
-    return as_keys(asdict(config))
-
-
-def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings under dotted keys."""
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        nested = isinstance(value, Mapping) and key != "kwargs"  # those are one setting
-        flat |= flattened(value, f"{prefix}{key}.") if nested else {prefix + key: value}
-    return flat
-
-
-def field_values(values: Any) -> dict[str, Any]:
-    if not isinstance(values, Mapping):
+def settings_in(content: Any) -> dict[str, Any]:
+    """Return the settings in a mapping or a composed config as a dict without aliases."""
+    if not isinstance(content, Mapping):
         raise ConfigError('A config must be a mapping of settings, such as {"envs": 8}.')
-    return as_fields(values)
+    return without_aliases(content if isinstance(content, dict) else plain(content))

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, TypeVar
 
 from torch import nn
 
-from esper.config.registry import refuse_kwargs, with_settings
+from esper.config.registry import Registry, refuse_kwargs, with_settings
 from esper.errors import ConfigError, not_registered
 from esper.kasmina.cnn_blueprints import CNN_BLUEPRINTS
 from esper.kasmina.layers import Blueprint, MixesPositions
@@ -50,8 +50,9 @@ class Configured:
 class BlueprintRegistry:
     """The kinds of seed that policies choose among."""
 
-    _blueprints: ClassVar[dict[str, dict[str, Blueprint]]] = {
-        topology: dict(blueprints) for topology, blueprints in BUILT_IN.items()
+    _blueprints: ClassVar[dict[str, Registry]] = {
+        topology: Registry("blueprint", "blueprints.kwargs", arguments=1, parts=blueprints)
+        for topology, blueprints in BUILT_IN.items()
     }
 
     @classmethod
@@ -67,14 +68,8 @@ class BlueprintRegistry:
             A decorator, for a function or class that takes a slot's width and returns a module.
             It takes `blueprints.kwargs.NAME` by name.
         """
-
-        def add(blueprint: B) -> B:
-            if name in cls.blueprints(topology) and name in BUILT_IN[topology]:
-                raise ConfigError(f"{name!r} is a built-in blueprint. Choose another name.")
-            cls._blueprints[topology][name] = blueprint
-            return blueprint
-
-        return add
+        built_in = cls.blueprints(topology).keys() & BUILT_IN[topology]
+        return cls._blueprints[topology].register(name, built_in)
 
     @classmethod
     def unregister(cls, name: str, topology: str = "cnn") -> None:

@@ -4,13 +4,13 @@ import gzip
 import json
 import zlib
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from esper.config import TrainingConfig, flattened, with_key_names
+from esper.config import TrainingConfig, flattened
 from esper.errors import ConfigError
 from esper.files import check_format, write_atomically
 from esper.plain_values import PLAIN
@@ -86,7 +86,7 @@ def read_forks(path: Path, settings: dict[str, Any] | None = None) -> list[Fork]
 
 def _settings(scenario: Scenario) -> dict[str, Any]:
     config, task = scenario.config, scenario.task
-    every = flattened(with_key_names(config))
+    every = flattened(asdict(config))
     own = {key: value for key, value in every.items() if key.startswith(SETTINGS)}
     data = fingerprint(task) if isinstance(task, StoredTask) else None
     return own | {"task.data_dir": None, "data": data, "blueprints": list(scenario.blueprints)}

@@ -8,7 +8,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from esper.config import with_key_names
 from esper.files import write_atomically
 from esper.leyline.events import (
     Event,
@@ -71,7 +70,7 @@ class Trainer:
     def started(self) -> Iterator[RoundRunner]:
         setup, hardware = self.scenario.setup, self.scenario.hardware
         with open_pool(setup, hardware, self.placement, self.warn) as pool:
-            settings, choice = with_key_names(self.config), self.scenario.choice
+            settings, choice = asdict(self.config), self.scenario.choice
             lines = pool.placement.describe(), f"kernels: {choice.ran_on.kernels}", *choice.reasons
             where = "\n".join(filter(None, (*lines, self.learner.announcement())))
             (self.folder / STOPPED_FILE).unlink(missing_ok=True)

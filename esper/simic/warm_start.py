@@ -29,7 +29,7 @@ class HeuristicTeacher:
 
     def demonstrations(self, pool: Pool) -> list[PairedEpisode]:
         config, rounds = self._config, self._config.policy.warm_start_rounds
-        own = replace(config, seed=warm_start_seed(config.seed), n_episodes=rounds)
+        own = replace(config, seed=warm_start_seed(config.seed), rounds=rounds)
         runner, policies = RoundRunner(own, pool), [self._policy] * config.envs
         return [each for n in range(1, rounds + 1) for each in runner.start(n, policies)()]
 

@@ -24,7 +24,7 @@ def jobs(command, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(esper, "train", begin)
             patch.setattr("esper.cli.train.plan_sweep", lambda *_, **__: [])
-            patch.setattr("esper.cli.account._raise_account", lambda *_: None)
+            patch.setattr("esper.cli.sweeps._raise_if_unfinished", lambda *_: None)
             command(main, *arguments)
         return list(seen)
 

@@ -13,7 +13,7 @@ from esper.cli import eval as eval_command
 from esper.cli import grow as grow_command
 from esper.cli.train import main
 from esper.config import flattened
-from esper.config.spellings import FIELD_OF_KEY
+from esper.config.spellings import ALIAS_OF
 from tests.support import TINY_ARGUMENTS
 from tests.test_docs import examples
 
@@ -93,7 +93,7 @@ def test_what_is_printed_names_its_plugins(composed, printed, monkeypatch):
     write("printed_plugin.py", "")
     write("x.yaml", printed("plugins=printed_plugin.py"))
     imported = []
-    monkeypatch.setattr("esper.cli.plugins._import", imported.append)
+    monkeypatch.setattr("esper.cli.settings._import", imported.append)
     composed("experiment=x.yaml")
     assert imported == [str(Path("printed_plugin.py").resolve())]
 
@@ -166,8 +166,23 @@ def test_a_users_primary_config_starts_from_espers(composed, flag):
     assert (config.rounds, config.envs) == (30, 3)
 
 
+def test_a_sweep_over_a_users_presets_takes_either_spelling(jobs):
+    for name, line in (("a", "n_envs: 2"), ("b", "envs: 3")):
+        write(
+            f"mine/preset/{name}.yaml", f"# @package _global_\ndefaults: [digits, _self_]\n{line}"
+        )
+    assert [config.envs for config in jobs("-m", "-cd", "mine", "preset=a,b")] == [2, 3]
+
+
+def test_an_alias_in_a_file_that_only_hydra_reads_is_refused_by_name(composed):
+    write("mine/preset/base.yaml", "# @package _global_\nn_envs: 2")
+    write("mine/preset/x.yaml", "# @package _global_\ndefaults: [base, _self_]")
+    with pytest.raises(SystemExit, match=r"preset/base.*n_envs"):
+        composed("-cd", "mine", "preset=x")
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("key", "field"), FIELD_OF_KEY.items())
+@pytest.mark.parametrize(("key", "field"), ALIAS_OF.items())
 def test_the_later_layer_wins_in_either_spelling(composed, key, field):
     write("c.json", json.dumps({key: 7}))
     write("x.yaml", f"{field}: 6")

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from esper.cli import sweeps
-from esper.cli.experiments import ready_experiments
+from esper.cli import launchers
+from esper.cli.config_files import ready_experiments
 from esper.cli.train import main
 from esper.run_folder import read_result
 from tests.support import TINY_ARGUMENTS, run_python, untimed
@@ -74,17 +74,17 @@ def test_users_add_experiments_from_any_folder(command, choice):
     ],
 )
 def test_a_missing_extra_gets_its_install_command(command, monkeypatch, argument, extra):
-    monkeypatch.setattr(sweeps, "find_spec", lambda name: None)
+    monkeypatch.setattr("esper.cli.arguments.find_spec", lambda name: None)
     with pytest.raises(SystemExit, match=rf'pip install "\.\[{extra}\]"'):
         command(main, argument)
 
 
 @pytest.mark.parametrize(("jobs", "workers"), [(1, 8), (2, 4), (16, 2), (-1, 2)])
 def test_joblib_jobs_divide_the_cores(monkeypatch, jobs, workers):
-    monkeypatch.setattr(sweeps, "cpu_count", lambda: 8)
+    monkeypatch.setattr(launchers, "cpu_count", lambda: 8)
     launcher = type("Launcher", (), {"_target_": "JoblibLauncher", "n_jobs": jobs})
     monkeypatch.setenv("ESPER_SWEEP_JOBS", "4")
-    assert sweeps.workers_for_a_job(launcher, "cpu") == workers
+    assert launchers.workers_for_a_job(launcher, "cpu") == workers
 
 
 @pytest.mark.slow

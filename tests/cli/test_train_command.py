@@ -1,4 +1,5 @@
 import json
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,6 @@ import pytest
 from esper import TrainingConfig
 from esper.cli import eval as eval_command
 from esper.cli.train import main
-from esper.config import with_key_names
 from esper.config.presets import GROUPS, options
 from tests.support import TINY_ARGUMENTS, run_python
 
@@ -108,7 +108,7 @@ def test_help_explains_the_loops_and_every_top_level_key(command, capsys):
     assert "envs × episode_length" in text and "without adding updates" in text
     assert all(
         f"\n  {key}" in text
-        for key in [*with_key_names(TrainingConfig()), "preset", "config_json", "resume"]
+        for key in [*asdict(TrainingConfig()), "preset", "config_json", "resume"]
     )
 
 

@@ -35,11 +35,26 @@ with hydra.initialize(None, job_name="mine", version_base="1.2"):
     theirs, stored = GlobalHydra.instance().hydra, store.list("")
     config = TrainingConfig.for_digits()
     assert (config.rounds, config.task.dataset, config.task.lr) == (30, "digits", 0.1)
-    assert GlobalHydra.instance().hydra is theirs and store.list("") == stored
+    assert GlobalHydra.instance().hydra is theirs
+    assert [name for name in store.list("") if not name.startswith("esper_")] == stored
     after = hydra.compose("config", return_hydra_config=True)
     assert (after.mine, after.hydra.job.name) == (1, "mine")
     assert after.hydra.runtime.version_base == "1.2"
 """
+
+WITHOUT_HYDRA = """
+import sys
+from esper.config import GrowConfig, TrainingConfig
+
+GrowConfig()
+assert TrainingConfig.from_dict(TrainingConfig(n_envs=2).to_dict()).envs == 2
+assert not {"hydra", "omegaconf"} & sys.modules.keys()
+"""
+
+
+def test_the_settings_load_without_hydra():
+    finished = run_python("-c", WITHOUT_HYDRA)
+    assert finished.returncode == 0, finished.stderr
 
 
 @pytest.mark.parametrize("program", [NOTEBOOK, OWN_HYDRA], ids=["notebook", "own_hydra"])
@@ -51,6 +66,6 @@ def test_a_program_composes(program, tmp_path):
 
 def test_a_preset_is_composed_once_and_every_caller_gets_a_copy(monkeypatch):
     first = TrainingConfig.for_digits()
-    monkeypatch.delattr("esper.config.presets.compose")
+    monkeypatch.delattr("esper.config.composer.compose")
     first.task.host.channels.append(1)
     assert TrainingConfig.for_digits().task.host.channels == [32, 16, 16]

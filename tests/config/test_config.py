@@ -81,7 +81,7 @@ def test_a_group_may_be_given_by_name():
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ({"n_env": 3}, "Unknown key 'n_env'. The nearest valid one is 'n_envs'"),
+        ({"n_env": 3}, "Unknown key 'n_env'. The nearest valid one is 'envs'"),
         ({"round": 3}, "nearest valid one is 'rounds'"),
         ({"resume": "run"}, "resume is no setting"),
         ({"lr": 0.1}, r"nearest valid one is '\w+\.lr'"),
@@ -133,3 +133,12 @@ def test_bad_json_is_refused_with_its_cause(tmp_path, text, message):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(ConfigError, match=message):
         TrainingConfig.from_json_path(tmp_path / "config.json")
+
+
+def test_a_target_whose_module_fails_to_import_is_refused_with_the_cause(tmp_path, monkeypatch):
+    (tmp_path / "own_package").mkdir()
+    (tmp_path / "own_package" / "nets.py").write_text("import absent_dependency")
+    monkeypatch.syspath_prepend(tmp_path)
+    config = TrainingConfig(trainer={"_target_": "own_package.nets.Trainer"})
+    with pytest.raises(ConfigError, match="No module named 'absent_dependency'"):
+        config.trainer.builder()

@@ -5,15 +5,15 @@ import pytest
 
 from esper import ConfigError, TrainingConfig
 from esper.config import overlay
-from esper.config.spellings import FIELD_OF_KEY
+from esper.config.spellings import ALIAS_OF
 
-each_pair = pytest.mark.parametrize(("key", "field"), FIELD_OF_KEY.items())
+each_pair = pytest.mark.parametrize(("key", "field"), ALIAS_OF.items())
 
 
 @each_pair
 def test_either_spelling_sets_the_same(key, field, tmp_path):
     expected = TrainingConfig.from_dict({field: 7})
-    assert expected.to_dict()[field] == asdict(expected)[field] == 7
+    assert expected.to_dict()[field] == asdict(expected)[key] == 7
     assert key not in expected.to_dict()
     for name in (key, field):
         (tmp_path / "config.json").write_text(json.dumps({name: 7}))
@@ -35,10 +35,9 @@ def test_both_spellings_at_once_are_refused(key, field):
 def test_positions_count_as_the_fields():
     assert TrainingConfig(3, 2, episode_length=5) == TrainingConfig(3, 2, 5)
     with pytest.raises(ConfigError, match="both rounds and n_episodes"):
-        TrainingConfig(3, rounds=4)
+        TrainingConfig(3, n_episodes=4)
 
 
-def test_replace_takes_the_field_and_explains_that_it_cannot_take_the_key():
-    assert replace(TrainingConfig(), n_episodes=2).rounds == 2
-    with pytest.raises(ConfigError, match="replace takes only the second"):
-        replace(TrainingConfig(), rounds=2)
+def test_replace_takes_either_spelling():
+    config = replace(TrainingConfig(seed=1), n_episodes=2, envs=3)
+    assert config == TrainingConfig(rounds=2, envs=3, seed=1)

@@ -1,12 +1,11 @@
 """The runs under a folder, each with the traits that make it the experiment it is."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from esper.config import with_key_names
 from esper.errors import ConfigError
 from esper.leyline.events import RoundRecord, compute_factor, last_rounds
 from esper.provenance import Provenance, read_provenance
@@ -93,7 +92,7 @@ def _read(folder: Path, root: Path) -> FoundRun:
     state = state_of(folder)
     if state.config is None:
         return FoundRun(name, folder, state)
-    settings, ran_on = dotted(with_key_names(state.config)), read_whole_result(folder)[2]
+    settings, ran_on = dotted(asdict(state.config)), read_whole_result(folder)[2]
     traits = {key: value for key, value in settings.items() if key not in _IGNORED}
     traits["device"] = ran_on and ran_on.device
     if (provenance := read_provenance(folder)) is None:

@@ -1,4 +1,4 @@
-"""Turns the faults that a user can mend into a line or two and an exit code."""
+"""This module turns the errors that a user can fix into a short message and an exit code."""
 
 import io
 import os
@@ -17,6 +17,7 @@ from esper.errors import EsperError, legible
 
 @contextmanager
 def short_errors() -> Iterator[None]:
+    """Exit with a short message, and no traceback, on an error that the user can fix."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, where it would print and exit
     if isinstance(sys.stdout, io.TextIOWrapper):  # for what Hydra and users' code print
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -34,7 +35,7 @@ def short_errors() -> Iterator[None]:
 
 @contextmanager
 def stopping_on_sigterm() -> Iterator[None]:
-    """Treat SIGTERM as Ctrl-C, unless a launcher has its own plans for it."""
+    """Treat SIGTERM as Ctrl-C, unless a launcher has installed its own handler."""
     in_main_thread = threading.current_thread() is threading.main_thread()
     if not in_main_thread or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         yield
@@ -52,6 +53,6 @@ def _explain(error: BaseException) -> str:
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.rpartition("/")
         return str(unknown_option(group, name, list(error.options)))
-    # A first line that ends in a colon names a file, and the next one its fault.
+    # A first line that ends in a colon names a file, and the next line gives the error.
     texts = (str(each).strip().replace(":\n", ": ") for each in (error, error.__cause__) if each)
     return "\n".join(text.partition("\n")[0] for text in texts)

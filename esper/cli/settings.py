@@ -1,0 +1,159 @@
+"""This module turns a composed config into a run's settings, and imports users' plugins."""
+
+import importlib
+import sys
+from argparse import ArgumentParser
+from collections.abc import Collection, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import OmegaConf
+
+from esper.cli.arguments import named_targets
+from esper.cli.config_files import (
+    ConfigRequest,
+    is_runs_yaml,
+    read_runs_yaml,
+    without_interpolation,
+)
+from esper.config import TrainingConfig, overlay
+from esper.config.presets import expand_groups, plain
+from esper.config.registry import users_options
+from esper.config.training import COMMAND_KEYS, settings_in
+from esper.errors import ConfigError
+from esper.files import full_path, read_json
+
+
+def job_config(
+    composed: dict[str, Any], overrides: Sequence[str], trust: Collection[str], plugins: str | None
+) -> TrainingConfig:
+    """Build a job's config, and refuse any stored `_target_` that the user has not named."""
+    config = untrusted_config(composed, overrides, plugins)
+    config.check_trusted([*trust, *named_targets(composed)])
+    return config
+
+
+def untrusted_config(
+    composed: dict[str, Any], overrides: Sequence[str], plugins: str | None
+) -> TrainingConfig:
+    """Build a job's config without checking whether its `_target_` values are trusted."""
+    if composed.get("resume"):
+        raise ConfigError("resume belongs on the command line, and not in a file.")
+    config = TrainingConfig.from_dict(layered_values(composed, overrides))
+    named = modules_of(plugins) + modules_of(composed.get("plugins"))
+    config.required_plugins = sorted({*config.required_plugins, *named})
+    return config
+
+
+def layered_values(composed: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """Merge `config_json` over a composed config, and the command line's values over both."""
+    values = {key: value for key, value in composed.items() if key not in COMMAND_KEYS}
+    if not composed.get("config_json"):
+        return values
+    # A group that the JSON chooses by name replaces the preset's whole.
+    layered = expand_groups(overlay(values, stored_values(composed["config_json"])))
+    if layered.get("chunk_length") == layered["episode_length"]:
+        layered.pop(
+            "chunk_length", None
+        )  # it follows episode_length, which the command line may change
+    return overlay(layered, typed_values(values, overrides))
+
+
+def stored_values(file: str | Path) -> dict[str, Any]:
+    """Read the settings in a JSON file, or in a run's `.hydra/config.yaml`."""
+    path = full_path(file)
+    return settings_in(read_runs_yaml(path) if is_runs_yaml(path) else read_json(path))
+
+
+def typed_values(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """Return the part of a composed config that the command line set, with groups in full."""
+    typed: dict[str, Any] = {}
+    for override in OverridesParser.create().parse_overrides(list(overrides)):
+        typed = overlay(typed, _branch(values, override.key_or_group.split(".")))
+    return typed
+
+
+def _branch(values: Any, path: list[str]) -> dict[str, Any]:
+    """Return the part of `values` along a key's `path`, or nothing if there is no such key."""
+    key, *rest = path
+    if key not in values:
+        return {}
+    whole = not rest or not isinstance(values[key], dict)
+    return {key: values[key] if whole else _branch(values[key], rest)}
+
+
+def job_as_yaml(request: ConfigRequest, plugins: str | None, trust: Sequence[str]) -> str | None:
+    """Return the text for `--cfg job`, or None if Hydra can print it unaided.
+
+    Hydra knows neither the values in `config_json` nor the plugins, so it would leave them out.
+    """
+    parser = ArgumentParser(add_help=False)
+    parser.add_argument("--cfg")
+    parser.add_argument("--package", "-p", default="_global_")
+    flags = parser.parse_known_args(request.flags)[0]
+    if flags.cfg != "job":
+        return None
+    whole = request.compose()
+    if not (plugins or whole.get("config_json")):
+        return None
+    HydraConfig.instance().set_config(whole)  # for ${hydra:...}
+    composed = plain(whole)
+    values = asdict(job_config(composed, request.overrides, trust, plugins))
+    values["plugins"] = absolute_plugins(f"{plugins or ''},{composed.get('plugins') or ''}") or None
+    if flags.package == "_global_":
+        return OmegaConf.to_yaml(without_interpolation(values))
+    section = OmegaConf.select(without_interpolation(values), flags.package)
+    if section is None:
+        raise ConfigError(f"--package names {flags.package}, and there is no such section.")
+    if not OmegaConf.is_config(section):
+        return f"{section}\n"
+    return f"# @package {flags.package}\n{OmegaConf.to_yaml(section)}"
+
+
+def load_plugins(names: str | None) -> None:
+    """Import the modules or `.py` files in a comma-separated list, to register their parts."""
+    if str(Path.cwd()) not in sys.path:  # so that modules in this folder can be imported
+        sys.path.append(str(Path.cwd()))
+    for name in _plugin_names(names):
+        _import(name)
+    if names:
+        _store_as_group_options()
+
+
+def absolute_plugins(names: str) -> str:
+    """Return a list of plugins with its file paths made absolute."""
+    return ",".join(str(full_path(n)) if n.endswith(".py") else n for n in _plugin_names(names))
+
+
+def modules_of(names: str | None) -> list[str]:
+    """Return the module name of each plugin in a comma-separated list."""
+    return [Path(name).stem if name.endswith(".py") else name for name in _plugin_names(names)]
+
+
+def _plugin_names(names: str | None) -> list[str]:
+    return [name.strip() for name in (names or "").split(",") if name.strip()]
+
+
+def _import(name: str) -> None:
+    module = name
+    if name.endswith(".py"):
+        if not (path := full_path(name)).is_file():
+            raise ConfigError(f"plugins names {path}, and there is no such file.")
+        sys.path.insert(0, str(path.parent))  # workers get this search path too
+        module = path.stem
+    try:
+        found = importlib.import_module(module)
+    except ImportError as error:
+        raise ConfigError(f"Cannot import the plugin {name}: {error}.") from None
+    if name.endswith(".py") and not path.samefile(found.__file__ or "."):
+        raise ConfigError(f"The plugin {name} has the name of another module. Rename it.")
+
+
+def _store_as_group_options() -> None:
+    for group, options in users_options().items():
+        for name, values in options.items():
+            ConfigStore.instance().store(name, values, group=group)
