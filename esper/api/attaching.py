@@ -16,7 +16,7 @@ from esper.api.growing import check_new_optimizer, policy_and_settings
 from esper.api.grown import GrowthResult, growth_result
 from esper.config import GrowConfig
 from esper.errors import ConfigError
-from esper.kasmina.averages import teach_averaged_model
+from esper.kasmina.averages import match_seeds
 from esper.kasmina.calls import Inputs, with_batch_size
 from esper.kasmina.copies import copy_of
 from esper.kasmina.costs import measure_costs
@@ -33,6 +33,7 @@ from esper.leyline.reports import Metrics
 from esper.leyline.slots import topology_of
 from esper.nissa.console import plain_console
 from esper.nissa.growth import say_slots
+from esper.patches import patch_averaged_model
 from esper.seeding import RngSeeds
 from esper.tamiyo.resolver import PolicyChoice
 from esper.tasks.loaders import adamw, usual_rate
@@ -56,7 +57,7 @@ class Controller:
         self._taken_off: dict[str, Tensor] = {}  # the seeds' state, after `detach`
         self._placement = _, self._examples_dtype = self._hosts_placement()
         accept_any_seeds(self._model.host)
-        teach_averaged_model()
+        patch_averaged_model(match_seeds)
 
     def after_batch(self, loss: Tensor | float) -> None:
         """Call it after each `loss.backward()`. The seeds then step when your optimizer does.

@@ -1,29 +1,37 @@
-"""Growth under Hugging Face's `Trainer`. Importing this lets `from_pretrained` open seeds too."""
+"""This module grows a model under Hugging Face's `Trainer`.
 
-import inspect
+Importing it also makes `from_pretrained` load the seeds that `save_pretrained` wrote.
+"""
+
+import json
 import math
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.utils import find_batch_size
+from safetensors import safe_open
 from torch import Tensor
-from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
+from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerState, TrainingArguments
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, logging
+from transformers.utils.hub import cached_file
 
 from esper.config import GrowConfig
 from esper.errors import ConfigError
 from esper.integrations.growth import TrainersGrowth
-from esper.integrations.transformers_loading import teach_from_pretrained
+from esper.kasmina.loading import is_seed_key, load_state_dict
+from esper.kasmina.ownership import NAME
 from esper.kasmina.wrappers import cannot_spread
+from esper.patches import callers_locals, patch_from_pretrained
 from esper.tensor_files import load_tensors, save_tensors
 from esper.tolaria.controller_state import CONTROLLER_FORMAT
 
 __all__ = ["GrowthCallback"]
 
 STATE_FILE = "esper_controller.pt"  # in each checkpoint's folder
-
-teach_from_pretrained()
+_HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
 class GrowthCallback(TrainersGrowth, TrainerCallback):
@@ -98,12 +106,10 @@ class GrowthCallback(TrainersGrowth, TrainerCallback):
 
 
 def _calling_trainer() -> tuple[Trainer, str | None]:
-    """And the checkpoint that it goes on from. A callback is handed neither."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if isinstance(trainer := frame.f_locals.get("self"), Trainer):
-            return trainer, frame.f_locals.get("resume_from_checkpoint")
-    raise ConfigError("GrowthCallback works only in a transformers.Trainer.")
+    """Find the trainer and its resumed checkpoint on the call stack: a callback gets neither."""
+    if not (found := callers_locals(Trainer)):
+        raise ConfigError("GrowthCallback works only in a transformers.Trainer.")
+    return found["self"], found.get("resume_from_checkpoint")
 
 
 def _check_trainer(trainer: Trainer) -> None:
@@ -129,3 +135,53 @@ def _evaluations(args: TrainingArguments, state: TrainerState) -> int:
     if args.eval_strategy == "steps":
         return math.ceil(state.max_steps / state.eval_steps)  # it evaluates at the end too
     return min(state.max_steps, GrowConfig.episode_length)
+
+
+def _load_seeds(
+    model: PreTrainedModel, info: dict[str, Any], source: Any, options: Mapping[str, Any]
+) -> None:
+    """Load the seeds whose keys `from_pretrained` has just left out as unexpected."""
+    if keys := set(filter(is_seed_key, info["unexpected_keys"])):
+        saved = options.get("state_dict") or _read_seeds(source, options)
+        load_state_dict(model, _renamed(saved, keys, model), strict=False)
+        info["unexpected_keys"] = set(info["unexpected_keys"]) - keys
+        logging.get_logger("transformers").warning(f"Esper has loaded the keys with {NAME}.")
+
+
+def _read_seeds(source: Any, options: Mapping[str, Any]) -> dict[str, Tensor]:
+    where = {name: options[name] for name in _HUB_OPTIONS if name in options}
+
+    def find(name: str) -> str | None:
+        return cached_file(source, name, _raise_exceptions_for_missing_entries=False, **where)
+
+    files = [find(SAFE_WEIGHTS_NAME)]
+    if not files[0] and (index := find(SAFE_WEIGHTS_INDEX_NAME)):
+        shards = json.loads(Path(index).read_bytes())["weight_map"]
+        files = [find(name) for name in {shards[key] for key in filter(is_seed_key, shards)}]
+    if options.get("variant") or not all(files):
+        raise ConfigError(
+            f"{source} has seeds, but not in {SAFE_WEIGHTS_NAME}. "
+            "Load its weights with esper.load_state_dict(model, state_dict)."
+        )
+    seeds: dict[str, Tensor] = {}
+    for path in filter(None, files):
+        with safe_open(path, "pt") as file:
+            seeds |= {key: file.get_tensor(key) for key in filter(is_seed_key, file.keys())}
+    return seeds
+
+
+def _renamed(
+    saved: Mapping[str, Tensor], keys: Iterable[str], model: PreTrainedModel
+) -> dict[str, Tensor]:
+    """Rename saved keys to fit `model`, whose submodules or head may differ from the file's."""
+    by_ending = {key.partition(NAME)[2]: value for key, value in saved.items()}
+    children, base = dict(model.named_children()), f"{model.base_model_prefix}."
+    renamed = {}
+    for key in keys:
+        fits = key.partition(".")[0] in children
+        name = key if fits else key.removeprefix(base) if key.startswith(base) else base + key
+        renamed[name] = saved[key] if key in saved else by_ending[key.partition(NAME)[2]]
+    return renamed
+
+
+patch_from_pretrained(_load_seeds)

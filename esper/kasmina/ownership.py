@@ -15,7 +15,7 @@ from torch import nn
 from esper.kasmina.calls import features_of, parameter_names, with_features
 from esper.kasmina.seed import Seed
 from esper.kasmina.sight import context_of, has_known_masks
-from esper.kasmina.wrappers import make_compiler_see_hooks
+from esper.patches import make_compiler_see_hooks
 
 NAME = "esper_seeds"  # in a state_dict's keys
 _SHORTCUT = "_esper_seeds"  # a site's way to its seeds, wherever it keeps them

@@ -1,16 +1,16 @@
-"""What PyTorch puts around a model to compile it or to spread it over devices."""
+"""This module handles the wrappers that compile a model or spread it over devices."""
 
-import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from esper.errors import ConfigError
 
-# By name, since these are slow to import.
+# Matched by name, since these classes are slow to import.
 _SHARDED = {"FullyShardedDataParallel", "FSDPModule"}
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
+    """Return the model inside any `DistributedDataParallel` and `torch.compile` wrappers."""
     if isinstance(model, DistributedDataParallel):
         return unwrapped(model.module)
     compiled = model._modules.get("_orig_mod")
@@ -18,6 +18,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def check_wrappers(model: nn.Module) -> None:
+    """Refuse a model that is sharded by FSDP, or split over devices by `DataParallel`."""
     for module in model.modules():
         if any(kind.__name__ in _SHARDED for kind in type(module).__mro__):
             raise cannot_spread("FSDP")
@@ -26,14 +27,8 @@ def check_wrappers(model: nn.Module) -> None:
 
 
 def cannot_spread(name: str) -> ConfigError:
+    """Build the error for a kind of parallel training under which a model cannot grow."""
     return ConfigError(
         f"A model cannot grow under {name}, which would not spread a new seed over the devices. "
         "Use DistributedDataParallel."
     )
-
-
-def make_compiler_see_hooks() -> None:
-    """By default a graph is reused for any model of its class, even one that has gained a hook."""
-    if torch._dynamo.config.skip_nnmodule_hook_guards:
-        torch._dynamo.config.skip_nnmodule_hook_guards = False
-        torch.compiler.reset()

@@ -7,6 +7,7 @@ from torch import nn
 
 from esper.kasmina.hosts import SegmentedHost
 from esper.leyline.slots import Sites
+from esper.patches import allow_recompilations
 
 
 def compile_blocks(host: nn.Module, sites: Sites) -> None:
@@ -20,8 +21,7 @@ def compile_blocks(host: nn.Module, sites: Sites) -> None:
     else:
         blocks = [host.get_submodule(site.submodule) for site in sites.values()]
     # Blocks share one `forward`, and each needs graphs for training and for scoring.
-    limits = torch._dynamo.config
-    limits.recompile_limit = max(limits.recompile_limit, 8 * len(blocks))
+    allow_recompilations(8 * len(blocks))
     for block in blocks:
         if isinstance(block.forward, MethodType):  # it stays one, so a copy runs its own weights
             block.forward = MethodType(torch.compile(block.forward.__func__, dynamic=False), block)

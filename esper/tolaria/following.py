@@ -1,22 +1,18 @@
-"""In a user's loop the seeds follow the host's optimizer: they step, skip and slow down with it.
+"""This module makes seeds step, skip and decay with the optimizer of a user's own loop.
 
-So whatever the loop does between `backward` and `step`, such as accumulating or clipping, applies
-to them. That optimizer never steps a seed itself, even if it was built after one had grown.
+Whatever the loop does between `backward` and `step`, such as accumulating or clipping, therefore
+applies to them. The user's optimizer never steps a seed itself, even if it holds one.
 """
 
 import warnings
-from functools import cache, partial
-from traceback import walk_stack
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
+from esper.patches import callers_locals, hook_all_optimizers, unhook_all_optimizers
 from esper.tolaria.optimizers import parameters_of
 from esper.tolaria.seed_trainer import SeedTrainer
 
@@ -25,26 +21,32 @@ _FULL_GROUPS: WeakKeyDictionary[Optimizer, list[list[torch.Tensor]]] = WeakKeyDi
 
 
 class Follower:
+    """A follower updates a model's seeds whenever the user's optimizer updates its host."""
+
     def __init__(self, trainer: SeedTrainer) -> None:
         self.trainer = trainer
-        # An optimizer of the host goes by the position of its first parameter there.
+        # Each optimizer is identified by the index of its first parameter among the host's.
         self.peak_rates: dict[int, float] = {}
         self.positions: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
-        _watch_optimizers()
+        hook_all_optimizers(_hide_seeds, _after_step)
         _FOLLOWERS.add(self)
         if scaler := trainer.scaler:
             vars(scaler).update(unscale_=partial(_unscale, scaler), update=partial(_update, scaler))
 
     def stop(self) -> None:
+        """Stop following. The last follower to stop removes the optimizers' hooks."""
         _FOLLOWERS.discard(self)
+        if not _FOLLOWERS:
+            unhook_all_optimizers()
 
     def after_step(self, optimizer: Optimizer) -> None:
+        """Update the seeds, with their learning rate decayed as far as the host's has."""
         if not self._steps_the_host(optimizer):
             return
         position = self.positions[optimizer]
         rate = max(float(group.get("lr") or 0) for group in optimizer.param_groups)
         peak = self.peak_rates[position] = max(rate, self.peak_rates.get(position, 0.0))
-        if getattr(optimizer, "found_inf", False):  # a fused one is called, and then skips
+        if getattr(optimizer, "found_inf", False):  # a fused optimizer has skipped this step
             self.trainer.clear_gradients()
         else:
             self.trainer.limit_rates(rate / peak if peak else 1.0)
@@ -67,31 +69,24 @@ class Follower:
 
 
 def _is_called_by_a_scaler() -> bool:
-    """A scaler leaves no other trace on an optimizer that it steps."""
-    steps = (frame for frame, _ in walk_stack(None) if frame.f_code.co_name == "step")
-    callers = (frame.f_locals.get("self") for frame in steps)
-    return any(isinstance(each, torch.amp.GradScaler) and each.is_enabled() for each in callers)
-
-
-@cache
-def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_hide_seeds)
-    register_optimizer_step_post_hook(_after_step)
+    """Look for a `GradScaler` in the call stack, since it leaves no trace on an optimizer."""
+    scaler = callers_locals(torch.amp.GradScaler, "step").get("self")
+    return scaler is not None and scaler.is_enabled()
 
 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     _show_seeds(optimizer)
-    for follower in [] if _is_a_seeds(optimizer) else list(_FOLLOWERS):
+    for follower in [] if _belongs_to_a_seed(optimizer) else list(_FOLLOWERS):
         follower.after_step(optimizer)
 
 
-def _is_a_seeds(optimizer: Optimizer) -> bool:
+def _belongs_to_a_seed(optimizer: Optimizer) -> bool:
     return any(optimizer in each.trainer.optimizers.by_part.values() for each in _FOLLOWERS)
 
 
 def _hide_seeds(optimizer: Optimizer, *_: Any) -> None:
-    """Its lists change in place, since LBFGS keeps one of them."""
-    if _is_a_seeds(optimizer):
+    """Take seeds out of the optimizer's groups, in place since LBFGS keeps one of the lists."""
+    if _belongs_to_a_seed(optimizer):
         return
     seeds = (seed for each in _FOLLOWERS for seed in each.trainer.model.seeds.values())
     reserved = {parameter for seed in seeds for parameter in seed.parameters()}
@@ -107,7 +102,7 @@ def _show_seeds(optimizer: Optimizer) -> None:
 
 
 def _zero_grad(reference: "ref[Any]", *args: Any, **kwargs: Any) -> None:
-    """A loop that throws a batch away must throw away the seeds' gradients too."""
+    """Clear the seeds' gradients with the host's, for a loop that discards a batch."""
     optimizer: Any = reference()
     type(optimizer).zero_grad(optimizer, *args, **kwargs)
     for follower in _FOLLOWERS:
@@ -120,7 +115,7 @@ def _scaled_by(scaler: torch.amp.GradScaler) -> list[SeedTrainer]:
 
 
 def _unscale(scaler: torch.amp.GradScaler, optimizer: Optimizer) -> None:
-    """The seeds' too, and once: clipping `model.parameters()` must not meet a scaled gradient."""
+    """Unscale the seeds' gradients with the host's, once, so that clipping sees true values."""
     for trainer in _scaled_by(scaler):
         trainer.unscale()
     _hide_seeds(optimizer)
@@ -132,6 +127,6 @@ def _unscale(scaler: torch.amp.GradScaler, optimizer: Optimizer) -> None:
 
 def _update(scaler: torch.amp.GradScaler, *args: Any, **kwargs: Any) -> None:
     for trainer in _scaled_by(scaler):
-        trainer.clear_gradients()  # any that are left are of a step that the scaler has skipped
+        trainer.clear_gradients()  # left over if the scaler skipped the step
         trainer.report_overflow()
     type(scaler).update(scaler, *args, **kwargs)

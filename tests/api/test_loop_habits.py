@@ -2,17 +2,20 @@
 
 import copy
 from functools import partial
+from weakref import WeakSet
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.optim.optimizer import _global_optimizer_post_hooks
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.checkpoint import checkpoint
 
 import esper
 from esper.kasmina.ownership import numbered_seeds
 from esper.leyline.actions import BlendStyle
+from esper.tolaria import following
 from tests.api.own_loop import IMAGES, LABELS, Loop, stack, three_seeds
 from tests.support import act, germinate, same_state, write_recipe
 
@@ -93,6 +96,15 @@ def test_a_scaler_that_attach_was_not_given_is_warned_of(one_seed, recwarn):
     loop.scaler = torch.amp.GradScaler("cpu")
     with pytest.warns(UserWarning, match="scaler="):
         loop.batch()
+
+
+def test_the_last_detach_removes_the_hooks_from_every_optimizer(one_seed, monkeypatch):
+    monkeypatch.setattr(following, "_FOLLOWERS", WeakSet())  # other tests leave theirs attached
+    first, second = Loop(stack(), one_seed), Loop(stack(), one_seed)
+    first.controller.detach()
+    assert following._after_step in _global_optimizer_post_hooks.values()
+    second.controller.detach()
+    assert following._after_step not in _global_optimizer_post_hooks.values()
 
 
 def test_the_seeds_slow_down_with_the_hosts_scheduler(one_seed):

@@ -1,0 +1,87 @@
+"""This module holds Esper's lasting changes to other libraries, and its look at the call stack.
+
+Each change is made when it is first needed, and does the work of a hook that the library lacks.
+docs/stacks.md lists them for users.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.optim.swa_utils import AveragedModel
+from torch.utils.hooks import RemovableHandle
+
+_optimizer_hooks: list[RemovableHandle] = []
+
+
+def hook_all_optimizers(before: Callable[..., None], after: Callable[..., None]) -> None:
+    """Call two functions around every optimizer's step, since `attach` is given no optimizer."""
+    if not _optimizer_hooks:
+        _optimizer_hooks.append(register_optimizer_step_pre_hook(before))
+        _optimizer_hooks.append(register_optimizer_step_post_hook(after))
+
+
+def unhook_all_optimizers() -> None:
+    """Undo `hook_all_optimizers`."""
+    while _optimizer_hooks:
+        _optimizer_hooks.pop().remove()
+
+
+@cache
+def patch_averaged_model(before_update: Callable[[nn.Module, nn.Module], None]) -> None:
+    """Make every `AveragedModel` call `before_update(its copy, the model)` before each update."""
+    original = AveragedModel.update_parameters
+
+    @wraps(original)
+    def update_parameters(average: AveragedModel, model: nn.Module) -> None:
+        before_update(average.module, model)
+        original(average, model)
+
+    AveragedModel.update_parameters = update_parameters  # type: ignore[assignment]
+
+
+@cache
+def patch_from_pretrained(after_load: Callable[..., None]) -> None:
+    """Make `from_pretrained` call `after_load(model, loading info, source, options)`."""
+    from transformers import PreTrainedModel  # an extra
+
+    original = vars(PreTrainedModel)["from_pretrained"].__func__
+
+    @wraps(original)
+    def from_pretrained(
+        cls: type, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        source, wants_info = pretrained_model_name_or_path, kwargs.pop("output_loading_info", False)
+        model, info = original(cls, source, *args, output_loading_info=True, **kwargs)
+        after_load(model, info, source, kwargs)
+        return (model, info) if wants_info else model
+
+    PreTrainedModel.from_pretrained = classmethod(from_pretrained)  # type: ignore[assignment]
+
+
+def make_compiler_see_hooks() -> None:
+    """Make `torch.compile` recompile a module that gains a hook, or it would skip a new seed."""
+    if torch._dynamo.config.skip_nnmodule_hook_guards:
+        torch._dynamo.config.skip_nnmodule_hook_guards = False
+        torch.compiler.reset()
+
+
+def allow_recompilations(count: int) -> None:
+    """Let `torch.compile` keep at least `count` graphs for one function."""
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, count)
+
+
+def callers_locals(kind: type, method: str | None = None) -> dict[str, Any]:
+    """Return the local variables of the nearest caller that is a method of `kind`, if any is."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if method in (None, frame.f_code.co_name) and isinstance(frame.f_locals.get("self"), kind):
+            return dict(frame.f_locals)
+    return {}
