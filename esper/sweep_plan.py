@@ -8,7 +8,7 @@ from typing import Any
 
 from esper.errors import ConfigError, note_once
 from esper.files import check_format, full_path, write_json
-from esper.run_folder import CHECKPOINTS_FOLDER, FAILURE_FILE, RESULT_FILE, holds_run
+from esper.runs.folder import CHECKPOINTS_FOLDER, FAILURE_FILE, RESULT_FILE, holds_run
 
 PLAN_FILE = "sweep.json"
 PLAN_FORMAT = 1

@@ -9,7 +9,7 @@ from typing import Any
 from joblib import Parallel, delayed
 
 from esper.files import write_json
-from esper.run_folder import POLICY_FILE
+from esper.runs.folder import POLICY_FILE
 from esper.seeding import single_thread
 from esper.tamiyo.shipped import shipped_policy
 

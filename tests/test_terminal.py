@@ -20,7 +20,7 @@ from esper.nissa.console import plain_console, progress_bar
 from esper.nissa.figures import new_figure, to_png
 from esper.nissa.markup import plain_label, plain_markdown
 from esper.nissa.timeline import draw_timeline
-from esper.run_folder import resume_command
+from esper.runs.folder import resume_command
 from esper.tasks.tables.reading import read_table
 
 

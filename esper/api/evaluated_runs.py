@@ -11,8 +11,8 @@ from pathlib import Path
 from esper.config import TrainingConfig
 from esper.errors import ConfigError
 from esper.evaluation.baselines import Traces
-from esper.run_folder import holds_run, read_result
-from esper.run_state import state_of
+from esper.runs.folder import holds_run, read_result
+from esper.runs.state import state_of
 from esper.sweep_plan import run_folders
 
 # Only a policy's training depends on these.

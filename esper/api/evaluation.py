@@ -21,7 +21,7 @@ from esper.leyline.traces import of_usual_measure
 from esper.nissa.comparison import draw_comparison, print_comparison
 from esper.nissa.console import plain_console, progress_bar
 from esper.nissa.report.across_runs import print_runs
-from esper.run_folder import read_result
+from esper.runs.folder import read_result
 from esper.simic.scenario import Scenario, check_scenario, load_scenario, scenario_on
 from esper.tamiyo.policy_file import read_policy
 from esper.tamiyo.recipes import recipe_entries

@@ -20,7 +20,7 @@ from esper.files import fresh_folder_name, full_path, write_json
 from esper.leyline.reports import Metrics
 from esper.nissa.callbacks import Callbacks
 from esper.nissa.console import plain_console
-from esper.run_folder import locked
+from esper.runs.folder import locked
 from esper.tasks.fingerprint import fingerprint
 from esper.tasks.registry import load_task
 from esper.tolaria.checkpoints import read_call

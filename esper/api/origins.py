@@ -18,7 +18,8 @@ from esper.config.registry import REGISTRIES
 from esper.errors import ConfigError
 from esper.kasmina.registry import BlueprintRegistry
 from esper.leyline.slots import topologies_of
-from esper.provenance import (
+from esper.runs.folder import holds_run
+from esper.runs.provenance import (
     DISTRIBUTION,
     Launch,
     Provenance,
@@ -27,7 +28,6 @@ from esper.provenance import (
     read_provenance,
     this_machine,
 )
-from esper.run_folder import holds_run
 from esper.simic.scenario import Scenario
 from esper.tasks.fingerprint import fingerprint
 from esper.tasks.task import StoredTask

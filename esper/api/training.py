@@ -20,8 +20,7 @@ from esper.nissa.duel import judge_duel
 from esper.nissa.event_log import EventLog
 from esper.nissa.loggers import Logger
 from esper.nissa.tensorboard import TensorBoardSink
-from esper.provenance import command_line, naming_code, write_provenance
-from esper.run_folder import (
+from esper.runs.folder import (
     CONFIG_FILE,
     DUEL_FILE,
     FAILURE_FILE,
@@ -34,6 +33,7 @@ from esper.run_folder import (
     resume_command,
     write_result,
 )
+from esper.runs.provenance import command_line, naming_code, write_provenance
 from esper.simic.checkpoints import load_checkpoint
 from esper.simic.dual import arms_of
 from esper.simic.learners import make_learner

@@ -24,9 +24,9 @@ from esper.config.composer import VERSION_BASE
 from esper.config.presets import plain
 from esper.errors import ConfigError
 from esper.files import full_path
-from esper.provenance import launched_by, naming_code
-from esper.run_folder import beginning_with, holds_run, record_failure
-from esper.run_state import is_running
+from esper.runs.folder import beginning_with, holds_run, record_failure
+from esper.runs.provenance import launched_by, naming_code
+from esper.runs.state import is_running
 from esper.sweep_plan import PlannedJob
 
 

@@ -14,7 +14,7 @@ from joblib import cpu_count
 from omegaconf import OmegaConf
 
 from esper.config import TrainingConfig
-from esper.run_folder import holds_run, read_note, read_result
+from esper.runs.folder import holds_run, read_note, read_result
 
 SLURM_FILE = ".slurm_job"
 

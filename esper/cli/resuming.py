@@ -22,9 +22,9 @@ from esper.config.training import check_plugins
 from esper.errors import ConfigError, note
 from esper.files import full_path
 from esper.leyline.events import final_gain
-from esper.provenance import launched_by
-from esper.run_folder import read_result
-from esper.run_state import state_of
+from esper.runs.folder import read_result
+from esper.runs.provenance import launched_by
+from esper.runs.state import state_of
 from esper.sweep_plan import (
     PLAN_FILE,
     SEARCH_RESULT_FILE,

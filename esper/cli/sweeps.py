@@ -31,8 +31,8 @@ from esper.config import overlay
 from esper.config.presets import GROUPS, plain
 from esper.errors import ConfigError, EsperError, note
 from esper.files import full_path
-from esper.run_folder import resume_command
-from esper.run_state import is_running, state_of
+from esper.runs.folder import resume_command
+from esper.runs.state import is_running, state_of
 from esper.sweep_plan import PLAN_FILE, PlannedJob, Search, job_folders, read_plan, write_plan
 
 _DEFAULT_SUBDIR = "${esper.job_name:"

@@ -13,7 +13,7 @@ from esper.files import cannot_write
 from esper.leyline.events import Anomaly, Event, Notice, RoundFinished, RunStarted
 from esper.leyline.traces import PairedEpisode
 from esper.nissa.timeline import timeline_of
-from esper.run_folder import EVENTS_FILE
+from esper.runs.folder import EVENTS_FILE
 
 EVENTS_FORMAT = 1
 

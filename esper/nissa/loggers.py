@@ -19,7 +19,7 @@ from esper.leyline.events import (
     final_gain,
 )
 from esper.nissa.scalars import OBJECTIVE, round_scalars
-from esper.run_folder import read_note
+from esper.runs.folder import read_note
 
 # Named and not imported, since each needs an extra.
 TRACKERS = {

@@ -6,7 +6,7 @@ from typing import Any
 
 from esper.errors import ConfigError
 from esper.files import cannot_write
-from esper.run_folder import CHECKPOINT_FORMAT, checkpoint_paths, newest_checkpoint
+from esper.runs.folder import CHECKPOINT_FORMAT, checkpoint_paths, newest_checkpoint
 from esper.tensor_files import save_tensors
 
 

@@ -23,7 +23,7 @@ from esper.leyline.events import (
 from esper.leyline.traces import PairedEpisode, of_usual_measure, samples_trained
 from esper.nissa.anomalies import AnomalyDetector
 from esper.nissa.callbacks import Callbacks
-from esper.run_folder import RECIPE_FILE, STOPPED_FILE, write_result
+from esper.runs.folder import RECIPE_FILE, STOPPED_FILE, write_result
 from esper.simic.checkpoints import save_checkpoint
 from esper.simic.learners import Learner
 from esper.simic.rewards import reward_parts, summed

@@ -8,7 +8,7 @@ from typing import Any
 from esper.config import NetworkConfig, TrainingConfig
 from esper.errors import ConfigError, note_once
 from esper.leyline.rules import unseen_rate_under
-from esper.run_folder import POLICY_FILE, holds_run, newest_checkpoint, read_result
+from esper.runs.folder import POLICY_FILE, holds_run, newest_checkpoint, read_result
 from esper.tamiyo.features import without_costs
 from esper.tamiyo.fit import PolicyFit
 from esper.tamiyo.heads import PolicyNetwork

@@ -11,7 +11,7 @@ from esper.config.registry import POLICIES
 from esper.errors import ConfigError
 from esper.files import full_path
 from esper.leyline.rules import LifecycleRules, unseen_rate_under
-from esper.run_folder import POLICY_FILE, RECIPE_FILE, holds_run, read_result
+from esper.runs.folder import POLICY_FILE, RECIPE_FILE, holds_run, read_result
 from esper.tamiyo.policy import HostSpec, PolicyFactory, TamiyoPolicy
 from esper.tamiyo.policy_file import read_policy
 from esper.tamiyo.recipes import recorded_rate

@@ -13,7 +13,7 @@ import psutil
 
 import esper
 from esper.nissa.event_log import read_events
-from esper.run_folder import read_result
+from esper.runs.folder import read_result
 
 TRAIN = [sys.executable, "-m", "esper.cli.train"]
 # Rounds this short spend much of their time writing, which is where a kill could do harm.

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from esper.run_folder import read_result
+from esper.runs.folder import read_result
 from esper.simic.fork_files import fork_paths, read_forks
 from esper.simic.forks import Fork
 from esper.simic.scenario import Scenario, load_scenario

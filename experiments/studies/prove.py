@@ -15,7 +15,7 @@ from esper.api.evaluation import evaluate_run
 from esper.config import EvalConfig, PolicyConfig
 from esper.config import preset as preset_config
 from esper.evaluation.intervals import Estimate
-from esper.run_folder import RECIPE_FILE, holds_run, read_result
+from esper.runs.folder import RECIPE_FILE, holds_run, read_result
 from esper.simic.scenario import load_scenario
 from experiments.studies.tune_heuristic import tuned_heuristic
 from experiments.tables import print_table

@@ -7,7 +7,7 @@ import pytest
 
 import esper
 from esper import ConfigError
-from esper.run_folder import read_result, read_whole_result
+from esper.runs.folder import read_result, read_whole_result
 from esper.tamiyo.policy_file import read_policy
 from experiments.benchmarks.kills import what_happened
 from tests.support import events_of, same_state, tiny_config, untimed

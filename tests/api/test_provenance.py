@@ -15,8 +15,8 @@ from esper import BlueprintRegistry, ConfigError
 from esper.cli.train import main
 from esper.config.registry import REWARDS
 from esper.leyline.events import RanOn
-from esper.provenance import read_provenance
-from esper.run_folder import write_result
+from esper.runs.folder import write_result
+from esper.runs.provenance import read_provenance
 from esper.tasks.fingerprint import fingerprint
 from esper.tasks.registry import load_task
 from tests.support import TINY_ARGUMENTS, marked, stories, text_task, tiny_config

@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import esper
 from esper import ConfigError, EsperError
 from esper.leyline.events import final_gain
-from esper.run_folder import locked, read_result
+from esper.runs.folder import locked, read_result
 from esper.simic import trainer as trainer_module
 from esper.tamiyo.policy_file import read_policy
 from experiments.benchmarks.kills import what_happened

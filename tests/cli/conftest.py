@@ -5,7 +5,7 @@ import pytest
 import esper
 from esper.cli.train import main
 from esper.leyline.events import RanOn
-from esper.run_folder import write_result
+from esper.runs.folder import write_result
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from esper.cli.train import main
-from esper.run_folder import read_result
+from esper.runs.folder import read_result
 from experiments.benchmarks.kills import survives
 from tests.support import TINY_ARGUMENTS, untimed
 

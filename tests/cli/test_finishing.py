@@ -10,8 +10,8 @@ import pytest
 
 import esper
 from esper.cli.train import main
-from esper.run_folder import locked, read_result
-from esper.run_state import state_of
+from esper.runs.folder import locked, read_result
+from esper.runs.state import state_of
 from esper.sweep_plan import job_folders, read_plan
 from tests.support import TINY_ARGUMENTS, untimed
 

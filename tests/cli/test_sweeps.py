@@ -7,7 +7,7 @@ import pytest
 from esper.cli import launchers
 from esper.cli.config_files import ready_experiments
 from esper.cli.train import main
-from esper.run_folder import read_result
+from esper.runs.folder import read_result
 from tests.support import TINY_ARGUMENTS, run_python, untimed
 
 SHORT = ["preset=digits", "rounds=2", "envs=2", "episode_length=3", "hardware=cpu"]

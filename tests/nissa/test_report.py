@@ -7,7 +7,7 @@ import esper
 from esper import ConfigError
 from esper.cli.report import main
 from esper.leyline.events import RanOn, RoundRecord
-from esper.run_folder import record_failure, write_result
+from esper.runs.folder import record_failure, write_result
 from esper.sweep_plan import PlannedJob, SweepPlan, write_plan
 from tests.support import tiny_config
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from esper.run_folder import read_result
+from esper.runs.folder import read_result
 from tests.support import untimed
 from tests.workers.ray_scenarios import SHAPE
 

@@ -14,7 +14,7 @@ import yaml
 import esper
 from esper.cli import grow as grow_command
 from esper.cli import train as train_command
-from esper.provenance import launched_by
+from esper.runs.provenance import launched_by
 from tests.release.models import images
 from tests.release.v0_2_0.models import GROWN, POLICIES, STEPS_STORED, Loop, table_text
 

@@ -9,7 +9,7 @@ from filelock import Timeout
 from esper.config import TrainingConfig
 from esper.errors import ConfigError, EsperError
 from esper.leyline.events import RoundRecord
-from esper.run_folder import (
+from esper.runs.folder import (
     DUEL_FILE,
     FAILURE_FILE,
     STOPPED_FILE,

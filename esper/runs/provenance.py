@@ -86,7 +86,7 @@ def naming_code(words: Iterable[str]) -> list[str]:
 @cache
 def commit() -> str | None:
     """A checkout's, with `-dirty` if it has been edited; else that of the wheel's build."""
-    checkout = Path(__file__).resolve().parents[1]
+    checkout = Path(__file__).resolve().parents[2]
     if (checkout / ".git").exists():
         with suppress(OSError, subprocess.CalledProcessError):
             describe = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]

@@ -1,0 +1,1 @@
+"""This package reads and writes a run's folder, its provenance, and a sweep's plan."""
