@@ -1,14 +1,20 @@
-"""Builds the optimizer that `grow` uses when it is given none."""
+"""Builds the optimizer that `grow` uses when it is given none, and fits it to a model's shapes."""
 
 from dataclasses import dataclass, replace
 from typing import Self
 
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from esper.tasks.muon import MuonAdamW
+from esper.tasks.muon import MuonAdamW, muon_flops
 from esper.tasks.optimizers import Parameters, refuse_float16
 
 LOSS_PREFIX = "loss."  # of the names of a loss's own weights
+# These were measured with `python -m experiments.defaults.learning_rates`.
+RATE_TIMES_FAN_IN, EXTRA_FAN_IN, HIGHEST_START = 4.0, 100, 0.03
+MUON_RATE_FACTOR = 3.0
+MUON_MOST_COST = 0.2  # as a share of a training batch's FLOPs
+LONGEST_KERNEL = 31  # a 3-D weight with a longer last axis is a stack of matrices
 
 
 @dataclass(frozen=True)
@@ -30,10 +36,10 @@ class DefaultOptimizer:
     def __call__(self, parameters: Parameters) -> Optimizer:
         """Build the optimizer, with one group for each learning rate and update rule."""
         refuse_float16(parameters)
-        groups: dict[tuple[float, bool], list[object]] = {}
+        groups: dict[tuple[float, bool], list[Tensor]] = {}
         for name, parameter in parameters.named_parameters():
             is_new = name in self.head or name.startswith(LOSS_PREFIX)
-            lr = self.new_lr if is_new and self.new_lr else self.lr
+            lr = max(self.lr, self.new_lr or 0.0) if is_new else self.lr
             groups.setdefault((lr, name in self.muon), []).append(parameter)
         return MuonAdamW(
             [{"params": members, "lr": lr, "muon": muon} for (lr, muon), members in groups.items()]
@@ -45,6 +51,61 @@ class DefaultOptimizer:
 
     def __str__(self) -> str:
         words = f"{'Muon and AdamW' if self.muon else 'AdamW'} at {self.lr:.2g}"
-        if self.head and self.new_lr:
+        if self.head and self.new_lr and self.new_lr > self.lr:
             words += f", and at {self.new_lr:.2g} for its last layer"
         return words
+
+
+def starting_optimizer(model: nn.Module, batch_flops: float) -> DefaultOptimizer:
+    """Return the optimizer that a trial starts from, given the FLOPs of a training batch.
+
+    A step of Adam changes a layer's output in proportion to its fan-in, and the layers' changes
+    add up, so the learning rate is inverse to the sum of the fan-ins. Only shapes are read, never
+    values. Muon is used if it adds little work; with narrow batches it costs more than it gains.
+    """
+    fan_in = sum(map(_fan_in, _matrices(model).values()))
+    lr, muon = RATE_TIMES_FAN_IN / (fan_in + EXTRA_FAN_IN), muon_matrices(model)
+    if muon and sum(muon_flops(w.shape) for w in muon.values()) <= MUON_MOST_COST * batch_flops:
+        return DefaultOptimizer(min(lr * MUON_RATE_FACTOR, HIGHEST_START), muon=tuple(muon))
+    return DefaultOptimizer(min(lr, HIGHEST_START))
+
+
+def muon_matrices(model: nn.Module) -> dict[str, Tensor]:
+    """Return by name the weights that Muon suits: the real matrices and kernels below the head."""
+    head = head_of(model)
+    return {
+        name: each
+        for name, each in _matrices(model).items()
+        if name not in head and each.is_floating_point()
+        if min(len(each), each[0].numel()) > 1 and not _is_stack(each)
+    }
+
+
+def head_of(model: nn.Module) -> tuple[str, ...]:
+    """Name the last layer's parameters, or none if it is frozen or is tied to an embedding."""
+    owned = (list(module.parameters(recurse=False)) for module in model.modules())
+    layers = [set(each) for each in owned if any(weight.dim() > 1 for weight in each)]
+    if not layers or layers[-1].isdisjoint(_matrices(model).values()):
+        return ()
+    return tuple(name for name, each in model.named_parameters() if each in layers[-1])
+
+
+def _matrices(model: nn.Module) -> dict[str, Tensor]:
+    """Return the trainable weights that multiply their inputs, and so no tables of embeddings."""
+    kinds = nn.Embedding | nn.EmbeddingBag
+    tables = {w for each in model.modules() if isinstance(each, kinds) for w in each.parameters()}
+    return {
+        name: each
+        for name, each in model.named_parameters()
+        if each.requires_grad and each.numel() and each not in tables
+        if each.dim() == 2 or (each.dim() > 2 and len(each) > 1)  # else added, as positions are
+    }
+
+
+def _fan_in(weight: Tensor) -> int:
+    """Count a unit's inputs, but only one side of a kernel: convolutions bear higher rates."""
+    return weight.size(-1) if _is_stack(weight) else weight.shape[1:3].numel()
+
+
+def _is_stack(weight: Tensor) -> bool:
+    return weight.dim() == 3 and weight.size(-1) > LONGEST_KERNEL
