@@ -15,7 +15,7 @@ from esper.errors import ConfigError
 
 MISSING = ("", "na", "n/a", "#n/a", "nan", "<na>", "null", "none", "?", "-", ".")  # among numbers
 MOST_VALUES, MOST_WORDS, MOST_CATEGORIES = 100, 200, 1000  # inputs for one column
-NUMBER_AS_WRITTEN = r"[-+−(]?[$€£¥]?\s?[-+]?\d[\d\s.,'’\u00a0\u202f]*\s?[%$€£)]?"  # noqa: RUF001
+NUMBER_AS_WRITTEN = "[-+−(]?[$€£¥]?\\s?[-+]?\\d[\\d\\s.,'’\u00a0\u202f]*\\s?[%$€£)]?"  # noqa: RUF001
 ISO_DATE = r"\d{4}-\d\d-\d\d(?:[ T]\d\d:.+)?"
 DATE_AS_WRITTEN = (
     r"(?:\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](?:\d\d?|[A-Za-z]{3})[-/. ]\d{4})(?:[ T].+)?"
