@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
 from functools import partial
+from itertools import islice
 
 import torch
 
@@ -19,12 +20,15 @@ from esper.tasks.optimizers import NewOptimizer
 from esper.tasks.task import Batch
 from esper.tolaria.compilation import compile_blocks
 from esper.tolaria.controller import GrowthController
+from esper.tolaria.cuda_graphs import CudaGraphs, can_capture
 from esper.tolaria.isolation import Isolation
 from esper.tolaria.precision import amp_dtype, autocast
 from esper.tolaria.rollback import Rollback
 from esper.tolaria.setup import EpisodeSetup, EpisodeSpec
 from esper.tolaria.trainer import HostTrainer
 from esper.tolaria.validation import validate
+
+GRAPHED_BATCHES = 32  # gathered ahead, so that an episode enters its stream once for all of them
 
 
 class Episode:
@@ -69,6 +73,7 @@ class Episode:
         self.controller.planned_flops, self.controller.flops_before = planned, spent
         for germination in spec.pregrown:
             self.model.add_fossil(germination)
+        self.graphs: CudaGraphs | None = None
         with self.isolated():
             self.controller.start(self.validate([])[0], task.objective.units)
         initial_loss = self.state.signals.initial_loss
@@ -82,6 +87,8 @@ class Episode:
             settings.clip_grad_norm,
         )
         self.rollback = Rollback(self.trainer, initial_loss)
+        if not (host_optimizer or seed_optimizer) and can_capture(setup):
+            self.graphs = CudaGraphs(self.trainer)
 
     @property
     def done(self) -> bool:
@@ -136,13 +143,25 @@ class Episode:
         with self.isolated(batch):
             self.trainer.train_batch(batch)
 
-    def validate(self, ablate: Sequence[str]) -> list[Metrics]:
-        return self._scores(self.setup.step_validation, ablate)
+    def train_on(self, batches: Sequence[Batch]) -> None:
+        """Train on the batches at the current learning rates, from a CUDA graph if possible."""
+        if self.graphs:
+            with self.isolated(batches):
+                self.graphs.train(batches)
+        else:
+            for batch in batches:
+                self.train(batch)
 
-    def _scores(self, batches: Iterable[Batch], ablate: Sequence[str]) -> list[Metrics]:
+    def validate(self, ablate: Sequence[str]) -> list[Metrics]:
+        return self._scores(self.setup.step_validation, ablate, self.graphs)
+
+    def _scores(
+        self, batches: Iterable[Batch], ablate: Sequence[str], graphs: CudaGraphs | None = None
+    ) -> list[Metrics]:
         started = time.perf_counter()
+        eagerly = partial(validate, self.model, self.setup.task.objective)
         with self._autocast(), evaluating(self.setup.task.loss_parts):
-            scores = validate(self.model, self.setup.task.objective, batches, ablate)
+            scores = (graphs.validate if graphs else eagerly)(batches, ablate)
         self.host_seconds += time.perf_counter() - started
         return scores
 
@@ -160,14 +179,14 @@ def step_group(episodes: Sequence[Episode], actions: Sequence[FactoredAction | N
             next(step)
             episode.trainer.begin_step(episode.controller.lr_factor)
     costs, started = episodes[0].setup.costs, time.perf_counter()
-    for batch in next(episodes[0].batches):
-        examples = costs.examples_in(*batch)
+    coming, ahead = iter(next(episodes[0].batches)), GRAPHED_BATCHES if episodes[0].graphs else 1
+    while sized := [(batch, costs.examples_in(*batch)) for batch in islice(coming, ahead)]:
+        last, _ = sized[-1]
         for episode in episodes:
-            if episode.controller.budget.take(examples):
-                episode.train(batch)
+            episode.train_on([batch for batch, n in sized if episode.controller.budget.take(n)])
     for episode in episodes if episodes[0].controller.is_in_last_step else ():
         if examples := episode.controller.budget.take_remainder():
-            episode.train(with_batch_size(batch, examples, costs.batch_axis))
+            episode.train(with_batch_size(last, examples, costs.batch_axis))
     seconds = (time.perf_counter() - started) / len(episodes)
     for episode in episodes[1:]:
         episode.batches = deepcopy(episodes[0].batches)

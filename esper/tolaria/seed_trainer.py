@@ -1,7 +1,7 @@
 """Trains a model's seeds from the gradients that its host's training leaves."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,15 @@ class Gradients:
     norm: float
     over_hosts: float
     weight_norm: float
+
+
+@dataclass(frozen=True)
+class BatchRecord:
+    """Holds what one batch adds to a step's measurements."""
+
+    loss: Tensor
+    norms: list[Tensor]  # the gradient norms, or nothing while there are no seeds
+    reached: set[str]
 
 
 class SeedTrainer:
@@ -93,6 +102,23 @@ class SeedTrainer:
                 optimizer.step()
                 clear_gradients(optimizer)
                 self._reached.add(part)
+        self._updates += 1
+
+    def record_apart(self, train_batch: Callable[[], None]) -> BatchRecord:
+        """Run one batch with its gradients measured, and keep its record out of the step's."""
+        so_far = self.losses, self._norms, self._updates, self._reached
+        self.forget_batches()
+        train_batch()
+        record = BatchRecord(self.losses[0], self._norms, self._reached)
+        self.losses, self._norms, self._updates, self._reached = so_far
+        return record
+
+    def add_record(self, record: BatchRecord) -> None:
+        """Add a copy of a batch's record to the step's, with its norms only if they are due."""
+        self.losses.append(record.loss.clone())
+        if self.measures_next_batch:
+            self._norms += [each.clone() for each in record.norms]
+        self._reached |= record.reached
         self._updates += 1
 
     def end_step(self) -> tuple[float, dict[str, Gradients]]:

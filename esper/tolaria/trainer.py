@@ -13,7 +13,7 @@ from esper.tasks.objective import Objective
 from esper.tasks.optimizers import NewOptimizer
 from esper.tasks.task import Batch
 from esper.tolaria.optimizers import Optimizers, clear_gradients
-from esper.tolaria.seed_trainer import SeedTrainer
+from esper.tolaria.seed_trainer import BatchRecord, SeedTrainer
 
 
 class HostTrainer:
@@ -65,6 +65,19 @@ class HostTrainer:
         if loss.requires_grad:
             scaler.update()
         self.samples += len(targets)
+        self.batches += 1
+
+    def train_uncounted(self, batch: Batch) -> BatchRecord:
+        """Train on a batch, but leave it to `count` to record that, as a CUDA graph needs."""
+        counts = self.samples, self.batches
+        record = self.seed_trainer.record_apart(lambda: self.train_batch(batch))
+        self.samples, self.batches = counts
+        return record
+
+    def count(self, batch: Batch, record: BatchRecord) -> None:
+        """Record a batch that a CUDA graph has trained on."""
+        self.seed_trainer.add_record(record)
+        self.samples += len(batch[1])
         self.batches += 1
 
     def _clip(self, largest: float) -> None:

@@ -23,11 +23,16 @@ def validate(
 ) -> list[Metrics]:
     """The model's score, then its score without each of `ablate`. The first has the metric."""
     sums, predicted = tally(model, objective, batches, ablate)
-    scores = [Metrics(loss / n, quality / n) for loss, quality, n in sums.cpu().tolist()]
+    scores = mean_scores(sums)
     if objective.metric:  # a metric may refuse what a host that has diverged predicts
         metric = objective.metric(predicted) if math.isfinite(scores[0].loss) else math.nan
         scores[0] = replace(scores[0], metric=metric)
     return scores
+
+
+def mean_scores(sums: Tensor) -> list[Metrics]:
+    """Wait for the sums that `tally` gives, and turn each row into a score."""
+    return [Metrics(loss / n, quality / n) for loss, quality, n in sums.cpu().tolist()]
 
 
 @torch.no_grad()  # not inference mode, since a host may cache a tensor that training then uses

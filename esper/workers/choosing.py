@@ -15,6 +15,7 @@ from esper.leyline.events import RanOn
 from esper.seeding import RngSeeds, single_thread
 from esper.tamiyo.baselines import NeverTamiyo
 from esper.tasks.fusing import can_fuse, with_kernels
+from esper.tolaria.cuda_graphs import release_graph_memory
 from esper.tolaria.episode import Episode
 from esper.tolaria.setup import EpisodeSetup, EpisodeSpec
 from esper.workers.placement import place
@@ -109,6 +110,7 @@ def _faster(setup: EpisodeSetup, fused: bool, gpu: str, envs: int, workers: int)
     except RuntimeError as error:  # it may be full, or too old for this PyTorch
         return "cpu", f"hardware=auto chose cpu, since {gpu} failed: {str(error).splitlines()[0]}"
     finally:
+        release_graph_memory()
         gc.collect()
         torch.cuda.empty_cache()  # episodes run in another process
     device = "cpu" if on_cpu <= on_gpu else gpu
@@ -120,24 +122,33 @@ def _faster(setup: EpisodeSetup, fused: bool, gpu: str, envs: int, workers: int)
 
 @single_thread()
 def seconds_per_batch(setup: EpisodeSetup, device: str, hosts: int) -> float:
-    """For each of that many ungrown hosts, side by side."""
+    """Time a batch of each of that many ungrown hosts, which train side by side as in a run.
+
+    Hosts that replay CUDA graphs pay for one capture in each step, as they do while seeds grow.
+    """
     spec = EpisodeSpec(RngSeeds(0, 0), NeverTamiyo)
     setup = setup.for_group(spec)
     task = replace(setup.task, config=replace(setup.task.config, step_val_size=1))
     setup = replace(setup, task=task, settings=replace(setup.settings, compile=False))
     setup = setup.to(torch.device(device))
     episodes = [Episode(setup, spec) for _ in range(hosts)]
-    for episode in episodes:
+    for number, episode in enumerate(episodes):
+        episode.isolated.stream_number = number
         episode.trainer.begin_step(1.0)
 
     times: list[float] = []
+    counts: list[int] = []
     for batch in islice(cycle(next(episodes[0].batches)), TIMED_BATCHES):
+        count = 1
+        if episodes[0].graphs:  # a fork has none yet; the count doubles up to a whole step
+            episodes = [episode.fork() for episode in episodes]
+            count = min(2 ** len(times), task.batches_per_step)
+        counts.append(count)
         started = time.perf_counter()
         for episode in episodes:
-            with episode.isolated(batch):
-                episode.trainer.train_batch(batch)
+            episode.train_on([batch] * count)
         torch.get_device_module(device).synchronize()
         times.append(time.perf_counter() - started)
         if sum(times[1:]) > TIMED_SECONDS:  # the first loads the kernels
             break
-    return min(times) / hosts
+    return min(seconds / count for seconds, count in zip(times, counts, strict=True)) / hosts
