@@ -31,15 +31,7 @@ for _ in range(3):
         nn.functional.cross_entropy(pretrained(x), y).backward()
         optimizer.step()
 
-# Left unfrozen, the body would get a thirtieth of the head's rate.
 model = nn.Sequential(body.requires_grad_(False), nn.Linear(16, 10))
 
-# With compare=True, the last line that it prints is the verdict.
-result = esper.grow(
-    model,
-    DataLoader(train, 32, shuffle=True),
-    [validation],
-    policy="heuristic",
-    budget="compute",
-    compare=True,
-)
+# With compare=True, it ends by printing its verdict.
+result = esper.grow(model, DataLoader(train, 32, shuffle=True), [validation], compare=True)

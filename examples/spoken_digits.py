@@ -37,15 +37,14 @@ def block(inputs, outputs):
     return nn.Sequential(convolution, nn.BatchNorm1d(outputs), nn.ReLU())
 
 
-# Indices 0 to 4 are the set's test split, which is left alone.
+# Indices 0 to 4 are the set's test split, on which the verdict is made.
 train_loader = DataLoader(dataset(range(12, 50)), 32, shuffle=True)
 val_loader = [dataset(range(5, 12)).tensors]
+test_loader = [dataset(range(5)).tensors]
 
 torch.manual_seed(0)
 head = nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(16, 10)
 model = nn.Sequential(block(32, 16), block(16, 16), block(16, 16), *head)
 
-# With compare=True, the last line that it prints is the verdict.
-result = esper.grow(
-    model, train_loader, val_loader, policy="heuristic", budget="compute", compare=True
-)
+# With compare=True, it ends by printing its verdict.
+result = esper.grow(model, train_loader, val_loader, test_loader=test_loader, compare=True)

@@ -16,5 +16,5 @@ EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
 def test_it_ends_in_a_verdict(script, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(script), run_name="__main__")
-    verdict = capsys.readouterr().out.splitlines()[-1]
-    assert "ungrown" in verdict and "95% interval" in verdict and "nan" not in verdict
+    verdict = " ".join(capsys.readouterr().out.splitlines()[-3:])
+    assert "ungrown" in verdict and "(95%: " in verdict and "nan" not in verdict
