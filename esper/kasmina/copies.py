@@ -74,6 +74,9 @@ def copy_with(owner: T, model: nn.Module, shared: Iterable[object] = ()) -> T:
         _bind(
             copies[id(patch)], lambda each: deepcopy(each, copies) if _uses(each, parts) else each
         )
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase) and id(module) in copies:
+            copies[id(module)].flatten_parameters()  # cuDNN needs the weights in one block
     return copy
 
 
