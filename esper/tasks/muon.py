@@ -48,6 +48,7 @@ class MuonAdamW(Optimizer):
                 state["step"] = torch.zeros((), dtype=torch.float32, device=weight.device)
                 state["exp_avg"] = torch.zeros_like(weight)
                 state["exp_avg_sq"] = torch.zeros_like(weight)
+            state["step"] = state["step"].to(weight.device)  # a loaded state has it on the CPU
             # The fused kernel takes only real numbers, and reads its tensors in memory order.
             is_fused = (
                 (weight.is_cpu or weight.is_cuda)

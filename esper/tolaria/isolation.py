@@ -79,12 +79,16 @@ def deterministic_kernels() -> Iterator[None]:
     mode, benchmark = torch.get_deterministic_debug_mode(), torch.backends.cudnn.benchmark
     torch.set_deterministic_debug_mode(mode or "warn")
     torch.backends.cudnn.benchmark = False
+    # Filling each new tensor with NaN only exposes bugs, and launches a kernel every time.
+    filling: Any = torch.utils.deterministic
+    fills, filling.fill_uninitialized_memory = filling.fill_uninitialized_memory, False
     try:
         with sdpa_kernel(SDPBackend.MATH):  # the fused kinds would only warn
             yield
     finally:
         torch.set_deterministic_debug_mode(mode)
         torch.backends.cudnn.benchmark = benchmark
+        filling.fill_uninitialized_memory = fills
 
 
 @cache
