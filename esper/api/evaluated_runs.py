@@ -13,7 +13,7 @@ from esper.errors import ConfigError
 from esper.evaluation.baselines import Traces
 from esper.runs.folder import holds_run, read_result
 from esper.runs.state import state_of
-from esper.sweep_plan import run_folders
+from esper.runs.sweep_plan import run_folders
 
 # Only a policy's training depends on these.
 _OF_LEARNING = (

@@ -27,7 +27,7 @@ from esper.files import full_path
 from esper.runs.folder import beginning_with, holds_run, record_failure
 from esper.runs.provenance import launched_by, naming_code
 from esper.runs.state import is_running
-from esper.sweep_plan import PlannedJob
+from esper.runs.sweep_plan import PlannedJob
 
 
 @dataclass(frozen=True)

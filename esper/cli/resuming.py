@@ -25,7 +25,7 @@ from esper.leyline.events import final_gain
 from esper.runs.folder import read_result
 from esper.runs.provenance import launched_by
 from esper.runs.state import state_of
-from esper.sweep_plan import (
+from esper.runs.sweep_plan import (
     PLAN_FILE,
     SEARCH_RESULT_FILE,
     PlannedJob,

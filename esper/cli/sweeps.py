@@ -33,7 +33,7 @@ from esper.errors import ConfigError, EsperError, note
 from esper.files import full_path
 from esper.runs.folder import resume_command
 from esper.runs.state import is_running, state_of
-from esper.sweep_plan import PLAN_FILE, PlannedJob, Search, job_folders, read_plan, write_plan
+from esper.runs.sweep_plan import PLAN_FILE, PlannedJob, Search, job_folders, read_plan, write_plan
 
 _DEFAULT_SUBDIR = "${esper.job_name:"
 

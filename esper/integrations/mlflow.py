@@ -11,7 +11,7 @@ from typing import Any
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities import Metric, Param
 
-from esper.sweep_plan import holds_sweep
+from esper.runs.sweep_plan import holds_sweep
 
 
 class MlflowRun:

@@ -7,7 +7,7 @@ from typing import Any
 
 import wandb
 
-from esper.sweep_plan import holds_sweep
+from esper.runs.sweep_plan import holds_sweep
 
 
 class WandbRun:

@@ -12,7 +12,7 @@ import esper
 from esper.cli.train import main
 from esper.runs.folder import locked, read_result
 from esper.runs.state import state_of
-from esper.sweep_plan import job_folders, read_plan
+from esper.runs.sweep_plan import job_folders, read_plan
 from tests.support import TINY_ARGUMENTS, untimed
 
 QUICK = [*TINY_ARGUMENTS, "task.batches_per_step=1", "episode_length=2", "task.val_size=40"]

@@ -8,7 +8,7 @@ from esper import ConfigError
 from esper.cli.report import main
 from esper.leyline.events import RanOn, RoundRecord
 from esper.runs.folder import record_failure, write_result
-from esper.sweep_plan import PlannedJob, SweepPlan, write_plan
+from esper.runs.sweep_plan import PlannedJob, SweepPlan, write_plan
 from tests.support import tiny_config
 
 NASTY = "=1+1 <img src=x onerror=alert(1)> [red]$\\frac$"

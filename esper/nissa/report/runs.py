@@ -11,7 +11,7 @@ from esper.leyline.events import RoundRecord, compute_factor, last_rounds
 from esper.runs.folder import read_whole_result
 from esper.runs.provenance import Provenance, read_provenance
 from esper.runs.state import RunState, state_of
-from esper.sweep_plan import run_folders
+from esper.runs.sweep_plan import run_folders
 
 # These decide where a run went on and who heard of it, not what it was.
 _IGNORED = (
