@@ -3,7 +3,7 @@
 import re
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 
@@ -49,6 +49,18 @@ def note(message: str) -> None:
 def note_once(message: str) -> None:
     """Print a line to stderr, unless this process has printed it before."""
     note(message)
+
+
+def note_left_out(paths: Sequence[object], reason: str) -> None:
+    """Tell the user which files or columns go unused, if any do, and why."""
+    if paths:
+        note(f"Left out, as {reason}: {a_few(paths)}")
+
+
+def a_few(names: Sequence[object], most: int = 2) -> str:
+    """List the first few names and count the rest, as in `a, b and 3 more`."""
+    others = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(str, names[:most])) + others
 
 
 def legible(text: str) -> str:

@@ -39,6 +39,11 @@ def cache_folder() -> Path:
     return full_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "esper"
 
 
+def data_folder(configured: str | None) -> Path:
+    """Return the folder for data sets: the configured one, `$ESPER_DATA`, or the cache."""
+    return full_path(configured or os.environ.get("ESPER_DATA") or cache_folder())
+
+
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
     """Open a UTF-8 text file, and raise a `ConfigError` that names the cause if it is not one."""

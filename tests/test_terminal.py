@@ -17,8 +17,8 @@ from esper import files
 from esper.errors import EsperError
 from esper.nissa.comparison import print_comparison
 from esper.nissa.console import plain_console, progress_bar
-from esper.nissa.figures import new_figure, to_png
-from esper.nissa.markup import plain_label, plain_markdown
+from esper.nissa.event_file import plain_markdown
+from esper.nissa.figures import new_figure, plain_label, to_png
 from esper.nissa.timeline import draw_timeline
 from esper.runs.folder import resume_command
 from esper.tasks.tables.reading import read_table

@@ -20,7 +20,7 @@ from esper.files import full_path, read_yaml
 from esper.leyline.traces import of_usual_measure
 from esper.nissa.comparison import draw_comparison, print_comparison
 from esper.nissa.console import plain_console, progress_bar
-from esper.nissa.report.across_runs import print_runs
+from esper.nissa.report.printing import print_runs
 from esper.runs.folder import read_result
 from esper.simic.scenario import Scenario, check_scenario, load_scenario, scenario_on
 from esper.tamiyo.policy_file import read_policy

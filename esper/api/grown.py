@@ -23,7 +23,7 @@ from esper.leyline.growth import StepRecord, step_record
 from esper.leyline.measures import Measure
 from esper.leyline.reports import Metrics
 from esper.nissa.figures import to_png
-from esper.nissa.notebook import growth_html
+from esper.nissa.growth import growth_html
 from esper.nissa.timeline import Timeline, draw_timeline, timeline_from
 from esper.tasks.losses import Loss
 from esper.tolaria.controller import GrowthController

@@ -13,8 +13,7 @@ from esper.tamiyo.policy import PolicyFactory
 from esper.tamiyo.recipes import recipe_of
 from esper.tamiyo.scripted import ScriptedTamiyo
 from esper.tolaria.setup import EpisodeSpec
-from esper.workers.jobs import play_on_hosts
-from esper.workers.pool import Pool
+from esper.workers.pool import Pool, play_on_hosts
 
 Traces = dict[str, list[EpisodeTrace]]  # by policy, then by host
 

@@ -1,6 +1,7 @@
 """Writes a TensorBoard event file."""
 
 import socket
+import textwrap
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -11,8 +12,13 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 
+from esper.errors import legible
 from esper.files import cannot_write
-from esper.nissa.markup import plain_markdown
+
+
+def plain_markdown(text: str) -> str:
+    """Format text as a Markdown code block, so that TensorBoard shows it literally."""
+    return textwrap.indent(legible(text), "    ")
 
 
 class EventFile:

@@ -3,6 +3,8 @@
 import io
 from typing import TYPE_CHECKING
 
+from esper.errors import legible
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -11,6 +13,11 @@ def new_figure(width: float, height: float) -> "Figure":
     from matplotlib.figure import Figure  # slow to load, so not before it is needed
 
     return Figure(figsize=(width, height), layout="constrained")
+
+
+def plain_label(text: str) -> str:
+    """Escape a label for Matplotlib, where `$` starts math and a leading `_` hides the label."""
+    return "\N{ZERO WIDTH SPACE}" * text.startswith("_") + legible(text).replace("$", r"\$")
 
 
 def to_png(figure: "Figure") -> bytes:

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from esper.leyline.measures import Measure
 from esper.leyline.traces import HostState, PairedEpisode
-from esper.nissa.figures import new_figure
-from esper.nissa.markup import plain_label
+from esper.nissa.figures import new_figure, plain_label
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -13,7 +13,7 @@ from filelock import FileLock
 from esper.config import TrainingConfig, flattened
 from esper.errors import ConfigError
 from esper.files import check_format, write_atomically
-from esper.plain_values import PLAIN
+from esper.leyline.plain_values import PLAIN
 from esper.simic.forks import Fork, forking_policies, forks_in
 from esper.simic.scenario import Scenario
 from esper.simic.warm_start import hosts_for_plans

@@ -9,8 +9,7 @@ from esper.tamiyo.baselines import NeverTamiyo
 from esper.tamiyo.policy import PolicyFactory
 from esper.tolaria.rollback import check_twin
 from esper.tolaria.setup import EpisodeSpec
-from esper.workers.jobs import Placed, submit_episodes
-from esper.workers.pool import Pending, Pool
+from esper.workers.pool import Pending, Placed, Pool, submit_episodes
 
 _TracesAndTwins = Callable[[], tuple[list[EpisodeTrace], list[EpisodeTrace]]]
 

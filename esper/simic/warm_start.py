@@ -16,8 +16,7 @@ from esper.tamiyo.features import observe
 from esper.tamiyo.plans import PlannedTamiyo, simple_plans
 from esper.tamiyo.policy import PolicyFactory
 from esper.tolaria.setup import EpisodeSpec
-from esper.workers.jobs import play_on_hosts
-from esper.workers.pool import Pool
+from esper.workers.pool import Pool, play_on_hosts
 
 LEAST_SIMILAR_HOSTS = 5
 WORTH_GROWING = 0.05  # of what the best plan promises on the average host

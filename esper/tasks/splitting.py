@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
+import torch
+from torch import Tensor
+
 from esper.config import TaskConfig
-from esper.errors import ConfigError
+from esper.errors import ConfigError, a_few, note_left_out
 from esper.files import visible_files
-from esper.tasks.folders import a_few, note_left_out
 from esper.tasks.split_names import split_named_in, splits_among
 
 KEYS = {"train": "task.train", "validation": "task.val", "test": "task.test"}
@@ -17,6 +19,7 @@ NAME_THEM = "Name the splits with task.train=, task.val= and task.test="
 PAPERWORK = ("readme", "license", "licence")
 
 Names = tuple[str, ...]  # of the folders that lead to a file, and perhaps its own
+HELD_OUT_SHARE, MOST_HELD_OUT = 0.15, 5000
 
 
 @dataclass(frozen=True)
@@ -189,3 +192,20 @@ def origins(sources: Mapping[str, Iterable[Path | str]]) -> str:
     return "".join(
         f"\n  {split}: {listed.get(split) or 'cut from the training data'}" for split in KEYS
     )
+
+
+def held_out_size(count: int) -> int:
+    return min(max(1, round(HELD_OUT_SHARE * count)), MOST_HELD_OUT)
+
+
+def stratified(labels: Tensor, size: int, split: str) -> Tensor:
+    """A mask of about `size` of the shuffled labels: each class's share, but never all of one."""
+    if size >= len(labels):
+        raise ConfigError(f"task.val_size must be under {len(labels):,}; got {size:,}.")
+    held = torch.zeros(len(labels), dtype=torch.bool)
+    for members in labels.argsort(stable=True).split(labels.bincount().tolist()):
+        share = max(1, round(len(members) * size / len(labels)))
+        held[members[: min(share, len(members) - 1)]] = True
+    if not held.any():
+        raise ConfigError(f"There are too few examples for a {split} split. A class needs three.")
+    return held

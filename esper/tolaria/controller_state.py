@@ -11,10 +11,10 @@ from esper.kasmina.costs import SlotProfile
 from esper.kasmina.flops import Flops
 from esper.leyline.actions import TamiyoDecision
 from esper.leyline.lifecycle import Lifecycle
+from esper.leyline.plain_values import PLAIN, store_under
 from esper.leyline.reports import SeedMetrics
 from esper.leyline.slots import Sites
 from esper.leyline.traces import HostState, Step
-from esper.plain_values import PLAIN, store_under
 from esper.tamiyo.policy import TamiyoPolicy
 from esper.tamiyo.tracker import SignalTracker
 from esper.tolaria.budget import Budget

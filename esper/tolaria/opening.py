@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from esper.kasmina.calls import call, evaluating
 from esper.kasmina.grown import bare_host
-from esper.plain_values import PLAIN
+from esper.leyline.plain_values import PLAIN
 from esper.seeding import seeded
 from esper.tasks.default_optimizer import DefaultOptimizer
 from esper.tasks.task import Batch, Task, TrainingBatches

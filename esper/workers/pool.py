@@ -1,16 +1,20 @@
 """Hands jobs to whichever worker is free, and runs a job again if its worker is lost."""
 
+import math
 import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from typing import Protocol
 
 from esper.config import HardwareConfig
 from esper.errors import EsperError
 from esper.leyline.traces import EpisodeTrace
+from esper.tamiyo.policy import PolicyFactory
 from esper.tolaria.setup import EpisodeSetup, EpisodeSpec
 from esper.workers.base import InlineWorker, Worker, WorkerLostError
 from esper.workers.placement import Placement
@@ -20,6 +24,7 @@ TRIES = 3
 
 Pending = Callable[[], list[EpisodeTrace]]  # waits for a job's traces
 _Job = tuple[Sequence[EpisodeSpec], Future[list[EpisodeTrace]]]
+Placed = tuple[EpisodeSpec, str]  # an episode and its device
 
 
 class Pool(Protocol):
@@ -106,3 +111,28 @@ class WorkerPool:
                 self._workers[index].close()
                 self._workers[index] = self._new_worker(self._devices[index])
         return self._run(index, specs, tries - 1)
+
+
+def submit_episodes(pool: Pool, episodes: Sequence[Placed]) -> Pending:
+    """Cut the episodes into jobs of neighbours, which are likely to share their batches."""
+    jobs = []
+    for device, run in groupby(episodes, key=lambda placed: placed[1]):
+        specs = [spec for spec, _ in run]
+        count = pool.placement.workers
+        if pool.placement.on_cpu:
+            count *= math.ceil(len(specs) / (count * pool.placement.cpu_job_size))
+        count = min(count, len(specs))
+        cuts = [len(specs) * job // count for job in range(count + 1)]
+        jobs += [pool.submit(specs[cuts[job] : cuts[job + 1]], device) for job in range(count)]
+    return lambda: [trace for job in jobs for trace in job()]
+
+
+def play_on_hosts(
+    pool: Pool, hosts: Sequence[EpisodeSpec], policies: Sequence[PolicyFactory]
+) -> Iterator[list[EpisodeTrace]]:
+    """For each host in turn, every policy's episode on it. All are submitted at once."""
+    jobs = [
+        pool.submit([replace(host, policy=p) for p in policies], pool.placement.device_of(number))
+        for number, host in enumerate(hosts)
+    ]
+    return (job() for job in jobs)

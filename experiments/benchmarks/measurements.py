@@ -25,9 +25,8 @@ from esper.tamiyo.plans import simple_plans
 from esper.tamiyo.scripted import recipe_for
 from esper.tolaria.episode import Episode
 from esper.tolaria.setup import EpisodeSpec
-from esper.workers.jobs import submit_episodes
 from esper.workers.placement import place
-from esper.workers.pool import Pool
+from esper.workers.pool import Pool, submit_episodes
 from experiments.benchmarks import plain_loop
 from experiments.studies.playing import play
 

@@ -18,7 +18,7 @@ from esper.simic.scenario import load_scenario
 from esper.simic.warm_start import hosts_for_plans
 from esper.tamiyo.baselines import NeverTamiyo
 from esper.tamiyo.plans import PlannedTamiyo, simple_plans
-from esper.workers.jobs import play_on_hosts
+from esper.workers.pool import play_on_hosts
 from experiments.studies.playing import gains, play, pool_for
 from experiments.studies.tune_heuristic import CANDIDATES, heuristic_with
 from experiments.tables import print_table

@@ -7,9 +7,8 @@ from esper.leyline.traces import EpisodeTrace, PairedEpisode
 from esper.simic.scenario import Scenario
 from esper.tamiyo.policy import PolicyFactory
 from esper.tolaria.setup import EpisodeSpec
-from esper.workers.jobs import play_on_hosts
 from esper.workers.placement import place
-from esper.workers.pool import open_pool
+from esper.workers.pool import open_pool, play_on_hosts
 
 Traces = Sequence[EpisodeTrace]
 

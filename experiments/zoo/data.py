@@ -11,8 +11,8 @@ from scipy.io import wavfile
 from torch import Tensor
 
 from esper.config import TaskConfig
+from esper.files import data_folder
 from esper.tasks.custom import Pairs
-from esper.tasks.folders import data_folder
 from esper.tasks.registry import load_task
 
 VOCABULARY, CONTEXT = 320, 32

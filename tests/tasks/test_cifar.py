@@ -14,7 +14,7 @@ from torchvision.datasets import CIFAR10
 
 import esper
 from esper import EsperError, TrainingConfig
-from esper.tasks.folders import data_folder
+from esper.files import data_folder
 from esper.tasks.images import cifar
 from tests.support import needs_data
 

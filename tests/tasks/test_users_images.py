@@ -9,7 +9,7 @@ from PIL import Image
 
 from esper import ConfigError, TrainingConfig
 from esper.config.presets import overlay, read_option
-from esper.tasks.images import sizes
+from esper.tasks.images import data as image_data
 from esper.tasks.registry import load_task
 
 X = np.random.default_rng(0).integers(256, size=(40, 6, 5, 3), dtype=np.uint8)
@@ -120,7 +120,7 @@ def test_a_set_too_large_for_memory_is_refused_before_it_is_read(tmp_path, monke
     huge = struct.pack(">HBB3I", 0, 8, 3, 10**9, 1000, 1000)
     (tmp_path / "idx/train-images-idx3-ubyte").write_bytes(huge)
     (tmp_path / "idx/train-labels-idx1-ubyte").write_bytes(idx(Y.astype(np.uint8)))
-    monkeypatch.setattr(sizes, "free_memory", lambda: 1000)
+    monkeypatch.setattr(image_data, "free_memory", lambda: 1000)
     for path in (tmp_path / "idx", npz(tmp_path, x=X, y=Y), class_folders(tmp_path / "pets")):
         with pytest.raises(ConfigError, match="too large for memory"):
             load(path)

@@ -1,15 +1,18 @@
 """Groups the runs that are one experiment, and ranks the groups that can be compared."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
+from pathlib import Path
 from statistics import fmean
 from typing import Any, TypeVar
 
 from esper.evaluation.intervals import Estimate, estimate
+from esper.evaluation.records import Evaluation, read_evaluations
 from esper.leyline.measures import Measure
-from esper.nissa.report.runs import FoundRun, differing_keys, spelled
+from esper.nissa.report.runs import FoundRun, differing_keys, dotted, spelled
 
 T = TypeVar("T")
 Score = Callable[[FoundRun], float | None]
@@ -21,6 +24,7 @@ _TRAINING_KEYS = (
 )
 # With these, a point of gain is another thing.
 _YARDSTICKS = ("data", "vary_hosts", "rent_weight", "budget", "budget_range")
+Tested = dict[Path, Evaluation]  # by the run's folder
 
 
 def validation_gain(run: FoundRun) -> float | None:
@@ -113,3 +117,28 @@ def _gathered(items: Iterable[T], identity: Callable[[T], Any]) -> list[list[T]]
     for item in items:
         found.setdefault(json.dumps(identity(item), sort_keys=True), []).append(item)
     return list(found.values())
+
+
+def evaluations_of(ranking: Ranking) -> dict[str, Tested]:
+    """Only those under one title were made on the same hosts, and can be compared."""
+    found: dict[str, Tested] = defaultdict(dict)
+    for run in (run for group in ranking.ranked for run in group.finished):
+        for evaluation in read_evaluations(run.folder):
+            found[_title(run, evaluation)][run.folder] = evaluation
+    return found
+
+
+def _title(run: FoundRun, evaluation: Evaluation) -> str:
+    assert run.state.config
+    own = dotted(asdict(run.state.config.task), "task.") | {"budget": run.traits.get("budget")}
+    used = dotted(evaluation["task"], "task.") | {"budget": evaluation.get("budget", "batches")}
+    # Format 1 has no name for the built-in host.
+    same = {"task.data_dir"} | ({"task.host._target_"} if evaluation["format"] == 1 else set())
+    changed = {
+        key: value for key, value in used.items() if key not in same and own.get(key) != value
+    }
+    parts = [f"test, {evaluation['episodes']} hosts of seed {evaluation['seed']}"]
+    parts += [f"{evaluation['mode']} actions", spelled(changed)]
+    if evaluation.get("rounds", len(run.history)) != len(run.history):
+        parts.append(f"the policy of round {evaluation['rounds']}")
+    return ", ".join(filter(None, parts))

@@ -13,8 +13,7 @@ from matplotlib.figure import Figure
 
 from esper.leyline.flops import extra_compute
 from esper.nissa.event_log import read_events
-from esper.nissa.figures import new_figure, to_png
-from esper.nissa.markup import plain_label
+from esper.nissa.figures import new_figure, plain_label, to_png
 from esper.nissa.report.collect import Group, Ranking
 from esper.nissa.report.runs import FoundRun, factor_of
 from esper.nissa.report.tables import Findings, limits, troubled

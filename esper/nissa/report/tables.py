@@ -10,10 +10,16 @@ from esper.evaluation.intervals import Estimate, estimate
 from esper.evaluation.records import factor_in
 from esper.leyline.flops import extra_compute, in_flops
 from esper.leyline.measures import Measure
-from esper.nissa.report.collect import Group, Ranking, keys_not_compared, validation_gain
+from esper.nissa.report.collect import (
+    Group,
+    Ranking,
+    Tested,
+    evaluations_of,
+    keys_not_compared,
+    validation_gain,
+)
 from esper.nissa.report.differences import FEWEST_SEEDS, Difference, differences
 from esper.nissa.report.runs import FoundRun, factor_of, spelled
-from esper.nissa.report.tested import Tested, evaluations_of
 
 MOST_UNDECIDED = 12  # rows with too few seeds; a search has hundreds
 

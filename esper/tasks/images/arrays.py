@@ -5,10 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from esper.errors import ConfigError, note
-from esper.tasks.folders import a_few
+from esper.errors import ConfigError, a_few, note
 from esper.tasks.images.bundles import Array, is_bundle, open_bundle
-from esper.tasks.images.sizes import check_memory
+from esper.tasks.images.data import check_memory
 from esper.tasks.images.splits import Found
 from esper.tasks.split_names import split_named_in, words_in
 from esper.tasks.splitting import KEYS

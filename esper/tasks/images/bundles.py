@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from esper.errors import ConfigError
 from esper.files import visible_files
-from esper.tasks.images.sizes import check_memory
+from esper.tasks.images.data import check_memory
 
 Array = NDArray[Any]
 Bundle = dict[str, Callable[[], Array]]  # by name, what reads each array

@@ -7,8 +7,7 @@ from itertools import combinations
 from pathlib import Path
 
 from esper.config import TaskConfig
-from esper.errors import ConfigError, note
-from esper.tasks.folders import note_left_out
+from esper.errors import ConfigError, note, note_left_out
 from esper.tasks.split_names import split_named_in
 from esper.tasks.splitting import (
     KEYS,

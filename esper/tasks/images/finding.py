@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from esper.config import TaskConfig
-from esper.errors import ConfigError
-from esper.tasks.folders import note_left_out
+from esper.errors import ConfigError, note_left_out
 from esper.tasks.images.arrays import read_arrays
 from esper.tasks.images.bundles import is_bundle
 from esper.tasks.images.class_folders import Labelled, label_by_folders
+from esper.tasks.images.listings import LISTS, check_none_is_held_out, placed_by_lists
 from esper.tasks.images.pictures import SUFFIXES, read_pictures
-from esper.tasks.images.split_lists import LISTS, check_none_is_held_out, placed_by_lists
 from esper.tasks.images.splits import Found
 from esper.tasks.splitting import KEYS, files_in, given_splits
 

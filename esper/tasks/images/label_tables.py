@@ -8,10 +8,9 @@ from pathlib import Path
 import pandas as pd
 
 from esper.config import TaskConfig
-from esper.errors import ConfigError, note
-from esper.tasks.folders import a_few, note_left_out
+from esper.errors import ConfigError, a_few, note, note_left_out
 from esper.tasks.images.class_folders import Labelled, folder_names
-from esper.tasks.images.index import ImageIndex, only_image
+from esper.tasks.images.listings import ImageIndex, only_image
 from esper.tasks.images.pictures import SUFFIXES
 from esper.tasks.split_names import split_named_in, splits_among, splits_in_column, words_in
 from esper.tasks.splitting import NAME_THEM, SplitAssignment, given_splits, place_files

@@ -2,18 +2,19 @@
 
 from dataclasses import replace
 
+import torch
+
 from esper.config import TaskConfig
-from esper.tasks.folders import data_folder
-from esper.tasks.holding_out import held_out_size
+from esper.files import data_folder
 from esper.tasks.images import cifar
-from esper.tasks.images.data import Images, hold_out
-from esper.tasks.images.digits import load_digits
+from esper.tasks.images.data import Images, hold_out, resized
 from esper.tasks.images.finding import find_images
-from esper.tasks.images.sizes import resized
 from esper.tasks.images.splits import Found, three_splits
 from esper.tasks.images.task import ImageTask, image_task
 from esper.tasks.images.vision_sets import read_vision_set
-from esper.tasks.splitting import origins
+from esper.tasks.splitting import held_out_size, origins
+
+DIGITS_TEST_SIZE = 360
 
 
 def cifar10(config: TaskConfig) -> ImageTask:
@@ -21,7 +22,7 @@ def cifar10(config: TaskConfig) -> ImageTask:
 
 
 def digits(config: TaskConfig) -> ImageTask:
-    return _built_in(config, *load_digits(), tuple("0123456789"))
+    return _built_in(config, *_load_digits(), tuple("0123456789"))
 
 
 def vision_set(config: TaskConfig) -> ImageTask:
@@ -46,3 +47,14 @@ def _from_found(config: TaskConfig, found: Found) -> ImageTask:
     splits, classes = three_splits(found, config.val_size)
     train, validation, test = resized(splits, config.image_size)
     return image_task(config, train, validation, test, classes)
+
+
+def _load_digits() -> tuple[Images, Images]:
+    """The training and the test images."""
+    from sklearn import datasets  # slow to import, and only this data set needs it
+
+    digits = datasets.load_digits()
+    pixels = (torch.from_numpy(digits.images) * 15).to(torch.uint8)  # grey levels 0 to 16
+    return hold_out(
+        Images(pixels[..., None], torch.from_numpy(digits.target).long()), DIGITS_TEST_SIZE
+    )

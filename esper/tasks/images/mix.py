@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from esper.config import HostConfig, TaskConfig
+from esper.tasks.images.data import resized
 from esper.tasks.images.loading import digits
-from esper.tasks.images.sizes import resized
 from esper.tasks.images.task import ImageTask, image_task
 
 SIDES = (8, 16)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 
 from esper.errors import ConfigError
-from esper.tasks.images.sizes import check_memory, common_size
+from esper.tasks.images.data import check_memory, common_size
 from esper.tasks.images.splits import Found
 
 # Not all that Pillow knows: it would hand PostScript to another program.

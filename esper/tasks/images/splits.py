@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from esper.errors import ConfigError
-from esper.tasks.holding_out import held_out_size, stratified
 from esper.tasks.images.data import Images
+from esper.tasks.splitting import held_out_size, stratified
 
 # By split: pixels, (N, H, W, C), and labels of any kind, (N,). Only "train" need be there.
 Found = Mapping[str, tuple[NDArray[Any], NDArray[Any]]]

@@ -12,16 +12,21 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from esper.config import TaskConfig
-from esper.errors import ConfigError, note
+from esper.errors import ConfigError, a_few, note
 from esper.leyline.measures import Measure, loss_unit
 from esper.tasks.custom import Pairs
-from esper.tasks.folders import a_few
-from esper.tasks.holding_out import held_out_size, stratified
 from esper.tasks.losses import mean_squared_error
 from esper.tasks.metric import Metric
 from esper.tasks.objective import Objective
 from esper.tasks.split_names import splits_in_column
-from esper.tasks.splitting import KEYS, files_by_split, origins, users_files
+from esper.tasks.splitting import (
+    KEYS,
+    files_by_split,
+    held_out_size,
+    origins,
+    stratified,
+    users_files,
+)
 from esper.tasks.tables.columns import (
     Column,
     Text,

@@ -6,8 +6,8 @@ from tokenizers import Tokenizer
 
 from esper.config import TaskConfig
 from esper.errors import ConfigError, note
+from esper.files import data_folder
 from esper.leyline.measures import Measure
-from esper.tasks.folders import data_folder
 from esper.tasks.objective import Objective
 from esper.tasks.split_names import split_named_in
 from esper.tasks.splitting import files_by_split, origins, users_files
