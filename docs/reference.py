@@ -34,6 +34,7 @@ For their use, see [growing a model](growing.md), [your own parts](extending.md)
 
 
 def settings_page() -> str:
+    """Return the text of docs/settings.md."""
     parts, shared = [NOTICE, SETTINGS], leaves(esper.config.TrainingConfig)
     ordered = sorted(shared.items(), key=lambda setting: _section(setting[0]))
     for section, settings in groupby(ordered, key=lambda setting: _section(setting[0])):
@@ -62,7 +63,7 @@ def _settings_table(settings: dict[str, Field]) -> str:
 
 
 def python_page() -> str:
-    """The source is read and not imported, so no extra has to be installed."""
+    """Return the text of docs/python.md. It parses the source, so it needs no extra installed."""
     package = griffe.load("esper", search_paths=[DOCS.parent], docstring_parser="google")
     modules = [package]
     if integrations := package.members.get("integrations"):
@@ -124,7 +125,7 @@ def _arguments(public: griffe.Function | griffe.Class) -> str:
 
 
 def _default(parameter: griffe.Parameter) -> str:
-    """One that comes from the settings, such as `GrowConfig.seed`, is given as its value."""
+    """Format an argument's default, with a setting such as `GrowConfig.seed` given as its value."""
     if parameter.default is None:
         return ""
     path = str(parameter.default).split(".")

@@ -1,4 +1,4 @@
-"""The cores and the memory that this process may use, within a container's or a job's limits."""
+"""This module finds how much memory this process may use, within a container's limits."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ CGROUPS, OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def free_memory(cgroups: Path = CGROUPS, own: Path = OWN_CGROUP) -> int:
-    """In bytes, beyond what this process holds already."""
+    """Return how many more bytes this process may allocate."""
     limits, held = [psutil.virtual_memory().available], psutil.Process().memory_info().rss
     for group in _control_groups(own):
         version_1 = cgroups / "memory" / group / "memory.limit_in_bytes"
@@ -18,11 +18,12 @@ def free_memory(cgroups: Path = CGROUPS, own: Path = OWN_CGROUP) -> int:
 
 
 def gigabytes(size: float) -> str:
+    """Format a number of bytes as gigabytes."""
     return f"{size / 1e9:,.1f} GB"
 
 
 def _control_groups(own: Path) -> set[Path]:
-    """This process's, and each above it."""
+    """Return this process's Linux control groups, and all their parents."""
     paths = {Path(line.rpartition(":")[2].lstrip("/")) for line in _read(own).splitlines()}
     return {Path(), *paths, *(parent for path in paths for parent in path.parents)}
 

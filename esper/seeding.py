@@ -1,4 +1,4 @@
-"""What makes a run repeat: random streams, derived from the user's seed, and one thread."""
+"""This module derives independent random streams from one random seed, so that runs repeat."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +11,8 @@ import torch
 
 
 class Stream(IntEnum):
+    """A stream names one use of randomness, so that its draws do not shift those of another."""
+
     NETWORK = 0
     HOSTS = 1
     ENVIRONMENTS = 2
@@ -27,18 +29,19 @@ class Stream(IntEnum):
 
 
 def derive(rng_seed: int, *path: int) -> int:
-    """`path` starts with a `Stream`."""
+    """Derive a random seed from `rng_seed` and a path of integers that starts with a `Stream`."""
     state = np.random.SeedSequence(rng_seed, spawn_key=path).generate_state(1, np.uint64)
     return int(state[0]) >> 1
 
 
 def draw(generator: torch.Generator) -> int:
+    """Draw a random seed from a generator."""
     return int(torch.randint(2**62, (), generator=generator))
 
 
 @contextmanager
 def seeded(rng_seed: int) -> Iterator[None]:
-    """Draw from a stream of one's own for a while, and leave the global one as it was."""
+    """Seed PyTorch's global CPU generator inside the block, and restore it afterwards."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(rng_seed)
         yield
@@ -46,7 +49,7 @@ def seeded(rng_seed: int) -> Iterator[None]:
 
 @contextmanager
 def single_thread() -> Iterator[None]:
-    """Models this small gain little from threads, and with one the sums come out the same."""
+    """Run PyTorch on one thread inside the block, so that sums are reproducible."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -57,68 +60,80 @@ def single_thread() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class RngSeeds:
-    """All the chance in an episode."""
+    """These random seeds determine every random draw in one episode."""
 
     group: int  # the host, its initial weights, its batches and its dropout, shared with the twin
     own: int  # the policy's draws and the seeds' weights
-    shares_seed_weights: bool = False  # draw those from `group` instead
+    shares_seed_weights: bool = False  # draw the seeds' weights from `group` instead
 
     @classmethod
     def for_growing(cls, rng_seed: int) -> Self:
+        """Return the random seeds for a call of `grow` or `attach`."""
         return cls(derive(rng_seed, Stream.HOSTS), derive(rng_seed, Stream.ENVIRONMENTS))
 
     @classmethod
     def for_training(cls, rng_seed: int, round: int, group: int, env: int, shares: bool) -> Self:
+        """Return the random seeds for one environment in one round of policy training."""
         own = derive(rng_seed, Stream.ENVIRONMENTS, round, env)
         return cls(derive(rng_seed, Stream.HOSTS, round, group), own, shares)
 
     @classmethod
     def for_evaluation(cls, rng_seed: int, host: int) -> Self:
+        """Return the random seeds for one host of an evaluation."""
         own = derive(rng_seed, Stream.EVALUATION, Stream.ENVIRONMENTS, host)
         return cls(derive(rng_seed, Stream.EVALUATION, Stream.HOSTS, host), own)
 
     @classmethod
     def for_plans(cls, rng_seed: int, host: int) -> Self:
+        """Return the random seeds for one host of a warm start."""
         both = derive(warm_start_seed(rng_seed), Stream.HOSTS, host)
         return cls(both, both)
 
     @property
     def variant(self) -> int:
+        """This random seed picks the architecture and the task, under `vary_hosts`."""
         return derive(self.group, Stream.VARIANTS)
 
     @property
     def budget(self) -> int:
+        """This random seed picks the size of the budget."""
         return derive(self.group, Stream.BUDGETS)
 
     @property
     def weights(self) -> int:
+        """This random seed initialises the host's weights."""
         return derive(self.group, Stream.WEIGHTS)
 
     @property
     def batches(self) -> int:
+        """This random seed orders and augments the training batches."""
         return derive(self.group, Stream.BATCHES)
 
     @property
     def dropout(self) -> int:
+        """This random seed drives the host's dropout."""
         return derive(self.group, Stream.DROPOUT)
 
     @property
     def policy(self) -> int:
+        """This random seed drives the policy's sampling of actions."""
         return derive(self.own, Stream.POLICY)
 
     @property
     def seeds(self) -> int:
+        """This random seed initialises the seed modules' weights."""
         return self.group if self.shares_seed_weights else self.own
 
     def seed_weights(self, slots: Sequence[str]) -> dict[str, torch.Generator]:
-        """By slot. When they are shared, no slot's weights may depend on another's actions."""
+        """Return the generator that initialises seeds in each slot."""
+        # Shared weights need a generator per slot, or one slot's actions would shift another's.
         if not self.shares_seed_weights:
             return dict.fromkeys(slots, _generator(self.seeds, Stream.SEEDS))
         return {slot: _generator(self.seeds, Stream.SEEDS, n) for n, slot in enumerate(slots)}
 
 
 def warm_start_seed(rng_seed: int) -> int:
-    """In place of the run's own, so that a warm start never meets a training host."""
+    """Derive a warm start's random seed, so that it draws other hosts than training does."""
     return derive(rng_seed, Stream.WARM_START) % 2**32
 
 

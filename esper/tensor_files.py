@@ -1,4 +1,4 @@
-"""Files of tensors and plain values, which load on any device and never run code."""
+"""This module saves and loads files of tensors, which open on any device and never run code."""
 
 import io
 import zipfile
@@ -12,10 +12,11 @@ from esper.files import check_format, write_atomically
 
 
 class DamagedFileError(ConfigError):
-    pass
+    """A file of tensors is corrupt, or Esper did not write it."""
 
 
 def save_tensors(content: dict[str, Any], *paths: Path) -> None:
+    """Write `content` atomically to each of the paths."""
     buffer = io.BytesIO()
     torch.save(content, buffer)
     for path in paths:
@@ -23,6 +24,7 @@ def save_tensors(content: dict[str, Any], *paths: Path) -> None:
 
 
 def load_tensors(path: Path, newest_format: int) -> dict[str, Any]:
+    """Load a file of tensors onto the CPU, after checking its checksums and its format."""
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():  # torch itself does not look at the checksums

@@ -1,1 +1,1 @@
-"""Esper inside other libraries. Each module imports its library, which is an extra."""
+"""This package connects Esper to other libraries, each of which is an optional extra."""

@@ -1,4 +1,4 @@
-"""What the callbacks for Lightning and for Transformers share."""
+"""This module holds what the callbacks for Lightning and for Transformers share."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -20,7 +20,7 @@ _FROM_THE_TRAINER = {"model", "example_input", "scaler"}
 
 
 class TrainersGrowth:
-    """Makes a controller's calls for a trainer that owns the loop."""
+    """This base class drives an `esper.attach` controller from another library's trainer."""
 
     def __init__(self, policy: PolicyChoice = GrowConfig.policy, **options: Any) -> None:
         known = inspect.signature(attach).parameters.keys() - _FROM_THE_TRAINER
@@ -30,11 +30,11 @@ class TrainersGrowth:
             )
         self._options: dict[str, Any] = {"policy": policy} | options
         self._controller: Controller | None = None
-        self._host: nn.Module | None = None  # while it grows
+        self._host: nn.Module | None = None  # None unless attached
         self._has_trained = False  # in this step
 
     def result(self) -> GrowthResult:
-        """The model as it has grown so far.
+        """Return the model as it has grown so far.
 
         Returns:
             A result with a copy of the model, and the record of each step.
@@ -74,7 +74,7 @@ class TrainersGrowth:
         self._has_trained = True
 
     def _after_validation(self, validate: Callable[[], float]) -> None:
-        with torch.random.fork_rng(devices=[]):  # a loader draws, even one that does not shuffle
+        with torch.random.fork_rng(devices=[]):  # even an unshuffled loader uses the RNG
             self._started.after_validation(validate)
         self._has_trained = False
 

@@ -1,4 +1,4 @@
-"""The inner loop as a Gymnasium environment."""
+"""This module offers the growth of one host as a Gymnasium environment."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -40,7 +40,7 @@ LIMIT = float(np.finfo(np.float32).max)
 
 @dataclass(frozen=True)
 class Codec:
-    """Between Esper's records and Gymnasium's arrays.
+    """A codec converts Esper's observations, masks and actions to and from Gymnasium's arrays.
 
     The op and the slot share the first head. Which slots are legal depends on the op, and masks
     for one head at a time could not say so.
@@ -51,15 +51,18 @@ class Codec:
 
     @property
     def heads(self) -> dict[str, tuple[Any, ...]]:
+        """This maps each entry of an action to the values that it indexes."""
         wait, *others = LifecycleOp
         moves = (wait, ""), *((op, slot) for op in others for slot in self.space.slots)
         return {"move": moves, **{head: self.space.values[head] for head in HEADS[2:]}}
 
     def observation(self, signals: TrainingSignals, reports: Reports) -> Observation:
+        """Return the policy's features as a float32 vector."""
         values = np.array(observe(signals, reports, self.features))
         return values.clip(-LIMIT, LIMIT).astype(np.float32)
 
     def mask(self, masks: ActionMasks) -> Mask:
+        """Return one flag for each value of each head, which is true if the value is legal."""
         moves, blueprints, *others = self.heads.values()
         legal = [op is LifecycleOp.WAIT or slot in masks.slots_for[op] for op, slot in moves]
         free = masks.slots_for[LifecycleOp.GERMINATE]
@@ -69,7 +72,7 @@ class Codec:
     def action(
         self, indices: Indices, state: HostState, masks: ActionMasks
     ) -> tuple[FactoredAction, str | None]:
-        """The action; or else a wait, and why the action is illegal."""
+        """Decode an action. If it is illegal, return a wait and the reason instead."""
         move, *details = map(int, indices)
         op, slot = self.heads["move"][move]
         first = self.space.encode(FactoredAction(op, slot, self.space.blueprints[0]))[:2]
@@ -80,6 +83,8 @@ class Codec:
 
 @dataclass(frozen=True)
 class AgentPolicy:
+    """This policy lets an agent that was trained in the environment grow other models."""
+
     codec: Codec
     predict: Predict
     lifecycle_rules: LifecycleRules  # `grow` plays it under these
@@ -87,12 +92,13 @@ class AgentPolicy:
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
     ) -> FactoredAction:
+        """Ask the agent for an action, and wait if that action is illegal."""
         indices = self.predict(self.codec.observation(signals, reports), self.codec.mask(masks))
         return self.codec.action(indices, HostState(signals, reports), masks)[0]
 
 
 class GrowthEnv(gymnasium.Env[Observation, Indices]):
-    """What `make_env` returns.
+    """This Gymnasium environment, which `make_env` returns, grows one host in each episode.
 
     Attributes:
         feature_names: What each entry of an observation is.
@@ -158,7 +164,7 @@ class GrowthEnv(gymnasium.Env[Observation, Indices]):
         return self._observation(), sum(paid.values()), episode.done, False, info
 
     def action_masks(self) -> Mask:
-        """Which values are legal now.
+        """Return which values of each action head are legal now.
 
         Returns:
             A flag for each value of each head, in one row, as sb3-contrib reads them.
@@ -178,6 +184,7 @@ class GrowthEnv(gymnasium.Env[Observation, Indices]):
         return AgentPolicy(self._codec, predict, self._setup.settings.rules)
 
     def close(self) -> None:
+        """End the current episode and free its model."""
         if self._episode:
             self._episode.model.stop_growing()  # or its memory would wait for the garbage collector
         self._episode = None
@@ -192,7 +199,7 @@ class GrowthEnv(gymnasium.Env[Observation, Indices]):
         return self._codec.observation(state.signals, state.reports)
 
     def _beside_twin(self, episode: Episode) -> PairedEpisode:
-        """Both as far as the episode has come."""
+        """Pair the episode so far with the same steps of its ungrown twin."""
         group = episode.spec.rng_seeds.group
         if group not in self._twins:
             (twin,) = run_episodes(self._setup, [episode.spec])

@@ -1,4 +1,4 @@
-"""`esper.make_env`. It loads Gymnasium only when called, so `from esper import *` needs none."""
+"""This module defines `esper.make_env`, which imports Gymnasium only when it is called."""
 
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def make_env(config: TrainingConfig) -> "GrowthEnv":
-    """One host after another, as a Gymnasium environment. It needs the extra `gym`.
+    """Make a Gymnasium environment in which each episode grows a host. It needs the extra `gym`.
 
     Args:
         config: The task, the rules, the features and the reward, as for `train`.

@@ -1,4 +1,4 @@
-"""Growth under Lightning's `Trainer`."""
+"""This module grows a model under Lightning's `Trainer`."""
 
 import math
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ __all__ = ["GrowthCallback"]
 
 
 class GrowthCallback(TrainersGrowth, Callback):
-    """Grows the module during `fit`, in place. A step ends at each validation.
+    """This callback grows the module in place during `fit`. A step ends at each validation.
 
     Args:
         policy: As for `esper.grow`.
@@ -50,6 +50,7 @@ class GrowthCallback(TrainersGrowth, Callback):
         self._began_at = 0, 0  # the trainer's epoch and update, since it may have trained before
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Check the strategy, and let the module load a checkpoint that has seeds."""
         self._detach()
         self._saved, self._fitting = None, pl_module if stage == "fit" else None
         if stage == "fit":
@@ -58,19 +59,22 @@ class GrowthCallback(TrainersGrowth, Callback):
             accept_any_seeds(model)  # Lightning loads a checkpoint before it tells any callback
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the controller's state, for Lightning's checkpoint."""
         if self._controller is None:
             return {}
         is_due = self._has_trained and self._validation.is_due()
         return self._controller.state_dict() | {"began_at": self._began_at, "is_due": is_due}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Keep a checkpoint's state until training starts."""
         if self._fitting is not None:
-            # The optimizer is about to be built, and must hold what it held at first.
+            # The optimizer is about to be rebuilt, and must hold the same parameters as before.
             drop_seeds(self._fitting, first_seed_number(state_dict))
             self._saved = state_dict
-            self._fitting.trainer.num_sanity_val_steps = 0  # it would run before they are back
+            self._fitting.trainer.num_sanity_val_steps = 0  # the seeds are not restored yet
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Attach the controller, and restore it if this is a resume."""
         if len(trainer.optimizers) != 1:
             raise ConfigError(
                 f"Seeds follow one optimizer, and the module has {len(trainer.optimizers)}. "
@@ -93,27 +97,31 @@ class GrowthCallback(TrainersGrowth, Callback):
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
     ) -> None:
+        """Record the batch's loss, without accumulation or loss scaling."""
         self._loss = loss.detach() * trainer.accumulate_grad_batches
         if scaler := _scaler(trainer):
             self._loss /= scaler.scale(torch.ones((), device=loss.device))
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Tell the controller that a batch has been trained."""
         self._after_batch(self._loss)
         _match_averages(trainer, pl_module)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """End the step, and let the policy act."""
         if self._has_trained:
             self._after_validation(self._validation.loss)
             _match_averages(trainer, pl_module)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Detach the controller, and leave the seeds in the module."""
         vars(trainer.precision_plugin).pop("main_params", None)
         for optimizer in trainer.optimizers:
             vars(optimizer).pop("add_param_group", None)
         self._detach()
 
     def _add_group(self, trainer: Trainer, group: dict[str, Any]) -> None:
-        """As when a body is unfrozen. With seeds in it, a checkpoint's optimizer would not load."""
+        """Add a parameter group without its seeds, or the optimizer could not be resumed."""
         first, (optimizer,) = first_seed_number(self._started.state_dict()), trainer.optimizers
         seeds = (seed for n, seed in numbered_seeds(trainer.lightning_module) if n >= first)
         grown = {each for seed in seeds for each in seed.parameters()}
@@ -134,7 +142,7 @@ def _check_strategy(trainer: Trainer) -> None:
 
 
 def _validations(trainer: Trainer, epoch: int, update: int) -> int | None:
-    """How many `fit` will run from there on, if that can be told."""
+    """Return how many validations `fit` has left to run, or None if that is not known."""
     batches, interval = trainer.num_training_batches, trainer.val_check_batch
     epochs = math.inf if trainer.max_epochs in (None, -1) else (trainer.max_epochs or 0) - epoch
     updates = math.inf if trainer.max_steps == -1 else trainer.max_steps - update
@@ -156,14 +164,14 @@ def _scaler(trainer: Trainer) -> torch.amp.GradScaler | None:
 
 
 def _with_seeds(module: nn.Module, optimizer: Optimizer) -> Iterator[Tensor]:
-    """What Lightning clips, which would be only the optimizer's own."""
+    """Yield the parameters for Lightning to clip: the optimizer's and the seeds'."""
     own = (each for group in optimizer.param_groups for each in group["params"])
     grown = (each for _, seed in numbered_seeds(module) for each in seed.parameters())
     return iter(dict.fromkeys(chain(own, grown)))
 
 
 def _averages(trainer: Trainer) -> list[nn.Module]:
-    """The copies that `WeightAveraging` and `StochasticWeightAveraging` pair by position."""
+    """Return the averaged models of `WeightAveraging` and `StochasticWeightAveraging`."""
     found = (getattr(each, "_average_model", None) for each in trainer.callbacks)  # type: ignore[attr-defined]
     return [getattr(each, "module", each) for each in found if each is not None]
 

@@ -1,4 +1,4 @@
-"""A LightningModule's own validation, run again without reaching its loggers or callbacks."""
+"""This module reruns a LightningModule's validation, unseen by its loggers and callbacks."""
 
 import inspect
 import re
@@ -24,6 +24,8 @@ SCORE = r"(?<![a-z])(acc|accuracy|auc|auroc|f1|m?iou|dice|precision|recall|r2|ps
 
 
 class Validation:
+    """This class measures a module's validation loss on demand, with its own `validation_step`."""
+
     def __init__(self, trainer: Trainer, module: LightningModule, monitor: str | None) -> None:
         self._trainer, self._module, self._monitor = trainer, module, monitor
         self._loop = trainer.fit_loop.epoch_loop.val_loop
@@ -45,7 +47,7 @@ class Validation:
             )
 
     def loss(self) -> float:
-        """Over the first validation loader."""
+        """Return the mean loss over the first validation loader."""
         with self._epoch():
             for batch, index, loader in self._batches():
                 self._step(batch, index, loader)
@@ -53,14 +55,14 @@ class Validation:
         return sum(float(value) * size for value, size in values) / sum(size for _, size in values)
 
     def is_due(self) -> bool:
-        """Whether the trainer validates after its latest batch."""
+        """Return whether the trainer will validate after its latest batch."""
         loop = self._trainer.fit_loop
         assert loop._data_fetcher is not None
         return loop.epoch_loop._should_check_val_fx(loop._data_fetcher)
 
     @contextmanager
     def example(self) -> Iterator[Inputs]:
-        """Inputs for the module. If `forward` takes none that are known, the step stands in."""
+        """Yield example inputs for `forward`, or make `validation_step` stand in for it."""
         with self._epoch():
             batch, index, loader = next(self._batches())
             inputs = self._first_call(batch, index, loader)
@@ -132,7 +134,7 @@ class Validation:
         )
 
     def _first_call(self, batch: Any, index: int, loader: int) -> Inputs | None:
-        """The arguments of the first module with weights that the step calls."""
+        """Return the inputs of the first module with weights that `validation_step` calls."""
         calls: list[Inputs] = []
 
         def note(called: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""`logger=mlflow`. Its own variables, such as `MLFLOW_TRACKING_URI`, say where to."""
+"""This module logs a run to MLflow, at the place that `MLFLOW_TRACKING_URI` names."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from esper.runs.sweep_plan import holds_sweep
 
 
 class MlflowRun:
-    """By a client of its own, which leaves the user's active run alone."""
+    """This class records a run with a separate client, so the user's active run is untouched."""
 
     def __init__(self, run_dir: Path, settings: dict[str, Any], earlier_id: str | None) -> None:
         self._client = MlflowClient()
@@ -32,14 +32,17 @@ class MlflowRun:
         self._client.log_batch(self.id, params=params)
 
     def log(self, number: int, scalars: Mapping[str, float]) -> None:
+        """Record the metrics of round `number`."""
         now = round(time.time() * 1000)
         metrics = [Metric(_key(name), value, now, number) for name, value in scalars.items()]
         self._client.log_batch(self.id, metrics=metrics)
 
     def tag(self, name: str, text: str) -> None:
+        """Set a tag on the run."""
         self._client.set_tag(self.id, name, text)
 
     def end(self, finished: bool) -> None:
+        """Mark the run as finished or failed."""
         self._client.set_terminated(self.id, "FINISHED" if finished else "FAILED")
 
     def _experiment(self) -> str:
@@ -53,5 +56,5 @@ class MlflowRun:
 
 
 def _key(name: str) -> str:
-    """A user's slot or blueprint may have characters in its name that MLflow refuses."""
+    """Replace the characters that MLflow refuses in a metric's name."""
     return re.sub(r"[^\w./ -]", "_", name)

@@ -35,7 +35,7 @@ _HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfold
 
 
 class GrowthCallback(TrainersGrowth, TrainerCallback):
-    """Grows the model during `train`, in place. A step ends at each evaluation.
+    """This callback grows the model in place during `train`. A step ends at each evaluation.
 
     Args:
         policy: As for `esper.grow`.
@@ -45,6 +45,7 @@ class GrowthCallback(TrainersGrowth, TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any
     ) -> None:
+        """Attach the controller, and restore it if this is a resume."""
         trainer, checkpoint = _calling_trainer()
         _check_trainer(trainer)
         names = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else [None]
@@ -69,20 +70,24 @@ class GrowthCallback(TrainersGrowth, TrainerCallback):
         vars(trainer)["training_step"] = self._training_step  # no callback is told of the loss
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+        """End a step at regular intervals, if the trainer itself never evaluates."""
         if self._interval and state.global_step % self._interval == 0:
             self._after_validation(self._loss)
 
     def on_evaluate(self, *_: Any, **__: Any) -> None:
+        """End the step, and let the policy act."""
         if self._has_trained and not self._interval:
             self._after_validation(self._loss)
 
     def on_save(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+        """Save the controller's state in the checkpoint's folder."""
         run = Path(self._trainer._get_output_dir(self._trainer._trial))
         folder = run / f"checkpoint-{state.global_step}"
         if args.should_save and not args.save_only_model:
             save_tensors(self._started.state_dict(), folder / STATE_FILE)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
+        """Detach the controller, and leave the seeds in the model."""
         del vars(self._trainer)["training_step"]
         self._detach()
 
@@ -93,7 +98,7 @@ class GrowthCallback(TrainersGrowth, TrainerCallback):
         return loss
 
     def _loss(self) -> float:
-        """Through the trainer, which may have a `compute_loss` of its own."""
+        """Return the mean evaluation loss, by the trainer's own `compute_loss`."""
         assert self._host is not None
         predict = partial(self._trainer.prediction_step, self._host, prediction_loss_only=True)
         total, count = 0.0, 0

@@ -1,4 +1,4 @@
-"""`logger=wandb`. Its own variables, such as `WANDB_PROJECT` and `WANDB_MODE`, say where to."""
+"""This module logs a run to Weights & Biases, as `WANDB_PROJECT` and `WANDB_MODE` direct."""
 
 import os
 from collections.abc import Mapping
@@ -11,6 +11,8 @@ from esper.runs.sweep_plan import holds_sweep
 
 
 class WandbRun:
+    """This class records a run in Weights & Biases."""
+
     def __init__(self, run_dir: Path, settings: dict[str, Any], earlier_id: str | None) -> None:
         self._run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "esper"),
@@ -28,10 +30,13 @@ class WandbRun:
         self._run.define_metric("*", step_metric="round")
 
     def log(self, number: int, scalars: Mapping[str, float]) -> None:
+        """Record the metrics of round `number`."""
         self._run.log({"round": number, **scalars})
 
     def tag(self, name: str, text: str) -> None:
+        """Add a text to the run's summary."""
         self._run.summary[name] = text
 
     def end(self, finished: bool) -> None:
+        """Mark the run as finished or failed."""
         self._run.finish(exit_code=0 if finished else 1)

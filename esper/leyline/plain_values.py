@@ -1,4 +1,4 @@
-"""Dataclasses as the plain values that JSON and `weights_only=True` take, and back."""
+"""This module converts dataclasses to and from values that JSON and `weights_only` accept."""
 
 from enum import IntEnum, StrEnum
 from operator import attrgetter

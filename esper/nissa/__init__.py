@@ -1,1 +1,1 @@
-"""Nissa, the senses: what people see of a run."""
+"""Nissa shows runs to people: on the console, in TensorBoard, in trackers and in reports."""

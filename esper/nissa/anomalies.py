@@ -1,4 +1,4 @@
-"""Watches PPO's updates, and asks for more telemetry after one that looks wrong."""
+"""This module detects unhealthy PPO updates, and raises the telemetry level after one."""
 
 import math
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ LOW_ROUNDS = 10
 
 @dataclass
 class AnomalyDetector:
-    """A state that lasts, such as collapsed entropy, is reported once, when it begins."""
+    """This class checks each PPO update. It reports a lasting fault once, when it begins."""
 
     config: TelemetryConfig
     raised_until: int = 0
@@ -26,18 +26,20 @@ class AnomalyDetector:
     collapsed: bool = False
 
     def level(self, number: int) -> str:
-        """The telemetry level for round `number`."""
+        """Return the telemetry level for round `number`."""
         raised = number <= self.raised_until and self.config.level != "DEBUG"
         return self.config.anomaly_level if raised else self.config.level
 
     def check(self, number: int, update: Update) -> list[Anomaly]:
-        is_ppos = update.stats.keys() >= WATCHED
-        anomalies = list(self._find(number, update)) if is_ppos else []
+        """Return the anomalies in a round's update, and raise the telemetry level if any."""
+        is_ppo_update = update.stats.keys() >= WATCHED
+        anomalies = list(self._find(number, update)) if is_ppo_update else []
         if anomalies:
             self.raised_until = number + self.config.anomaly_rounds
         return anomalies
 
     def state_dict(self) -> dict[str, int]:
+        """Return the detector's state, for a checkpoint."""
         return {name: value for name, value in vars(self).items() if name != "config"}
 
     def _find(self, number: int, update: Update) -> Iterator[Anomaly]:
@@ -69,7 +71,7 @@ class AnomalyDetector:
 
 
 def _only_rare_actions_fell(update: Update) -> bool:
-    """A stray move that loses may become far rarer in one update, and the policy hardly changes."""
+    """Return whether only already rare actions had low probability ratios, which is harmless."""
     worst, far = update.diagnostic.worst, math.log(RATIO_LIMITS[0])
     fallen = [each for each in worst if each.new_log_prob - each.old_log_prob < far]
     is_whole_list = 0 < len(fallen) < len(worst)

@@ -1,4 +1,4 @@
-"""Users' callbacks: they hear each event, and may stop the run."""
+"""This module passes a run's events to users' callbacks, which may stop the run."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ Callback = Callable[[Any], object]
 
 
 class StopRun(Exception):
-    """Raise it in a callback, with a reason. The run ends once its round, or step, is stored."""
+    """A callback raises this, with a reason, to end the run after the current round or step."""
 
 
 def register_callback(name: str) -> Callable[[Maker], Maker]:
@@ -28,7 +28,7 @@ def register_callback(name: str) -> Callable[[Maker], Maker]:
 
 
 class Callbacks:
-    """A sink. Every callback hears the event, even if an earlier one has asked to stop."""
+    """This event sink calls every callback, even after an earlier one has asked to stop."""
 
     def __init__(self, config: CallbacksConfig, given: Sequence[Callback] = ()) -> None:
         self.stop_reason: str | None = None
@@ -36,6 +36,7 @@ class Callbacks:
         self.add(given)
 
     def add(self, callbacks: Sequence[Callback]) -> None:
+        """Add callbacks that were given as functions."""
         if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
             raise ConfigError("callbacks must be a list of functions, each of one event.")
         self._callbacks += callbacks

@@ -1,4 +1,4 @@
-"""An evaluation, as a table and as a picture."""
+"""This module shows a policy's evaluation against its baselines, as a table and as a chart."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +14,7 @@ from esper.nissa.figures import new_figure, to_png
 
 
 def verdict(versus: Mapping[str, Any]) -> str:
+    """Say in words whether the learned policy beat one baseline."""
     diff = Estimate(versus["diff"], *versus["ci"])
     if not diff.is_clear:
         return "no clear difference"
@@ -21,6 +22,7 @@ def verdict(versus: Mapping[str, Any]) -> str:
 
 
 def print_comparison(evaluation: Mapping[str, Any], console: Console) -> None:
+    """Print each policy's results, and the learned policy's lead over each baseline."""
     measure = Measure(evaluation["measure"])
     twins_flops = evaluation["policies"]["never"]["train_flops"]
     table = Table(Column("policy", no_wrap=True), box=box.SIMPLE_HEAD, pad_edge=False)
@@ -50,7 +52,7 @@ def print_comparison(evaluation: Mapping[str, Any], console: Console) -> None:
 
 
 def draw_comparison(evaluation: Mapping[str, Any]) -> bytes:
-    """Quality against training compute and against parameters, as a PNG."""
+    """Plot each policy's quality against its training compute and parameters, as a PNG."""
     figure, measure = new_figure(10, 4), Measure(evaluation["measure"])
     by_compute, by_size = figure.subplots(1, 2)
     for (name, row), marker in zip(evaluation["policies"].items(), "osv^DPX*<>", strict=False):

@@ -1,4 +1,4 @@
-"""The terminal: the config, a progress bar, a line a round, and the result."""
+"""This module prints a training run: its config, a progress bar, each round and the result."""
 
 import json
 import textwrap
@@ -39,9 +39,11 @@ class _PlainConsole(Console):
     """This console shows names literally, and its failure to print never stops a run."""
 
     def render_str(self, text: str, **options: Any) -> Text:
+        """Escape the control characters in a line or a table's cell."""
         return super().render_str(legible(text), **options)
 
     def render(self, *arguments: Any, **options: Any) -> Iterator[Segment]:
+        """Replace the characters that the terminal's encoding lacks."""
         for segment in super().render(*arguments, **options):
             if not self.encoding.startswith("utf"):
                 text = segment.text.replace("×", "x").replace("−", "-")
@@ -56,6 +58,7 @@ class _PlainConsole(Console):
             self.quiet = True
 
     def on_broken_pipe(self) -> None:
+        """Stop printing when a pipe's reader has gone, where Rich would exit."""
         with suppress(SystemExit):
             super().on_broken_pipe()
 
@@ -66,6 +69,7 @@ def plain_console(quiet: bool = False) -> Console:
 
 
 def progress_bar(console: Console) -> progress.Progress:
+    """Make a progress bar that shows the time left, and only appears on a terminal."""
     return progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
@@ -83,7 +87,7 @@ def progress_bar(console: Console) -> progress.Progress:
 
 
 class Terminal:
-    """One screen, which the two arms of `dual_ab` share."""
+    """This class prints a training run's events. The two arms of `dual_ab` share one."""
 
     def __init__(self, quiet: bool = False) -> None:
         self._console = plain_console(quiet)
@@ -92,19 +96,24 @@ class Terminal:
         self._rounds = 0
 
     def sink(self, name: str = "") -> Sink:
+        """Return an event sink that starts its lines with `name`."""
         return partial(self._show, f"{name}: " if name else "")
 
     def say(self, text: str, style: str | None = None) -> None:
+        """Print a line."""
         self._console.print(text, style=style)
 
     def warn(self, message: str) -> None:
+        """Print a warning."""
         self.say(f"warning: {message}", "yellow")
 
     def point_to(self, run_dir: Path) -> None:
+        """Print where the results are, and how to open them in TensorBoard."""
         self.say(f"Results are in {run_dir}. To see the curves:")
         self.say(f"  tensorboard --logdir {shell_word(str(run_dir))}")
 
     def close(self) -> None:
+        """Remove the progress bar."""
         if self._bar.live.is_started:
             self._bar.stop()
 
@@ -168,7 +177,7 @@ class Terminal:
 
 
 def _what_was_grown(episodes: Sequence[PairedEpisode], most: int = 3) -> str:
-    """The commonest seeds in the final models, such as `norm@early ×5, conv_light@late ×3`."""
+    """List the commonest seeds in the final models, as in `norm@early ×5, conv_light@late ×3`."""
     seeds = Counter(f"{r.blueprint}@{r.slot}" for e in episodes for r in e.trace.grown)
     phrases = [f"{seed} ×{count}" for seed, count in seeds.most_common(most)]
     if others := sum(count for _, count in seeds.most_common()[most:]):

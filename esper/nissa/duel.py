@@ -1,4 +1,4 @@
-"""The verdict on the two arms of `dual_ab`."""
+"""This module decides which of the two rewards of a `dual_ab` run trained the better policy."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ DUEL_FORMAT = 1
 
 
 def judge_duel(histories: Mapping[str, Sequence[RoundRecord]]) -> dict[str, Any]:
-    """Pair the arms' last rounds, each of which they played on the same hosts and batches."""
+    """Compare the two arms' gains in their last rounds, which used the same hosts and batches."""
     from esper.evaluation.intervals import paired_difference  # SciPy is slow to load
 
     first, second = histories

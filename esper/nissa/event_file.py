@@ -1,4 +1,4 @@
-"""Writes a TensorBoard event file."""
+"""This module writes a TensorBoard event file."""
 
 import socket
 import textwrap
@@ -22,7 +22,7 @@ def plain_markdown(text: str) -> str:
 
 
 class EventFile:
-    """A new event file in a folder. Each event is on disk when its method returns.
+    """This class writes a new event file, and flushes each event before it returns.
 
     `SummaryWriter` writes from a thread, where a full disk would be a traceback, and where curves
     might not be on disk before the checkpoint that follows them.
@@ -38,7 +38,7 @@ class EventFile:
             raise cannot_write(self._path, error) from None
 
     def start_at(self, step: int) -> None:
-        """Begin the file. Readers drop all that an interrupted run wrote from this step on."""
+        """Begin the file, and tell TensorBoard to drop earlier files' events from `step` on."""
         self._write(file_version="brain.Event:2")
         self._write(step=step, session_log=event_pb2.SessionLog(status=event_pb2.SessionLog.START))
 
@@ -57,7 +57,7 @@ class EventFile:
         self.add(step, [summary.text(tag, plain_markdown(text))])
 
     def close(self) -> None:
-        """Close the file without another try at what a full disk has already refused."""
+        """Close the file without flushing, which would fail again on a full disk."""
         self._file.raw.close()
 
     def _write(self, **fields: Any) -> None:

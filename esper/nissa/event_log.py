@@ -1,4 +1,4 @@
-"""`events.jsonl`: every decision, stage change and anomaly of a run. See docs/files.md."""
+"""This module logs a run's decisions, stage changes and anomalies in `events.jsonl`."""
 
 import json
 import math
@@ -21,7 +21,7 @@ Line = dict[str, Any]
 
 
 def read_events(run_dir: Path) -> Iterator[tuple[int, Line]]:
-    """Each sound line, with the byte at which it ends. A damaged line costs only itself."""
+    """Yield each valid line of a run's log with its end offset, and skip damaged lines."""
     path, end, damaged = run_dir / EVENTS_FILE, 0, []
     if not path.exists():
         return
@@ -48,6 +48,8 @@ def _parsed(raw: bytes) -> Line | None:
 
 
 class EventLog:
+    """This event sink appends to a run's `events.jsonl`, whose format docs/files.md gives."""
+
     def __init__(self, run_dir: Path) -> None:
         self._run_dir, self._round = run_dir, 0
         self._file = (run_dir / EVENTS_FILE).open("ab", buffering=0)
@@ -62,6 +64,7 @@ class EventLog:
             raise cannot_write(self._run_dir / EVENTS_FILE, error) from None
 
     def close(self) -> None:
+        """Close the file."""
         self._file.close()
 
     def _lines(self, event: Event) -> Iterator[Line]:
@@ -110,7 +113,7 @@ def _episode_events(episode: PairedEpisode, rewards: list[float]) -> Iterator[tu
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
+    """Replace NaN and infinity, which JSON lacks, with None."""
     if isinstance(value, dict):
         return {key: _finite(inner) for key, inner in value.items()}
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""Matplotlib figures, without a window or any global state."""
+"""This module makes Matplotlib figures without a window or any global state."""
 
 import io
 from typing import TYPE_CHECKING
@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 
 def new_figure(width: float, height: float) -> "Figure":
+    """Make an empty figure, with its size given in inches."""
     from matplotlib.figure import Figure  # slow to load, so not before it is needed
 
     return Figure(figsize=(width, height), layout="constrained")
@@ -21,6 +22,7 @@ def plain_label(text: str) -> str:
 
 
 def to_png(figure: "Figure") -> bytes:
+    """Render a figure as a PNG."""
     picture = io.BytesIO()
     figure.savefig(picture, format="png", dpi=100)
     return picture.getvalue()

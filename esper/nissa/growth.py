@@ -1,4 +1,4 @@
-"""One model's growth on the terminal and, if asked for, in TensorBoard."""
+"""This module shows one model's growth on the terminal, in TensorBoard and in a notebook."""
 
 import warnings
 from base64 import b64encode
@@ -23,6 +23,7 @@ from esper.nissa.timeline import Timeline, draw_timeline
 
 
 def say_slots(sites: Sites, console: Console) -> None:
+    """Print the slots, and the submodule that each is on."""
     submodules = {slot: site.submodule for slot, site in sites.items()}
     places = (name if slot == name else f"{slot} = {name}" for slot, name in submodules.items())
     console.print(f"Slots: {', '.join(places)}")
@@ -54,6 +55,7 @@ def say_outcome(
 
 
 def compute_spent(train_flops: float, twin_flops: float) -> str:
+    """Say how many FLOPs training took, and how that compares with the ungrown model's."""
     extra = extra_compute(train_flops / twin_flops if twin_flops else None)
     return f"Trained for {in_flops(train_flops)}{extra and f',{extra} of no growth'}."
 
@@ -91,14 +93,14 @@ def watching_growth(
 
 @contextmanager
 def watching_progress(console: Console, share: float) -> Iterator[Callable[[float], None]]:
-    """Show a bar with the time that is left, and yield a function that moves it to a share."""
+    """Show a progress bar, and yield a function that sets it to a fraction from 0 to 1."""
     with progress_bar(console) as bar:
         task = bar.add_task("percent", total=100, completed=int(100 * share))
         yield lambda now: None if bar.disable else bar.update(task, completed=100 * now)
 
 
 def described(measure: Measure, metric: str, score: Metrics) -> str:
-    """Return a score in words. `metric` is the name of the user's own, if there is one."""
+    """Format a validation score, with the user's own metric if `metric` names one."""
     if score.metric is None:
         return measure.describe(score.quality)
     digits = ",.0f" if 1e3 <= abs(score.metric) < 1e9 else ".4g"
@@ -106,6 +108,7 @@ def described(measure: Measure, metric: str, score: Metrics) -> str:
 
 
 def what_happened(record: StepRecord) -> str:
+    """Describe a step's action and any rollback, or return "" if there was neither."""
     parts = (str(record.action.get(head, "")) for head in ("op", "blueprint", "slot"))
     action = " ".join(part for part in parts if part not in ("", "WAIT"))
     return action + "  (diverged, and was rolled back)" * record.rolled_back
@@ -117,16 +120,16 @@ def _tensorboard(
 ) -> Iterator[Callable[[StepRecord], None]]:
     from esper.nissa.event_file import EventFile  # TensorBoard is slow to import
 
-    sown = {slot for record in earlier for slot in record.seeds}
+    used_slots = {slot for record in earlier for slot in record.seeds}
 
     def log(record: StepRecord) -> None:
-        sown.update(record.seeds)
+        used_slots.update(record.seeds)
         readings = {"loss": record.val_loss} | measure.readings(record.val_quality)
         readings |= {} if record.val_metric is None else {"metric": record.val_metric}
         scalars = {f"validation/{name}": value for name, value in readings.items()}
         scalars |= {"train/loss": record.train_loss, "growth/params": record.params}
         scalars["train/train_flops"] = record.train_flops or 0.0
-        for slot in sown:
+        for slot in used_slots:
             scalars[f"growth/alpha/{slot}"] = float(record.seeds.get(slot, {}).get("alpha", 0))
         try:
             file.add_scalars(record.step + 1, scalars)
@@ -143,6 +146,7 @@ def _tensorboard(
 def growth_html(
     history: Sequence[StepRecord], best_step: int | None, timeline: Timeline, verdict: str
 ) -> str:
+    """Render a run's outcome, timeline and decisions as HTML for a notebook."""
     if not history:
         return "<p>No step is over yet.</p>"
     last, best = history[-1], history[best_step or 0]

@@ -1,4 +1,4 @@
-"""`logger=`: the event stream, passed on to an experiment tracker that may fail at any time."""
+"""This module sends a run's events to the experiment tracker that `logger=` names."""
 
 import os
 import pkgutil
@@ -26,24 +26,27 @@ TRACKERS = {
     "wandb": "esper.integrations.wandb:WandbRun",
     "mlflow": "esper.integrations.mlflow:MlflowRun",
 }
-# Unless the user says otherwise, neither reports to its makers. They read these as they load.
+# Turn the trackers' own telemetry off, unless the user has set these. They are read at import.
 _NO_TELEMETRY = {"WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
 
 
 class TrackedRun(Protocol):
-    """Built from the run's folder, its settings, and the id that it had before a resume."""
+    """A tracked run is a tracker's record, built from a folder, settings and any earlier id."""
 
     id: str
 
-    def log(self, number: int, scalars: Mapping[str, float]) -> None: ...
+    def log(self, number: int, scalars: Mapping[str, float]) -> None:
+        """Record the metrics of round `number`."""
 
-    def tag(self, name: str, text: str) -> None: ...
+    def tag(self, name: str, text: str) -> None:
+        """Attach a named text to the run."""
 
-    def end(self, finished: bool) -> None: ...
+    def end(self, finished: bool) -> None:
+        """Mark the run as finished or failed."""
 
 
 class Logger:
-    """A sink. At its first fault it warns and falls silent, and the run goes on."""
+    """This event sink feeds a tracker. If the tracker fails, it warns and the run goes on."""
 
     def __init__(self, name: str, warn: Callable[[str], None]) -> None:
         self._name, self._warn = name, warn
@@ -51,7 +54,7 @@ class Logger:
         self._history: list[RoundRecord] = []
 
     def __call__(self, event: Event) -> None:
-        with self._forgiving():
+        with self._warning_on_failure():
             match event, self._run:
                 case RunStarted() as started, _:
                     self._history = list(started.history)
@@ -69,8 +72,9 @@ class Logger:
                     run.end(finished=True)
 
     def close(self) -> None:
+        """Mark the tracker's run as failed, unless it has already ended."""
         run, self._run = self._run, None
-        with suppress(Exception):  # the run's own fault, or the logger's first, has been told
+        with suppress(Exception):  # the failure that led here has already been reported
             if run:
                 run.end(finished=False)
 
@@ -83,7 +87,7 @@ class Logger:
         write_atomically(id_file, run.id.encode())
 
     @contextmanager
-    def _forgiving(self) -> Iterator[None]:
+    def _warning_on_failure(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:

@@ -1,4 +1,4 @@
-"""A round's curves. The numbers in the tags put TensorBoard's sections in reading order."""
+"""This module computes the metrics that are logged for each round of policy training."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -17,6 +17,7 @@ _MILESTONES = {
 
 
 def round_scalars(event: RoundFinished) -> dict[str, float]:
+    """Return a round's metrics by tag. The tags' numbers order TensorBoard's sections."""
     record = event.record
     measure = Measure(record.measure)
     twin = fmean(e.twin.validation.quality for e in event.episodes if e.twin.measure is measure)
@@ -47,13 +48,13 @@ def round_scalars(event: RoundFinished) -> dict[str, float]:
 
 
 def _rewards(event: RoundFinished) -> dict[str, float]:
-    """What an episode earned, on average, from each part."""
+    """Return the mean reward per episode, in total and from each component."""
     parts = {name: fmean(sum(each[name]) for each in event.rewards) for name in event.rewards[0]}
     return {"total": sum(parts.values()), **parts}
 
 
 def _choices(event: RoundFinished) -> dict[str, float]:
-    """Each value's share of the decisions in which its head counted."""
+    """Return how often each action head chose each value, among the steps that used that head."""
     actions = [step.decision.action.to_dict() for e in event.episodes for step in e.trace.steps]
     heads = Counter(head for action in actions for head in action)
     chosen = Counter(choice for action in actions for choice in action.items())
@@ -61,7 +62,7 @@ def _choices(event: RoundFinished) -> dict[str, float]:
 
 
 def _lifecycle(event: RoundFinished) -> dict[str, float]:
-    """Counts for an average episode."""
+    """Count the seeds germinated, fossilized and pruned, and the rollbacks, per episode."""
     counts = Counter(dict.fromkeys([*_MILESTONES.values(), "rollbacks"], 0))
     for step in (step for episode in event.episodes for step in episode.trace.steps):
         counts["rollbacks"] += step.rolled_back

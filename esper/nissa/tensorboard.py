@@ -1,4 +1,4 @@
-"""A run in TensorBoard: curves, a sample episode, the config and a row of HParams."""
+"""This module writes a run's curves, sample episodes and hyperparameters to TensorBoard."""
 
 from pathlib import Path
 
@@ -21,17 +21,17 @@ from esper.nissa.figures import to_png
 from esper.nissa.scalars import OBJECTIVE, round_scalars
 from esper.nissa.timeline import draw_timeline, timeline_of
 
-PICTURES = 10  # in a long run, and 10 rounds apart in a short one, since drawing takes time
+PICTURES = 10  # sample episodes drawn per run, at least 10 rounds apart, since drawing is slow
 
 
 class TensorBoardSink:
-    """Writes the events of a training run to an event file in its folder."""
+    """This event sink writes a training run to an event file in its folder."""
 
     def __init__(self, run_dir: Path) -> None:
         self._file = EventFile(run_dir)
         self._history: list[RoundRecord] = []
         self._rounds = 0
-        self._counts: set[str] = set()  # curves of things that may not happen in a round
+        self._counts: set[str] = set()  # tags of counts, which are 0 in a round that lacks them
 
     def __call__(self, event: Event) -> None:
         match event:
@@ -43,6 +43,7 @@ class TensorBoardSink:
                 self._file.add_text(event.round, f"anomalies/{event.kind}", event.message)
 
     def close(self) -> None:
+        """Close the event file."""
         self._file.close()
 
     def _start(self, event: RunStarted) -> None:
@@ -52,8 +53,8 @@ class TensorBoardSink:
         simple = {
             k: v if isinstance(v, int | float) else legible(str(v)) for k, v in settings.items()
         }
-        # `add_hparams` would make a second run for them, and fix the columns. Left to work the
-        # columns out, TensorBoard puts those in which the runs differ first.
+        # `add_hparams` would log a second run and fix the order of the columns. Without it,
+        # TensorBoard shows the columns in which runs differ first.
         _, hparams, _ = summary.hparams(simple, {})
         self._file.add(first, [hparams])
         self._file.add_text(first, "config", as_yaml(dict(event.settings)))

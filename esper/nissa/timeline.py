@@ -1,4 +1,4 @@
-"""One episode over time: as plain data, and as a picture."""
+"""This module records and draws each slot's stage and the model's quality over an episode."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -25,15 +25,16 @@ STAGE_COLOURS = {
 
 
 def timeline_of(episode: PairedEpisode) -> Timeline:
+    """Return the timeline of an episode and its ungrown twin."""
     return timeline_from(episode.trace.states, episode.twin.states, episode.trace.measure)
 
 
 def timeline_from(
     own: Sequence[HostState], twins: Sequence[HostState], measure: Measure, metric: str = ""
 ) -> Timeline:
-    """Entry n of each list is the state after step n, counted from 0.
+    """Build a timeline of plain lists, whose entry n is the state after step n, from 0.
 
-    With the name of a user's `metric`, that stands in place of the quality.
+    If a user's `metric` is named, it is recorded in place of the quality.
     """
 
     def quality(states: Sequence[HostState]) -> list[float | None]:
@@ -59,6 +60,7 @@ def timeline_from(
 
 
 def draw_timeline(timeline: Timeline, title: str) -> "Figure":
+    """Draw each slot's stage and alpha by step, above the validation curves."""
     from matplotlib.patches import Patch
 
     slots = timeline["slots"]

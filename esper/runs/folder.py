@@ -1,4 +1,4 @@
-"""A run's own folder, and the plain files in it."""
+"""This module locks a run's folder, names its files, and reads and writes its result."""
 
 import json
 import platform
@@ -32,14 +32,14 @@ RESULT_FORMAT = 2  # 1 has no `ran_on`, `trainer` or `policy.network`
 CHECKPOINT_FORMAT = 3  # before it, only a slotwise fit could have an `unseen_rate`
 
 Result = tuple[TrainingConfig, list[RoundRecord], RanOn | None]
-_DAMAGE = (OSError, ValueError, KeyError, TypeError, RecursionError)  # as reading JSON shows it
+_DAMAGE = (OSError, ValueError, KeyError, TypeError, RecursionError)  # raised by bad JSON
 
 _first_files: dict[Path, Mapping[str, str]] = {}
 
 
 @contextmanager
 def locked(run_dir: Path) -> Iterator[None]:
-    """Keep other processes out of the folder. The system frees the lock however this one ends."""
+    """Lock a run's folder against other processes, until the block or this process ends."""
     try:
         run_dir.mkdir(parents=True, exist_ok=True)
         lock = FileLock(run_dir / ".lock").acquire(blocking=False)
@@ -55,7 +55,7 @@ def locked(run_dir: Path) -> Iterator[None]:
 
 @contextmanager
 def beginning_with(run_dir: Path, files: Mapping[str, str]) -> Iterator[None]:
-    """Write `files` with the first result, once a new run has been accepted and has the folder."""
+    """Queue `files` to be written with a new run's first result, once it has been accepted."""
     _first_files[run_dir] = files
     try:
         yield
@@ -64,6 +64,7 @@ def beginning_with(run_dir: Path, files: Mapping[str, str]) -> Iterator[None]:
 
 
 def holds_run(run_dir: Path) -> bool:
+    """Return whether a folder has a run's result or checkpoint."""
     return (run_dir / RESULT_FILE).exists() or checkpoint_paths(run_dir)[0].exists()
 
 
@@ -80,28 +81,31 @@ def check_free(run_dir: Path) -> None:
 
 
 def resume_command(run_dir: Path, also: Sequence[str] = ()) -> str:
+    """Return the shell command that resumes a run."""
     return " ".join(["esper-train", *map(shell_word, [f"resume={run_dir}", *also])])
 
 
 def record_failure(run_dir: Path, error: BaseException) -> None:
+    """Write why a run failed into its folder, if the disk allows."""
     cause = str(error) if isinstance(error, EsperError) else f"{type(error).__name__}: {error}"
     with suppress(EsperError):  # the disk may be what failed
         write_atomically(run_dir / FAILURE_FILE, f"{cause}\n".encode(errors="replace"))
 
 
 def read_note(path: Path) -> str:
-    """One of a run's files of plain text, as far as it can be read."""
+    """Read one of a run's small text files, or return "" if it cannot be read."""
     with suppress(OSError):
         return path.read_text("utf-8", "replace").strip()
     return ""
 
 
 def read_result(run_dir: Path) -> tuple[TrainingConfig, list[RoundRecord]]:
+    """Read a run's config and the records of its rounds."""
     return read_whole_result(run_dir)[:2]
 
 
 def read_whole_result(run_dir: Path) -> Result:
-    """If `result.json` is damaged or gone, the run's other files stand in for it."""
+    """Read a run's config, history and device from `result.json`, or else from a checkpoint."""
     path = run_dir / RESULT_FILE
     if not holds_run(run_dir):
         cause = f"has no {RESULT_FILE}" if run_dir.is_dir() else "is no folder"
@@ -118,7 +122,7 @@ def read_whole_result(run_dir: Path) -> Result:
     except _DAMAGE:
         pass
     with suppress(*_DAMAGE):
-        source, result = _stand_in(run_dir)
+        source, result = _fallback_result(run_dir)
         note_once(f"warning: {path} is damaged or missing{fault}, so {source.name} stands in.")
         return result
     raise ConfigError(
@@ -127,7 +131,7 @@ def read_whole_result(run_dir: Path) -> Result:
 
 
 def _result_in(stored: Mapping[str, Any]) -> Result:
-    """A checkpoint has these keys too."""
+    """Parse the content of `result.json` or of a checkpoint, which have the same keys."""
     history = [RoundRecord(**entry) for entry in stored["history"]]
     for number, record in enumerate(history, start=1):
         figures = record.gain, record.quality, record.params
@@ -139,22 +143,23 @@ def _result_in(stored: Mapping[str, Any]) -> Result:
     return TrainingConfig.from_dict(stored["config"]), history, ran_on
 
 
-def _stand_in(run_dir: Path) -> tuple[Path, Result]:
+def _fallback_result(run_dir: Path) -> tuple[Path, Result]:
     if found := newest_checkpoint(run_dir):
         return found[0], _result_in(found[1])
     if (run_dir / CHECKPOINTS_FOLDER).exists() or (run_dir / POLICY_FILE).exists():
-        raise ValueError  # rounds were played, and they would pass for none
-    # Before the first round, or above the two arms of `dual_ab`.
+        raise ValueError  # rounds were played, so an empty history would be wrong
+    # No round has been played yet, or this folder only holds the two arms of `dual_ab`.
     path = run_dir / CONFIG_FILE
     return path, (TrainingConfig.from_dict(read_json(path)), [], None)
 
 
 def checkpoint_paths(run_dir: Path) -> list[Path]:
+    """Return the paths of a run's latest, previous and best checkpoints."""
     return [run_dir / CHECKPOINTS_FOLDER / f"{name}.pt" for name in ("latest", "previous", "best")]
 
 
 def newest_checkpoint(run_dir: Path) -> tuple[Path, dict[str, Any]] | None:
-    """Of those that can be read."""
+    """Return the path and the content of the newest checkpoint that can be read."""
     from esper.tensor_files import DamagedFileError, load_tensors  # loads torch
 
     for path in filter(Path.exists, checkpoint_paths(run_dir)):
@@ -166,6 +171,7 @@ def newest_checkpoint(run_dir: Path) -> tuple[Path, dict[str, Any]] | None:
 def write_result(
     run_dir: Path, config: TrainingConfig, history: Sequence[RoundRecord], ran_on: RanOn
 ) -> None:
+    """Write `result.json`, and any files that `beginning_with` has queued."""
     for name, text in _first_files.pop(run_dir, {}).items():
         (run_dir / name).parent.mkdir(exist_ok=True)
         write_atomically(run_dir / name, text.encode(errors="replace"))

@@ -1,4 +1,4 @@
-"""`provenance.json`: where a run came from, as far as its settings do not say."""
+"""This module records a run's command, code, data and machine in `provenance.json`."""
 
 import json
 import os
@@ -28,7 +28,7 @@ _command: ContextVar[Sequence[str]] = ContextVar("command")
 
 @dataclass(frozen=True)
 class Launch:
-    """One process's share of a run. A resume adds another."""
+    """A launch describes one process that worked on a run. Each resume adds another."""
 
     first_round: int
     command: list[str]
@@ -41,12 +41,14 @@ class Launch:
 
 @dataclass(frozen=True)
 class Provenance:
+    """A run's provenance is a hash of its data, and the list of its launches."""
+
     data: str  # a SHA-256 of the three splits
     launches: list[Launch]
 
 
 def read_provenance(run_dir: Path) -> Provenance | None:
-    """None for a run that was begun before Esper kept one, or whose own is damaged."""
+    """Read a run's provenance, or return None if the file is missing or damaged."""
     path = run_dir / PROVENANCE_FILE
     if not path.is_file():
         return None
@@ -60,12 +62,13 @@ def read_provenance(run_dir: Path) -> Provenance | None:
 
 
 def write_provenance(run_dir: Path, provenance: Provenance) -> None:
+    """Write `provenance.json` into a run's folder."""
     write_json(run_dir / PROVENANCE_FILE, {"format": PROVENANCE_FORMAT, **asdict(provenance)})
 
 
 @contextmanager
 def launched_by(command: Sequence[str]) -> Iterator[None]:
-    """Credit runs to `command`. A sweep's job may be in a process that was started otherwise."""
+    """Record `command` as the command line of any run that starts inside the block."""
     token = _command.set(command)
     try:
         yield
@@ -74,18 +77,19 @@ def launched_by(command: Sequence[str]) -> Iterator[None]:
 
 
 def command_line() -> list[str]:
+    """Return the command line to record for the current run."""
     # JSON cannot hold the bytes of a file name that is not UTF-8.
     return [os.fsencode(word).decode(errors="replace") for word in _command.get(sys.orig_argv)]
 
 
 def naming_code(words: Iterable[str]) -> list[str]:
-    """The arguments that a resume needs again: they run code, so no file may supply them."""
+    """Pick the arguments that name code to run. A resume must repeat them: no file stores them."""
     return [word for word in words if word.lstrip("+").startswith(("plugins=", "trust="))]
 
 
 @cache
 def commit() -> str | None:
-    """A checkout's, with `-dirty` if it has been edited; else that of the wheel's build."""
+    """Return the git commit of Esper's checkout or wheel, with `-dirty` if it was edited."""
     checkout = Path(__file__).resolve().parents[2]
     if (checkout / ".git").exists():
         with suppress(OSError, subprocess.CalledProcessError):
@@ -96,6 +100,7 @@ def commit() -> str | None:
 
 
 def this_machine() -> dict[str, Any]:
+    """Describe this machine's operating system, processor and memory."""
     return {
         "system": platform.platform(),
         "processor": _processor(),

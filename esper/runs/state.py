@@ -1,4 +1,4 @@
-"""How far a run has got, as its folder tells."""
+"""This module tells from a run's folder how far the run has got."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +22,8 @@ from esper.runs.folder import (
 
 @dataclass(frozen=True)
 class RunState:
+    """A run's state says whether it has finished, and holds its config and history so far."""
+
     status: Literal["finished", "unfinished", "failed", "not started"]
     note: str = ""  # why it failed, or how far it got
     config: TrainingConfig | None = None  # None if it never began, or cannot be read
@@ -29,10 +31,12 @@ class RunState:
 
     @property
     def is_finished(self) -> bool:
+        """This is true if the run played all its rounds, or a callback ended it."""
         return self.status == "finished"
 
 
 def state_of(run_dir: Path) -> RunState:
+    """Read the state of the run in a folder."""
     failure = run_dir / FAILURE_FILE
     cause = (read_note(failure) or "it left no cause.") if failure.exists() else ""
     if not holds_run(run_dir):
@@ -46,14 +50,14 @@ def state_of(run_dir: Path) -> RunState:
         arms = [state_of(run_dir / name) for name in config.dual_ab.split("-vs-")]
         finished = (run_dir / DUEL_FILE).exists() and all(arm.is_finished for arm in arms)
         history = arms[0].history
-    if finished or (history and (run_dir / STOPPED_FILE).exists()):  # a callback's doing
+    if finished or (history and (run_dir / STOPPED_FILE).exists()):  # stopped by a callback
         return RunState("finished", "", config, history)
     progress = f"{len(history)} of {config.rounds} rounds"
     return RunState("failed" if cause else "unfinished", cause or progress, config, history)
 
 
 def is_running(run_dir: Path) -> bool:
-    """Whether a live process has the folder."""
+    """Return whether a live process holds the lock on a run's folder."""
     if not holds_run(run_dir):
         return False
     try:

@@ -1,4 +1,4 @@
-"""Which names of folders, files, arrays and cells stand for a split."""
+"""This module recognises the names of folders, files, arrays and cells that denote a split."""
 
 import re
 from collections import defaultdict
@@ -21,6 +21,7 @@ _AT_THE_END = re.compile(rf"{_WORD}{_FILLER}[\W_\d]*$")
 
 
 def words_in(name: str) -> list[str]:
+    """Split a name into lower-case words, at punctuation and at changes of case."""
     return re.findall(r"[^\W_]+", _lowered(name))
 
 
@@ -29,13 +30,13 @@ def _lowered(name: str) -> str:
 
 
 def split_named_in(name: str) -> str | None:
-    """The split in a name such as `x_test` or `TestSet2`. `train_test_split` has none."""
+    """Return the one split that a name such as `x_test` or `TestSet2` mentions, if any."""
     splits = {SPLIT_NAMES[word] for word in _ANYWHERE.findall(_lowered(name))}
     return splits.pop() if len(splits) == 1 else None
 
 
 def splits_among(names: Iterable[str], maybe_classes: Collection[str] = ()) -> dict[str, str]:
-    """The split of each of these neighbours that stands for one.
+    """Map each of some sibling names to the split that it denotes, if it denotes one.
 
     `seg_test` and `test_set` do. `test_tube` does only beside a name for training, and if it
     may be a class, only beside `train_tube`.
@@ -56,9 +57,9 @@ def splits_among(names: Iterable[str], maybe_classes: Collection[str] = ()) -> d
 def splits_in_column(
     name: str, cells: Iterable[str], path: Path, keys: str = ""
 ) -> dict[str, str] | None:
-    """If a column gives each row's split, as `split` or `is_test` does: that of each value.
+    """Map a column's values to splits, if it is a column such as `split` or `is_test`.
 
-    One that only may is refused. `keys` are the settings that would say that it does not.
+    An ambiguous column is refused. `keys` names the settings that mark it as an ordinary column.
     """
     values, flagged = set(cells), splits_among([name]).get(name)
     flags = {value: FLAGS.get(value.lower().removesuffix(".0")) for value in values}

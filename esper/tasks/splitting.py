@@ -1,4 +1,4 @@
-"""Which of a user's files belong to which split: as the settings say, or else as their names do."""
+"""This module divides a user's data into training, validation and test splits."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -24,12 +24,15 @@ HELD_OUT_SHARE, MOST_HELD_OUT = 0.15, 5000
 
 @dataclass(frozen=True)
 class SplitAssignment:
+    """An assignment says which split a file belongs to, and why."""
+
     split: str
     source: Path  # the file or folder that puts a file in that split
-    names: Names  # its other names, among which may be a class
+    names: Names  # the other parts of its path, one of which may be its class
 
 
 def given_splits(config: TaskConfig) -> dict[str, Path]:
+    """Return the paths that `task.train`, `task.val` and `task.test` name, by split."""
     values = zip(KEYS, (config.train, config.val, config.test), strict=True)
     given = {split: Path(value) for split, value in values if value}
     if len({path.resolve() for path in given.values()}) < len(given):
@@ -43,6 +46,7 @@ def given_splits(config: TaskConfig) -> dict[str, Path]:
 
 
 def files_in(path: Path, key: str) -> list[Path]:
+    """List the files at or below `path`, which the setting `key` names and which must exist."""
     if not path.exists():
         raise ConfigError(f"{key} is {path}, and there is no such file or folder.")
     return visible_files(path) if path.is_dir() else [path]
@@ -51,7 +55,7 @@ def files_in(path: Path, key: str) -> list[Path]:
 def users_files(
     config: TaskConfig, suffixes: Sequence[str], alone: Sequence[str] = ()
 ) -> list[Path]:
-    """The files of those kinds in all that the settings name. Those of `alone` must be named."""
+    """List the data files that the settings lead to. A suffix in `alone` is skipped in folders."""
     sources = {KEYS[split]: path for split, path in given_splits(config).items()}
     sources |= {"task.path": Path(config.path)} if config.path else {}
     found = {key: files_in(path, key) for key, path in sources.items()}
@@ -69,7 +73,7 @@ def users_files(
 
 
 def files_by_split(config: TaskConfig, files: Collection[Path]) -> dict[str, list[Path]]:
-    """For files that hold many examples each, so that a file's own name may give its split."""
+    """Sort files of many examples each into splits, by the settings or by their names."""
     root = Path(config.path or "")
     inside = (file for file in files if config.path and root in file.parents)
     names = {file: (*file.relative_to(root).parts[:-1], file.stem) for file in inside}
@@ -86,12 +90,12 @@ def place_files(
     classes: bool = False,
     elsewhere: Collection[str] = (),
 ) -> dict[Path, SplitAssignment]:
-    """Each file's place, unless it is left out, which is said.
+    """Assign each file to a split, and tell the user of any that are left out.
 
     Args:
         config: The settings.
-        files: All of them.
-        names: Those that may tell a split, for each file below `task.path`.
+        files: All the data files.
+        names: For each file below `task.path`, the parts of its path that may name a split.
         classes: Whether some of these names are classes.
         elsewhere: The splits that the caller has filled in another way.
     """
@@ -129,7 +133,7 @@ def place_files(
 def _named_places(
     root: Path, names: Mapping[Path, Names], classes: bool
 ) -> dict[Path, SplitAssignment]:
-    """The outermost name counts, but one that all files share only if no other does."""
+    """Assign splits by the outermost name that tells one, but prefer names that not all share."""
     distinct = set(filter(None, names.values()))
     shared = shared_depth(distinct)
     neighbours, last = defaultdict(set), defaultdict(set)
@@ -164,7 +168,7 @@ def _named_places(
 
 
 def shared_depth(names: Collection[Names]) -> int:
-    """How many of their first names they all have in common."""
+    """Return the length of the prefix that all the paths have in common."""
     levels = zip(*names, strict=False)
     return len(list(takewhile(lambda level: len(set(level)) == 1, levels)))
 
@@ -187,7 +191,7 @@ def _check_splits(
 
 
 def origins(sources: Mapping[str, Iterable[Path | str]]) -> str:
-    """Where each split comes from, for people."""
+    """Describe where each split's data comes from, for the console."""
     listed = {split: a_few(list(dict.fromkeys(map(str, some)))) for split, some in sources.items()}
     return "".join(
         f"\n  {split}: {listed.get(split) or 'cut from the training data'}" for split in KEYS
@@ -195,11 +199,12 @@ def origins(sources: Mapping[str, Iterable[Path | str]]) -> str:
 
 
 def held_out_size(count: int) -> int:
+    """Return how many of `count` examples to hold out for validation or for testing."""
     return min(max(1, round(HELD_OUT_SHARE * count)), MOST_HELD_OUT)
 
 
 def stratified(labels: Tensor, size: int, split: str) -> Tensor:
-    """A mask of about `size` of the shuffled labels: each class's share, but never all of one."""
+    """Mask about `size` of the shuffled labels, in proportion by class but never a whole class."""
     if size >= len(labels):
         raise ConfigError(f"task.val_size must be under {len(labels):,}; got {size:,}.")
     held = torch.zeros(len(labels), dtype=torch.bool)

@@ -1,1 +1,1 @@
-"""Where episodes run: in this process, in processes of their own, or on Ray."""
+"""This package runs episodes: in this process, in subprocesses, or on Ray."""

@@ -1,4 +1,4 @@
-"""The small interface that every kind of worker has."""
+"""This module defines the interface of a worker, and the worker that runs in this process."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -20,17 +20,21 @@ MALLOC = {
 
 
 class WorkerLostError(Exception):
-    """The worker is gone, through no fault in the episodes' own code."""
+    """A worker died or hung, so its episodes may be run again on another."""
 
 
 class Worker(Protocol):
-    def run(self, specs: Sequence[EpisodeSpec]) -> list[EpisodeTrace]: ...
+    """A worker runs episodes on one device."""
 
-    def close(self) -> None: ...
+    def run(self, specs: Sequence[EpisodeSpec]) -> list[EpisodeTrace]:
+        """Run the episodes, and return their traces in order."""
+
+    def close(self) -> None:
+        """Release the worker's process and memory."""
 
 
 class InlineWorker:
-    """Runs episodes in the calling process. Every other kind of worker holds one of these."""
+    """This worker runs episodes in the calling process. Every other kind wraps one."""
 
     def __init__(self, setup: EpisodeSetup, device: str) -> None:
         self._setup = setup.to(torch.device(device))
@@ -38,9 +42,10 @@ class InlineWorker:
     def run(
         self, specs: Sequence[EpisodeSpec], on_step: Callable[[], None] = lambda: None
     ) -> list[EpisodeTrace]:
+        """Run the episodes on one thread, and call `on_step` after each step."""
         device = self._setup.task.device
         with single_thread(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             return run_episodes(self._setup, specs, on_step=on_step)
 
     def close(self) -> None:
-        pass
+        """Do nothing, since this worker has no process of its own."""

@@ -1,4 +1,4 @@
-"""The memory that a run will need, from its shapes, so that one too large is refused at once.
+"""This module estimates a run's memory, so that one that is too large is refused at once.
 
 `python -m experiments.benchmarks.memory` holds the estimate against real peaks.
 """
@@ -26,9 +26,9 @@ POLICY_ACTIVATIONS, POLICY_WEIGHTS = 30, 115
 
 @dataclass(frozen=True)
 class Workload:
-    """What is asked of the machine at once."""
+    """A workload says how many episodes, and how large a policy update, run at once."""
 
-    envs: int  # which decide the placement
+    envs: int  # environments, which decide the placement
     episodes: int  # twins and baselines included
     slots: tuple[str, ...] = SLOT_ORDER
     max_seeds: int | None = None
@@ -37,13 +37,15 @@ class Workload:
 
 @dataclass(frozen=True)
 class Need:
+    """A need is one item of the memory estimate, with the settings that would lower it."""
+
     size: float  # bytes
     what: str
     remedy: str  # the keys to lower
 
 
 def workload_of(config: TrainingConfig, hosts: int | None = None) -> Workload:
-    """Of a round or, with `hosts`, of an evaluation on that many."""
+    """Return the workload of one round or, given `hosts`, of an evaluation on that many."""
     slots = tuple(config.slots)
     if hosts:
         return Workload(hosts, hosts * COMPARED, slots, config.max_seeds)
@@ -57,6 +59,7 @@ def workload_of(config: TrainingConfig, hosts: int | None = None) -> Workload:
 
 
 def check_memory(task: StoredTask[Any], hardware: HardwareConfig, workload: Workload) -> None:
+    """Raise a `ConfigError` if the workload would not fit in memory on any allowed device."""
     placements = [place(hardware, workload.envs)]
     if hardware.backend == "auto" and not hardware.devices and not placements[0].on_cpu:
         placements.append(place(replace(hardware, backend="cpu"), workload.envs))
@@ -69,7 +72,7 @@ def check_memory(task: StoredTask[Any], hardware: HardwareConfig, workload: Work
 
 
 def estimate(task: StoredTask[Any], placement: Placement, workload: Workload) -> list[Need]:
-    """On each device, beyond what this process holds once it has loaded the task."""
+    """Itemise the memory needed on each device, beyond that of the loaded task."""
     size = task_footprint(task, workload.slots, workload.max_seeds)
     return _needs(task, size, placement, workload)
 
@@ -119,7 +122,7 @@ def _needs(
 
 
 def _keys_of_size(task: StoredTask[Any]) -> tuple[str, str]:
-    """Those of the host's, and that of an example's if it has one."""
+    """Name the settings for the host's size, and the one for an example's size if any."""
     host, known = task.config.host, task.host_arguments()
     shape = "task.host.channels" if host.channels else "task.host.width or task.host.depth"
     if task.own_host or isinstance(task, TensorTask):

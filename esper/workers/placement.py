@@ -1,4 +1,4 @@
-"""Which devices and how many workers a run gets, and which environment goes where."""
+"""This module chooses a run's devices and workers, and assigns environments to them."""
 
 import math
 from collections.abc import Sequence
@@ -14,6 +14,8 @@ from esper.errors import ConfigError
 
 @dataclass(frozen=True)
 class Placement:
+    """A placement says which devices a run uses, and how many workers each device has."""
+
     devices: tuple[str, ...]
     workers: int  # on each device
     envs: int
@@ -22,18 +24,20 @@ class Placement:
 
     @property
     def on_cpu(self) -> bool:
+        """This is true if every device is a CPU."""
         return all(torch.device(device).type == "cpu" for device in self.devices)
 
     @property
     def most_workers(self) -> int:
-        """More than one for each of a device's environments, and one for twins, would idle."""
+        """A device can keep this many workers busy: one per environment, and one for twins."""
         return math.ceil(self.envs / len(self.devices)) + 1
 
     def device_of(self, env: int) -> str:
-        """Neighbours share a device, so that a group is split as little as can be."""
+        """Return an environment's device. Neighbours share one, so groups stay together."""
         return self.devices[env % self.envs * len(self.devices) // self.envs]
 
     def describe(self) -> str:
+        """List each device's environments and workers, for the console."""
         each = f"{self.workers} worker{'s' if self.workers > 1 else ''}"
         lines = []
         for device in self.devices:
@@ -44,7 +48,7 @@ class Placement:
 
 
 def place(hardware: HardwareConfig, envs: int) -> Placement:
-    """Check the hardware settings against this machine, before any work."""
+    """Check the hardware settings against this machine, and return the run's placement."""
     devices = _checked(hardware.devices or default_devices(hardware.backend), hardware.backend)
     if len(devices) > envs:
         raise ConfigError(
@@ -61,6 +65,7 @@ def place(hardware: HardwareConfig, envs: int) -> Placement:
 
 
 def default_devices(backend: str) -> list[str]:
+    """Return the devices that a backend uses when the settings name none."""
     if backend in ("cpu", "ray") or (backend == "auto" and not torch.cuda.is_available()):
         return ["cpu"]
     if not torch.cuda.is_available():
@@ -78,7 +83,7 @@ def _checked(names: Sequence[str], backend: str) -> tuple[str, ...]:
 
 
 def _device(name: str, backend: str) -> str:
-    """With `hardware=auto`, any that PyTorch offers on this machine."""
+    """Check that a device exists and suits the backend, and return its full name."""
     needed = {"auto": None, "cpu": "cpu", "ray": "cpu"}.get(backend, "cuda")
     try:
         device = torch.device(name)

@@ -1,4 +1,4 @@
-"""Hands jobs to whichever worker is free, and runs a job again if its worker is lost."""
+"""This module hands batches of episodes to free workers, and reruns them if a worker is lost."""
 
 import math
 import queue
@@ -28,22 +28,27 @@ Placed = tuple[EpisodeSpec, str]  # an episode and its device
 
 
 class Pool(Protocol):
+    """A pool runs jobs, each a batch of episodes, on the devices of its placement."""
+
     placement: Placement
 
-    def submit(self, specs: Sequence[EpisodeSpec], device: str) -> Pending: ...
+    def submit(self, specs: Sequence[EpisodeSpec], device: str) -> Pending:
+        """Queue a job, and return a function that waits for its traces."""
 
 
 @contextmanager
 def open_pool(
     setup: EpisodeSetup, hardware: HardwareConfig, placement: Placement, warn: Callable[[str], None]
 ) -> Iterator[Pool]:
-    is_watched = placement.own_process or not placement.on_cpu  # only a process can be, for hangs
+    """Start the kind of pool that the hardware settings need, and stop it after the block."""
+    # A GPU's worker gets a subprocess even if it is alone, so that a hang can be caught.
+    needs_process = placement.own_process or not placement.on_cpu
     with ExitStack() as stack:
         if hardware.backend == "ray":
             from esper.workers.ray_actors import ray_workers
 
             new_worker, placement = stack.enter_context(ray_workers(setup, hardware, placement))
-        elif len(placement.devices) * placement.workers > 1 or is_watched:
+        elif len(placement.devices) * placement.workers > 1 or needs_process:
             new_worker = stack.enter_context(process_workers(setup, hardware.hang_seconds))
         else:
             yield InlinePool(setup, placement)
@@ -52,16 +57,19 @@ def open_pool(
 
 
 class InlinePool:
+    """This pool runs each job in the calling process."""
+
     def __init__(self, setup: EpisodeSetup, placement: Placement) -> None:
         self.placement = placement
         self._worker = InlineWorker(setup, placement.devices[0])
 
     def submit(self, specs: Sequence[EpisodeSpec], device: str) -> Pending:
+        """Return a function that runs the job when it is called."""
         return partial(self._worker.run, specs)
 
 
 class WorkerPool:
-    """A queue for each device, and a thread for each worker that feeds it from that queue."""
+    """This pool has a queue for each device, and a thread that feeds each worker from it."""
 
     def __init__(
         self, new_worker: Callable[[str], Worker], placement: Placement, warn: Callable[[str], None]
@@ -76,11 +84,13 @@ class WorkerPool:
             threading.Thread(target=self._feed, args=(index,), daemon=True).start()
 
     def submit(self, specs: Sequence[EpisodeSpec], device: str) -> Pending:
+        """Queue a job, and return a function that waits for its traces."""
         future: Future[list[EpisodeTrace]] = Future()
         self._queues[device].put((specs, future))
         return future.result
 
     def close(self) -> None:
+        """Stop all workers, and drop the jobs that are still queued."""
         with self._lock:
             self._closed = True
         for worker, device in zip(self._workers, self._devices, strict=True):
@@ -114,7 +124,7 @@ class WorkerPool:
 
 
 def submit_episodes(pool: Pool, episodes: Sequence[Placed]) -> Pending:
-    """Cut the episodes into jobs of neighbours, which are likely to share their batches."""
+    """Split episodes into jobs and submit them. Neighbours stay together to share batches."""
     jobs = []
     for device, run in groupby(episodes, key=lambda placed: placed[1]):
         specs = [spec for spec, _ in run]
@@ -130,7 +140,7 @@ def submit_episodes(pool: Pool, episodes: Sequence[Placed]) -> Pending:
 def play_on_hosts(
     pool: Pool, hosts: Sequence[EpisodeSpec], policies: Sequence[PolicyFactory]
 ) -> Iterator[list[EpisodeTrace]]:
-    """For each host in turn, every policy's episode on it. All are submitted at once."""
+    """Run every policy on every host, and yield the policies' traces host by host."""
     jobs = [
         pool.submit([replace(host, policy=p) for p in policies], pool.placement.device_of(number))
         for number, host in enumerate(hosts)

@@ -1,4 +1,4 @@
-"""Workers in processes of their own.
+"""This module runs workers in subprocesses.
 
 They are plain subprocesses and not `multiprocessing`'s, so that a user's script needs no
 `if __name__ == "__main__"`, and so that a launcher's own worker can have them too.
@@ -28,12 +28,12 @@ from esper.tolaria.setup import EpisodeSetup, EpisodeSpec
 from esper.workers.base import MALLOC, ONE_THREAD, InlineWorker, Worker, WorkerLostError
 
 HEARTBEAT = "a step is done"
-START_SECONDS = 120  # more, for a first step that has to load torch
+START_SECONDS = 120  # extra time for the first step, which has to import PyTorch
 
 
 @contextmanager
 def process_workers(setup: EpisodeSetup, hang_seconds: float) -> Iterator[Callable[[str], Worker]]:
-    """Yield a maker of workers. They all map one file of data, so memory holds it once."""
+    """Yield a function that starts a worker. All of them memory-map one copy of the data."""
     with tempfile.TemporaryDirectory(prefix="esper-") as folder:
         path = Path(folder) / "setup.pt"
         try:
@@ -46,6 +46,8 @@ def process_workers(setup: EpisodeSetup, hang_seconds: float) -> Iterator[Callab
 
 
 class ProcessWorker:
+    """This worker runs episodes in a subprocess, which it kills if the subprocess hangs."""
+
     def __init__(self, setup_path: Path, hang_seconds: float, device: str) -> None:
         self._hang_seconds = hang_seconds
         self._warm = self._hung = False
@@ -55,7 +57,7 @@ class ProcessWorker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**MALLOC, **os.environ, **ONE_THREAD, "PYTHONPATH": search_path},
-            # Ctrl-C is for the parent, which then ends its workers. The flag is Windows' way.
+            # Ctrl-C is for the parent, which then ends its workers. The flag is for Windows.
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
@@ -63,6 +65,7 @@ class ProcessWorker:
         self._requests, self._replies = self._process.stdin, self._process.stdout
 
     def run(self, specs: Sequence[EpisodeSpec]) -> list[EpisodeTrace]:
+        """Send the episodes to the subprocess, and wait for their traces."""
         done, beat = threading.Event(), threading.Event()
         threading.Thread(target=self._kill_if_silent, args=(beat, done), daemon=True).start()
         try:
@@ -91,6 +94,7 @@ class ProcessWorker:
             beat.clear()
 
     def close(self) -> None:
+        """Kill the subprocess."""
         self._process.kill()
         self._process.wait()
         for pipe in (self._requests, self._replies):
@@ -99,13 +103,13 @@ class ProcessWorker:
 
 
 def _send(pipe: IO[bytes], message: Any) -> None:
-    # Wrapped twice, so that reading a message is apart from importing what it needs.
+    # Pickled twice, so that a message can be read off the pipe even if unpickling it fails.
     pickle.dump(cloudpickle.dumps(message), pipe)
     pipe.flush()
 
 
 def _listen(requests: "queue.Queue[bytes]", setup_path: Path) -> None:
-    """Pass requests on. The pipe closes when the parent dies, however it dies; then leave."""
+    """Queue the parent's requests, and exit when the parent dies and its pipe closes."""
     with suppress(EOFError, pickle.UnpicklingError):
         while True:
             requests.put(pickle.load(sys.stdin.buffer))

@@ -1,4 +1,4 @@
-"""Workers as Ray actors, on a local instance or on a cluster."""
+"""This module runs workers as Ray actors, on a local instance or on a cluster."""
 
 import logging
 import os
@@ -26,22 +26,22 @@ from esper.workers.shipping import Shipment, ship
 def ray_workers(
     setup: EpisodeSetup, hardware: HardwareConfig, placement: Placement
 ) -> Iterator[tuple[Callable[[str], Worker], Placement]]:
-    """Yield a maker of workers, and the placement as the cluster's size allows."""
+    """Connect to Ray, and yield a function that starts a worker and a placement that fits."""
     connected = ray.is_initialized()
     if not connected:
         on_sigterm = signal.getsignal(signal.SIGTERM)
         _connect(hardware.address, placement.workers)
-        if signal.getsignal(signal.SIGTERM) != on_sigterm:  # Ray's own would exit without a word
+        if signal.getsignal(signal.SIGTERM) != on_sigterm:  # Ray's handler exits silently
             signal.signal(signal.SIGTERM, on_sigterm)
     try:
         workers = hardware.workers or int(ray.cluster_resources().get("CPU", 1))
         placement = replace(placement, workers=min(workers, placement.most_workers))
-        patience = hardware.hang_seconds * setup.settings.length  # Ray carries no heartbeats
+        timeout = hardware.hang_seconds * setup.settings.length  # Ray carries no heartbeats
         # An actor that reserves no core lands on a random node, whatever its strategy. So the
         # first reserve one each, and a replacement none, since the cluster may have shrunk.
         free = min(placement.workers, int(ray.available_resources().get("CPU", 0)))
         cores, shared = chain(repeat(1, free), repeat(0)), ray.put(ship(setup))
-        yield lambda device: RayWorker(shared, patience, next(cores), device), placement
+        yield lambda device: RayWorker(shared, timeout, next(cores), device), placement
     finally:
         if not connected:
             ray.shutdown()
@@ -49,7 +49,7 @@ def ray_workers(
 
 @contextmanager
 def local_only() -> Iterator[None]:
-    """Start Ray's processes under this, and they stay on loopback and contact nobody.
+    """Keep a Ray that starts inside the block on loopback, with no outside connections.
 
     With usage statistics off, Ray's API server still asks three clouds' metadata services which
     of them it is on, and no setting stops that. Esper has no use for that server.
@@ -76,20 +76,23 @@ def _connect(address: str | None, workers: int) -> None:
 
 
 class _Actor:
-    """It opens its setup with its first job, since Ray takes a failed start for a lost actor."""
+    """This actor loads its setup in its first job, or Ray would hide the error of a failed load."""
 
     def __init__(self, setup: Shipment, device: str) -> None:
         self._worker = cache(lambda: InlineWorker(setup.open(), device))
 
     def run(self, specs: Shipment) -> list[EpisodeTrace]:
+        """Run the shipped episodes, and return their traces."""
         return self._worker().run(specs.open())
 
 
 class RayWorker:
+    """This worker runs episodes in a Ray actor."""
+
     def __init__(
-        self, setup: "ray.ObjectRef[Shipment]", patience: float, cores: int, device: str
+        self, setup: "ray.ObjectRef[Shipment]", timeout: float, cores: int, device: str
     ) -> None:
-        self._patience = patience
+        self._timeout = timeout
         actor: Any = ray.remote(_Actor)
         self._actor = actor.options(
             num_cpus=cores,
@@ -98,9 +101,10 @@ class RayWorker:
         ).remote(setup, device)
 
     def run(self, specs: Sequence[EpisodeSpec]) -> list[EpisodeTrace]:
+        """Send the episodes to the actor, and wait for their traces."""
         try:
             traces: list[EpisodeTrace] = ray.get(
-                self._actor.run.remote(ship(specs)), timeout=self._patience
+                self._actor.run.remote(ship(specs)), timeout=self._timeout
             )
         except ray.exceptions.RayTaskError as error:
             raise error.cause from error
@@ -109,4 +113,5 @@ class RayWorker:
         return traces
 
     def close(self) -> None:
+        """Kill the actor."""
         ray.kill(self._actor)

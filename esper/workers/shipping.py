@@ -1,4 +1,4 @@
-"""An object with its large tensors and arrays set apart, which Ray shares among a node's actors."""
+"""This module pickles objects for Ray, with large arrays set apart so that actors share them."""
 
 import io
 import math
@@ -20,11 +20,14 @@ LARGE = 1 << 12  # elements
 
 @dataclass(frozen=True)
 class Shipment:
+    """A shipment is a pickled object, with its large tensors and arrays held beside it."""
+
     pickled: bytes
     arrays: list[np.ndarray[Any, Any]]
     search_path: list[str]  # where the sender finds its plugins
 
     def open(self) -> Any:
+        """Unpickle the object, without copying its large arrays."""
         sys.path += [folder for folder in self.search_path if folder not in sys.path]
         arrays = self.arrays
 
@@ -45,6 +48,7 @@ class Shipment:
 
 
 def ship(value: object) -> Shipment:
+    """Pickle a value into a `Shipment`."""
     arrays, shipped, numbers = [], [], dict[int, int]()
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -57,7 +61,7 @@ def ship(value: object) -> Shipment:
                 except (TypeError, RuntimeError):  # such as bfloat16, which NumPy lacks
                     return None
                 numbers[id(part)] = len(arrays) - 1
-                shipped.append(part)  # or another could get its id
+                shipped.append(part)  # keep it alive, or another object could reuse its id
             return numbers[id(part)], isinstance(part, torch.Tensor)
 
     Pickler(file := io.BytesIO()).dump(value)

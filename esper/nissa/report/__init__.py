@@ -1,1 +1,1 @@
-"""`esper-report`: many runs, ranked and drawn."""
+"""This package ranks and plots many runs, for `esper-report`."""

@@ -1,4 +1,4 @@
-"""Groups the runs that are one experiment, and ranks the groups that can be compared."""
+"""This module groups runs by experiment, ranks comparable groups, and finds their evaluations."""
 
 import json
 from collections import defaultdict
@@ -17,56 +17,59 @@ from esper.nissa.report.runs import FoundRun, differing_keys, dotted, spelled
 T = TypeVar("T")
 Score = Callable[[FoundRun], float | None]
 
-# Of `task.`, only these leave the problem as it is. They say how a host trains on it.
+# These `task.` settings only say how a host trains, so runs that differ in them are comparable.
 _TRAINING_KEYS = (
     *("lr", "optimizer", "momentum", "weight_decay"),
     *("batch_size", "batches_per_step", "step_val_size", "flip", "shift"),
 )
-# With these, a point of gain is another thing.
-_YARDSTICKS = ("data", "vary_hosts", "rent_weight", "budget", "budget_range")
+# These settings change what a point of gain means.
+_GAIN_DEFINING_KEYS = ("data", "vary_hosts", "rent_weight", "budget", "budget_range")
 Tested = dict[Path, Evaluation]  # by the run's folder
 
 
 def validation_gain(run: FoundRun) -> float | None:
+    """Return a run's mean validation gain over its last rounds."""
     return run.figure("gain")
 
 
 @dataclass
 class Group:
-    """Runs that are the same experiment but for the seed."""
+    """A group holds the runs of one experiment, which differ only in their random seed."""
 
     runs: list[FoundRun]
-    swept: dict[str, Any]  # its values of the keys in which its ranking's groups differ
+    swept: dict[str, Any]  # its values of the settings that vary within its ranking
 
     @property
     def label(self) -> str:
+        """The label lists the settings that set this group apart."""
         return spelled(self.swept) or "all runs"
 
     @cached_property
     def finished(self) -> list[FoundRun]:
-        """Only these count: an unfinished run's gain is that of an earlier policy."""
+        """These runs have finished, and only they count in the group's figures."""
         return [run for run in self.runs if run.state.is_finished]
 
     def by_seed(self, score: Score) -> dict[int | None, float]:
-        """Repeats of a seed are one sample."""
+        """Score the finished runs by random seed, and average any repeats of one."""
         scored = [(run.seed, found) for run in self.finished if (found := score(run)) is not None]
-        repeats = _gathered(scored, lambda pair: pair[0])
+        repeats = _grouped_by(scored, lambda pair: pair[0])
         return {pairs[0][0]: fmean(value for _, value in pairs) for pairs in repeats}
 
     def figure(self, name: str) -> float | None:
+        """Return the mean, over random seeds, of one field of the runs' last rounds."""
         values = self.by_seed(lambda run: run.figure(name)).values()
         return fmean(values) if values else None
 
     @cached_property
     def interval(self) -> Estimate | None:
-        """Of the gain, over the seeds, if there are two or more."""
+        """This is the gain's confidence interval over random seeds, if there are two or more."""
         gains = list(self.by_seed(validation_gain).values())
         return estimate(gains) if len(gains) > 1 else None
 
 
 @dataclass
 class Ranking:
-    """Groups with one task and one measure: the best first, and last those with no finished run."""
+    """A ranking orders the groups that share a task and a measure, best first."""
 
     title: str
     measure: Measure
@@ -74,30 +77,31 @@ class Ranking:
 
     @property
     def ranked(self) -> list[Group]:
+        """These groups have at least one finished run."""
         return [group for group in self.groups if group.finished]
 
 
 def rank(runs: Sequence[FoundRun]) -> list[Ranking]:
-    """An experiment that has played no round yet is in none."""
-    experiments = _gathered((run for run in runs if run.traits), lambda run: run.traits)
+    """Sort runs into one ranking per task, without the experiments that have played no round."""
+    experiments = _grouped_by((run for run in runs if run.traits), lambda run: run.traits)
     begun = [each for each in experiments if any(run.history for run in each)]
-    problems = _gathered(begun, _problem)
+    problems = _grouped_by(begun, _problem)
     return [_ranking(each, [_problem(other[0]) for other in problems]) for each in problems]
 
 
 def keys_not_compared(rankings: Sequence[Ranking]) -> list[str]:
-    """Those that set the rankings apart. With another data set, the rest follow."""
+    """Return the settings whose differences keep the rankings from being compared."""
     keys = differing_keys(_problem(ranking.groups[0].runs) for ranking in rankings)
     return ["task.dataset"] if "task.dataset" in keys else keys
 
 
 def _problem(experiment: Sequence[FoundRun]) -> dict[str, Any]:
-    """All that must be equal for two gains to be compared."""
+    """Return the settings that must be equal for two experiments' gains to be comparable."""
     measure = next(run.history[0].measure for run in experiment if run.history)
     return {"measure": measure} | {
         key: value
         for key, value in experiment[0].traits.items()
-        if key in _YARDSTICKS or (key.startswith("task.") and key[5:] not in _TRAINING_KEYS)
+        if key in _GAIN_DEFINING_KEYS or (key.startswith("task.") and key[5:] not in _TRAINING_KEYS)
     }
 
 
@@ -112,7 +116,7 @@ def _ranking(experiments: list[list[FoundRun]], problems: list[dict[str, Any]]) 
     return Ranking(title.strip(), measure, groups)
 
 
-def _gathered(items: Iterable[T], identity: Callable[[T], Any]) -> list[list[T]]:
+def _grouped_by(items: Iterable[T], identity: Callable[[T], Any]) -> list[list[T]]:
     found: dict[str, list[T]] = {}
     for item in items:
         found.setdefault(json.dumps(identity(item), sort_keys=True), []).append(item)
@@ -120,7 +124,7 @@ def _gathered(items: Iterable[T], identity: Callable[[T], Any]) -> list[list[T]]
 
 
 def evaluations_of(ranking: Ranking) -> dict[str, Tested]:
-    """Only those under one title were made on the same hosts, and can be compared."""
+    """Gather a ranking's evaluations under titles. Those with one title used the same hosts."""
     found: dict[str, Tested] = defaultdict(dict)
     for run in (run for group in ranking.ranked for run in group.finished):
         for evaluation in read_evaluations(run.folder):

@@ -1,4 +1,4 @@
-"""What each swept key did: the differences between its values, paired by seed."""
+"""This module measures each swept setting's effect on the gain, paired by random seed."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -17,6 +17,8 @@ FEWEST_SEEDS = 3  # two may agree by luck, and then their interval is narrow
 
 @dataclass
 class Difference:
+    """A difference compares the gain under two values of a setting."""
+
     first: dict[str, Any]  # values of one key, or of several that only change together
     second: dict[str, Any]
     samples: dict[int | None, list[float]] = field(default_factory=dict)  # by seed
@@ -24,23 +26,27 @@ class Difference:
 
     @property
     def by_seed(self) -> list[float]:
-        """The first's gain less the second's."""
+        """This is the first value's gain minus the second's, for each random seed."""
         return [fmean(each) for each in self.samples.values()]
 
     @property
     def mean(self) -> float | None:
+        """This is the mean difference, or None if the two sides share no random seed."""
         return fmean(self.by_seed) if self.by_seed else None
 
     @cached_property
     def interval(self) -> Estimate | None:
+        """This is the difference's confidence interval, if there are enough random seeds."""
         return estimate(self.by_seed) if self.can_tell else None
 
     @property
     def can_tell(self) -> bool:
+        """This is true if there are enough random seeds for a verdict."""
         return len(self.by_seed) >= FEWEST_SEEDS
 
     @property
     def verdict(self) -> str:
+        """The verdict says in words which value gains more, if either clearly does."""
         if self.interval is None:
             return "too few seeds to tell"
         if not any(self.by_seed):
@@ -51,7 +57,7 @@ class Difference:
 
 
 def differences(groups: Sequence[Group], score: Score) -> list[Difference]:
-    """A seed is one sample: its differences are averaged over the other keys' values."""
+    """Compare each two values of each swept setting, averaged over the other settings."""
     scored = [(group, scores) for group in groups if (scores := group.by_seed(score))]
     scored.sort(key=lambda each: [_order(value) for value in each[0].swept.values()])
     found: dict[str, Difference] = {}
@@ -67,9 +73,9 @@ def differences(groups: Sequence[Group], score: Score) -> list[Difference]:
 
 
 def _closest_pairs(swept: Sequence[dict[str, Any]]) -> Iterator[tuple[int, int, list[str]]]:
-    """For any two values of a key, the groups that differ in the fewest keys besides.
+    """Yield, for each two values of a key, the pairs of groups that differ least otherwise.
 
-    In a grid that is in none. A key that has a value only beside some other one goes with that.
+    In a full grid they differ in nothing else. Keys that only change together are compared as one.
     """
     pairs, fewest = [], dict[tuple[str, ...], int]()
     for (low, one), (high, other) in combinations(enumerate(swept), 2):

@@ -1,4 +1,4 @@
-"""The report as one HTML file that needs nothing else."""
+"""This module renders the report as one self-contained HTML file."""
 
 import base64
 from collections.abc import Sequence
@@ -23,6 +23,7 @@ MOST_DRAWN = 10  # groups in a chart; the table has them all
 
 
 def to_html(title: str, runs: Sequence[FoundRun], findings: Sequence[Findings]) -> bytes:
+    """Render the report's tables and charts as an HTML page."""
     source = Path(__file__).with_name("page.html").read_text("utf-8")
     page: str = jinja2.Template(source, autoescape=True).render(
         title=title,
@@ -34,7 +35,7 @@ def to_html(title: str, runs: Sequence[FoundRun], findings: Sequence[Findings]) 
 
 
 def _pictures(ranking: Ranking) -> dict[str, list[tuple[str, str]]]:
-    """By heading, each picture's caption and its PNG in base64."""
+    """Draw a ranking's charts, and return each one's caption and base64 PNG, by heading."""
     groups, ranked = ranking.groups, ranking.ranked
     started = [run for group in groups for run in group.runs if run.history]
     keys = list(groups[0].swept)[:MOST_DRAWN] or ["seed"]
@@ -58,7 +59,7 @@ def _by_value(runs: Sequence[FoundRun], key: str) -> dict[str, list[FoundRun]]:
 
 
 def _curves(sets: dict[str, list[FoundRun]]) -> Figure:
-    """A thin line for each run, and a thick one for the mean of the rounds that all have run."""
+    """Plot the gain by round: a thin line for each run, and a thick one for each set's mean."""
     figure = new_figure(5.6, 3.6)
     axes = figure.subplots()
     for number, (label, runs) in enumerate(list(sets.items())[:MOST_DRAWN]):
@@ -91,7 +92,7 @@ def _scatter(groups: Sequence[Group]) -> Figure:
 
 
 def _timeline(group: Group) -> list[tuple[str, Figure]]:
-    """The last that can be drawn."""
+    """Draw the last undamaged timeline of the group's longest run."""
     run, lines = max(group.runs, key=lambda run: len(run.history)), []
     with suppress(OSError):
         lines = [line for _, line in read_events(run.folder) if line["event"] == "timeline"]

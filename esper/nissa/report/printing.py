@@ -1,4 +1,4 @@
-"""A table of the report in the terminal."""
+"""This module prints tables that compare runs on the terminal."""
 
 from collections.abc import Mapping
 
@@ -18,8 +18,9 @@ _COLUMNS = ("params", "train_flops", "less the best run", "verdict")
 
 
 def print_table(table: Table, console: Console) -> None:
+    """Print a table with its title and notes."""
     if not console.is_terminal:
-        console.width = 200  # a pipe has no edge to fold the settings at
+        console.width = 200  # do not wrap the settings when printing to a pipe
     console.print(table.title, style="bold")
     columns = (rich.Column(c, overflow="fold", no_wrap=c not in _MAY_FOLD) for c in table.columns)
     shown = rich.Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
@@ -34,7 +35,7 @@ def print_table(table: Table, console: Console) -> None:
 
 
 def print_runs(evaluations: Mapping[str, Evaluation], console: Console) -> None:
-    """The runs, best first, and then the baselines that all of them had."""
+    """Print several runs' evaluations on the same hosts, best first, then their baselines."""
     first, *others = evaluations.values()
     runs = [(name, each, "learned") for name, each in evaluations.items()]
     runs.sort(key=lambda run: -run[1]["policies"]["learned"]["gain"])

@@ -1,4 +1,4 @@
-"""The runs under a folder, each with the traits that make it the experiment it is."""
+"""This module finds the runs under a folder, and what identifies each one's experiment."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
@@ -13,7 +13,7 @@ from esper.runs.provenance import Provenance, read_provenance
 from esper.runs.state import RunState, state_of
 from esper.runs.sweep_plan import run_folders
 
-# These decide where a run went on and who heard of it, not what it was.
+# These settings do not define an experiment: its random seed, its hardware and its logging.
 _IGNORED = (
     "seed",
     "logger",
@@ -29,6 +29,8 @@ _IGNORED = (
 
 @dataclass
 class FoundRun:
+    """A found run has its state, and its traits: the settings, data and code that define it."""
+
     name: str
     folder: Path
     state: RunState
@@ -37,30 +39,33 @@ class FoundRun:
 
     @property
     def seed(self) -> int | None:
+        """This is the run's random seed, or None if it never began."""
         return self.state.config.seed if self.state.config else None
 
     @property
     def history(self) -> list[RoundRecord]:
+        """These are the records of the rounds that the run has played."""
         return self.state.history
 
     def figure(self, name: str) -> float | None:
-        """The mean of a field of the records over the last rounds, as far as they have it."""
+        """Return the mean of one field over the run's last rounds, or None if they lack it."""
         values = [getattr(record, name) for record in last_rounds(self.history)]
         known = [value for value in values if value is not None]
         return fmean(known) if known else None
 
 
 def factor_of(runs: Iterable[FoundRun]) -> float | None:
-    """What their last rounds' hosts spent, as a multiple of what the twins did."""
+    """Return the FLOPs of the runs' last rounds, as a multiple of their ungrown twins'."""
     return compute_factor([record for run in runs for record in last_rounds(run.history)])
 
 
 def find_runs(root: Path) -> list[FoundRun]:
+    """Read every run below `root`, and refuse a folder that has none."""
     runs = [_read(folder, root) for folder in run_folders(root)]
     runs = [run for run in runs if not run.traits.get("dual_ab")]  # its two arms are the runs
     if not runs:
         raise ConfigError(f"There are no runs in {root}. Name a folder that esper-train wrote.")
-    # A list of every blueprint would say little, so it is cut to those that not all runs have.
+    # Keep only the blueprints that tell the runs apart.
     known = [run.traits for run in runs if run.traits.get("blueprints")]
     common = set.intersection(*(set(traits["blueprints"]) for traits in known)) if known else ()
     for traits in known:
@@ -69,13 +74,14 @@ def find_runs(root: Path) -> list[FoundRun]:
 
 
 def differing_keys(each: Iterable[Mapping[str, Any]]) -> list[str]:
+    """Return the keys whose values are not the same in all the mappings."""
     first, *others = [*each] or [{}]
     keys = dict.fromkeys(key for traits in (first, *others) for key in traits)
     return [key for key in keys if any(other.get(key) != first.get(key) for other in others)]
 
 
 def dotted(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Unlike `flattened`, this opens `kwargs` too, since each of them can be swept."""
+    """Flatten nested mappings to dotted keys. Unlike `flattened`, this opens `kwargs` too."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
         nested = isinstance(value, Mapping)
@@ -84,6 +90,7 @@ def dotted(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def spelled(values: Mapping[str, Any]) -> str:
+    """Format settings as `key=value` words."""
     return " ".join(f"{key}={value}" for key, value in values.items())
 
 
@@ -102,7 +109,7 @@ def _read(folder: Path, root: Path) -> FoundRun:
 
 
 def _origins(provenance: Provenance) -> dict[str, Any]:
-    """Of all its launches, so that a run whose code changed on the way is like neither."""
+    """Return a run's data hash, and the versions, plugins and blueprints of all its launches."""
     launches = provenance.launches
     plugins = (f"{n}@{(sha or '?')[:8]}" for each in launches for n, sha in each.plugins.items())
     return {

@@ -1,4 +1,4 @@
-"""Every run, and every difference, as CSV."""
+"""This module writes the report's runs and differences as CSV."""
 
 import csv
 import io
@@ -16,6 +16,7 @@ _DIFFERENCE_COLUMNS = ("ranking", "on", "this", "less", "gain", "low", "high", "
 
 
 def runs_csv(runs: Sequence[FoundRun], findings: Sequence[Findings]) -> bytes:
+    """Return a CSV file with a row for each run, in the order of the rankings."""
     swept = differing_keys(run.traits for run in runs if run.traits)
     placed: dict[str, dict[str, Any]] = {}  # by run, in the order of the rankings
     for ranking in (each.ranking for each in findings):
@@ -44,6 +45,7 @@ def runs_csv(runs: Sequence[FoundRun], findings: Sequence[Findings]) -> bytes:
 
 
 def differences_csv(findings: Sequence[Findings]) -> bytes:
+    """Return a CSV file with a row for each comparison of two values of a setting."""
     rows = []
     for each in findings:
         for where, found in each.differences.items():
@@ -71,6 +73,6 @@ def _csv(columns: Sequence[str], rows: Sequence[dict[str, Any]]) -> bytes:
 
 
 def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+    """Quote text that a spreadsheet would otherwise run as a formula."""
     is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if is_formula else value

@@ -1,4 +1,4 @@
-"""What the report finds, as tables of text that the terminal and the page both show."""
+"""This module builds the report's tables as text, for both the terminal and the HTML page."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -26,6 +26,8 @@ MOST_UNDECIDED = 12  # rows with too few seeds; a search has hundreds
 
 @dataclass
 class Table:
+    """A table has a title, rows of formatted cells, and notes to print below them."""
+
     title: str
     columns: Sequence[str]
     rows: list[list[str]]
@@ -34,12 +36,15 @@ class Table:
 
 @dataclass
 class Findings:
+    """The findings are all the tables and differences that the report has for one ranking."""
+
     ranking: Ranking
     tables: list[Table]
     differences: dict[str, list[Difference]]  # by where the gain was measured
 
 
 def findings_of(ranking: Ranking) -> Findings:
+    """Build a ranking's tables, on validation data and on each evaluation's test data."""
     found = {"validation": differences(ranking.groups, validation_gain)}
     tables = [_ranks(ranking), _differences("validation", found["validation"], factor_of)]
     for title, tested in evaluations_of(ranking).items():
@@ -50,11 +55,13 @@ def findings_of(ranking: Ranking) -> Findings:
 
 
 def limits(rankings: Sequence[Ranking]) -> list[str]:
+    """Return a note on the settings that keep the rankings from being compared, if any do."""
     keys = ", ".join(keys_not_compared(rankings))
     return [f"Not compared, since they change the task or the measure: {keys}."] if keys else []
 
 
 def troubled(runs: Sequence[FoundRun]) -> list[FoundRun]:
+    """Return the runs that have failed or have not finished."""
     return [run for run in runs if not run.state.is_finished]
 
 
@@ -110,7 +117,15 @@ def _differences(
 
 
 def _tests(title: str, ranking: Ranking, tested: Tested) -> Table:
-    columns = ("settings", "gain [95%]", "test", "train_flops", "best rival", "lead [95%]", "over")
+    columns = (
+        "settings",
+        "gain [95%]",
+        "test",
+        "train_flops",
+        "best baseline",
+        "lead [95%]",
+        "over",
+    )
     groups = (g for g in ranking.ranked if any(run.folder in tested for run in g.finished))
     return Table(f"Results on {title}", columns, [_test_row(group, tested) for group in groups])
 
@@ -118,8 +133,8 @@ def _tests(title: str, ranking: Ranking, tested: Tested) -> Table:
 def _test_row(group: Group, tested: Tested) -> list[str]:
     runs = [*{run.seed: run for run in group.finished if run.folder in tested}.values()]
     own = [tested[run.folder] for run in runs]
-    rivals = [name for name in own[0]["versus"] if all(name in each["versus"] for each in own)]
-    leads = {name: [each["versus"][name]["diff"] for each in own] for name in rivals}
+    baselines = [name for name in own[0]["versus"] if all(name in each["versus"] for each in own)]
+    leads = {name: [each["versus"][name]["diff"] for each in own] for name in baselines}
     best = min(leads, key=lambda name: fmean(leads[name]))
     learned = [each["policies"]["learned"] for each in own]
     if len(own) > 1:

@@ -1,1 +1,1 @@
-"""Images to classify: the built-in sets, and the user's own."""
+"""This package loads images to classify: the built-in data sets, and a user's own."""

@@ -1,4 +1,4 @@
-"""Images and labels in arrays: which array is which, and the forms that they may have."""
+"""This module tells which arrays are images and which are labels, and normalises their shapes."""
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -21,7 +21,7 @@ Pair = tuple[str, str]  # the names of images and of their labels
 
 
 def read_arrays(root: Path | None, given: Mapping[str, Path]) -> tuple[Found, dict[str, list[str]]]:
-    """Each split's images and labels, and where they are from. Says which arrays go unused."""
+    """Read each split's images and labels from arrays, and say where each came from."""
     chosen = {split: _named_pair(path, split) for split, path in given.items()}
     bundles = {path: open_bundle(path) for path, _ in chosen.values()}
 
@@ -47,7 +47,7 @@ def read_arrays(root: Path | None, given: Mapping[str, Path]) -> tuple[Found, di
 
 
 def _named_pair(path: Path, split: str) -> tuple[Path, Pair]:
-    """`path` is a bundle, or ends in the names of two arrays in one."""
+    """Return the file and the two array names that `path` gives for a split."""
     if is_bundle(path):
         pairs = _pairs(open_bundle(path), path, needed=True)
         if split not in pairs and len(pairs) > 1:
@@ -65,7 +65,7 @@ def _named_pair(path: Path, split: str) -> tuple[Path, Pair]:
 
 
 def _pairs(names: Collection[str], source: Path, needed: bool) -> dict[str, Pair]:
-    """By split, as the arrays' names tell."""
+    """Pair the names of image arrays with those of label arrays, by split."""
     roles: dict[str, dict[str, str]] = {}
     for name in names:
         if role := next((ROLES[word] for word in words_in(name) if word in ROLES), None):
@@ -81,6 +81,7 @@ def _pairs(names: Collection[str], source: Path, needed: bool) -> dict[str, Pair
 
 
 def labelled(x: Array, y: Array, x_name: str, y_name: str) -> tuple[Array, Array]:
+    """Check an array of images against its labels, and return them as (N, H, W, C) and (N,)."""
     pixels, labels = _pixels(x, x_name), _labels(y, y_name)
     if len(pixels) != len(labels):
         raise ConfigError(f"{x_name} has {len(pixels):,} images, for {len(labels):,} labels.")
@@ -88,7 +89,7 @@ def labelled(x: Array, y: Array, x_name: str, y_name: str) -> tuple[Array, Array
 
 
 def _pixels(x: Array, name: str) -> Array:
-    """(N, H, W, C), as bytes or as float32."""
+    """Convert images to the shape (N, H, W, C), as uint8 or float32."""
     if x.ndim not in (3, 4) or not x.size or x.dtype.kind not in "buif":
         raise ConfigError(
             f"{name} must be numbers of shape (N, H, W), (N, H, W, C) or (N, C, H, W); "
@@ -102,7 +103,7 @@ def _pixels(x: Array, name: str) -> Array:
     if x.ndim == 3:
         return x[..., None]
     _, first, middle, last = x.shape
-    # The channels are a usual number of them, else the odd one out of a square, else the fewer.
+    # The channel axis is the one of size 1, 3 or 4; else the one beside a square; else the shorter.
     is_first = max(
         (first in CHANNEL_COUNTS, middle == last, -first, True),
         (last in CHANNEL_COUNTS, middle == first, -last, False),

@@ -1,4 +1,4 @@
-"""Named arrays on disk: an `.npz`, or a folder of IDX files as MNIST ships them."""
+"""This module reads bundles of named arrays: an `.npz` file, or a folder of MNIST's IDX files."""
 
 import gzip
 import math
@@ -26,10 +26,12 @@ IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 
 
 def is_bundle(path: Path) -> bool:
+    """Return whether a path is an `.npz` file or a folder of IDX files."""
     return bool(_idx_files(path)) if path.is_dir() else _is_npz(path)
 
 
 def open_bundle(path: Path) -> Bundle:
+    """Map the name of each array in a bundle to a function that reads it."""
     if not _is_npz(path):
         return {name: partial(_read_idx, file) for name, file in _idx_files(path).items()}
     with _archive(path) as archive:
@@ -61,7 +63,7 @@ def _read_member(path: Path, member: str) -> Array:
 
 
 def _idx_files(folder: Path) -> dict[str, Path]:
-    """By name. Where a file is there both plain and gzipped, one of them."""
+    """Find the IDX files below a folder by name, with one of any plain and gzipped pair."""
     files = (path for path in visible_files(folder) if IDX_NAME.search(path.name))
     found: dict[str, Path] = {}
     for path in files:

@@ -1,4 +1,4 @@
-"""CIFAR-10 from disk, in its binary or its Python layout, downloaded if it is absent."""
+"""This module reads CIFAR-10 in its binary or Python layout, and downloads it if it is absent."""
 
 import pickle
 import tarfile
@@ -27,7 +27,7 @@ Reader = Callable[[Path], tuple[NDArray[Any], NDArray[Any]]]  # pixels (N, 3072)
 
 
 def load_cifar10(folder: Path) -> tuple[Images, Images]:
-    """The training and the test images."""
+    """Return CIFAR-10's training images and test images."""
     paths, read = _find(folder) or _download(folder)
     *train, test = (_load(path, read) for path in paths)
     pixels = torch.cat([part.pixels for part in train])
@@ -79,9 +79,10 @@ def _read_binary(path: Path) -> tuple[NDArray[Any], NDArray[Any]]:
 
 
 class _ArrayUnpickler(pickle.Unpickler):
-    """Builds NumPy arrays and nothing else, so that a data file cannot run code."""
+    """This unpickler builds only NumPy arrays, so that a data file cannot run code."""
 
     def find_class(self, module: str, name: str) -> Any:
+        """Look up one of NumPy's array constructors, and refuse anything else."""
         if module.partition(".")[0] != "numpy" or name not in ("_reconstruct", "ndarray", "dtype"):
             raise pickle.UnpicklingError(f"it asks for {module}.{name}")
         return np.empty(0).__reduce__()[0] if name == "_reconstruct" else getattr(np, name)

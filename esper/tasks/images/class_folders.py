@@ -1,4 +1,4 @@
-"""Images whose folders give their classes, and perhaps their splits."""
+"""This module takes images' classes, and perhaps their splits, from the names of their folders."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -26,7 +26,7 @@ USE_A_TABLE = "If a table has the labels, name it with task.labels=FILE"
 
 
 def folder_names(config: TaskConfig, images: Collection[Path]) -> dict[Path, Names]:
-    """Of the images below `task.path`. Their own names count only if all of them tell a split."""
+    """Return each image's folders below `task.path`, plus a split if all file names have one."""
     root = Path(config.path or "")
     inside = (image for image in images if config.path and image.is_relative_to(root))
     names = {image: image.relative_to(root).parts[:-1] for image in inside}
@@ -37,6 +37,7 @@ def folder_names(config: TaskConfig, images: Collection[Path]) -> dict[Path, Nam
 
 
 def label_by_folders(config: TaskConfig, images: Collection[Path]) -> Labelled:
+    """Give each image a class and a split from its folders, and refuse an ambiguous layout."""
     given, root = given_splits(config), Path(config.path or "")
     places = _unwrapped(place_files(config, images, folder_names(config, images), classes=True))
     labelled = {image: place for image, place in places.items() if place.names}
@@ -63,7 +64,7 @@ def label_by_folders(config: TaskConfig, images: Collection[Path]) -> Labelled:
 
 
 def _unwrapped(places: Mapping[Path, SplitAssignment]) -> dict[Path, SplitAssignment]:
-    """Without the folders that hold all of a source and no image, as unzipping leaves them."""
+    """Drop the outer folders that merely wrap a whole split, as unzipping leaves them."""
     above: dict[Path, set[Names]] = defaultdict(set)
     for place in places.values():
         if place.names:
@@ -73,7 +74,7 @@ def _unwrapped(places: Mapping[Path, SplitAssignment]) -> dict[Path, SplitAssign
 
 
 def _check_classes(names: Collection[Names], root: Path) -> None:
-    """Splits with names of their own show in their subfolders, which are the same classes."""
+    """Refuse a class folder that looks like a split, since its subfolders recur elsewhere."""
     inside: dict[str, set[str]] = defaultdict(set)
     for name, *below in sorted(set(names)):
         inside[name].update(below[:1])
@@ -93,7 +94,7 @@ def _check_classes(names: Collection[Names], root: Path) -> None:
 
 
 def _check_file_names(labelled: Labelled, root: Path) -> None:
-    """A class may be called `test_tube`. But if every class has a `test_1.jpg`, that is a split."""
+    """Refuse training data in which every class has a file named like `test_1.jpg`."""
     training = {
         image: place.names[0] for image, place in labelled.items() if place.split == "train"
     }

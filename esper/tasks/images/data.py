@@ -1,4 +1,4 @@
-"""Labelled images held once, and turned into batches without per-image Python."""
+"""This module holds labelled images in tensors, and resizes and augments them in bulk."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ CHUNK = 256
 
 @dataclass(frozen=True)
 class Images:
+    """This class holds a set of images and their class labels."""
+
     pixels: Tensor  # (N, H, W, C), uint8 or float32
     labels: Tensor  # (N,), int64
 
@@ -28,16 +30,17 @@ class Images:
         return Images(self.pixels[index], self.labels[index])
 
     def to(self, device: torch.device) -> "Images":
+        """Return the images and labels on a device."""
         return Images(self.pixels.to(device), self.labels.to(device))
 
     def of_classes(self, kept: Tensor, most: int) -> "Images":
-        """The first `most` of them, with the classes numbered anew. `kept` is sorted."""
+        """Return up to `most` images of the sorted classes `kept`, renumbered from 0."""
         chosen = self[torch.isin(self.labels, kept).nonzero()[:most, 0]]
         return Images(chosen.pixels, torch.searchsorted(kept, chosen.labels))
 
 
 def hold_out(images: Images, size: int) -> tuple[Images, Images]:
-    """Split into the rest and `size` images, the same ones in every run."""
+    """Split off `size` random images, the same in every run. Return the rest, and then those."""
     if size > len(images) - 2:
         raise ConfigError(
             f"task.val_size must be at most {len(images) - 2:,}, so that some of the "
@@ -63,7 +66,7 @@ def gather_augmented(pixels: Tensor, index: Tensor, offsets: Tensor, mirrored: T
 
 
 def common_size(sizes: Sequence[tuple[int, int]], wanted: int | None) -> tuple[int, int]:
-    """Height and width: the square that is wanted, or else the median, shrunk if it is large."""
+    """Choose a height and width: the square that is wanted, or else the capped median."""
     if wanted:
         return wanted, wanted
     height, width = map(median_low, zip(*sizes, strict=True))
@@ -72,6 +75,7 @@ def common_size(sizes: Sequence[tuple[int, int]], wanted: int | None) -> tuple[i
 
 
 def resized(splits: Sequence[Images], wanted: int | None) -> list[Images]:
+    """Resize every split to the size that `common_size` chooses."""
     _, height, width, channels = splits[0].pixels.shape
     size, dtype = common_size([(height, width)], wanted), splits[0].pixels.dtype
     if size == (height, width):
@@ -87,6 +91,7 @@ def resized(splits: Sequence[Images], wanted: int | None) -> list[Images]:
 
 
 def check_memory(size: int, what: str, remedy: str) -> None:
+    """Raise a `ConfigError` if loading `size` bytes of images would exhaust the memory."""
     if COPIES * size > (free := free_memory()):
         raise ConfigError(
             f"{what} is too large for memory: loading it takes {gigabytes(COPIES * size)}, and "

@@ -1,4 +1,4 @@
-"""A user's images, in whichever form the settings lead to."""
+"""This module finds a user's images, whether in arrays, in class folders or named by a table."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -19,7 +19,7 @@ TABLES = (".csv", ".tsv", ".parquet", ".xlsx", ".xls")
 
 
 def find_images(config: TaskConfig) -> tuple[Found, Mapping[str, list[str]]]:
-    """The images and labels of each split that is there, and where it is from."""
+    """Read the images and labels of each split that exists, and say where each came from."""
     given, root = given_splits(config), Path(config.path) if config.path else None
     source = root or given["train"]
     if is_bundle(source) or any(path.suffix.lower() == ".npz" for path in given.values()):

@@ -1,4 +1,4 @@
-"""Images whose classes are in a table, with a row for each."""
+"""This module takes images' classes from a table that has a row for each image."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -23,6 +23,8 @@ LABEL_WORDS = {"label", "labels", "class", "target"}
 
 @dataclass(frozen=True)
 class Row:
+    """A row gives one image's class, and perhaps its split."""
+
     label: str
     split: str | None  # if the table has a column for it
 
@@ -30,7 +32,7 @@ class Row:
 def label_by_tables(
     config: TaskConfig, images: Collection[Path], by_split: Mapping[str, Path]
 ) -> Labelled:
-    """With `task.labels`, or with the tables that `task.train` and the like name."""
+    """Give each image a class and a split from `task.labels`, or from a table for each split."""
     index, labelled = ImageIndex(images), Labelled()
     for split, table in by_split.items():
         for image, row in read_labels(table, index, config, split).items():
@@ -45,12 +47,12 @@ def label_by_tables(
     missing = [image for image in images if image not in labelled]
     if unlabelled := sorted({image.parent for image in missing}):
         note_left_out(missing, f"images in {a_few(unlabelled)} with no label or no split")
-    _note_slips(Counter(place.names[0] for place in labelled.values()))
+    _warn_of_typos(Counter(place.names[0] for place in labelled.values()))
     return labelled
 
 
-def _note_slips(counts: Counter[str]) -> None:
-    """A slip in one cell makes a class of its own."""
+def _warn_of_typos(counts: Counter[str]) -> None:
+    """Warn of classes that look like typing mistakes."""
     if doubt := doubt_about(pd.Series(list(counts), index=list(counts), dtype="string")):
         note(f"warning: the labels have {doubt}.")
     if lone := [repr(name) for name, count in counts.items() if count == 1]:
@@ -60,7 +62,7 @@ def _note_slips(counts: Counter[str]) -> None:
 def _placed(
     config: TaskConfig, rows: Mapping[Path, Row], table: Path, by_split: Mapping[str, Path]
 ) -> Labelled:
-    """An image is held out if either its row or its folder says so."""
+    """Assign splits. An image is held out if either its row or its folder says so."""
     labelled, given = Labelled(), given_splits(config)
     places = place_files(config, rows, folder_names(config, rows), elsewhere=by_split)
     for image, place in places.items():
@@ -80,12 +82,12 @@ def _placed(
 
 
 def check_folders_are_the_classes(table: Path, labelled: Labelled, config: TaskConfig) -> None:
-    """A table that lies beside folders of images may hold their real labels, or their splits."""
+    """Refuse class folders if a table beside them seems to give other labels or splits."""
     try:
-        is_sound = _agrees(table, labelled, config)
+        is_consistent = _agrees(table, labelled, config)
     except ConfigError:  # class folders inside splits' folders are plain enough without it
-        is_sound = all(str(place.source) != config.path for place in labelled.values())
-    if not is_sound:
+        is_consistent = all(str(place.source) != config.path for place in labelled.values())
+    if not is_consistent:
         raise ConfigError(
             f"{table} may have these images' labels or splits. To use it: task.labels={table}\n"
             "To take the folders as the classes, name the one that holds them with task.train=."
@@ -106,7 +108,7 @@ def _agrees(table: Path, labelled: Labelled, config: TaskConfig) -> bool:
 def read_labels(
     path: Path, index: ImageIndex, config: TaskConfig, split: str | None
 ) -> dict[Path, Row]:
-    """`split` tells apart images of one name in several splits' folders."""
+    """Read a table's row for each image. `split` picks among images that share a name."""
     table = read_table(path).drop(columns=list(map(tidy, config.drop or ())), errors="ignore")
     files, column = _file_column(table, index, path), config.label
     splits = {
@@ -136,7 +138,7 @@ def read_labels(
 
 
 def _classes(cells: "pd.Series[str]") -> "pd.Series[str]":
-    """Empty for a gap. A table that has one often has `1.0` for `1`, and both are one class."""
+    """Return each cell's class, or "" if it has none. `1.0` and `1` are the same class."""
     cells = cells.where(has_label(cells), "")
     numbers = as_numbers(cells[cells != ""])
     if numbers.isna().any() or cells.str.fullmatch(r"\d*").all():
@@ -147,7 +149,7 @@ def _classes(cells: "pd.Series[str]") -> "pd.Series[str]":
 
 
 def _file_columns(table: pd.DataFrame, index: ImageIndex) -> dict[str, int]:
-    """How many different images each column names, if any."""
+    """Count the different images that each column names, for the columns that name any."""
     counts = {name: sum(map(bool, map(index.find, set(table[name])))) for name in table.columns}
     return {name: count for name, count in counts.items() if count}
 
@@ -162,10 +164,10 @@ def _file_column(table: pd.DataFrame, index: ImageIndex, path: Path) -> str:
     # Row numbers can pass for files that are named by numbers, so whole names go first.
     whole = [n for n in counts if table[n].str.lower().str.endswith(tuple(SUFFIXES)).any()]
     names = whole or [name for name in counts if not _is_index(name)] or list(counts)
-    best, *rivals = (name for name in names if counts[name] == max(map(counts.__getitem__, names)))
-    for rival in rivals:
-        if list(map(index.find, table[rival])) != list(map(index.find, table[best])):
-            raise ConfigError(f"Both {best!r} and {rival!r} in {path} name images. Keep one.")
+    best, *tied = (name for name in names if counts[name] == max(map(counts.__getitem__, names)))
+    for other in tied:
+        if list(map(index.find, table[other])) != list(map(index.find, table[best])):
+            raise ConfigError(f"Both {best!r} and {other!r} in {path} name images. Keep one.")
     if (own := index.find(best)) and own not in map(index.find, table[best]):
         raise ConfigError(f"{path} begins with {best}. Add a row of names, such as file,label.")
     return best

@@ -1,4 +1,4 @@
-"""Text files that list the images of a split, one a line, as Food-101's `test.txt` does."""
+"""This module matches listed names to image files, and reads lists of a split's images."""
 
 import re
 import unicodedata
@@ -18,7 +18,7 @@ LISTS = (".txt", ".lst")
 
 
 class ImageIndex:
-    """Finds images as a table names them: by any end of their paths, with or without the suffix."""
+    """This index finds images by the end of their paths, with or without the suffix."""
 
     def __init__(self, images: Collection[Path]) -> None:
         self._by_name: dict[str, list[Path]] = defaultdict(list)
@@ -29,7 +29,7 @@ class ImageIndex:
             self._by_name.setdefault(str(int(name)), self._by_name[name])
 
     def find(self, cell: str) -> list[Path]:
-        """Those whose folders agree with most of the cell's, which may be another machine's."""
+        """Return the images with this file name whose folders match the most of `cell`'s."""
         *folders, name = PureWindowsPath(_folded(cell)).parts or ("",)  # takes either slash
         found = self._by_name.get(name, [])
         for depth, folder in enumerate(reversed(folders), start=2):
@@ -47,18 +47,19 @@ def _folded(name: str) -> str:
 
 
 def only_image(found: list[Path], split: str | None, naming: str) -> Path:
+    """Return the one image that a row names, and refuse a row that names none or several."""
     if len(found) > 1 and split:
         own = [i for i in found if split in map(split_named_in, i.parts[-3:-1])]
         found = own or found
     if not found:
-        raise ConfigError(f"{naming}, and there is no such image. Mend or remove that row.")
+        raise ConfigError(f"{naming}, and there is no such image. Fix or remove that row.")
     if len(found) > 1:
         raise ConfigError(f"{naming}, which may be {found[0]} or {found[1]}. Give its whole path.")
     return found[0]
 
 
 def placed_by_lists(labelled: Labelled, lists: Mapping[str, Path]) -> Labelled:
-    """Given a list for training, an image that would train and is in no list is left out."""
+    """Move listed images into their splits. Given a training list, drop unlisted ones."""
     index, placed = ImageIndex(labelled), Labelled()
     for split, path in lists.items():
         if not (lines := list(_lines(path, index))):
@@ -78,7 +79,7 @@ def placed_by_lists(labelled: Labelled, lists: Mapping[str, Path]) -> Labelled:
 def check_none_is_held_out(
     labelled: Labelled, files: Iterable[Path], images: Collection[Path]
 ) -> None:
-    """A list or a table such as `test.txt`, that no setting names, may hold some images out."""
+    """Refuse to train on images that an unused list such as `test.txt` seems to hold out."""
     training = {image for image, place in labelled.items() if place.split == "train"}
     for path in files:
         split = split_named_in(path.stem)
@@ -96,7 +97,7 @@ def check_none_is_held_out(
 
 
 def _lines(path: Path, index: ImageIndex) -> Iterator[tuple[str, list[Path]]]:
-    """Each one's description, and the images that it or its first field may name."""
+    """Yield a description of each line of a list, and the images that it may name."""
     with open_text(path) as file:
         for number, line in enumerate(map(str.strip, file), start=1):
             if line and not line.startswith("#"):

@@ -1,4 +1,4 @@
-"""From settings to an image task."""
+"""This module builds an image task from the settings, for each kind of data set."""
 
 from dataclasses import replace
 
@@ -18,18 +18,22 @@ DIGITS_TEST_SIZE = 360
 
 
 def cifar10(config: TaskConfig) -> ImageTask:
+    """Build the task of classifying CIFAR-10."""
     return _built_in(config, *cifar.load_cifar10(data_folder(config.data_dir)), cifar.CLASSES)
 
 
 def digits(config: TaskConfig) -> ImageTask:
+    """Build the task of classifying scikit-learn's 1,797 handwritten 8×8 digits."""
     return _built_in(config, *_load_digits(), tuple("0123456789"))
 
 
 def vision_set(config: TaskConfig) -> ImageTask:
+    """Build the task of classifying the torchvision data set that `task.name` names."""
     return _from_found(config, read_vision_set(config.name, data_folder(config.data_dir)))
 
 
 def users_images(config: TaskConfig) -> ImageTask:
+    """Build the task of classifying a user's own images."""
     found, sources = find_images(config)
     task = _from_found(config, found)
     return replace(task, summary=task.summary + origins(sources))
@@ -50,7 +54,7 @@ def _from_found(config: TaskConfig, found: Found) -> ImageTask:
 
 
 def _load_digits() -> tuple[Images, Images]:
-    """The training and the test images."""
+    """Return the digits' training images and test images."""
     from sklearn import datasets  # slow to import, and only this data set needs it
 
     digits = datasets.load_digits()

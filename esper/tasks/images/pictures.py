@@ -1,4 +1,4 @@
-"""Image files, decoded to one size."""
+"""This module decodes image files into arrays of one size."""
 
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -32,13 +32,15 @@ SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
 
 @dataclass(frozen=True)
 class _Header:
+    """A header holds what is known of an image before it is decoded."""
+
     size: tuple[int, int]  # height and width, once upright
     is_grey: bool
     is_deep: bool  # more than 8 bits
 
 
 def read_pictures(labels: Mapping[str, Mapping[Path, str]], image_size: int | None) -> Found:
-    """`labels` has, by split, each file's class."""
+    """Decode the image files of each split. `labels` gives each file's class, by split."""
     headers = [_header(path) for paths in labels.values() for path in paths]
     size = common_size([header.size for header in headers], image_size)
     channels = 1 if all(header.is_grey for header in headers) else 3
@@ -61,7 +63,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         with Image.open(path, formats=list(FORMATS)) as image:
             yield image
     except Exception as error:  # a broken image fails in many ways
-        raise ConfigError(f"Cannot read the image {path} ({error}). Mend or remove it.") from None
+        raise ConfigError(f"Cannot read the image {path} ({error}). Fix or remove it.") from None
 
 
 def _header(path: Path) -> _Header:
@@ -76,7 +78,7 @@ def _is_deep(image: Image.Image) -> bool:
 
 
 def _read(size: tuple[int, int], channels: int, path: Path) -> NDArray[Any]:
-    """(H, W, 1 or `channels`), with white at 255."""
+    """Decode an image to the shape (H, W, 1 or `channels`), with white at 255."""
     with _opened(path) as opened:
         image = ImageOps.exif_transpose(opened)
         if _is_deep(image):

@@ -1,4 +1,4 @@
-"""From labelled arrays as they were found, to three splits with numbered classes."""
+"""This module turns labelled arrays into three splits with numbered classes."""
 
 import unicodedata
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ Found = Mapping[str, tuple[NDArray[Any], NDArray[Any]]]
 
 
 def three_splits(found: Found, val_size: int | None) -> tuple[list[Images], tuple[str, ...]]:
-    """Training, validation and test images, the same in every run, and the classes' names."""
+    """Return the training, validation and test images, the same in every run, and the classes."""
     if "train" not in found:
         raise ConfigError(f"The data has {' and '.join(found)} images, but none for training.")
     if len(shapes := {pixels.shape[1:] for pixels, _ in found.values()}) > 1:
@@ -45,7 +45,7 @@ def three_splits(found: Found, val_size: int | None) -> tuple[list[Images], tupl
 
 
 def _names(labels: NDArray[Any]) -> list[str]:
-    """As text, in one form: macOS writes an accent apart from its letter."""
+    """Convert labels to text in Unicode's NFC form, since macOS decomposes accents."""
     texts = (
         x.decode(errors="replace") if isinstance(x, bytes) else str(x) for x in labels.tolist()
     )

@@ -1,4 +1,4 @@
-"""Classifying images, with a CNN that fits their channels, size and classes."""
+"""This module defines image classification, with a CNN that fits the images and classes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,12 +26,15 @@ CLASSES_SHOWN = 100
 
 @dataclass(frozen=True, kw_only=True)
 class ImageTask(StoredTask[Images]):
+    """An image task holds three splits of images, and serves them as normalised batches."""
+
     classes: tuple[str, ...]
     mean: float
     std: float
     fused: bool = False  # lay batches out for the fused kernels, where those can serve the host
 
     def builtin_host(self) -> CNNHost:
+        """Build the CNN that `task.host` describes."""
         host, (_, height, width, in_channels) = self.config.host, self.train.pixels.shape
         blocks = range(host.blocks)
         channels = host.channels or [(host.width or WIDTH) << min(n, DOUBLINGS) for n in blocks]
@@ -40,15 +43,18 @@ class ImageTask(StoredTask[Images]):
         return built.to(memory_format=torch.channels_last)
 
     def host_arguments(self) -> dict[str, int]:
+        """Return the data's sizes, which a user's own host may take as arguments."""
         _, height, _, channels = self.train.pixels.shape
         return {"in_channels": channels, "num_classes": len(self.classes), "image_size": height}
 
     def files_for_use(self) -> dict[str, Any]:
+        """Return the content of `inputs.json`, which says how to prepare new images."""
         _, height, width, channels = self.train.pixels.shape
         about = {"shape": [channels, height, width], "mean": self.mean, "std": self.std}
         return {"inputs.json": {"format": 1, **about, "classes": self.classes}}
 
     def training_batches(self, index: Tensor, stream: torch.Generator) -> Iterator[Batch]:
+        """Yield a randomly shifted and mirrored batch for each row of `index`."""
         shift = self.config.shift
         offsets = torch.randint(-shift, shift + 1, (*index.shape, 2), generator=stream)
         mirrored = torch.rand(index.shape, generator=stream) < (0.5 if self.config.flip else 0)
@@ -62,13 +68,13 @@ class ImageTask(StoredTask[Images]):
             yield images, self.train.labels[rows]
 
     def scoring_batches(self, split: Images) -> Iterator[Batch]:
+        """Yield a whole split in batches, without augmentation."""
         _, height, width, _ = split.pixels.shape
         most = SCORING_PIXELS if self.device.type == "cpu" else GPU_SCORING_PIXELS
         size = max(most // (height * width), 1)
         if self._is_for_kernels(len(split)):
-            size = (
-                size // FULL_BATCH | 1
-            ) * FULL_BATCH  # an odd multiple: powers of two crowd the cache
+            # An odd multiple, since sizes that are powers of two collide in the cache.
+            size = (size // FULL_BATCH | 1) * FULL_BATCH
         for pixels, labels in zip(split.pixels.split(size), split.labels.split(size), strict=True):
             if self._is_for_kernels(count := len(labels)):
                 unmoved = labels.new_zeros(count, 2), labels.new_zeros(count, dtype=torch.bool)
@@ -90,6 +96,7 @@ class ImageTask(StoredTask[Images]):
 def image_task(
     config: TaskConfig, train: Images, validation: Images, test: Images, classes: tuple[str, ...]
 ) -> ImageTask:
+    """Build an image task, with its mean and deviation measured on the training images."""
     _, height, width, channels = train.pixels.shape
     sample = train.pixels[:2000].numpy()
     names = ", ".join(classes[:CLASSES_SHOWN]) + ", ..." * (len(classes) > CLASSES_SHOWN)

@@ -1,4 +1,4 @@
-"""The data sets that torchvision fetches and reads for us."""
+"""This module reads data sets through torchvision, and downloads them if they are absent."""
 
 from http.client import HTTPException
 from importlib import import_module
@@ -16,6 +16,7 @@ from esper.tasks.images.splits import Found
 
 
 def read_vision_set(name: str | None, folder: Path) -> Found:
+    """Read the training and test images of one of torchvision's data sets."""
     if name is None:
         raise ConfigError(f"task=torchvision needs task.name, one of {', '.join(VISION_SETS)}.")
     found = {}
@@ -28,7 +29,7 @@ def read_vision_set(name: str | None, folder: Path) -> Found:
 
 
 def torchvision_datasets(use: str) -> Any:
-    """It is slow to import, and `make run` leaves it out if only torch has a CPU build on offer."""
+    """Import `torchvision.datasets`, or tell the user that `use` needs it installed."""
     if not find_spec("torchvision"):
         raise EsperError(f"{use} needs torchvision. Run: pip install torchvision")
     return import_module("torchvision.datasets")

@@ -1,1 +1,1 @@
-"""Tables: rows of numbers and text, with one column to predict."""
+"""This package loads tables of numbers and text, with one column to predict."""

@@ -1,4 +1,4 @@
-"""From cells of text to a network's inputs. All that is learned comes from the training rows."""
+"""This module encodes a table's cells as inputs, with statistics from the training rows only."""
 
 import re
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ Quantity = Literal["numbers", "dates"]
 
 @dataclass(frozen=True)
 class Numbers:
-    """One input, standardised and 0 if missing; with `marks_missing`, a second that is 1 then."""
+    """This encoder standardises a column of numbers or dates, with 0 for a missing one."""
 
     name: str
     mean: float
@@ -36,6 +36,7 @@ class Numbers:
     kind: Quantity = "numbers"
 
     def encode(self, cells: "pd.Series[str]") -> NDArray[np.float32]:
+        """Return one input per cell and, with `marks_missing`, a second that flags a gap."""
         values = (quantities(cells, self.kind).to_numpy() - self.mean) / self.std
         inputs = [np.nan_to_num(values), np.isnan(values)]
         return np.stack(inputs[: 1 + self.marks_missing], axis=1, dtype=np.float32)
@@ -43,13 +44,14 @@ class Numbers:
 
 @dataclass(frozen=True)
 class Text:
-    """An input for each of `values`: 1 if the cell, in lower case, is it or has it as a word."""
+    """This encoder turns a column of text into one-hot categories or a bag of words."""
 
     name: str
     values: list[str]
     kind: Literal["categories", "words"]
 
     def encode(self, cells: "pd.Series[str]") -> NDArray[np.float32]:
+        """Return an input for each of `values`, which is 1 if the cell is or contains it."""
         terms = _terms(cells.reset_index(drop=True), self.kind)
         places = pd.Index(self.values).get_indexer(pd.Index(terms))
         inputs = np.zeros((len(cells), len(self.values)), np.float32)
@@ -61,21 +63,23 @@ Column = Numbers | Text
 
 
 def encode(columns: Sequence[Column], cells: pd.DataFrame) -> Tensor:
+    """Encode a table's rows as a matrix of inputs."""
     parts = [column.encode(cells[column.name]) for column in columns]
     return torch.from_numpy(np.concatenate(parts, axis=1))
 
 
 def as_numbers(cells: "pd.Series[str]") -> "pd.Series[float]":
-    """NaN for a cell that is no finite number."""
+    """Parse cells as numbers, with NaN for any that is not a finite number."""
     return pd.to_numeric(cells, errors="coerce").astype(float).replace([np.inf, -np.inf], np.nan)
 
 
 def is_missing(cells: "pd.Series[str]") -> "pd.Series[bool]":
+    """Flag the cells that stand for a missing number, such as `NA` or `?`."""
     return cells.str.lower().isin(MISSING)
 
 
 def quantities(cells: "pd.Series[str]", kind: Quantity, remedy: str = "") -> "pd.Series[float]":
-    """NaN for a missing one. A date is its days since 1970."""
+    """Parse cells as numbers or as days since 1970, with NaN if missing. Refuse any other."""
     values = as_numbers(cells) if kind == "numbers" else _as_days(cells)
     for row, cell in cells[values.isna() & ~is_missing(cells)].items():
         raise ConfigError(
@@ -92,7 +96,7 @@ def _as_days(cells: "pd.Series[str]") -> "pd.Series[float]":
 
 
 def kind_of_quantity(cells: "pd.Series[str]") -> Quantity | None:
-    """What nearly all the cells look like, readable or not: as text they would teach nothing."""
+    """Return whether nine in ten cells look like numbers or like dates, or None if neither."""
     present = cells[~is_missing(cells)]
     if present.empty:
         return None
@@ -103,12 +107,12 @@ def kind_of_quantity(cells: "pd.Series[str]") -> Quantity | None:
 
 
 def is_identifier(cells: "pd.Series[str]") -> bool:
-    """In a table that is sorted by its label, such a column would give the label away."""
+    """Return whether a column only identifies rows, and so could leak a sorted label."""
     return cells.is_unique and bool(re.fullmatch(IDENTIFIER, str(cells.name)))
 
 
 def fit_numbers(values: "pd.Series[float]", kind: Quantity) -> Numbers | None:
-    """None if no two rows differ."""
+    """Fit the encoder for a column of quantities, or return None if the column is constant."""
     if values.nunique(dropna=False) < 2:
         return None
     mean, std = float(values.mean()), float(values.std(ddof=0)) or 1.0
@@ -116,7 +120,7 @@ def fit_numbers(values: "pd.Series[float]", kind: Quantity) -> Numbers | None:
 
 
 def fit_text(cells: "pd.Series[str]", are_categories: bool) -> Text | None:
-    """None if no two rows differ or, unless the user has named them categories, no two agree."""
+    """Fit the encoder for a column of text, or return None if it has nothing to learn from."""
     name = str(cells.name)
     counts = _terms(cells, "categories").value_counts()
     if are_categories or (len(counts) <= MOST_VALUES and counts.median() > 1):

@@ -1,4 +1,4 @@
-"""The column to predict, as class numbers or as standardised numbers."""
+"""This module encodes the column to predict, as class indices or as standardised numbers."""
 
 from typing import Any
 
@@ -15,13 +15,13 @@ MOST_NUMBERED_CLASSES = 30
 
 
 def has_label(cells: "pd.Series[str]") -> "pd.Series[bool]":
-    """Among numbers, `None` or `NA` is a gap; among words, it may be a class."""
+    """Flag the rows that have a label. `NA` is missing among numbers, but a class among words."""
     is_numeric = as_numbers(cells[~is_missing(cells)]).notna().all()
     return ~is_missing(cells) if is_numeric else cells != ""
 
 
 def class_names(cells: "pd.Series[str]", is_sure: bool) -> pd.Categorical:
-    """In order; as numbers, `1` and `1.0` are one class. `is_sure` that they are classes."""
+    """Parse labels as classes. Unless `is_sure`, refuse what looks like a quantity or a typo."""
     numbers, about = as_numbers(cells), f"task.label={cells.name}"
     if numbers.notna().all():
         is_quantity = (numbers % 1 != 0).any() or numbers.nunique() > MOST_NUMBERED_CLASSES
@@ -35,7 +35,7 @@ def class_names(cells: "pd.Series[str]", is_sure: bool) -> pd.Categorical:
         names = pd.Categorical(cells)
         if not is_sure and (doubt := doubt_about(names.categories.to_series())):
             raise ConfigError(
-                f"{about} has {doubt}. Mend the table, or add task.regression=false to take "
+                f"{about} has {doubt}. Fix the table, or add task.regression=false to take "
                 "the classes as they are written."
             )
     if len(names.categories) < 2:
@@ -49,6 +49,7 @@ def class_names(cells: "pd.Series[str]", is_sure: bool) -> pd.Categorical:
 
 
 def doubt_about(names: "pd.Series[str]") -> str | None:
+    """Describe a class that looks like a missing value or a misspelling of another, if any does."""
     if len(gaps := names[is_missing(names) & ~names.str.lower().isin(("none", "-", "."))]):
         return f"the class {gaps.iloc[0]!r}, which may stand for an empty cell"
     plain = names[names.str.len() > 1].str.normalize("NFKC").str.casefold().str.rstrip(".")
@@ -61,6 +62,7 @@ def doubt_about(names: "pd.Series[str]") -> str | None:
 def class_targets(
     names: pd.Categorical, training: NDArray[np.bool_]
 ) -> tuple[Tensor, dict[str, Any]]:
+    """Return each row's class index, and the classes' names."""
     if untrained := set(names.categories) - set(names[training]):
         raise ConfigError(f"The class {min(untrained)!r} is not among the training rows.")
     return torch.tensor(names.codes).long(), {"classes": list(names.categories)}
@@ -69,6 +71,7 @@ def class_targets(
 def quantity_targets(
     cells: "pd.Series[str]", training: NDArray[np.bool_]
 ) -> tuple[Tensor, dict[str, Any]]:
+    """Return each row's standardised target, and the training rows' mean and deviation."""
     if kind_of_quantity(cells) != "numbers":
         raise ConfigError(f"task.regression needs numbers, and task.label={cells.name} has text.")
     values = quantities(cells, "numbers").to_numpy()
@@ -82,5 +85,5 @@ def quantity_targets(
 
 
 def rmse(predictions: Tensor, targets: Tensor, std: float) -> Tensor:
-    """In the label's own units."""
+    """Return the root mean squared error, in the label's own units."""
     return std * (predictions - targets).square().mean().sqrt()

@@ -1,4 +1,4 @@
-"""From settings to a table task."""
+"""This module builds a table task from the settings."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -46,6 +46,7 @@ NO_SPLIT = "task.categorical or task.drop"  # where to name a column that gives 
 
 
 def users_table(config: TaskConfig) -> TableTask:
+    """Read a user's table, split and encode its rows, and build the task."""
     cells, given, sources = _read(config)
     label = tidy(config.label or "")
     if (unlabelled := ~has_label(cells[label]).to_numpy()).all():
@@ -89,7 +90,7 @@ def users_table(config: TaskConfig) -> TableTask:
 
 
 def _read(config: TaskConfig) -> tuple[pd.DataFrame, NDArray[np.str_], Mapping[str, list[Path]]]:
-    """All the files' rows, the split of each, and the files of each split."""
+    """Return the rows of all the files, each row's split, and each split's files."""
     tables, splits = {}, []
     sources: dict[str, list[Path]] = {}
     found = files_by_split(config, users_files(config, SUFFIXES))
@@ -114,7 +115,7 @@ def _read(config: TaskConfig) -> tuple[pd.DataFrame, NDArray[np.str_], Mapping[s
 
 
 def _with_named_columns(table: pd.DataFrame, file: Path, config: TaskConfig) -> pd.DataFrame:
-    """Without those of `task.drop`, once every column that the settings name is found."""
+    """Check that every column that the settings name exists, and drop those of `task.drop`."""
     known = f"The first row of {file} names {', '.join(map(repr, table.columns[:40]))}"
     if not config.label:
         raise ConfigError(f"task=table needs task.label, the column to predict. {known}.")
@@ -128,7 +129,7 @@ def _with_named_columns(table: pd.DataFrame, file: Path, config: TaskConfig) -> 
 
 
 def _split_rows(strata: Tensor, given: NDArray[np.str_], val_size: int | None) -> list[Tensor]:
-    """The training, validation and test rows, shuffled, and the same in every run."""
+    """Return the indices of the training, validation and test rows, the same in every run."""
     order = torch.randperm(len(given), generator=torch.Generator().manual_seed(0))
     rows = {split: order[given[order] == split] for split in KEYS}
     if not len(rows["train"]):

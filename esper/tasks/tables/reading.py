@@ -1,4 +1,4 @@
-"""A CSV, TSV or Parquet file, as cells of text."""
+"""This module reads a CSV, TSV or Parquet file as cells of text."""
 
 import unicodedata
 from pathlib import Path
@@ -13,7 +13,7 @@ SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *PARQUET)
 
 
 def read_table(path: Path) -> pd.DataFrame:
-    """Every cell is stripped text, and "" if it is empty. Rows are numbered from 1."""
+    """Read a table as stripped text, with "" for an empty cell and rows numbered from 1."""
     if path.suffix.lower() not in SUFFIXES:
         raise ConfigError(f"{path} is no .csv, .tsv or .parquet file. Save it as one.")
     try:
@@ -34,11 +34,12 @@ def read_table(path: Path) -> pd.DataFrame:
 
 
 def tidy(name: str) -> str:
+    """Strip a column's name and normalise its Unicode."""
     return unicodedata.normalize("NFC", name.strip())
 
 
 def _read_parquet(path: Path) -> pd.DataFrame:
-    """What pandas saved as a named index is a column, as it is in a CSV."""
+    """Read a Parquet file, and turn a named index into a column, as a CSV would have it."""
     table = pd.read_parquet(path)
     return table.reset_index([name for name in table.index.names if name and name not in table])
 

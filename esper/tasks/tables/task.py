@@ -1,4 +1,4 @@
-"""Predicting one column of a table from the others, with an MLP."""
+"""This module defines the task of predicting one column of a table from the others."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -14,10 +14,13 @@ INPUTS_FORMAT = 1
 
 @dataclass(frozen=True, kw_only=True)
 class TableTask(PairsTask):
+    """A table task holds three splits of encoded rows, and how they were encoded."""
+
     outputs: int  # the classes, or 1 for a regression
     encoding: dict[str, Any]  # of the columns and the label
 
     def builtin_host(self) -> nn.Module:
+        """Build the MLP that `task.host` describes."""
         host, features = self.config.host, self.train.inputs.size(1)
         widths = host.channels or [host.width or WIDTH] * host.blocks
         blocks = [
@@ -27,7 +30,9 @@ class TableTask(PairsTask):
         return nn.Sequential(*blocks, nn.Linear(widths[-1], self.outputs))
 
     def host_arguments(self) -> dict[str, int]:
+        """Return the data's sizes, which a user's own host may take as arguments."""
         return {"in_features": self.train.inputs.size(1), "num_classes": self.outputs}
 
     def files_for_use(self) -> dict[str, Any]:
+        """Return the content of `inputs.json`, which says how to encode new rows."""
         return {"inputs.json": {"format": INPUTS_FORMAT, **self.encoding}}

@@ -1,1 +1,1 @@
-"""Text to model: TinyStories, and the user's own."""
+"""This package loads text for language modelling: TinyStories, and a user's own."""

@@ -1,4 +1,4 @@
-"""Text files, split and tokenized once, in a cache that is keyed by their content."""
+"""This module splits and tokenizes text files once, into a cache keyed by their content."""
 
 import hashlib
 import json
@@ -29,7 +29,7 @@ Files = Mapping[str, Sequence[Path]]  # by split; only "train" need be there
 
 
 def tokenized(files: Files, vocab_size: int) -> Path:
-    """The folder with the tokenizer, a file of tokens for each split, and their manifest."""
+    """Return the cache folder with the files' tokenizer and tokens, and fill it if needed."""
     folder = cache_folder() / "tokens" / _key(files, vocab_size)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -47,11 +47,12 @@ def tokenized(files: Files, vocab_size: int) -> Path:
 
 
 def document_counts(folder: Path) -> dict[str, int]:
+    """Return the number of documents in each split of a tokenized corpus."""
     return dict(json.loads((folder / MANIFEST_FILE).read_bytes())["documents"])
 
 
 def marked_splits(folder: Path) -> list[str]:
-    """Those that records in the training files were held out for, at their own wish."""
+    """Return the splits that records in the training files name in their `split` field."""
     return list(json.loads((folder / MANIFEST_FILE).read_bytes())["marked"])
 
 
@@ -77,13 +78,13 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _fingerprints(folder: Path) -> dict[str, int]:
-    """Tokens go by their size alone, since they may be gigabytes."""
+    """Return the tokenizer's checksum and the token files' sizes, since those may be huge."""
     sizes = {f"{split}.tokens": (folder / f"{split}.tokens").stat().st_size for split in SPLITS}
     return sizes | {TOKENIZER_FILE: zlib.crc32((folder / TOKENIZER_FILE).read_bytes())}
 
 
 def _build(files: Files, vocab_size: int, folder: Path) -> list[Path]:
-    """The files that were made, the manifest last."""
+    """Write the tokenizer, the tokens and the manifest, and return their paths in that order."""
     held_out, marked = _held_out(files)
 
     def documents(split: str) -> Iterator[str]:
@@ -91,7 +92,7 @@ def _build(files: Files, vocab_size: int, folder: Path) -> list[Path]:
         candidates = read_documents(own)
         if split in marked or not own:
             candidates = chain(candidates, read_documents(files["train"]))
-        return (each for each in candidates if held_out.get(_identity(each), "train") == split)
+        return (each for each in candidates if held_out.get(_content_hash(each), "train") == split)
 
     tokenizer = _train_bpe(islice(documents("train"), MOST_FOR_BPE), vocab_size)
     (folder / TOKENIZER_FILE).write_text(tokenizer.to_str(), "utf-8")
@@ -102,24 +103,21 @@ def _build(files: Files, vocab_size: int, folder: Path) -> list[Path]:
     return [*made, folder / MANIFEST_FILE]
 
 
-def _identity(document: str) -> int:
-    """The same for two copies that differ only in spacing or case."""
+def _content_hash(document: str) -> int:
+    """Hash a document, ignoring differences of spacing and case."""
     words = " ".join(document.casefold().split())
     return int.from_bytes(hashlib.blake2b(words.encode(), digest_size=8).digest())
 
 
 def _held_out(files: Files) -> tuple[dict[int, str], set[str]]:
-    """The split of each document that is not for training, and the splits that records ask for.
-
-    It goes by content, as do copies.
-    """
+    """Map each held-out document's hash to its split, and return the splits that records name."""
     identities = {split: array("Q") for split in SPLITS}
     for document, split in read_marked(files["train"]):
-        identities[split].append(_identity(document))
+        identities[split].append(_content_hash(document))
     marked = {split for split in SPLITS[1:] if identities[split]}
     held: dict[int, str] = {}
     for split in SPLITS[1:]:
-        identities[split].extend(map(_identity, read_documents(files.get(split, ()))))
+        identities[split].extend(map(_content_hash, read_documents(files.get(split, ()))))
         held |= dict.fromkeys(identities[split], split)
     free = np.setdiff1d(np.asarray(identities["train"], np.uint64), np.fromiter(held, np.uint64))
     size = min(max(1, round(HELD_OUT_SHARE * len(free))), MOST_HELD_OUT)

@@ -1,4 +1,4 @@
-"""Reads text files a piece at a time, as the documents that a split must keep whole."""
+"""This module streams text files as documents, each of which stays whole in one split."""
 
 import json
 import re
@@ -24,10 +24,12 @@ Marked = tuple[str, str]  # a document, and the split that its JSON record asks 
 
 
 def read_documents(paths: Sequence[Path]) -> Iterator[str]:
+    """Yield the documents in text, JSON Lines or JSON files."""
     return (document for document, _ in read_marked(paths))
 
 
 def read_marked(paths: Sequence[Path]) -> Iterator[Marked]:
+    """Yield each document with the split that its JSON record names, or else "train"."""
     for path in paths:
         with open_text(path) as file:
             if path.suffix.lower() == ".jsonl":
@@ -40,7 +42,7 @@ def read_marked(paths: Sequence[Path]) -> Iterator[Marked]:
 
 
 def _plain(file: TextIO, one_of_many: bool) -> Iterator[str]:
-    """Split at the end marker. Without one: not at all, at blank lines, or else at line ends."""
+    """Split text at end markers. Without any, keep a short file whole, or split at line ends."""
     pending = file.read(CHUNK)
     if END in pending or (one_of_many and len(pending) <= SHORT_FILE):
         separator, longest = re.escape(END), CHUNK

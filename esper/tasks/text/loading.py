@@ -1,4 +1,4 @@
-"""From settings to a text task."""
+"""This module builds a text task from the settings."""
 
 from pathlib import Path
 
@@ -27,6 +27,7 @@ MOST_VALIDATION, MOST_TEST = 512, 8192  # windows
 
 
 def tinystories(config: TaskConfig) -> TextTask:
+    """Build the task of modelling TinyStories."""
     files: dict[str, list[Path]] = {}
     for path in find_tinystories(data_folder(config.data_dir)):
         # Results on TinyStories are given on its "valid" file, so no choice may depend on that.
@@ -39,6 +40,7 @@ def tinystories(config: TaskConfig) -> TextTask:
 
 
 def users_text(config: TaskConfig) -> TextTask:
+    """Build the task of modelling a user's own text files."""
     files = users_files(config, (".txt", ".jsonl"), alone=(".json",))
     return _text_task(config, files_by_split(config, files))
 

@@ -1,4 +1,4 @@
-"""Predicting the next token, with a causal transformer."""
+"""This module defines the task of predicting the next token, with a causal transformer."""
 
 import json
 from collections.abc import Iterator
@@ -25,9 +25,12 @@ SAMPLE_TOKENS, SAMPLE_TEMPERATURE = 80, 0.7
 
 @dataclass(frozen=True, kw_only=True)
 class TextTask(StoredTask[Windows]):
+    """A text task holds three splits of token windows, and their tokenizer."""
+
     tokenizer: Tokenizer
 
     def builtin_host(self) -> TransformerHost:
+        """Build the transformer that `task.host` describes."""
         host, width = self.config.host, self.config.host.width or WIDTH
         if width % host.heads:
             raise ConfigError(
@@ -37,9 +40,11 @@ class TextTask(StoredTask[Windows]):
         return TransformerHost(*sizes, host.blocks, host.heads, host.mlp_ratio)
 
     def host_arguments(self) -> dict[str, int]:
+        """Return the data's sizes, which a user's own host may take as arguments."""
         return {"vocab_size": self.tokenizer.get_vocab_size(), "context": self.config.context}
 
     def files_for_use(self) -> dict[str, Any]:
+        """Return the content of the files that are needed to tokenize new text."""
         return {
             "inputs.json": {"format": 1, "shape": [self.config.context]},
             TOKENIZER_FILE: json.loads(self.tokenizer.to_str()),
@@ -47,20 +52,24 @@ class TextTask(StoredTask[Windows]):
 
     @property
     def step_validation(self) -> Windows:
+        """These evenly spaced validation windows are scored after each step."""
         return self.validation.spread(self.config.step_val_size)
 
     def training_batches(self, index: Tensor, stream: torch.Generator) -> Iterator[Batch]:
+        """Yield a batch of randomly offset windows for each row of `index`."""
         offsets = torch.randint(self.config.context, index.shape, generator=stream)
         for rows, offset in zip(index, offsets, strict=True):
             yield self._batch(self.train.gather(rows, offset))
 
     def scoring_batches(self, split: Windows) -> Iterator[Batch]:
+        """Yield a whole split in batches."""
         tokens = SCORING_TOKENS if self.device.type == "cpu" else GPU_SCORING_TOKENS
         size = max(tokens // split.context, 1)
         return (self._batch(split.gather(rows)) for rows in torch.arange(len(split)).split(size))
 
     @torch.no_grad()
     def sample(self, model: nn.Module) -> str:
+        """Generate a short text from the model, with a fixed random seed."""
         model.eval()
         ids, stream = self.tokenizer.encode(END).ids, torch.Generator().manual_seed(0)
         for _ in range(SAMPLE_TOKENS):

@@ -1,4 +1,4 @@
-"""TinyStories' files on disk, downloaded if they are absent."""
+"""This module finds TinyStories' files on disk, and downloads them if they are absent."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ DOWNLOADS = ("TinyStories-train.txt", "TinyStories-valid.txt")
 
 
 def find_tinystories(data: Path) -> list[Path]:
-    """The `.txt` files and JSON shards in `tinystories/`."""
+    """Return the text and JSON files in `tinystories/`, after downloading them if needed."""
     folder = data / "tinystories"
     if not _stories_in(folder):
         _download(folder)

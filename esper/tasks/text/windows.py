@@ -1,4 +1,4 @@
-"""A split's tokens, mapped from disk, as windows that follow one another."""
+"""This module cuts a split's memory-mapped tokens into consecutive windows."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +15,8 @@ SENT_WHOLE = 64 << 20  # bytes; a worker maps a larger file itself
 
 
 class Tokens:
+    """This class holds a split's token ids. A large one pickles as its file's path."""
+
     def __init__(self, source: Path | NDArray[Any]) -> None:
         self._source = source
         self.ids = np.memmap(source, TOKEN, "r") if isinstance(source, Path) else source
@@ -25,13 +27,15 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Windows:
+    """This class is a sequence of windows of `context` tokens, which begin at `starts`."""
+
     tokens: Tokens
     context: int
     starts: range
 
     @classmethod
     def over(cls, tokens: Tokens, context: int, most: int | None = None) -> "Windows":
-        """All that fit, or `most` of them, spread evenly."""
+        """Cut tokens into all the windows that fit, or into `most` evenly spaced ones."""
         every = cls(tokens, context, range(0, len(tokens.ids) - context, context))
         return every.spread(most or len(every))
 
@@ -42,13 +46,15 @@ class Windows:
         return replace(self, starts=self.starts[index])
 
     def spread(self, most: int) -> "Windows":
+        """Return at most `most` of the windows, evenly spaced."""
         return self[:: max(1, len(self) // most)][:most]
 
     def to(self, device: torch.device) -> "Windows":
+        """Return the windows unchanged, since only one batch at a time goes to the device."""
         return self  # a batch at a time goes to the device
 
     def gather(self, index: Tensor, offsets: Tensor | int = 0) -> Tensor:
-        """Windows, each with the token after it: (..., context + 1) for an index of (...,)."""
+        """Return the indexed windows, each with its next token, as (..., context + 1)."""
         ids = self.tokens.ids
         starts = self.starts.start + index * self.starts.step + offsets
         places = starts.clamp(max=len(ids) - self.context - 1)[..., None]
