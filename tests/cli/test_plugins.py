@@ -68,7 +68,8 @@ def test_every_part_works_in_workers_and_in_each_command(command, mine, tmp_path
 
 
 def grown_dilations(command, *arguments):
-    command(grow_command.main, *TASK, "episode_length=8", "compare=false", "out=grown", *arguments)
+    last_weights = "episode_length=8", "compare=false", "restore_best=false"
+    command(grow_command.main, *TASK, *last_weights, "out=grown", *arguments)
     grown = esper.restore("grown/grown.pt", sys.modules["mine"].stripes_host())
     return {module.dilation[0] for module in grown.modules() if isinstance(module, nn.Conv2d)}
 
