@@ -42,12 +42,12 @@ from esper.tolaria.setup import EpisodeSetup, EpisodeSpec
 
 SPACE = ActionSpace(("early", "mid", "late"), under_any_budget(tuple(CNN_BLUEPRINTS)))
 TINY = {
-    "budget": "batches",
-    "n_episodes": 2,
-    "n_envs": 2,
-    "max_epochs": 6,
-    "lstm_hidden_dim": 16,
-    "ppo_updates_per_batch": 2,
+    "budget": "compute",
+    "rounds": 2,
+    "envs": 2,
+    "episode_length": 6,
+    "memory_size": 16,
+    "ppo_epochs": 2,
     "ppo": {"race_episodes": 0},
     "task": {
         "host": {"channels": [4, 8, 8], "kernels": [3, 1, 1], "pools": [1, 2, 1]},

@@ -80,7 +80,8 @@ def test_a_task_and_a_reward_get_their_settings(train):
 
     esper.register_reward("age")(lambda host, twin, wage=1: wage * host.step)
     task = {"dataset": "noise", "kwargs": {"count": 5}, "batches_per_step": None, "batch_size": 5}
-    run = train(task=task, rewards={"family": "age", "kwargs": {"wage": 7}}, n_episodes=1)
+    rewards = {"family": "age", "kwargs": {"wage": 7}}
+    run = train(task=task, rewards=rewards, n_episodes=1, budget="batches")
     assert {line["reward"] for line in events_of(run.run_dir, "decision")} == {7}
     assert run.history[0].train_samples == 3 * 6 * 5
 

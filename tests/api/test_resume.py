@@ -68,7 +68,7 @@ def test_a_warm_start_is_announced_only_when_it_is_still_to_come(interrupted, ca
 
 
 def test_a_finished_run_can_be_extended_but_not_shortened(train):
-    run_dir, whole = train().run_dir, train(n_episodes=4)
+    run_dir, whole = train(max_epochs=2).run_dir, train(n_episodes=4, max_epochs=2)
     assert untimed(esper.resume(run_dir, quiet=True).history) == untimed(whole.history[:2])
     assert untimed(esper.resume(run_dir, rounds=4, quiet=True).history) == untimed(whole.history)
     assert torch.equal(saved_weights(run_dir), saved_weights(whole.run_dir))
@@ -78,12 +78,12 @@ def test_a_finished_run_can_be_extended_but_not_shortened(train):
 
 
 def test_the_latest_and_the_best_checkpoints_load_without_running_code(train):
-    run = train(n_episodes=6)
+    run = train(n_episodes=6, max_epochs=2)
     latest, best = (
         torch.load(run.run_dir / f"checkpoints/{name}.pt", weights_only=True)
         for name in ("latest", "best")
     )
-    assert (latest["format"], len(latest["history"])) == (2, 6)
+    assert (latest["format"], len(latest["history"])) == (3, 6)
     assert latest["learner"]["optimizer"]["state"] and latest["random"]["next_round"] == 7
     assert len(best["history"]) == max(range(1, 7), key=lambda n: final_gain(run.history[:n]))
     network = read_policy(run.run_dir / "checkpoints/best.pt").network
@@ -134,7 +134,7 @@ def test_with_a_damaged_checkpoint_the_previous_one_resumes(train, capsys, tmp_p
 
 
 def test_with_no_usable_checkpoint_nothing_is_touched(train):
-    run_dir = train().run_dir
+    run_dir = train(max_epochs=1).run_dir
     torch.save({"format": 4}, run_dir / "checkpoints/latest.pt")
     with pytest.raises(ConfigError, match="format 4; upgrade"):
         esper.resume(run_dir)
@@ -149,6 +149,6 @@ def test_with_no_usable_checkpoint_nothing_is_touched(train):
 
 
 def test_a_live_folder_is_refused(train):
-    run_dir = train().run_dir
+    run_dir = train(n_episodes=1, max_epochs=1).run_dir
     with locked(run_dir), pytest.raises(EsperError, match="Another process"):
         esper.resume(run_dir)

@@ -31,7 +31,8 @@ def on_text(train, corpus):
 
 @pytest.fixture(scope="module")
 def scenario(corpus):
-    return load_scenario(tiny_config(task=text_task(corpus)))
+    """A grown host gets all of its twin's batches, so an unseen seed leaves the two alike."""
+    return load_scenario(tiny_config(task=text_task(corpus), budget="batches"))
 
 
 def test_quality_is_a_hundred_times_the_negative_loss_of_a_token(scenario):
@@ -76,13 +77,14 @@ def test_policies_rewards_and_precisions(on_text, changes):
 
 @pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_resumed_run_has_the_same_history(on_text, workers):
-    half = on_text(n_episodes=1).run_dir
+    half = on_text(n_episodes=1, max_epochs=3).run_dir
     resumed = esper.resume(half, rounds=2, hardware={"workers": workers}, quiet=True)
-    assert untimed(resumed.history) == untimed(on_text().history)
+    assert untimed(resumed.history) == untimed(on_text(max_epochs=3).history)
 
 
 def test_people_see_loss_perplexity_and_a_sample(tmp_path, corpus, capsys):
-    run_dir = esper.train(tiny_config(task=text_task(corpus)), run_dir=tmp_path).run_dir
+    config = tiny_config(task=text_task(corpus), max_epochs=3)
+    run_dir = esper.train(config, run_dir=tmp_path).run_dir
     hardware = {"workers": 1}
     result = esper.evaluate(run_dir, episodes=2, recipe=run_dir / "recipe.yaml", hardware=hardware)
     assert result["measure"] == "perplexity" and result["policies"]["scratch"]["quality"] < 0

@@ -14,8 +14,8 @@ from tests.support import events_of, saved_weights, tiny_config, untimed
 
 
 def test_a_run_leaves_its_config_result_policy_and_curves(train):
-    run = train(n_envs=3, group_size=2)
-    config = tiny_config(n_envs=3, group_size=2)
+    shape = {"n_envs": 3, "group_size": 2, "budget": "batches"}  # so that the samples are known
+    run, config = train(**shape), tiny_config(**shape)
     result = json.loads((run.run_dir / "result.json").read_text())
     assert TrainingConfig.from_json_path(run.run_dir / "config.json") == config
     assert (result["format"], result["config"]) == (2, config.to_dict())
@@ -69,7 +69,7 @@ def test_the_smallest_runs_stay_finite(train, shape):
 
 
 def test_a_run_never_overwrites_another(train):
-    run_dir = train().run_dir
+    run_dir = train(n_episodes=1, max_epochs=1).run_dir
     before = (run_dir / "result.json").read_bytes()
     with pytest.raises(EsperError, match="already holds a run"):
         esper.train(tiny_config(seed=1), run_dir=run_dir)

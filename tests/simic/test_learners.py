@@ -61,10 +61,10 @@ def test_init_from_restores_the_weights_and_the_normaliser(train):
 
 
 def test_a_policy_that_does_not_fit_or_cannot_be_read_is_refused(train):
-    run_dir = train().run_dir
+    run_dir = train(rounds=1).run_dir
     for changes, message in [
         ({"slots": ["late"]}, r"slots=\['early', 'mid', 'late'\]"),
-        ({"use_telemetry": False}, "reads 80 features, and this run has 50"),
+        ({"use_telemetry": False}, "reads 111 features, and this run has 81"),
         ({"lstm_hidden_dim": 8}, "memory_size=16"),
     ]:
         with pytest.raises(ConfigError, match=message):

@@ -41,7 +41,8 @@ RECIPES = {
 
 @pytest.fixture(scope="module")
 def episodes():
-    scenario = tiny_scenario(max_epochs=STEPS, task={"batches_per_step": 4})
+    """Seeds cost no batches here, so only the reward itself can make an exploit unprofitable."""
+    scenario = tiny_scenario(max_epochs=STEPS, budget="batches", task={"batches_per_step": 4})
     scenario.blueprints.update(idle=nn.Identity, rotate=Rotate)
     by_host = [play(scenario, *RECIPES.values(), host=100 * host) for host in range(5)]
     return dict(zip(RECIPES, zip(*by_host, strict=True), strict=True))

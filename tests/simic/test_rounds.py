@@ -76,7 +76,8 @@ def test_batches_are_gathered_once_for_a_group(monkeypatch):
 
 def test_a_fossil_goes_on_training_and_is_no_longer_ablated():
     recipe = {0: germinate()}
-    live, fossil = play(tiny_scenario(max_epochs=8), recipe, recipe | {4: act("FOSSILIZE")})
+    scenario = tiny_scenario(max_epochs=8, budget="batches")  # so that every step trains
+    live, fossil = play(scenario, recipe, recipe | {4: act("FOSSILIZE")})
 
     def measured(episode, name):
         return {getattr(state.reports["mid"].metrics, name) for state in episode.trace.states[4:]}

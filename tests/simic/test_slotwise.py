@@ -241,7 +241,8 @@ def test_a_run_resumes_exactly_and_is_evaluated(train):
     whole, half = train(**settings), train(**settings, n_episodes=1)
     esper.resume(half.run_dir, rounds=2, quiet=True)
     assert torch.equal(saved_weights(half.run_dir), saved_weights(whole.run_dir))
-    assert "learned" in esper.evaluate(whole.run_dir, episodes=2, quiet=True)["policies"]
+    evaluation = esper.evaluate(whole.run_dir, episodes=2, hardware={"workers": 1}, quiet=True)
+    assert "learned" in evaluation["policies"]
     with pytest.raises(esper.ConfigError, match="set policy=slotwise"):
         train(policy={"init_from": whole.run_dir})
 
@@ -261,10 +262,11 @@ def test_settings_that_cannot_work_are_refused(train, settings, message):
 
 
 def test_her_seeds_learn_unseen_at_the_rate_that_she_knows_under_either_budget(train):
-    run = train(**FORKED).run_dir
+    run = train(**FORKED, n_episodes=1).run_dir
+    other = train(unseen_rate=0.5, n_episodes=1, max_epochs=1).run_dir
     sites, config = new_episode(tiny_scenario()).setup.sites, GrowConfig(budget="batches")
     rates = [
         policy_and_settings(policy, sites, config, ())[1].rate_while_unseen
-        for policy in (run, run / "policy.pt", train(unseen_rate=0.5).run_dir, "heuristic")
+        for policy in (run, run / "policy.pt", other, "heuristic")
     ]
     assert rates == [0.02, 0.02, 0.5, 1]

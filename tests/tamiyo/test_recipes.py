@@ -17,7 +17,7 @@ def test_an_episode_saved_as_a_recipe_replays_exactly(tmp_path):
     scenario = tiny_scenario(max_epochs=20)
     (original,) = play(scenario, scenario.policy("random"))
     save_recipe(recipe_of(original.trace), tmp_path / "recipe.yaml")
-    recipe = load_recipe(tmp_path / "recipe.yaml", SPACE)
+    recipe = load_recipe(tmp_path / "recipe.yaml", scenario.host.space)
     assert len(recipe) > 5
     assert play(scenario, recipe)[0].trace.states == original.trace.states
 

@@ -38,13 +38,13 @@ def copies(run, names, folder):
 @pytest.mark.parametrize("kind", ["lstm", "slotwise"])
 @pytest.mark.parametrize(("settings", "rate"), RUNS)
 def test_a_run_and_each_of_its_files_play_at_its_rate(train, tmp_path, kind, settings, rate):
-    run = train(policy={"name": kind}, n_episodes=1, **settings).run_dir
+    run = train(policy={"name": kind}, n_episodes=1, max_epochs=1, **settings).run_dir
     assert rates(run, *copies(run, FILES, tmp_path)) == {rate}
 
 
 @pytest.mark.parametrize(("settings", "rate"), RUNS)
 def test_files_that_record_no_rate_play_at_their_runs(train, tmp_path, settings, rate):
-    run = train(n_episodes=1, **settings).run_dir
+    run = train(n_episodes=1, max_epochs=1, **settings).run_dir
     for name in FILES[:2]:
         saved = torch.load(run / name)
         del saved.get("learner", saved)["fit"]["unseen_rate"]
@@ -56,8 +56,8 @@ def test_files_that_record_no_rate_play_at_their_runs(train, tmp_path, settings,
 
 
 def test_a_policy_that_is_trained_further_takes_the_later_rate(train):
-    first = train(n_episodes=1, unseen_rate=0.5).run_dir
-    second = train(n_episodes=1, unseen_rate=0.1, policy={"init_from": first}).run_dir
+    first = train(n_episodes=1, max_epochs=1, unseen_rate=0.5).run_dir
+    second = train(n_episodes=1, max_epochs=1, unseen_rate=0.1, policy={"init_from": first}).run_dir
     assert rates(second / "policy.pt") == {0.1}
 
 

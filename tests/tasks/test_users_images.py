@@ -83,7 +83,8 @@ def test_a_set_smaller_than_a_batch_trains(tmp_path, train):
     task = read_option("task", "images") | {"path": class_folders(tmp_path / "pets")}
     task["batches_per_step"] = 2
     shapeless = {"host": dict.fromkeys(("channels", "kernels", "pools"))}
-    assert train(task=task | shapeless).history[0].train_samples == 3 * 6 * 2 * 2
+    run = train(task=task | shapeless, rounds=1, budget="batches")
+    assert run.history[0].train_samples == 3 * 6 * 2 * 2
 
 
 @pytest.mark.parametrize(

@@ -60,8 +60,8 @@ FLOAT16 = {"amp": True, "amp_dtype": "float16"}
 
 
 def scales(recipe):
-    """Float16's loss scale after each step, and the episode."""
-    scenario = tiny_scenario(hardware=FLOAT16, task={"batches_per_step": 8})
+    """Return float16's loss scale after each step of 8 batches, and the episode."""
+    scenario = tiny_scenario(hardware=FLOAT16, budget="batches", task={"batches_per_step": 8})
     scenario.blueprints["poison"] = Poison
     episode, found = new_episode(scenario, recipe), []
     while not episode.done:
@@ -80,7 +80,7 @@ def test_neither_an_unseen_seed_that_overflows_nor_a_rollback_moves_the_hosts_sc
 
 
 def test_a_blended_seed_that_overflows_lowers_the_scale_even_on_a_frozen_host():
-    scenario = tiny_scenario(hardware=FLOAT16)
+    scenario = tiny_scenario(hardware=FLOAT16, budget="batches")  # two batches, and two halvings
     episode = new_episode(scenario, {0: germinate()})
     episode.step()
     for parameter in episode.model.host_parameters():
@@ -101,4 +101,5 @@ def test_a_drawn_host_that_diverges_stops_neither_a_run_nor_its_evaluation(train
     monkeypatch.setattr(ImageMix, "draw_task", too_fast)
     run = train(vary_hosts=True)
     assert '"rollback"' in (run.run_dir / "events.jsonl").read_text()
-    assert "never" in esper.evaluate(run.run_dir, episodes=2, quiet=True)["policies"]
+    evaluation = esper.evaluate(run.run_dir, episodes=2, hardware={"workers": 1}, quiet=True)
+    assert "never" in evaluation["policies"]

@@ -18,10 +18,8 @@ from tests.support import run_python, saved_weights, tiny_scenario, untimed
 ONE_PROCESS_EACH = Placement(("cpu:0", "cpu:1"), workers=1, envs=2)
 
 
-@pytest.mark.parametrize(
-    "hardware",
-    [{"workers": 3}, pytest.param({"devices": ["cpu:0", "cpu:1"]}, marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("hardware", [{"workers": 3}, {"devices": ["cpu:0", "cpu:1"]}])
 def test_the_history_is_the_same_for_any_workers_and_devices(train, hardware):
     shape = {"n_episodes": 3, "n_envs": 5, "group_size": 3}
     alone, spread = train(**shape), train(**shape, hardware=hardware)
