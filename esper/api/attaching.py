@@ -16,16 +16,15 @@ from esper.api.growing import check_new_optimizer, policy_and_settings
 from esper.api.grown import GrowthResult, growth_result
 from esper.config import GrowConfig
 from esper.errors import ConfigError
+from esper.kasmina.analysis import analyse
 from esper.kasmina.averages import match_seeds
-from esper.kasmina.calls import Inputs, with_batch_size
+from esper.kasmina.calls import Inputs, evaluating, with_batch_size
 from esper.kasmina.copies import copy_of
-from esper.kasmina.costs import measure_costs
 from esper.kasmina.grown import bare_host
 from esper.kasmina.loading import accept_any_seeds, load_state_dict, seeds_entries
 from esper.kasmina.model import check_host, load_seeds, save_seeds
 from esper.kasmina.registry import blueprints_for, configured
 from esper.kasmina.seed import Seed
-from esper.kasmina.sites import evaluating, find_sites
 from esper.kasmina.wrappers import check_wrappers
 from esper.leyline.growth import StepRecord, step_record
 from esper.leyline.measures import POINTS_PER_NAT, Measure, loss_unit
@@ -293,17 +292,17 @@ def attach(
     host = bare_host(model)
     if ranks := ranks_of(model, host, process_group):
         config.seed, quiet = ranks.gather(config.seed)[0], quiet or not ranks.is_first
-    sites = find_sites(host, example_input, slots)
+    analysis = analyse(host, example_input, slots)
+    if ranks:  # they must decide alike, and each may have timed an operator differently
+        flops, profiles = ranks.gather((analysis.flops, analysis.profiles))[0]
+        analysis = replace(analysis, flops=flops, profiles=profiles)
+    sites = analysis.sites
     factory, settings = policy_and_settings(policy, sites, config, trust)
     blueprints = configured(blueprints_for(sites), settings.rules.blueprint_kwargs)
-    costs = measure_costs(host, sites, blueprints, example_input)
-    if ranks:  # they must decide alike, and an operator that is timed may cost each its own
-        flops, profiles = ranks.gather((costs.reference, costs.profiles))[0]
-        costs = replace(costs, reference=flops, profiles=profiles)
     inner = GrowthController(
         host,
         sites,
-        costs,
+        analysis.costs(blueprints),
         factory,
         settings,
         RngSeeds.for_growing(config.seed),

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from esper.evaluation.paired_scores import PairedScores, paired_scores
 from esper.evaluation.uncertainty import over_examples, over_pairs, over_twins
 from esper.evaluation.verdict import Comparison, Trained, comparison_of
-from esper.kasmina.calls import evaluating, with_batch_size
-from esper.kasmina.costs import EXAMPLES
+from esper.kasmina.calls import evaluating
 from esper.kasmina.grown import as_grown
 from esper.leyline.actions import LifecycleOp
 from esper.seeding import RngSeeds
@@ -59,7 +58,7 @@ def against_twins(
     diverged = map(sum, zip(*(each.diverged for each in found), strict=True))
     sides = list(map(_side, (first, twin or first), diverged))
     task = first.plan.setup.task
-    example = with_batch_size(task.example_inputs, EXAMPLES, first.controller.costs.batch_axis)
+    example = task.analysis.example
     paired, by_clock = [each.paired for each in found], bool(first.plan.length.seconds)
     verdict = comparison_of(sides, example, paired, spread, task.objective, task.verdict_split)
     return replace(verdict, _has_twin=bool(twin), _by_clock=by_clock), twin

@@ -14,8 +14,7 @@ from torch import nn
 from esper.evaluation.paired_scores import PairedScores
 from esper.evaluation.uncertainty import Spread
 from esper.kasmina.calls import Inputs, call, evaluating
-from esper.kasmina.costs import EXAMPLES
-from esper.kasmina.flops import count_flops
+from esper.kasmina.flops import EXAMPLES, count_flops
 from esper.kasmina.model import count_params
 from esper.leyline.flops import SAME_WITHIN
 from esper.leyline.measures import Measure

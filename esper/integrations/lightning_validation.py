@@ -15,8 +15,7 @@ from torch import nn
 from torchmetrics import Metric
 
 from esper.errors import ConfigError
-from esper.kasmina.calls import Inputs, call
-from esper.kasmina.sites import evaluating
+from esper.kasmina.calls import Inputs, call, evaluating
 
 RETURNED = "the loss that validation_step returns"
 USUAL_NAMES = ("val_loss", "val/loss", "valid_loss", "validation_loss", RETURNED)

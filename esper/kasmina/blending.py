@@ -5,8 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from esper.kasmina.kernels.gated_blend import gated_blend
-from esper.kasmina.kernels.layout import in_lanes, is_fused
 from esper.kasmina.pooling import channel_means
 from esper.leyline.actions import BlendStyle
 
@@ -29,16 +27,8 @@ class SampleGate(nn.Module):
 
 
 def blend(style: BlendStyle, h: Tensor, s: Tensor, alpha: float, gate: nn.Module | None) -> Tensor:
-    s = s.to(h.dtype)  # under autocast a norm answers in float32
-    if not is_fused(h):
-        return _mix(style, h, s, alpha, gate)
-    if style is BlendStyle.GATED_GATE and isinstance(gate, SampleGate):
-        return gated_blend(h, s, gate.score.weight, gate.score.bias, alpha)
-    # A seed that runs on PyTorch must not take the rest of the host off the kernels.
-    return in_lanes(_mix(style, h, in_lanes(s), alpha, gate))
-
-
-def _mix(style: BlendStyle, h: Tensor, s: Tensor, alpha: float, gate: nn.Module | None) -> Tensor:
+    """Mix a seed's output `s` into the host's features `h`, with the weight `alpha`."""
+    s = s.to(h.dtype)  # under autocast, a norm returns float32
     if style is BlendStyle.LINEAR_MULTIPLY:
         return torch.addcmul(h, h, torch.tanh(s - h), value=alpha)
     if style is BlendStyle.GATED_GATE:

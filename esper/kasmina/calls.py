@@ -1,19 +1,19 @@
 """How any model is called, and where its answer is, whatever it takes and returns."""
 
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import fields, is_dataclass
+from operator import setitem
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
+from torch.utils._pytree import KeyPath, tree_iter, tree_map_with_path
 
 Inputs = Any  # a tensor, a sequence of positional arguments, or a mapping of keyword arguments
-TensorPath = tuple[Hashable, ...]  # the positions, keys and fields that lead to a tensor
-PACKED_SIZES = PackedSequence, "batch_sizes"  # in a path; PyTorch keeps these on the CPU
 LENGTH_TYPES = torch.int64, torch.int32
 
 
@@ -57,53 +57,57 @@ def parameter_names(module: nn.Module) -> tuple[str, ...]:
     return parameter_names(inner[0]) if names == ("args", "kwargs") and len(inner) == 1 else names
 
 
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """The same containers, of the same classes, around other tensors."""
-    return map_with_paths(lambda _path, tensor: function(tensor), value)
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Apply a function to each tensor in nested containers, which keep their classes."""
+    return map_with_paths(lambda _path, tensor: function(tensor), value, (Tensor,))
 
 
 def map_with_paths(
-    function: Callable[[TensorPath, Tensor], Any], value: Any, path: TensorPath = ()
+    function: Callable[[KeyPath, Any], Any],
+    value: Any,
+    leaves: tuple[type, ...] = (Tensor, PackedSequence),
+    path: KeyPath = (),
 ) -> Any:
-    """Do as `map_tensors` does, with a function that is also told where each tensor is."""
-    if isinstance(value, Tensor):
-        return function(path, value)
-    if isinstance(value, PackedSequence):
-        steps = (0, PACKED_SIZES, 2, 3)
-        pairs = zip(steps, value, strict=True)
-        return _rebuilt(value, [map_with_paths(function, x, (*path, step)) for step, x in pairs])
-    return _map_parts(lambda step, part: map_with_paths(function, part, (*path, step)), value)
+    """Call `function(path, leaf)` on each instance of `leaves`, and rebuild the containers."""
+
+    def mapped(keys: KeyPath, leaf: Any) -> Any:
+        if isinstance(leaf, leaves):
+            return function(path + keys, leaf)
+        if parts := _parts_of(leaf):
+            return _with_parts(leaf, map_with_paths(function, parts, leaves, path + keys))
+        return leaf
+
+    return tree_map_with_path(mapped, value, is_leaf=lambda x: isinstance(x, leaves) or _is_leaf(x))
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, tuple | list):
-        for item in value:
-            yield from tensors_in(item)
-    elif parts := value if isinstance(value, Mapping) else _fields(value):
-        yield from tensors_in(list(parts.values()))
+    """Yield each tensor in nested containers, in order."""
+    for leaf in tree_iter(value, _is_leaf):
+        if isinstance(leaf, Tensor):
+            yield leaf
+        elif parts := _parts_of(leaf):
+            yield from tensors_in(parts)
 
 
 def plain(value: Any) -> Any:
-    """With tuples and dictionaries in place of all other containers."""
+    """Return the same values in plain tuples and dictionaries, whatever held them."""
     if isinstance(value, tuple | list):
         return tuple(map(plain, value))
-    parts = value if isinstance(value, Mapping) else _fields(value)
-    return {key: plain(item) for key, item in parts.items()} if parts else value
+    return {key: plain(item) for key, item in _parts_of(value).items()} or value
 
 
 def batch_size_of(inputs: Inputs, axis: int = 0) -> int | None:
     """Return the number of examples, from the first tensor that has `axis` or packed sequences."""
     sizes: list[int] = []
 
-    def note(part: Tensor | PackedSequence) -> None:
+    def note(_path: KeyPath, part: Tensor | PackedSequence) -> Any:
         if isinstance(part, PackedSequence):
             sizes.append(int(part.batch_sizes[0]))
         elif part.dim() > axis:
             sizes.append(part.size(axis))
+        return part
 
-    _map_batched(note, inputs)
+    map_with_paths(note, inputs)
     return next(iter(sizes), None)
 
 
@@ -125,7 +129,7 @@ def with_batch_size(inputs: Inputs, size: int | None, axis: int = 0) -> Inputs:
     if size < batch:  # a model may count on one sequence that fills the padded length
         rows[-1] = max(size - 1, longest_example(inputs, axis) or 0)
 
-    def resized(part: Tensor | PackedSequence) -> Any:
+    def resized(_path: KeyPath, part: Tensor | PackedSequence) -> Any:
         if isinstance(part, PackedSequence):
             sequences, is_sorted = unpack_sequence(part), part.sorted_indices is None
             if len(sequences) != batch:
@@ -134,7 +138,7 @@ def with_batch_size(inputs: Inputs, size: int | None, axis: int = 0) -> Inputs:
         found = [n for n in (axis, 1 - axis) if n < part.dim() and part.size(n) == batch]
         return part.index_select(found[0], rows.to(part.device)) if found else part
 
-    return map_tensors(copied, _map_batched(resized, inputs))
+    return map_tensors(copied, map_with_paths(resized, inputs))
 
 
 def longest_example(inputs: Inputs, axis: int = 0) -> int | None:
@@ -176,39 +180,35 @@ def prediction_of(output: Any) -> Any:
     return getattr(output, "logits", features_of(output))
 
 
-def _map_batched(function: Callable[[Tensor | PackedSequence], Any], value: Any) -> Any:
-    """Do as `map_tensors` does, but take packed sequences whole."""
-    if isinstance(value, Tensor | PackedSequence):
-        return function(value)
-    return _map_parts(lambda _step, part: _map_batched(function, part), value)
+def _is_leaf(value: Any) -> bool:
+    """Keep pytree out of the classes that libraries register with it, such as caches."""
+    return not (isinstance(value, tuple | list) or type(value) is dict)
 
 
-def _map_parts(function: Callable[[Hashable, Any], Any], value: Any) -> Any:
-    """Return a container of the same class, with each part mapped from its key and itself."""
-    if isinstance(value, tuple | list):
-        return _rebuilt(value, [function(n, item) for n, item in enumerate(value)])
+def _parts_of(value: Any) -> dict[Any, Any]:
+    """Return the items of a mapping, a dataclass or a sequence that pytree does not open."""
     if isinstance(value, Mapping):
-        mapped = copy(value) if isinstance(value, MutableMapping) else {}
-        for key, item in value.items():
-            mapped[key] = function(key, item)
-        return mapped
-    if parts := _fields(value):
-        value = copy(value)
-        for name, item in parts.items():
-            object.__setattr__(value, name, function(name, item))  # even if it is frozen
-    return value
+        return dict(value)
+    if is_dataclass(value) and not isinstance(value, type):
+        return {f.name: getattr(value, f.name) for f in fields(value) if hasattr(value, f.name)}
+    return dict(enumerate(value)) if isinstance(value, tuple | list) else {}
+
+
+def _with_parts(like: Any, parts: dict[Any, Any]) -> Any:
+    """Return a copy of a container with other items, as `_parts_of` gives them."""
+    if isinstance(like, tuple | list):
+        return _rebuilt(like, list(parts.values()))
+    if isinstance(like, Mapping) and not isinstance(like, MutableMapping):
+        return parts
+    like = copy(like)
+    setter: Any = setitem if isinstance(like, Mapping) else object.__setattr__  # it may be frozen
+    for key, item in parts.items():
+        setter(like, key, item)
+    return like
 
 
 def _rebuilt(like: tuple[Any, ...] | list[Any], items: list[Any]) -> Any:
-    return getattr(like, "_make", type(like))(items)  # a named tuple has its own way
-
-
-def _fields(value: Any) -> dict[str, Any]:
-    if not is_dataclass(value) or isinstance(value, type):
-        return {}
-    return {
-        each.name: getattr(value, each.name) for each in fields(value) if hasattr(value, each.name)
-    }
+    return getattr(like, "_make", type(like))(items)  # `_make` builds a named tuple
 
 
 def _is_ragged(output: Any) -> bool:

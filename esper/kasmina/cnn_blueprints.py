@@ -1,17 +1,9 @@
 """The built-in seeds for feature maps, (B, C, H, W)."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from esper.kasmina.kernels.batch_norm import norm_inputs
-from esper.kasmina.kernels.convolution import conv_unit, serves
-from esper.kasmina.kernels.grid_dense import grid_dense
-from esper.kasmina.kernels.group_norm import group_norm
-from esper.kasmina.kernels.layout import is_fused
-from esper.kasmina.kernels.squeeze_excite import squeeze_excite
 from esper.kasmina.layers import Blueprint, Residual, silent_at_first
 from esper.kasmina.pooling import channel_means
 
@@ -40,9 +32,6 @@ class SqueezeExcite(nn.Module):
         )
 
     def forward(self, h: Tensor) -> Tensor:
-        if is_fused(h):
-            layers: list[Any] = list(self.excite)
-            return squeeze_excite(h, layers[0], layers[1], layers[3])
         scale: Tensor = 2 * self.excite(channel_means(h)).sigmoid()  # (B, C), near 1 at first
         return h * scale[:, :, None, None]
 
@@ -53,24 +42,9 @@ class SampleNorm(nn.GroupNorm):
     def __init__(self, channels: int) -> None:
         super().__init__(1, channels)
 
-    def forward(self, h: Tensor) -> Tensor:
-        return (
-            group_norm(h, self.weight, self.bias, self.eps) if is_fused(h) else super().forward(h)
-        )
-
 
 class ConvResidual(Residual):
     """Of layers in threes, as `_conv` makes them."""
-
-    def forward(self, h: Tensor) -> Tensor:
-        layers: list[Any] = list(self)
-        convs, norms, added = layers[::3], layers[1::3], h
-        if not serves(h, *convs):
-            return super().forward(h)
-        for conv, norm in zip(convs, norms, strict=True):
-            residual = h if conv is convs[-1] else None
-            added = conv_unit(added, conv.weight, norm_inputs(norm), residual=residual)
-        return added
 
 
 class Depthwise(Residual):
@@ -79,14 +53,6 @@ class Depthwise(Residual):
     def __init__(self, channels: int) -> None:
         spatial = nn.Conv2d(channels, channels, 3, padding=1, groups=channels, bias=False)
         super().__init__(spatial, *_conv(channels, channels, 1))
-
-    def forward(self, h: Tensor) -> Tensor:
-        layers: list[Any] = list(self)
-        spatial, mixing, norm, _ = layers
-        if not serves(h, spatial, mixing):
-            return super().forward(h)
-        merged = mixing.weight * spatial.weight.transpose(0, 1)  # the two as one 3×3 convolution
-        return conv_unit(h, merged, norm_inputs(norm), residual=h)
 
 
 class GridDense(nn.Module):
@@ -108,9 +74,6 @@ class GridDense(nn.Module):
         silent_at_first(self.dense)
 
     def forward(self, h: Tensor) -> Tensor:
-        if is_fused(h):
-            layers: list[Any] = list(self.dense)
-            return grid_dense(h, self.CELLS, *layers)
         # Products, since adaptive pooling is neither deterministic on a GPU nor exported to ONNX.
         rows, columns = (self._cell_means(h, axis) for axis in (2, 3))
         means = (rows[:, None, :, None] * columns[:, None]).reshape(self.CELLS**2, -1)
@@ -134,10 +97,6 @@ def _conv(inputs: int, outputs: int, kernel: int) -> list[nn.Module]:
     ]
 
 
-def norm(channels: int) -> nn.Module:
-    return SampleNorm(channels)
-
-
 def bottleneck(channels: int) -> nn.Module:
     narrow = max(channels // 4, 4)
     return ConvResidual(
@@ -158,7 +117,7 @@ def conv_heavy(channels: int) -> nn.Module:
 
 
 CNN_BLUEPRINTS: dict[str, Blueprint] = {
-    "norm": norm,
+    "norm": SampleNorm,
     "attention": SqueezeExcite,
     "depthwise": Depthwise,
     "bottleneck": bottleneck,

@@ -4,36 +4,32 @@ import inspect
 import math
 import warnings
 from collections.abc import Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache, partial
-from typing import Any, NamedTuple
+from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from esper.errors import ConfigError
 from esper.kasmina.calls import (
     Inputs,
-    batch_size_of,
-    evaluating,
-    features_of,
-    map_tensors,
     tensors_in,
-    with_batch_size,
-    with_features,
 )
-from esper.kasmina.flops import EXAMPLES as EXAMPLES
-from esper.kasmina.flops import Count, Flops, count_batch, flops_in_batches, without_autocast_cache
+from esper.kasmina.flops import (
+    EXAMPLES,
+    Count,
+    Flops,
+    count_batch,
+    flops_in_batches,
+)
 from esper.kasmina.layers import Blueprint
 from esper.kasmina.registry import BlueprintsByTopology
 from esper.kasmina.seed import Seed
 from esper.kasmina.stretches import PathTracer
-from esper.kasmina.survey import probe
 from esper.leyline.actions import BlendStyle
 from esper.leyline.layouts import LAYOUTS
-from esper.leyline.reports import Reports, SeedStateReport
-from esper.leyline.slots import Sites, SlotSite
+from esper.leyline.slots import SlotSite
 from esper.leyline.stages import SeedStage
 from esper.leyline.structure import Candidate, Surroundings
 from esper.seeding import seeded
@@ -74,38 +70,12 @@ class Costs:
     batch_axis: int  # of the host's inputs
     batch_size: int
 
-    def training(self, reports: Reports) -> float:
-        """For the host and every seed that runs, whether it is unseen, blended in or fading."""
-        running = [report for report in reports.values() if _runs(report)]
-        backprop_flops = max(
-            (self.profiles[report.slot].backprop_flops for report in running), default=0
-        )
-        return (
-            self.reference.training
-            + backprop_flops
-            + sum(self.of(each).training for each in running)
-        )
-
-    def inference(self, reports: Reports) -> float:
-        seen = (report for report in reports.values() if report.alpha > 0)
-        return self.reference.inference + sum(self.of(report).inference for report in seen)
-
-    def of(self, report: SeedStateReport) -> Flops:
-        if not (_runs(report) and report.blueprint and report.style):
-            return Flops()
-        alpha = report.alpha if report.alpha in (0, 1) else 0.5
-        return self._seed(report.slot, report.blueprint, report.style, alpha)
-
-    def most_at_inference(self, slot: str, blueprint: str) -> float:
-        """A seed's style may change, so this is for the dearest."""
-        return max(self._seed(slot, blueprint, style, 0.5).inference for style in BlendStyle)
-
     @cached_property
     def prices(self) -> dict[str, dict[str, float]]:
         """By slot and blueprint, what a new seed would add to training, as a share of the host."""
 
         def price(slot: str, name: str) -> float:
-            added = self._seed(slot, name, BlendStyle.SIGMOID_ADD, 1).training
+            added = self.seed(slot, name, BlendStyle.SIGMOID_ADD, 1).training
             return (added + self.profiles[slot].backprop_flops) / self.reference.training
 
         return {s: {name: price(s, name) for name in own} for s, own in self.candidates.items()}
@@ -144,104 +114,9 @@ class Costs:
         """How many examples like the measured ones it takes to pass that many values there."""
         return EXAMPLES * values / math.prod(self.profiles[slot].shape)
 
-    def _seed(self, slot: str, name: str, style: BlendStyle, alpha: float) -> Flops:
+    def seed(self, slot: str, name: str, style: BlendStyle, alpha: float) -> Flops:
         profile, blueprint = self.profiles[slot], self.blueprints[name]
         return _seed_flops(profile, name, blueprint, style, alpha, self.batch_size)
-
-
-@torch.inference_mode(False)
-@without_autocast_cache()
-def measure_costs(
-    host: nn.Module,
-    sites: Sites,
-    blueprints: Mapping[str, Blueprint],
-    example: Inputs,
-    batch_size: int | None = None,
-) -> Costs:
-    """Measure a host and its slots, for training batches of `batch_size` or else the example's."""
-    profiles: dict[str, SlotProfile] = {}
-    axis = batch_axis_of(host, sites, example)
-    inputs = with_batch_size(example, EXAMPLES, axis)
-    sizes = (each.size(axis) for each in tensors_in(example) if each.dim() > axis)
-    batch_size = batch_size or next(sizes, EXAMPLES)
-    tracer, values = PathTracer(inputs), max(map(Tensor.numel, tensors_in(inputs)), default=1)
-
-    def note(slot: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
-        h, site = features_of(output), sites[slot]
-        tracer.mark(h, slot)
-        around = Surroundings(
-            site.topology,
-            positions=max(h.numel() // (EXAMPLES * site.width), 1),
-            compression=values / h.numel(),
-            is_frozen=not h.requires_grad,
-            before=tracer.up_to(h),
-        )
-        profiles[slot] = SlotProfile(
-            site, tuple(h.shape), h.dim_order(), h.requires_grad, 0.0, around
-        )
-
-    def want_gradient(_module: nn.Module, _inputs: Any, output: Any) -> Any:
-        h = features_of(output).detach().requires_grad_()
-        return with_features(output, h.clone())  # the host may change it in place
-
-    def count(hooks: Mapping[str, Any], inputs: Inputs) -> Count:
-        with ExitStack() as stack, evaluating(host), seeded(0):
-            for slot, hook in hooks.items():
-                submodule = host.get_submodule(sites[slot].submodule)
-                stack.enter_context(submodule.register_forward_hook(hook))
-            return count_batch(host, inputs)
-
-    def flops_with(hooks: Mapping[str, Any], pair: Count | None = None) -> Flops:
-        def count_at(size: int) -> Count:
-            return count(hooks, _first_examples(example, size, axis))
-
-        return flops_in_batches(batch_size, pair or count_at(EXAMPLES), count_at)
-
-    with tracer:
-        pair = count({slot: partial(note, slot) for slot in sites}, inputs)
-    flops = flops_with({}, pair)
-    for slot, profile in profiles.items():
-        after, is_passed = tracer.after(profile.surroundings.before), slot in tracer.unavoidable
-        around = replace(profile.surroundings, after=after, is_bypassed=not is_passed)
-        profiles[slot] = replace(profile, surroundings=around)
-        if not profile.needs_gradient:
-            dearer = flops_with({slot: want_gradient})
-            profiles[slot] = replace(
-                profiles[slot], backprop_flops=dearer.training - flops.training
-            )
-    return Costs(flops, profiles, blueprints, axis, batch_size)
-
-
-def _first_examples(example: Inputs, size: int, axis: int) -> Inputs:
-    """Repeat the first `EXAMPLES` examples up to `size`, since others may have other lengths."""
-    larger = tensors_in(with_batch_size(example, EXAMPLES + 1, axis))
-
-    def repeated(tensor: Tensor) -> Tensor:
-        rows = (torch.arange(size, device=tensor.device) % EXAMPLES).sort().values
-        for dim, other in enumerate(next(larger).shape):
-            if other != tensor.size(dim):
-                return tensor.index_select(dim, rows)
-        return tensor
-
-    return map_tensors(repeated, with_batch_size(example, EXAMPLES, axis))
-
-
-def batch_axis_of(host: nn.Module, sites: Sites, example: Inputs) -> int:
-    """The first, unless a slot that has its sequence first shows that the inputs do too."""
-    for site in (site for site in sites.values() if LAYOUTS[site.layout].axes[0] != "B"):
-        sizes: list[int] = []
-        with host.get_submodule(site.submodule).register_forward_hook(partial(_note_batch, sizes)):
-            probe(host, example)
-        return int(batch_size_of(example) != sizes[0])
-    return 0
-
-
-def _note_batch(sizes: list[int], _module: nn.Module, _inputs: Any, output: Any) -> None:
-    sizes.append(features_of(output).size(1))
-
-
-def _runs(report: SeedStateReport) -> bool:
-    return report.alpha > 0 or report.stage is SeedStage.TRAINING
 
 
 def _candidates(

@@ -4,16 +4,11 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from esper.kasmina.kernels.batch_norm import BatchNorm, bias_inputs, norm_inputs
-from esper.kasmina.kernels.convolution import conv_unit, serves
-from esper.kasmina.kernels.head import head
-from esper.kasmina.kernels.layout import is_fused
 from esper.kasmina.layers import Attention, Residual, mlp
 from esper.kasmina.pooling import channel_means, max_pool
 from esper.leyline.slots import SLOT_ORDER, SlotSite
@@ -64,11 +59,7 @@ class ConvBlock(nn.Module):
             nn.init.kaiming_normal_(self.conv.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        if serves(x, conv := self.conv):
-            bias, norm = conv.bias, cast(BatchNorm, self.norm)
-            then = norm_inputs(norm) if bias is None else bias_inputs(bias)
-            return conv_unit(x, conv.weight, then, self.pools)
-        h = conv(x)
+        h = self.conv(x)
         # Pooling first leaves the norm a quarter of the work.
         return torch.relu_(self.norm(max_pool(h) if self.pools else h))
 
@@ -90,9 +81,11 @@ class CNNHost(SegmentedHost):
         super().__init__(blocks, channels, "2d")
         self.head = nn.Linear(channels[-1], classes)
 
+    def adapt(self, seed: nn.Module) -> None:
+        """Give a new seed the channels-last memory format that this host trains in."""
+        seed.to(memory_format=torch.channels_last)
+
     def _logits(self, h: Tensor) -> Tensor:
-        if is_fused(h):
-            return head(h, self.head.weight, self.head.bias)
         logits: Tensor = self.head(channel_means(h))  # (B, classes)
         return logits
 

@@ -24,7 +24,7 @@ def match_host(seed: Seed, host: nn.Module) -> Seed:
     is_usable = weight.dtype in _PRECISIONS[1:]
     seed.to(weight.device, weight.dtype if is_usable else None).train(host.training)
     if isinstance(host, CNNHost):  # other hosts may rely on `view`, which needs the usual layout
-        seed.to(memory_format=torch.channels_last)
+        host.adapt(seed)
     return seed
 
 

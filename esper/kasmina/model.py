@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from esper.errors import ConfigError
-from esper.kasmina.blending import SampleGate
 from esper.kasmina.calls import Inputs, call
+from esper.kasmina.costs import Costs
 from esper.kasmina.grown import bare_host
 from esper.kasmina.hosts import SegmentedHost
 from esper.kasmina.layers import Blueprint
@@ -19,13 +19,10 @@ from esper.kasmina.loading import new_seed, replace_seeds
 from esper.kasmina.matching import match_host
 from esper.kasmina.ownership import (
     ATTACHED,
-    close_if_empty,
     numbered_seeds,
-    open_site,
-    put_seeds,
-    seeds_at,
     sites_in,
 )
+from esper.kasmina.parts import GrowablePart, Limit, SeedSlot
 from esper.kasmina.seed import DESCRIPTION_KEY, Seed, read_description
 from esper.kasmina.wrappers import check_wrappers
 from esper.leyline.actions import FactoredAction, LifecycleOp
@@ -57,49 +54,41 @@ class MorphogeneticModel:
                 f"max_params counts the whole model, which already has {self.reference_params:,} "
                 f"parameters; got {rules.max_params:,}."
             )
-        self.lifecycle = Lifecycle.dormant(sites, rules)
-        self.seeds: dict[str, Seed] = {}  # by slot
-        self._shown: dict[str, Seed] = {}  # for now, the host holds these in their place
-        self._expected: dict[str, object] = {}  # the style and alpha of each seed that it holds
+        self.lifecycle, self.is_attached = Lifecycle.dormant(sites, rules), True
+        self.seeds: dict[str, Seed] = {}  # by slot, in the order in which they germinated
         self.draw_seeds_from(rng_seeds)
         self._segmented = isinstance(host, SegmentedHost) and sites.items() <= host.sites.items()
-        self._costs: dict[tuple[str, str], int] = {}
         self._first_number = max((n for n, _ in numbered_seeds(host)), default=-1) + 1
-        # By slot, the submodule that holds its seed, for as long as the host is growing.
-        self._open = {s: open_site(bare_host(host), site.submodule) for s, site in sites.items()}
-        for seeds in filter(None, map(seeds_at, self._open.values())):
-            seeds.growing_in = (bare_host(host),)
-            ATTACHED.add(seeds)
-
-    @property
-    def is_attached(self) -> bool:
-        return bool(self._open)
+        self._slots = {
+            name: SeedSlot(name, bare_host(host), sites[name], blueprints, number)
+            for number, name in enumerate(self.lifecycle.slots, self._first_number)
+        }
+        self.parts: Mapping[str, GrowablePart] = self._slots
 
     @property
     def holds_its_seeds(self) -> bool:
-        """False once a `state_dict` from another moment has been loaded into the host."""
-        numbers, seeds = self._numbers(), self.held_seeds
-        for name, site in self._open.items():
-            held, seed = seeds_at(site), seeds.get(name)
-            if not held or held.by_number.get(numbers[name]) is not seed:
-                return False
-            if seed and (seed.style, seed.alpha) != self._expected[name]:
-                return False
-        return True
+        """This is false once a `state_dict` from another moment has been loaded into the host."""
+        return not self.is_attached or all(slot.is_installed for slot in self._slots.values())
 
     @property
     def held_seeds(self) -> dict[str, Seed]:
-        return self.seeds | self._shown
+        """These are the seeds that the host runs now, by slot."""
+        return self.seeds | {name: slot.shown for name, slot in self._slots.items() if slot.shown}
 
     def show_until_training(self, seeds: Mapping[str, Seed]) -> None:
-        """The host holds these in place of the growing ones, until it runs in training mode."""
-        self._shown = {slot: match_host(seed, self.host) for slot, seed in seeds.items()}
-        self._hold()
+        """Make the host run these seeds in place of the growing ones, until it next trains."""
+        for name, slot in self._slots.items():
+            slot.shown = match_host(seeds[name], self.host) if name in seeds else None
+            if self.is_attached:
+                slot.install()
+                slot.held.on_training = self.stop_showing if seeds else None
 
     def stop_showing(self) -> None:
-        if self._shown and self.holds_its_seeds:
-            for slot in self._shown.keys() & self.seeds.keys():
-                match_host(self.seeds[slot], self.host)  # the host may have moved meanwhile
+        """Give the host its growing seeds back, after `show_until_training`."""
+        shown = [slot for slot in self._slots.values() if slot.shown]
+        if shown and self.holds_its_seeds:
+            for seed in (slot.seed for slot in shown if slot.seed):
+                match_host(seed, self.host)  # the host may have changed its device meanwhile
             self.show_until_training({})
 
     def host_parameters(self) -> list[nn.Parameter]:
@@ -122,20 +111,29 @@ class MorphogeneticModel:
             reports[slot] = replace(report, metrics=sized)
         return reports
 
-    def within_budget(self, reports: Reports) -> dict[str, dict[str, bool]] | None:
-        """By slot and blueprint, whether a new seed would leave the model within `max_params`.
+    def training_flops(self, reports: Reports, costs: Costs) -> float:
+        """Return the FLOPs of training on one example, with every part that runs."""
+        parts = [self.parts[slot].cost(report, costs) for slot, report in reports.items()]
+        backprop = max((each.backprop_flops for each in parts), default=0)
+        return costs.reference.training + backprop + sum(each.flops.training for each in parts)
 
-        Room is kept for a sample gate beside every seed, since its style may change.
-        """
-        if (most := self.lifecycle.rules.max_params) is None:
-            return None
-        spent = sum(self._cost(r.slot, r.blueprint) for r in reports.values() if r.blueprint)
-        room = most - self.reference_params - spent
+    def within_limits(self, reports: Reports, costs: Costs) -> dict[str, dict[str, bool]]:
+        """Tell, by slot and blueprint, whether growing it keeps to `max_params` and `max_flops`."""
+        rules, room = self.lifecycle.rules, dict[Limit, float]()
+        if rules.max_params:
+            room["params"] = rules.max_params - self.reference_params
+        if rules.max_flops:
+            room["flops"] = rules.max_flops - costs.reference.inference
+        grown = [(self.parts[slot], r.blueprint) for slot, r in reports.items() if r.blueprint]
+        for limit in room:
+            room[limit] -= sum(part.peak_cost(name, limit, costs) for part, name in grown)
         return {
             slot: {
-                b: self._cost(slot, b) <= room for b in self.blueprints if b not in report.barred
+                name: all(part.peak_cost(name, limit, costs) <= room[limit] for limit in room)
+                for name in part.legal_blueprints(costs)
             }
-            for slot, report in reports.items()
+            for slot, part in self.parts.items()
+            if room
         }
 
     def act(self, action: FactoredAction, measured: Measured = UNMEASURED) -> None:
@@ -155,9 +153,9 @@ class MorphogeneticModel:
         self._generators = rng_seeds.seed_weights(list(self.sites))
 
     def latest_traffic(self) -> tuple[str, int]:
-        """A slot, and how many values passed there in the latest forward pass."""
-        slot, site = next(iter(self._open.items()))
-        return slot, held.latest_size if (held := seeds_at(site)) else 0
+        """Return a slot, and the number of values that passed it in the latest forward pass."""
+        name, slot = next(iter(self._slots.items()))
+        return name, slot.held.latest_size
 
     def begin_step(self) -> None:
         self.lifecycle.begin_step()
@@ -211,25 +209,10 @@ class MorphogeneticModel:
         return [output, *(self.host.forward_from_segment(slot, inputs[slot]) for slot in slots)]
 
     def stop_growing(self, keep_seeds: bool = True) -> None:
-        """Without its seeds, the host is left as it was before."""
-        for slot, site in self._open.items():
-            seeds = sites_in(site)[site]
-            seeds.growing_in, seeds.on_training = (), None
-            ATTACHED.discard(seeds)
-            put_seeds(site, {} if keep_seeds else {self._numbers()[slot]: None})
-            close_if_empty(site)
-        self._open = {}
-
-    def plant(self, seeds: Mapping[str, Seed], host: nn.Module) -> dict[str, Seed]:
-        """Make these, by slot, the seeds of `host`, which is this model's or a copy of it."""
-        planted = {}
-        for slot, number in self._numbers().items():
-            wanted = {number: seeds[slot]} if slot in seeds else {}
-            submodule = self.sites[slot].submodule
-            if placed := replace_seeds(bare_host(host), submodule, wanted, self._first_number):
-                planted[slot] = placed[number]
-                planted[slot].load_state_dict(seeds[slot].state_dict())
-        return planted
+        """End the growth. Without `keep_seeds`, the host has only its original modules again."""
+        for part in self.parts.values() if self.is_attached else ():
+            part.end(keep_seeds)
+        self.is_attached = False
 
     def state_dict(self) -> dict[str, Any]:
         """All but the host's weights, and the lifecycle, which is plain data."""
@@ -241,46 +224,26 @@ class MorphogeneticModel:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        seeds = load_seeds(state["seeds"])
+        """Give the host the seeds that `state_dict` saved, in place of those that it has grown."""
+        saved, host, self.seeds = load_seeds(state["seeds"]), bare_host(self.host), {}
         self.reference_params, self._first_number = state["host_params"], state["first_number"]
-        self.seeds = self.plant(seeds, self.host)
+        for number, (name, slot) in enumerate(self._slots.items(), self._first_number):
+            wanted = {number: saved[name]} if name in saved else {}
+            placed = replace_seeds(host, slot.site.submodule, wanted, self._first_number)
+            slot.number, slot.seed = number, placed.get(number)
+            if slot.seed:
+                slot.seed.load_state_dict(saved[name].state_dict())
+                self.seeds[name] = slot.seed
         self.show_until_training({})
-        for slot, generator in self._generators.items():
-            generator.set_state(state["random"][slot].cpu())
+        for name, generator in self._generators.items():
+            generator.set_state(state["random"][name].cpu())
 
-    @torch.inference_mode(False)  # a seed that was made during a validation could never learn
+    @torch.inference_mode(False)  # a seed that was made in inference mode could never learn
     def _follow_lifecycle(self) -> None:
-        for name, slot in self.lifecycle.slots.items():
-            if not slot.stage.has_seed:
-                self.seeds.pop(name, None)
-                continue
-            if name not in self.seeds:
-                blueprint = slot.plan.blueprint
-                self.seeds[name] = Seed.new(self.sites[name], blueprint, self.blueprints[blueprint])
-            self.seeds[name].set(slot.style, slot.alpha, slot.stage)
-        self._hold()
-
-    def _hold(self) -> None:
-        numbers, seeds = self._numbers(), self.held_seeds
-        self._expected = {name: (seed.style, seed.alpha) for name, seed in seeds.items()}
-        for name, site in self._open.items():
-            put_seeds(site, {numbers[name]: seeds.get(name)})
-            if held := seeds_at(site):
-                held.on_training = self.stop_showing if self._shown else None
-
-    def _numbers(self) -> dict[str, int]:
-        return {slot: n for n, slot in enumerate(self.lifecycle.slots, self._first_number)}
-
-    def _cost(self, slot: str, blueprint: str) -> int:
-        if (slot, blueprint) not in self._costs:
-            site = self.sites[slot]
-            with seeded(0):
-                parts = (
-                    Seed.new(site, blueprint, self.blueprints[blueprint]),
-                    SampleGate(site.width),
-                )
-            self._costs[slot, blueprint] = sum(map(count_params, parts))
-        return self._costs[slot, blueprint]
+        for name, part in self.parts.items():
+            part.set(self.lifecycle.slots[name])
+        seeds = ((name, self._slots[name].seed) for name in (*self.seeds, *self._slots))
+        self.seeds = {name: seed for name, seed in seeds if seed}
 
 
 def save_seeds(seeds: Mapping[str, Seed]) -> dict[str, dict[str, Tensor]]:

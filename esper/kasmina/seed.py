@@ -9,8 +9,6 @@ from torch import Tensor, nn
 from esper.config.registry import with_settings
 from esper.errors import ConfigError
 from esper.kasmina.blending import SampleGate, blend, straight_through
-from esper.kasmina.cnn_blueprints import CNN_BLUEPRINTS
-from esper.kasmina.kernels.layout import is_fused
 from esper.kasmina.layers import Blueprint, MixesPositions
 from esper.kasmina.registry import BlueprintRegistry, BlueprintsByTopology, Configured, configured
 from esper.kasmina.sight import AttentionContext
@@ -122,7 +120,7 @@ class Seed(nn.Module):
     def _blended(self, h: Tensor, alpha: float, context: AttentionContext | None) -> Tensor:
         """Computed with the axes that its blueprint takes, and in its own precision."""
         own = h if self._order is None else h.permute(self._order)
-        precision = h.dtype if is_fused(own) else next(self.parameters(), h).dtype
+        precision = next(self.parameters(), h).dtype
         if precision is not h.dtype and not _is_autocast(h):
             own = own.to(precision)
         blended = blend(self.style, own, self._bodys_output(own, context), alpha, self.gate)
@@ -131,8 +129,6 @@ class Seed(nn.Module):
         return blended if own.dtype is h.dtype else blended.to(h.dtype)
 
     def _bodys_output(self, h: Tensor, context: AttentionContext | None) -> Tensor:
-        if self.blueprint not in CNN_BLUEPRINTS and is_fused(h):
-            h = h.contiguous(memory_format=torch.channels_last)  # a user's may rely on `view`
         if isinstance(body := self.body, MixesPositions):
             output: Tensor = body(h, context or AttentionContext(self.layout.causal))
         else:

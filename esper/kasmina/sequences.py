@@ -117,7 +117,7 @@ def _changes(
     def on_output(_site: nn.Module, _args: Any, output: Any) -> Any:
         return with_features(output, disturb(features_of(output)))
 
-    before = _outputs(survey, watched)
+    before = _outputs(survey, watched) if watched else [x for x in survey.answers if x.dim() > 1]
     with (
         site.register_forward_pre_hook(on_input, with_kwargs=True)
         if at_input

@@ -10,7 +10,6 @@ from torch import nn
 
 from esper.errors import ConfigError, users_code
 from esper.kasmina.calls import Inputs
-from esper.kasmina.calls import evaluating as evaluating
 from esper.kasmina.ownership import own_modules
 from esper.kasmina.registry import BlueprintRegistry, blueprints_for, mixing_blueprints
 from esper.kasmina.sequences import hides_context, is_causal, mixes_examples

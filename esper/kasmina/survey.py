@@ -56,6 +56,7 @@ class Survey:
     unusable: dict[str, str]  # and why
     layers: int
     has_masks: bool  # or lengths, for each example
+    answers: list[Tensor]  # the model's floating-point outputs for `inputs`
     is_entangled: bool = False  # examples affect each other, so the batch's axis is in doubt
 
 
@@ -84,7 +85,8 @@ def survey_of(host: nn.Module, example: Inputs, batch_axis: int = 0) -> Survey:
                 channels = 1
             layout = _LAYOUT_NAMES.get((len(shape), batch, -1 if channels is None else channels))
             outputs[name] = SubmoduleOutput(shape, batch, layout, layers_before)
-    return Survey(host, inputs, batch_axis, outputs, unusable, run.layers, run.flags != fewer.flags)
+    has_masks = run.flags != fewer.flags
+    return Survey(host, inputs, batch_axis, outputs, unusable, run.layers, has_masks, run.answers)
 
 
 def is_used(survey: Survey, name: str) -> bool:
@@ -94,23 +96,26 @@ def is_used(survey: Survey, name: str) -> bool:
         with survey.host.get_submodule(name).register_forward_hook(
             lambda _site, _inputs, output: with_features(output, change(features_of(output)))
         ):
-            output = probe(survey.host, survey.inputs)
-        return [each for each in tensors_in(output) if each.is_floating_point()]
+            return _answers(survey.host, survey.inputs)
 
-    usual = answers(lambda h: h)
     with suppress(Exception):  # a model that objects to the change has read it
         # Only NaN gets through a layer that starts at zero. It comes last, as some kernels abort.
         for change in (torch.randn_like, lambda h: h * torch.nan):
-            if not all(map(torch.equal, usual, answers(change))):
+            if not all(map(torch.equal, survey.answers, answers(change))):
                 return True
-        return not usual
+        return not survey.answers
     return True
+
+
+def _answers(host: nn.Module, inputs: Inputs) -> list[Tensor]:
+    return [each for each in tensors_in(probe(host, inputs)) if each.is_floating_point()]
 
 
 @dataclass
 class _Run:
     outputs: dict[str, tuple[tuple[int, ...], int | None, int, bool]] = field(default_factory=dict)
     unusable: dict[str, str] = field(default_factory=dict)
+    answers: list[Tensor] = field(default_factory=list)
     layers: int = 0
     flags: int = 0
     is_2d: bool = False
@@ -142,7 +147,7 @@ def _run(host: nn.Module, inputs: Inputs) -> _Run:
             if name:
                 hooks.enter_context(module.register_forward_hook(partial(note, name)))
         with axes:
-            probe(host, inputs)
+            run.answers = _answers(host, inputs)
     # Only now, since the layer that reads a tensor may be the first to show its channels.
     for name, (h, layers, is_packed) in seen.items():
         run.outputs[name] = tuple(h.shape), axes.of(h), layers, is_packed

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from esper.kasmina.calls import Inputs, map_tensors, tensors_in
 from esper.kasmina.footprints import SMALL, host_footprint, seed_footprint, size_of
-from esper.kasmina.hosts import SegmentedHost
 from esper.kasmina.registry import blueprints_for
 from esper.leyline.slots import SLOT_ORDER
 from esper.seeding import seeded
@@ -35,8 +34,7 @@ def task_footprint(
     inputs, targets = task.example()
     with seeded(0):
         host, inputs = _host_to_measure(task, inputs)
-    # `task.sites` builds a real host.
-    sites = host.sites if isinstance(host, SegmentedHost) and not task.slot_names else task.sites
+    sites = task.declared_sites(host) or task.sites  # the latter builds a real host
     sites = {slot: site for slot, site in sites.items() if slot in slots or slot not in SLOT_ORDER}
     with seeded(0):
         own, shapes = host_footprint(host, sites, inputs)

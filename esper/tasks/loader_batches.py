@@ -9,11 +9,11 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import KeyPath
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from esper.errors import ConfigError
-from esper.kasmina.calls import TensorPath
 from esper.seeding import Stream, derive
 from esper.tasks.batches import send
 from esper.tasks.loader_parts import RandomStreams, parts_of
@@ -29,7 +29,7 @@ class Batches:
     name: str
     device: torch.device
     labelled: Callable[[Tensor], Tensor]  # which targets count
-    staying: frozenset[TensorPath] = frozenset()  # the inputs that the model needs on the CPU
+    staying: frozenset[KeyPath] = frozenset()  # the inputs that the model needs on the CPU
 
     def __iter__(self) -> Iterator[Batch]:
         return map(self.moved, self.unmoved())

@@ -14,12 +14,10 @@ from torch.utils.data import DataLoader
 
 from esper.config import TaskConfig
 from esper.errors import users_code
+from esper.kasmina.analysis import ModelAnalysis, analyse
 from esper.kasmina.calls import Inputs, call, evaluating
 from esper.kasmina.copies import copy_with_loss
-from esper.kasmina.costs import batch_axis_of
 from esper.kasmina.grown import bare_host
-from esper.kasmina.sites import find_sites
-from esper.leyline.slots import Sites
 from esper.seeding import seeded
 from esper.tasks.loader_batches import Batches, BatchStream
 from esper.tasks.loader_parts import parts_of
@@ -57,12 +55,11 @@ class LoaderTask(Task):
     test: Batches | None
     has_users_test: bool
     example: Batch
-    examples_in_batch: int
-    found_sites: Sites
+    model_analysis: ModelAnalysis
 
     @property
-    def sites(self) -> Sites:
-        return self.found_sites
+    def analysis(self) -> ModelAnalysis:
+        return self.model_analysis
 
     @property
     def example_inputs(self) -> Inputs:
@@ -74,7 +71,7 @@ class LoaderTask(Task):
 
     @property
     def batch_size(self) -> int:
-        return self.examples_in_batch
+        return self.analysis.batch_size
 
     @property
     def batches_per_step(self) -> int:
@@ -87,7 +84,7 @@ class LoaderTask(Task):
     @property
     def mean_batch_size(self) -> float | None:
         loader: Any = self.train.loader
-        if batch_axis_of(bare_host(self.model), self.sites, self.example_inputs):
+        if self.analysis.batch_axis:
             return None  # the length of the targets may be that of a sequence
         if isinstance(loader, list | tuple):
             batches = islice(self.batches(rng_seed=0), self.count_epoch(None))
@@ -167,6 +164,7 @@ def loader_task(
                 call(model, inputs)
     elif holds_back:
         validation, test = halves(validation, model)
+    batch_size = _batch_size(train) or len(example[1])
     return LoaderTask(
         config=TaskConfig(),
         objective=objective,
@@ -179,8 +177,7 @@ def loader_task(
         test=test,
         has_users_test=test_loader is not None,
         example=example,
-        examples_in_batch=_batch_size(train) or len(example[1]),
-        found_sites=find_sites(bare_host(model), example[0], slots),
+        model_analysis=analyse(bare_host(model), example[0], slots, batch_size),
     )
 
 

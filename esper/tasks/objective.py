@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from esper.errors import ConfigError, users_code
-from esper.kasmina.calls import Inputs, map_tensors, prediction_of
+from esper.kasmina.calls import Inputs, prediction_of, tensors_in
 from esper.leyline.measures import POINTS_PER_NAT, Measure, Units, loss_unit
 from esper.tasks.losses import (
     IGNORED,
@@ -185,9 +185,7 @@ def _measure_of(prediction: Tensor, class_axis: int) -> Measure:
 
 
 def _has_tokens(inputs: Inputs) -> bool:
-    tensors: list[Tensor] = []
-    map_tensors(tensors.append, inputs)
-    return not all(each.is_floating_point() for each in tensors)
+    return not all(each.is_floating_point() for each in tensors_in(inputs))
 
 
 def _tried(loss: Loss, output: Any, targets: Tensor) -> float:

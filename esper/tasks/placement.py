@@ -7,33 +7,30 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils._pytree import KeyPath
 
-from esper.kasmina.calls import (
-    PACKED_SIZES,
-    Inputs,
-    TensorPath,
-    call,
-    map_with_paths,
-    with_batch_size,
-)
+from esper.kasmina.calls import Inputs, call, map_with_paths, with_batch_size
 from esper.tasks.batches import send
 
 MOST_TRIES = 128  # forward passes, which is enough for any choice among seven tensors
 ABOUT_DEVICES = re.compile(r"cpu|cuda|device", re.IGNORECASE)
 
 
-def moved(inputs: Inputs, device: torch.device, staying: Collection[TensorPath]) -> Inputs:
-    """Return inputs on a device, but for those at the paths in `staying` and packed batch sizes."""
+def moved(inputs: Inputs, device: torch.device, staying: Collection[KeyPath]) -> Inputs:
+    """Return the inputs on a device, except for the tensors at the paths in `staying`."""
 
-    def placed(path: TensorPath, tensor: Tensor) -> Tensor:
-        return tensor if path in staying or PACKED_SIZES in path else send(tensor, device)
+    def placed(path: KeyPath, part: Tensor | PackedSequence) -> Tensor | PackedSequence:
+        if isinstance(part, PackedSequence):
+            return part.to(device)  # which leaves its batch sizes on the CPU
+        return part if path in staying else send(part, device)
 
     return map_with_paths(placed, inputs)
 
 
 def first_call(
     model: nn.Module, inputs: Inputs, device: torch.device
-) -> tuple[Any, frozenset[TensorPath]]:
+) -> tuple[Any, frozenset[KeyPath]]:
     """Return a model's output for a loader's inputs, and the paths of those that must not move.
 
     A name does not tell: one model packs its sequences by `lengths`, which PyTorch takes only on
@@ -41,7 +38,7 @@ def first_call(
     inputs moved and then, if it fails over a device, with as few as possible left behind.
     """
 
-    def tried(staying: frozenset[TensorPath]) -> tuple[Any, frozenset[TensorPath]]:
+    def tried(staying: frozenset[KeyPath]) -> tuple[Any, frozenset[KeyPath]]:
         copied = with_batch_size(inputs, None)  # the model may change them before it fails
         return call(model, moved(copied, device, staying)), staying
 
@@ -62,9 +59,9 @@ def first_call(
     raise failure
 
 
-def _candidates(inputs: Inputs) -> list[TensorPath]:
+def _candidates(inputs: Inputs) -> list[KeyPath]:
     """Return the paths of the tensors on the CPU, those first that look most like lengths."""
-    found: dict[TensorPath, Tensor] = {}
+    found: dict[KeyPath, Any] = {}
     map_with_paths(found.setdefault, inputs)
-    on_cpu = (at for at, each in found.items() if each.is_cpu and PACKED_SIZES not in at)
+    on_cpu = (at for at, each in found.items() if isinstance(each, Tensor) and each.is_cpu)
     return sorted(on_cpu, key=lambda at: (found[at].is_floating_point(), found[at].dim()))

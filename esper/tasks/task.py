@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from esper.config import TaskConfig
+from esper.kasmina.analysis import ModelAnalysis, analyse, analyse_at
 from esper.kasmina.calls import Inputs
+from esper.kasmina.grown import bare_host
 from esper.kasmina.hosts import SegmentedHost
-from esper.kasmina.sites import find_sites
 from esper.leyline.slots import Sites, topologies_of, topology_of
 from esper.seeding import seeded
 from esper.tasks.batches import OneByOne, SharedBatchIterator
@@ -58,7 +59,13 @@ class Task(ABC):
 
     @property
     @abstractmethod
-    def sites(self) -> Sites: ...
+    def analysis(self) -> ModelAnalysis:
+        """This is the record of the task's ungrown model: its slots, shapes and FLOPs."""
+
+    @property
+    def sites(self) -> Sites:
+        """These are the places in the task's model where seeds can grow, by slot."""
+        return self.analysis.sites
 
     @abstractmethod
     def steps(self, rng_seed: int) -> Iterator[Iterable[Batch]]:
@@ -199,12 +206,27 @@ class StoredTask(Task, Generic[S]):
         return (self.own_host or self.config.host.builder(task=self))()
 
     @cached_property
+    def analysis(self) -> ModelAnalysis:
+        with seeded(0):
+            host = bare_host(self.build_host().to(self.device))
+        if sites := self.declared_sites(host):
+            return analyse_at(sites, host, self.example_inputs, self.batch_size)
+        return analyse(host, self.example_inputs, self.slot_names, self.batch_size)
+
+    @cached_property
     def sites(self) -> Sites:
         with seeded(0):
-            host = self.build_host()
-        if isinstance(host, SegmentedHost) and not self.slot_names:
-            return host.sites
-        return find_sites(host.to(self.device), self.example()[0], self.slot_names)
+            return self.declared_sites(self.build_host()) or self.analysis.sites
+
+    def declared_sites(self, host: nn.Module) -> Sites | None:
+        """Return a built-in network's slots, which are known without running it."""
+        return host.sites if isinstance(host, SegmentedHost) and not self.slot_names else None
+
+    def with_steps_of(self, batches: int) -> Self:
+        task = super().with_steps_of(batches)
+        if "analysis" in vars(self):  # the model is the same, so it is not analysed again
+            vars(task)["analysis"] = self.analysis
+        return task
 
     @property
     def batch_size(self) -> int:

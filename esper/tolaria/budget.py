@@ -2,9 +2,6 @@
 
 from dataclasses import dataclass
 
-from esper.kasmina.costs import Costs
-from esper.leyline.reports import Reports
-
 MOST_UNSPENT = 0.005  # of the budget; more than this goes on a last, short batch
 
 
@@ -41,14 +38,3 @@ class Budget:
         examples = max(round(left / self.cost), 2)  # one alone would fail in a batch norm
         self.spent += self.cost * examples
         return examples
-
-
-def within_max_flops(costs: Costs, reports: Reports, most: float) -> dict[str, dict[str, bool]]:
-    """By slot and blueprint, whether a new seed would leave the model within `max_flops`."""
-    seeds = (report for report in reports.values() if report.blueprint)
-    taken = sum(costs.most_at_inference(each.slot, each.blueprint or "") for each in seeds)
-    room = most - costs.reference.inference - taken
-    return {
-        slot: {name: costs.most_at_inference(slot, name) <= room for name in costs.prices[slot]}
-        for slot in reports
-    }

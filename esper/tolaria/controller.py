@@ -21,7 +21,7 @@ from esper.tamiyo.masks import ActionMasks, action_masks
 from esper.tamiyo.policy import PolicyFactory
 from esper.tamiyo.tracker import SignalTracker
 from esper.tasks.optimizers import NewOptimizer
-from esper.tolaria.budget import Budget, within_max_flops
+from esper.tolaria.budget import Budget
 from esper.tolaria.rollback import Rollback
 from esper.tolaria.seed_trainer import Gradients, SeedTrainer
 from esper.tolaria.settings import EpisodeSettings
@@ -131,13 +131,7 @@ class GrowthController:
         self.decision = None
 
     def masks(self, state: HostState) -> ActionMasks:
-        fits = self.model.within_budget(state.reports)
-        if most := self.settings.rules.max_flops:
-            cheap = within_max_flops(self.costs, state.reports, most)
-            fits = {
-                slot: {name: fit and (not fits or fits[slot][name]) for name, fit in each.items()}
-                for slot, each in cheap.items()
-            }
+        fits = self.model.within_limits(state.reports, self.costs)
         return action_masks(state.reports, self.model.lifecycle.max_seeds, fits)
 
     def _act(self, decision: TamiyoDecision, masks: ActionMasks) -> None:
@@ -148,7 +142,7 @@ class GrowthController:
             )
         self.model.act(action, self.measured)
         self.model.begin_step()
-        self.budget.cost = self.costs.training(self.model.lifecycle.reports())
+        self.budget.cost = self.model.training_flops(self.model.lifecycle.reports(), self.costs)
         self.decision = decision
 
     def _validate(self, validate: Validate) -> tuple[Metrics, dict[str, Metrics]]:
@@ -190,7 +184,8 @@ class GrowthController:
         reports = {
             slot: replace(
                 report,
-                cost=costs.of(report).training / costs.reference.training,
+                cost=model.parts[slot].cost(report, costs).flops.training
+                / costs.reference.training,
                 prices=costs.prices[slot],
                 barred=costs.barred(slot),
                 surroundings=costs.profiles[slot].surroundings,
@@ -214,7 +209,7 @@ class GrowthController:
             twin_flops=budget.granted,
             planned_flops=self.planned_flops,
             host_flops=costs.reference.training,
-            flops=costs.training(reports),
+            flops=model.training_flops(reports, costs),
             val_metric=score.metric,
             units=units,
         )

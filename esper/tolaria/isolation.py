@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from esper.kasmina.calls import map_tensors
+from esper.kasmina.calls import tensors_in
 
 STREAMS = 8  # PyTorch has 32 for each GPU, and each one holds on to memory of its own
 
@@ -64,7 +64,8 @@ class Isolation:
         if self._device.type == "cuda" and self.stream_number is not None:
             stream = _stream(self._device, self.stream_number % STREAMS)
             stream.wait_stream(torch.cuda.current_stream(self._device))
-            map_tensors(lambda tensor: tensor.record_stream(stream), shared)
+            for tensor in tensors_in(shared):
+                tensor.record_stream(stream)
             stack.enter_context(torch.cuda.stream(stream))
         return stack
 

@@ -9,13 +9,12 @@ from typing import Self
 
 import torch
 
-from esper.kasmina.costs import Costs, measure_costs
-from esper.kasmina.grown import bare_host
+from esper.kasmina.costs import Costs
 from esper.kasmina.layers import Blueprint
 from esper.kasmina.registry import configured, with_bars
 from esper.leyline.actions import FactoredAction
 from esper.leyline.slots import SLOT_ORDER, Sites, ordered_slots
-from esper.seeding import RngSeeds, seeded
+from esper.seeding import RngSeeds
 from esper.tamiyo.policy import PolicyFactory
 from esper.tasks.fusing import is_fused, with_kernels
 from esper.tasks.mix import Mix, Variant, draw_variant
@@ -66,11 +65,8 @@ class EpisodeSetup:
 
     @cached_property
     def costs(self) -> Costs:
-        task = self.task
-        with seeded(0):
-            host = bare_host(task.build_host().to(task.device))
         blueprints = configured(self.blueprints, self.settings.rules.blueprint_kwargs)
-        return measure_costs(host, self.sites, blueprints, task.example_inputs, task.batch_size)
+        return self.task.analysis.costs(blueprints, self.sites)
 
     def spending(self, flops: float) -> Self:
         """Steps in which the host spends `flops` for each example that one of these steps has."""

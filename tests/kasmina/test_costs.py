@@ -12,10 +12,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import esper
 from esper import BlueprintRegistry, ConfigError
-from esper.kasmina.costs import measure_costs
+from esper.kasmina.analysis import analyse
 from esper.kasmina.flops import count_flops
 from esper.kasmina.registry import blueprints_for
-from esper.kasmina.sites import find_sites
 from esper.seeding import seeded
 from tests.support import germinate, write_recipe
 
@@ -60,8 +59,8 @@ def mlp(wrap=lambda layer: layer, widths=(64, 64)):
 
 def costs_of(model, batch_size=BATCH, blueprints=None):
     example = torch.ones(batch_size, 16).cumsum(0)
-    sites = find_sites(model, example, ["1", "3"])
-    return measure_costs(model, sites, blueprints or blueprints_for(sites), example)
+    analysis = analyse(model, example, ["1", "3"])
+    return analysis.costs(blueprints or blueprints_for(analysis.sites))
 
 
 @pytest.mark.parametrize("batch_size", [1, 2, 7, 256])
@@ -109,8 +108,10 @@ def test_examples_of_other_lengths_are_not_taken_for_work_on_weights():
 @pytest.mark.parametrize("build", [mlp, partial(mlp, CastsItself)])
 def test_a_callers_autocast_changes_no_cost_and_loses_no_gradient(build):
     model, x = build(), torch.ones(BATCH, 16)
-    sites = find_sites(model, x, ["1", "3"])
-    measure = partial(measure_costs, model, sites, example=x)
+
+    def measure(blueprints):
+        return analyse(model, x, ["1", "3"]).costs(blueprints)
+
     outside = measure({"new": lambda width: nn.Linear(width, width)})
     with torch.autocast("cpu"):
         inside = measure({"new": lambda width: nn.Linear(width, width)})

@@ -2,19 +2,18 @@ import pytest
 import torch
 from torch import nn
 
+from esper.kasmina.analysis import analyse
 from esper.kasmina.cnn_blueprints import CNN_BLUEPRINTS
-from esper.kasmina.costs import measure_costs
 from esper.kasmina.layers import Residual
 from esper.kasmina.registry import blueprints_for
-from esper.kasmina.sites import find_sites
 from esper.kasmina.stretches import PathTracer
 
 IMAGES = torch.zeros(2, 3, 16, 16)
 
 
 def costs_of(model, example, slots, blueprints=None):
-    sites = find_sites(model, example, slots)
-    return measure_costs(model, sites, blueprints or blueprints_for(sites), example)
+    analysis = analyse(model, example, slots)
+    return analysis.costs(blueprints or blueprints_for(analysis.sites))
 
 
 def around(model, slot, example=IMAGES):

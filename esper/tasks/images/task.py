@@ -12,6 +12,7 @@ from esper.errors import ConfigError
 from esper.kasmina.hosts import CNNHost
 from esper.kasmina.kernels.gather import gather
 from esper.kasmina.kernels.layout import FULL_BATCH, SMALLEST_BATCH
+from esper.kasmina.kernels.modules import fuse
 from esper.leyline.measures import Measure
 from esper.tasks.batches import send
 from esper.tasks.images.data import Images, gather_augmented
@@ -40,7 +41,7 @@ class ImageTask(StoredTask[Images]):
         channels = host.channels or [(host.width or WIDTH) << min(n, DOUBLINGS) for n in blocks]
         kernels, pools = host.kernels or [3] * host.blocks, _pools(host, min(height, width))
         built = CNNHost(in_channels, len(self.classes), channels, kernels, pools, host.norm)
-        return built.to(memory_format=torch.channels_last)
+        return (fuse(built) if self.fused else built).to(memory_format=torch.channels_last)
 
     def host_arguments(self) -> dict[str, int]:
         """Return the data's sizes, which a user's own host may take as arguments."""

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from esper.kasmina.kernels.layout import in_lanes
+from esper.kasmina.kernels.modules import fuse
 
 
 def randomised(module):
@@ -45,7 +46,7 @@ def outcome(module, x, gradient):
 def both_outcomes(module, x, node):
     reference = deepcopy(module).double()
     gradient = torch.randn_like(deepcopy(module)(x))
-    fused = outcome(module, in_lanes(x), gradient)
+    fused = outcome(fuse(module), in_lanes(x), gradient)
     assert f"{node}Backward" in nodes_of(fused["output"])
     return fused, outcome(reference, x.double().contiguous(), gradient)
 

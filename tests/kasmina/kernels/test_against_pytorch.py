@@ -4,12 +4,13 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from esper.kasmina.blending import SampleGate, blend
+from esper.kasmina.blending import SampleGate
 from esper.kasmina.cnn_blueprints import CNN_BLUEPRINTS
 from esper.kasmina.hosts import CNNHost, ConvBlock
 from esper.kasmina.kernels.gather import gather
 from esper.kasmina.kernels.layout import in_lanes, is_fused
 from esper.kasmina.kernels.loss import cross_entropy, tally
+from esper.kasmina.kernels.modules import fuse, fused_blend
 from esper.leyline.actions import BlendStyle
 from esper.leyline.measures import Measure
 from esper.tasks.images.data import gather_augmented
@@ -37,7 +38,7 @@ class Blended(nn.Module):
         self.after = CNN_BLUEPRINTS["norm"](channels)
 
     def forward(self, h):
-        return self.after(blend(self.style, h, self.seed(h), 0.7, self.gate))
+        return self.after(fused_blend(self.style, h, self.seed(h), 0.7, self.gate))
 
 
 @settings(max_examples=150)
@@ -89,7 +90,7 @@ def test_a_frozen_parameter(kernel, frozen):
 @pytest.mark.parametrize("kernel", [1, 3, 5])
 @pytest.mark.parametrize("inputs", [1, 3, 4, 9])
 def test_the_weights_gradient_needs_no_gradient_of_the_input(kernel, inputs):
-    block, x = ConvBlock(inputs, 7, kernel, 2, True), torch.randn(20, inputs, 7, 10)
+    block, x = fuse(ConvBlock(inputs, 7, kernel, 2, True)), torch.randn(20, inputs, 7, 10)
     fused, expected = (
         torch.autograd.grad(block(each).square().sum(), block.conv.weight)
         for each in (in_lanes(x), x)

@@ -13,6 +13,7 @@ from esper.kasmina.hosts import ConvBlock
 from esper.kasmina.kernels import library, why_unavailable
 from esper.kasmina.kernels.build import built_library, instruction_set
 from esper.kasmina.kernels.layout import in_lanes
+from esper.kasmina.kernels.modules import fuse
 
 # It notes each build in a log, and writes its output in two parts, with `middle` between them.
 COMPILER = """#!/bin/sh
@@ -83,7 +84,7 @@ def test_without_a_compiler_modules_run_on_pytorch(unloaded, tmp_path, monkeypat
     monkeypatch.delenv("CXX", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
     assert why_unavailable().startswith("there is no C++ compiler")
-    output = ConvBlock(3, 4, 3, 2, True)(in_lanes(torch.randn(16, 3, 4, 4)))
+    output = fuse(ConvBlock(3, 4, 3, 2, True))(in_lanes(torch.randn(16, 3, 4, 4)))
     assert output.grad_fn.name().startswith("Relu")
     with pytest.raises(ConfigError, match=r"no C\+\+ compiler"):
         library.kernel.__wrapped__("gather_bytes")

@@ -11,14 +11,16 @@ from torch.optim import SGD
 from torch.utils.flop_counter import FlopCounterMode
 
 from esper import TrainingConfig
-from esper.kasmina.blending import SampleGate, blend, straight_through
+from esper.kasmina.blending import SampleGate, straight_through
 from esper.kasmina.cnn_blueprints import CNN_BLUEPRINTS
 from esper.kasmina.hosts import CNNHost, ConvBlock
 from esper.kasmina.kernels.layout import in_lanes, is_fused
+from esper.kasmina.kernels.modules import fuse, fused_blend
 from esper.leyline.actions import BlendStyle
 from esper.tasks.optimizers import new_optimizer
 from esper.tasks.registry import load_task
 from tests.kasmina.kernels.compare import nodes_of, outcome
+from tests.support import germinate, growing
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +47,7 @@ def grown():
     host = CNNHost(3, 5, [4, 6, 8], [3, 3, 1], [2, 1, 1])
     seeds = [blueprint(6) for blueprint in CNN_BLUEPRINTS.values()]
     host.blocks[1] = nn.Sequential(host.blocks[1], *seeds)
-    return host
+    return fuse(host)
 
 
 def images(batch=16):
@@ -76,12 +78,12 @@ def test_a_host_of_the_users_own_gets_ordinary_batches(task):
 @pytest.mark.parametrize("style", [BlendStyle.GATED_GATE, BlendStyle.LINEAR_MULTIPLY])
 def test_an_unseen_seed_full_of_nan_leaves_its_host_alone(task, blueprint, style):
     twin = task.build_host()
-    host, seed, gate = deepcopy(twin), CNN_BLUEPRINTS[blueprint](16), SampleGate(16)
+    host, seed, gate = deepcopy(twin), fuse(CNN_BLUEPRINTS[blueprint](16)), SampleGate(16)
     for parameter in seed.parameters():
         nn.init.constant_(parameter, torch.nan)
 
     def grow(_block, _inputs, h):
-        return straight_through(h, blend(style, h.detach(), seed(h.detach()), 1, gate))
+        return straight_through(h, fused_blend(style, h.detach(), seed(h.detach()), 1, gate))
 
     host.blocks[1].register_forward_hook(grow)
     torch.testing.assert_close(train(task, host, seed), train(task, twin), rtol=0, atol=0)
@@ -94,6 +96,14 @@ def test_nothing_depends_on_alignment_or_on_what_lies_around_a_batch(batch):
     first, second = (outcome(deepcopy(model), each, gradient) for each in (x, shifted))
     assert is_on_kernels(second["output"])
     torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def test_a_seed_that_grows_in_a_fused_host_runs_on_the_kernels(task):
+    host = task.build_host()
+    model = growing(host, host.sites, CNN_BLUEPRINTS)
+    model.add_fossil(germinate("mid", "attention", style=BlendStyle.GATED_GATE))
+    ((inputs, _),) = batches(task, 1)
+    assert {"_squeeze_exciteBackward", "gated_blendBackward"} <= nodes_of(host(inputs))
 
 
 def test_a_copy_runs_on_the_kernels_too():
@@ -118,7 +128,7 @@ def test_a_compiled_graph_holds_no_operator_of_ours():
         graphs.append(graph.code)
         return graph
 
-    torch.compile(ConvBlock(3, 4, 3, 2, True), backend=note, fullgraph=True)(images())
+    torch.compile(fuse(ConvBlock(3, 4, 3, 2, True)), backend=note, fullgraph=True)(images())
     assert "conv2d" in graphs[0] and "esper" not in graphs[0]
 
 
@@ -133,12 +143,14 @@ def test_flops_are_counted_as_ever():
 
 def test_what_the_kernels_do_not_serve_runs_on_pytorch():
     block, x = ConvBlock(3, 4, 3, 2, True), images()
+    assert not is_on_kernels(block(x))
+    fuse(block)
     assert is_on_kernels(block(x))
     assert not is_on_kernels(block(x.contiguous(memory_format=torch.channels_last)))
     assert not is_on_kernels(block(images(batch=3)))
     assert not is_on_kernels(deepcopy(block).double()(x.double()))
     for kernel, width, side in [(3, 257, 1), (1, 128, 9)]:
-        wide = ConvBlock(width, width, kernel, 1, True)
+        wide = fuse(ConvBlock(width, width, kernel, 1, True))
         assert not is_on_kernels(wide(in_lanes(torch.randn(16, width, side, side))))
     with torch.autocast("cpu"):
         assert not is_on_kernels(block(x))

@@ -5,13 +5,14 @@ from torch.profiler import profile
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from esper.kasmina.blending import SampleGate, blend
+from esper.kasmina.blending import SampleGate
 from esper.kasmina.cnn_blueprints import CNN_BLUEPRINTS
 from esper.kasmina.hosts import CNNHost, ConvBlock
 from esper.kasmina.kernels import operators
 from esper.kasmina.kernels.gather import gather
 from esper.kasmina.kernels.layout import in_lanes
 from esper.kasmina.kernels.loss import cross_entropy, tally
+from esper.kasmina.kernels.modules import fuse, fused_blend
 from esper.leyline.actions import BlendStyle
 
 DIFFERENTIABLE = ["conv_unit", "group_norm", "squeeze_excite", "grid_dense", "gated_blend", "head"]
@@ -22,10 +23,10 @@ UNMOVED = torch.zeros(16, 2, dtype=torch.int64), torch.zeros(16, dtype=torch.boo
 
 
 def use_every_operator():
-    host, pixels = CNNHost(2, 3, [3, 3, 4], [3, 1, 3], [2, 1, 1]), torch.rand(16, 4, 4, 2)
+    host, pixels = fuse(CNNHost(2, 3, [3, 3, 4], [3, 1, 3], [2, 1, 1])), torch.rand(16, 4, 4, 2)
     h = host.forward_to_segment("early", gather(pixels, torch.arange(16), *UNMOVED, 0.5, 0.3))
-    s = nn.Sequential(*(CNN_BLUEPRINTS[name](3) for name in ("norm", "attention", "grid_dense")))(h)
-    h = blend(BlendStyle.GATED_GATE, h, s, 0.5, SampleGate(3))
+    s = nn.Sequential(*(CNN_BLUEPRINTS[name](3) for name in ("norm", "attention", "grid_dense")))
+    h = fused_blend(BlendStyle.GATED_GATE, h, fuse(s)(h), 0.5, SampleGate(3))
     logits, targets = host.forward_from_segment("early", h), torch.arange(16) % 3
     tally(logits.detach(), targets)
     cross_entropy(logits, targets).backward()
@@ -76,7 +77,7 @@ def test_the_profiler_sees_every_operator():
 )
 def test_what_does_not_fit_never_reaches_a_kernel(block, side, message):
     with pytest.raises(RuntimeError, match=message):
-        block(in_lanes(torch.randn(16, 3, side, side)))
+        fuse(block)(in_lanes(torch.randn(16, 3, side, side)))
 
 
 @pytest.mark.parametrize("first", [-1, 1])
@@ -92,7 +93,7 @@ def test_a_target_out_of_range_is_refused(target):
 
 
 def test_a_second_derivative_is_refused():
-    block = ConvBlock(3, 4, 3, 1, True)
+    block = fuse(ConvBlock(3, 4, 3, 1, True))
     loss = block(in_lanes(torch.randn(16, 3, 4, 4))).sum()
     with pytest.raises(RuntimeError, match="second derivative"):
         torch.autograd.grad(loss, block.conv.weight, create_graph=True)
