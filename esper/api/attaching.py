@@ -1,4 +1,4 @@
-"""`esper.attach`: growth inside a training loop of the user's own."""
+"""This module has `esper.attach`, which grows a model inside the user's own training loop."""
 
 import math
 import warnings
@@ -43,11 +43,11 @@ from esper.tolaria.following import Follower
 from esper.tolaria.ranks import Ranks, ranks_of
 
 Validate = Callable[[], float | Tensor | tuple[float | Tensor, float | Tensor]]
-TOO_LOW_FOR_ONE_PERCENT = 3.0  # a cross-entropy
+TOO_LOW_FOR_ONE_PERCENT = 3.0  # a cross-entropy below this rules out an accuracy of 1%
 
 
 class Controller:
-    """What `attach` returns. It trains the seeds; the host and the loop stay yours."""
+    """This trains and manages the seeds of an attached model, while your loop trains the rest."""
 
     def __init__(self, inner: GrowthController, example: Inputs, ranks: Ranks | None) -> None:
         self._inner, self._model, self._example = inner, inner.model, example
@@ -59,7 +59,7 @@ class Controller:
         patch_averaged_model(match_seeds)
 
     def after_batch(self, loss: Tensor | float) -> None:
-        """Call it after each `loss.backward()`. The seeds then step when your optimizer does.
+        """Record a batch, after each `loss.backward()`. The seeds step when your optimizer does.
 
         Args:
             loss: The batch's, unscaled.
@@ -114,7 +114,7 @@ class Controller:
         return record
 
     def result(self) -> GrowthResult:
-        """The model as it has grown so far.
+        """Return the model as it has grown so far, with its history.
 
         Returns:
             A result with a copy of the model. Right after a validation, the one that was validated.
@@ -128,7 +128,7 @@ class Controller:
         return growth_result(self._inner, model, self._example, measure, self._examples_dtype)
 
     def state_dict(self) -> dict[str, Any]:
-        """All that it takes to go on from here, but for the host and your own optimizer.
+        """Return the state needed to resume, except for the model and your own optimizer.
 
         Returns:
             Tensors and plain values, which `torch.load` opens with `weights_only=True`.
@@ -178,13 +178,13 @@ class Controller:
     @torch.inference_mode(False)
     def _begin_step(self) -> None:
         self._as_validated = {slot: seed.view() for slot, seed in self._model.seeds.items()}
-        next(self._inner.step(lambda _: []))  # as far as the training; it validates nothing yet
+        next(self._inner.step(lambda _: []))  # decide and act, then pause for training
         if self._ranks and self._inner.decision:
             self._ranks.check_same_action(self._inner.decision.action)
         self._show_as_validated()
 
     def _show_as_validated(self) -> None:
-        """So that weights that are saved now are those that got the score."""
+        """Make the model hold the seeds as they were validated, in case the user saves it now."""
         self._model.show_until_training(self._as_validated or {})
         if self._ranks:
             seeds = *self._model.seeds.values(), *self._model.held_seeds.values()
@@ -194,13 +194,13 @@ class Controller:
         trainer = self._inner.seed_trainer
         ranks.check_same_host()
         ranks.share_statistics(self._model.seeds.values())
-        budget = self._inner.budget  # one rank's, on average, so that all decide alike
+        budget = self._inner.budget  # averaged over the ranks, so that all decide alike
         budget.granted, budget.spent = ranks.mean(budget.granted, budget.spent)
         (loss,) = ranks.mean(torch.stack(trainer.losses).mean().item())
         trainer.losses = [torch.tensor(loss)]
 
     def _has_no_optimizer(self) -> bool:
-        """Then the seeds step at each batch: the host is frozen, or is updated by hand."""
+        """Tell whether the host is frozen or updated by hand, so seeds must step at each batch."""
         if self._follower.peak_rates:
             return False
         is_frozen = not any(each.requires_grad for each in self._model.host_parameters())
@@ -233,12 +233,14 @@ class Controller:
                 f"validate must return the loss, or the loss and the accuracy; got {found!r}."
             ) from None
         if accuracy and 0 < quality <= 1 and loss < TOO_LOW_FOR_ONE_PERCENT:
-            warnings.warn("The accuracy looks like a share. Give it from 0 to 100.", stacklevel=5)
+            warnings.warn(
+                "The accuracy looks like a fraction. Give it from 0 to 100.", stacklevel=5
+            )
         return Metrics(*self._ranks.mean(loss, quality)) if self._ranks else Metrics(loss, quality)
 
 
 def _measure_of(loss: float, quality: float) -> Measure:
-    """Whether `validate` gave an accuracy."""
+    """Tell from a score whether `validate` returned an accuracy, or only a loss."""
     is_loss = math.isclose(quality, -POINTS_PER_NAT * loss, rel_tol=1e-4)
     return Measure.LOSS if is_loss else Measure.ACCURACY
 

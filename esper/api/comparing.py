@@ -1,4 +1,4 @@
-"""Defines `esper.compare`, the verdict on any two trained models."""
+"""This module has `esper.compare`, which tells which of two trained models is better."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -141,7 +141,7 @@ def _first_examples(example: Inputs, size: int, axis: int) -> Inputs:
 
 
 def batch_axis_of(host: nn.Module, sites: Sites, example: Inputs) -> int:
-    """The first, unless a slot that has its sequence first shows that the inputs do too."""
+    """Return the inputs' batch axis, which is 1 only if a sequence-first slot shows it to be."""
     for site in (site for site in sites.values() if LAYOUTS[site.layout].axes[0] != "B"):
         sizes: list[int] = []
         with host.get_submodule(site.submodule).register_forward_hook(partial(_note_batch, sizes)):

@@ -25,20 +25,21 @@ _LAST = {
     "rnn_relu",
 }
 _LAST_WITH_A_WEIGHT = {"matmul", "addmm"}
-_NORMS = {"layer_norm", "rms_norm"}  # over the channels, if over one axis
-_RESHAPES = {"reshape", "flatten", "unflatten", "einsum"}  # even when they copy
+_NORMS = {"layer_norm", "rms_norm"}  # a norm over one axis is over the channels
+_RESHAPES = {"reshape", "flatten", "unflatten", "einsum"}  # these may move axes without a view
 
 
 class ChannelAxes(TorchFunctionMode):
-    """A layer shows where the channels are, and they are traced on through every transpose."""
+    """This mode finds each tensor's channel axis from the layers, and tracks it as it moves."""
 
     def __init__(self) -> None:
         super().__init__()
         self._axes = WeakIdKeyDictionary()
         self.has_2d_convolutions = False
-        self.flags = 0  # in masks that were worked out on the way, such as `tokens != 0`
+        self.flags = 0  # the values in masks that the model computes, such as `tokens != 0`
 
     def of(self, tensor: Tensor) -> int | None:
+        """Return the channel axis of a tensor, or None if no layer has shown it."""
         axis: int | None = self._axes.get(tensor)
         return axis
 

@@ -10,10 +10,10 @@ from esper.leyline.actions import BlendStyle
 
 
 class SampleGate(nn.Module):
-    """One learned number between 0 and 1 for each image, or else for each position."""
+    """This gate gives a learned weight from 0 to 1 for each image, or else for each position."""
 
     def __init__(self, channels: int, axis: int = -1) -> None:
-        """`axis` holds the channels."""
+        """Build a gate for features whose channels are on `axis`."""
         super().__init__()
         self.axis = axis
         self.score = nn.Linear(channels, 1)
@@ -38,7 +38,7 @@ def blend(style: BlendStyle, h: Tensor, s: Tensor, alpha: float, gate: nn.Module
 
 
 class _StraightThrough(torch.autograd.Function):
-    # `h + (x - x.detach())` would do, until a seed overflows and passes its NaN to the host.
+    # `h + (x - x.detach())` would pass a diverged seed's NaN on to the host.
     @staticmethod
     def forward(ctx: Any, h: Tensor, unseen: Tensor) -> Tensor:
         return h.clone()
@@ -49,6 +49,6 @@ class _StraightThrough(torch.autograd.Function):
 
 
 def straight_through(h: Tensor, unseen: Tensor) -> Tensor:
-    """Exactly `h`, while `unseen` gets the gradient that it would get in `h`'s place."""
+    """Return `h` unchanged, and give `unseen` the same gradient as `h` in the backward pass."""
     output: Tensor = _StraightThrough.apply(h, unseen)
     return output

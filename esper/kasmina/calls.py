@@ -1,4 +1,4 @@
-"""How any model is called, and where its answer is, whatever it takes and returns."""
+"""This module calls any model on any inputs, and finds the tensors in what it takes and returns."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -18,6 +18,7 @@ LENGTH_TYPES = torch.int64, torch.int32
 
 
 def arguments(inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Split a batch's inputs into positional and keyword arguments."""
     if isinstance(inputs, Mapping):
         return (), dict(inputs)
     are_several = isinstance(inputs, tuple | list) and not isinstance(inputs, PackedSequence)
@@ -25,6 +26,7 @@ def arguments(inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 def call(model: Callable[..., Any], inputs: Inputs) -> Any:
+    """Call a model on a tensor, a sequence of arguments, or a mapping of keyword arguments."""
     if hasattr(inputs, "_fields") and isinstance(model, nn.Module):  # a named tuple
         inputs = (inputs,) if len(parameter_names(model)) == 1 else inputs
     positional, keywords = arguments(inputs)
@@ -48,7 +50,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def parameter_names(module: nn.Module) -> tuple[str, ...]:
-    """Those of its `forward` or, if it only wraps another module, of that one's."""
+    """Return the argument names of a module's `forward`, or of the one module that it wraps."""
     try:
         names = tuple(inspect.signature(module.forward).parameters)
     except (TypeError, ValueError):  # one that is written in C++ has no signature
@@ -112,7 +114,7 @@ def batch_size_of(inputs: Inputs, axis: int = 0) -> int | None:
 
 
 def with_batch_size(inputs: Inputs, size: int | None, axis: int = 0) -> Inputs:
-    """A copy with the first examples, repeated if there are too few, or with None all of them.
+    """Return a copy of a batch that is cut or repeated to `size` examples, or whole for None.
 
     The first tensor has the batch on `axis`. Another may have it elsewhere, as a recurrent net's
     state does, or not at all, as a causal mask.
@@ -156,7 +158,7 @@ def longest_example(inputs: Inputs, axis: int = 0) -> int | None:
 
 
 def features_of(output: Any) -> Any:
-    """A submodule's output or, of a tuple, the first part. Of packed sequences, all their rows."""
+    """Return the tensor that a seed acts on: a submodule's output, or the first item of a tuple."""
     if isinstance(output, tuple | list) and output:
         output = output[0]
     if isinstance(output, PackedSequence):
@@ -165,6 +167,7 @@ def features_of(output: Any) -> Any:
 
 
 def with_features(output: Any, features: Tensor) -> Any:
+    """Return a submodule's output with other features in place of those of `features_of`."""
     if isinstance(output, tuple | list):
         return _rebuilt(output, [with_features(output[0], features), *output[1:]])
     if _is_ragged(output):
@@ -174,7 +177,7 @@ def with_features(output: Any, features: Tensor) -> Any:
 
 
 def prediction_of(output: Any) -> Any:
-    """A model's output or, where it has several, its logits or else the first."""
+    """Return a model's output or, if it has several, its logits or else the first."""
     if isinstance(output, Mapping):
         return output["logits"] if "logits" in output else next(iter(output.values()))
     return getattr(output, "logits", features_of(output))
@@ -212,5 +215,5 @@ def _rebuilt(like: tuple[Any, ...] | list[Any], items: list[Any]) -> Any:
 
 
 def _is_ragged(output: Any) -> bool:
-    """As in an `nn.TransformerEncoder` that evaluates with a padding mask."""
+    """Tell whether it is a nested tensor, as in an `nn.TransformerEncoder` with a padding mask."""
     return isinstance(output, Tensor) and output.is_nested

@@ -1,4 +1,4 @@
-"""The built-in seeds for feature maps, (B, C, H, W)."""
+"""This module has the built-in blueprints for 2-D feature maps, (B, C, H, W)."""
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +9,7 @@ from esper.kasmina.pooling import channel_means
 
 
 class BatchNorm(nn.modules.batchnorm._BatchNorm):
-    """Over (B, C, ...). A loader's last batch may hold one value, which has no statistics."""
+    """This batch norm takes any (B, C, ...), and uses its running statistics for a single value."""
 
     def forward(self, h: Tensor) -> Tensor:
         if self.training and h.numel() == self.num_features:
@@ -21,6 +21,8 @@ class BatchNorm(nn.modules.batchnorm._BatchNorm):
 
 
 class SqueezeExcite(nn.Module):
+    """This seed scales each channel by a gate that it computes from all the channels' means."""
+
     def __init__(self, channels: int) -> None:
         super().__init__()
         hidden = max(channels // 2, 8)
@@ -37,18 +39,18 @@ class SqueezeExcite(nn.Module):
 
 
 class SampleNorm(nn.GroupNorm):
-    """Normalises each example, over all its channels together."""
+    """This seed normalises each example over all of its channels and positions together."""
 
     def __init__(self, channels: int) -> None:
         super().__init__(1, channels)
 
 
 class ConvResidual(Residual):
-    """Of layers in threes, as `_conv` makes them."""
+    """This residual branch is made of triples: a convolution, a batch norm and a ReLU."""
 
 
 class Depthwise(Residual):
-    """A 3×3 filter for each channel, and then a 1×1 convolution."""
+    """This residual branch has a 3×3 filter for each channel, and then a 1×1 convolution."""
 
     def __init__(self, channels: int) -> None:
         spatial = nn.Conv2d(channels, channels, 3, padding=1, groups=channels, bias=False)
@@ -56,9 +58,10 @@ class Depthwise(Residual):
 
 
 class GridDense(nn.Module):
-    """Tells every position what lies where, which convolutions and a global average lose.
+    """This seed adds to each position a dense function of the mean features in a 4×4 grid.
 
-    It reads the means of a grid of cells, so it costs next to nothing, and takes any size of map.
+    That restores the spatial layout, which convolutions and a global average lose. It costs very
+    little, and takes maps of any size.
     """
 
     CELLS = 4  # along each side
@@ -68,7 +71,7 @@ class GridDense(nn.Module):
         hidden = max(channels // 2, 8)
         self.dense = nn.Sequential(
             nn.Linear(self.CELLS**2 * channels, hidden, bias=False),
-            BatchNorm(hidden, affine=False),  # while unseen, a scale here would grow without bound
+            BatchNorm(hidden, affine=False),  # at alpha 0, a scale would grow without bound
             nn.Linear(hidden, channels),
         )
         silent_at_first(self.dense)
@@ -82,7 +85,7 @@ class GridDense(nn.Module):
         return h + added[:, :, None, None]
 
     def _cell_means(self, h: Tensor, axis: int) -> Tensor:
-        """(CELLS, the length of that axis). A cell that is left empty reads 0."""
+        """Return the matrix that averages an axis into `CELLS` cells. An empty cell gives 0."""
         cell = torch.arange(h.size(axis), device=h.device) * self.CELLS // h.size(axis)
         inside = (cell == torch.arange(self.CELLS, device=h.device)[:, None]).to(h.dtype)
         return inside / inside.sum(1, keepdim=True).clamp(min=1)
@@ -98,6 +101,7 @@ def _conv(inputs: int, outputs: int, kernel: int) -> list[nn.Module]:
 
 
 def bottleneck(channels: int) -> nn.Module:
+    """Build a residual branch that narrows to a quarter of the channels for a 3×3 convolution."""
     narrow = max(channels // 4, 4)
     return ConvResidual(
         *_conv(channels, narrow, 1), *_conv(narrow, narrow, 3), *_conv(narrow, channels, 1)
@@ -105,14 +109,17 @@ def bottleneck(channels: int) -> nn.Module:
 
 
 def conv_small(channels: int) -> nn.Module:
+    """Build a residual branch of one 1×1 convolution."""
     return ConvResidual(*_conv(channels, channels, 1))
 
 
 def conv_light(channels: int) -> nn.Module:
+    """Build a residual branch of one 3×3 convolution."""
     return ConvResidual(*_conv(channels, channels, 3))
 
 
 def conv_heavy(channels: int) -> nn.Module:
+    """Build a residual branch of two 3×3 convolutions."""
     return ConvResidual(*_conv(channels, channels, 3), *_conv(channels, channels, 3))
 
 

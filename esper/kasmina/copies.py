@@ -1,4 +1,4 @@
-"""Copies of users' models."""
+"""This module makes deep copies of users' models, including their hooks and patched methods."""
 
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
@@ -15,6 +15,7 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def copy_of(model: M) -> M:
+    """Return a deep copy of a model, whose hooks and patched methods use the copy's own layers."""
     return copy_with(model, model)
 
 
@@ -54,7 +55,7 @@ def _holding(parts: Iterable[nn.Module | nn.Parameter]) -> nn.Module:
 
 
 def copy_with(owner: T, model: nn.Module, shared: Iterable[object] = ()) -> T:
-    """A deep copy of `owner`, which holds `model`, but of nothing in `shared`.
+    """Return a deep copy of `owner`, which holds `model`, without copying anything in `shared`.
 
     By itself, `deepcopy` refuses a model that has kept an activation with its graph. It also shares
     functions, so that a hook or a patched `forward` would go on running the original's layers.
@@ -81,7 +82,7 @@ def copy_with(owner: T, model: nn.Module, shared: Iterable[object] = ()) -> T:
 
 
 def _reach(value: Any, parts: set[int], seen: set[int]) -> Iterator[Any]:
-    """It, and all that it holds, short of the insides of the model's `parts` and other objects."""
+    """Yield a value and all that it holds, without looking inside the model's `parts`."""
     if id(value) not in seen:
         seen.add(id(value))
         yield value
@@ -109,13 +110,13 @@ def _held_by(value: Any) -> Iterable[Any]:
 
 
 def _layers_named_by(function: FunctionType) -> dict[str, Any]:
-    """The global variables that it reads and that could be a model's parts, as in a script."""
+    """Return the modules, parameters and methods that a function reads from global variables."""
     named = {name: function.__globals__.get(name) for name in function.__code__.co_names}
     return {k: v for k, v in named.items() if isinstance(v, nn.Module | nn.Parameter | MethodType)}
 
 
 def _unbound_copy(function: FunctionType) -> FunctionType:
-    """With variables of its own, which still hold the original's parts."""
+    """Copy a function with a closure and globals of its own, which `_bind` then fills."""
     cells = [
         CellType(c.cell_contents) if c != CellType() else c for c in function.__closure__ or ()
     ]

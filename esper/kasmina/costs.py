@@ -1,4 +1,4 @@
-"""What a host costs for one example, and what each seed would add to that."""
+"""This module measures the FLOPs that each blueprint's seed would add in each slot."""
 
 import inspect
 import math
@@ -39,32 +39,34 @@ ROUND_WIDTH = 192  # any usual number of heads or groups divides it
 
 @dataclass(frozen=True)
 class SlotProfile:
+    """This describes the features at a slot, so that a seed can be measured without the model."""
+
     site: SlotSite
     shape: tuple[int, ...]
     in_memory: tuple[int, ...]  # the order of its axes, on which a user's blueprint may rely
-    needs_gradient: bool  # something before it learns
-    backprop_flops: float = 0.0  # otherwise, what it takes to bring a gradient this far
-    # Seeds are measured once for all the profiles that are alike in the rest.
+    needs_gradient: bool  # some layer before the slot is trained
+    backprop_flops: float = 0.0  # if not, the cost of backpropagating as far as the slot
+    # This is not compared, so that slots with alike features share their seeds' measurements.
     surroundings: Surroundings = field(default=Surroundings(), compare=False)
 
     def resized(self, axis: str, size: int) -> "SlotProfile":
-        """Give the same profile with another size of its batch, "B", or its channels, "C"."""
+        """Return the profile with another size of its batch, "B", or its channels, "C"."""
         shape = list(self.shape)
         shape[LAYOUTS[self.site.layout].axes.index(axis)] = size
         site = replace(self.site, width=size) if axis == "C" else self.site
         return replace(self, site=site, shape=tuple(shape))
 
     def for_batch(self, examples: int) -> "SlotProfile":
-        """Give the same profile in a larger batch. Its rows may be tokens, or patches."""
+        """Return the profile for a batch of that many examples, whose rows may be tokens."""
         rows = self.shape[LAYOUTS[self.site.layout].axes.index("B")]
         return self.resized("B", math.ceil(rows * examples / EXAMPLES))
 
 
 @dataclass(frozen=True)
 class Costs:
-    """The FLOPs for one example of a training batch, with its share of the work on weights."""
+    """This holds the FLOPs for one example of the reference model, and of any seed in it."""
 
-    reference: Flops
+    reference: Flops  # of the user's model, before anything grows
     profiles: Mapping[str, SlotProfile]  # by slot
     blueprints: Mapping[str, Blueprint]
     batch_axis: int  # of the host's inputs
@@ -72,7 +74,7 @@ class Costs:
 
     @cached_property
     def prices(self) -> dict[str, dict[str, float]]:
-        """By slot and blueprint, what a new seed would add to training, as a share of the host."""
+        """This gives, by slot and blueprint, a new seed's training FLOPs over the reference's."""
 
         def price(slot: str, name: str) -> float:
             added = self.seed(slot, name, BlendStyle.SIGMOID_ADD, 1).training
@@ -82,7 +84,7 @@ class Costs:
 
     @cached_property
     def candidates(self) -> dict[str, dict[str, Candidate]]:
-        """Give a new seed's description, by slot and blueprint, for each pair that works."""
+        """This describes a new seed, by slot and blueprint, for each pair that works."""
         candidates: dict[str, dict[str, Candidate]] = {slot: {} for slot in self.profiles}
         for name, blueprint in self.blueprints.items():
             profiles = {
@@ -108,13 +110,15 @@ class Costs:
         )
 
     def examples_in(self, inputs: Inputs, targets: Tensor) -> int:
+        """Return the number of examples in a batch."""
         return next(tensors_in(inputs)).size(1) if self.batch_axis else len(targets)
 
     def examples_at(self, slot: str, values: int) -> float:
-        """How many examples like the measured ones it takes to pass that many values there."""
+        """Estimate a batch's number of examples from the number of values that passed a slot."""
         return EXAMPLES * values / math.prod(self.profiles[slot].shape)
 
     def seed(self, slot: str, name: str, style: BlendStyle, alpha: float) -> Flops:
+        """Return the FLOPs of a blueprint's seed in a slot, at that blend style and alpha."""
         profile, blueprint = self.profiles[slot], self.blueprints[name]
         return _seed_flops(profile, name, blueprint, style, alpha, self.batch_size)
 
@@ -122,10 +126,10 @@ class Costs:
 def _candidates(
     name: str, blueprint: Blueprint, profiles: Mapping[str, SlotProfile]
 ) -> dict[str, Candidate]:
-    """Try a blueprint in each slot, and give its seed for those where it works.
+    """Try a blueprint in each slot, and describe its seed for those where it works.
 
-    A failure is a misfit, and a warning, if the blueprint works in another slot or at a round
-    width. Otherwise it is a bug, and an error.
+    A failure gives a warning if the blueprint works in another slot or at a round width. Otherwise
+    the blueprint has a bug, and that is an error.
     """
 
     def tried(profile: SlotProfile) -> Candidate | Exception:
@@ -149,13 +153,13 @@ def _candidates(
             or _lacks_settings(blueprint, profile.site)
             or isinstance(tried(profile.resized("C", ROUND_WIDTH)), Candidate)
         ):
-            raise ConfigError(f"{problem} Mend it, or unregister it.") from error
+            raise ConfigError(f"{problem} Fix it, or unregister it.") from error
         warnings.warn(f"{problem} It is not offered there.", stacklevel=1)
     return fitting
 
 
 def _lacks_settings(blueprint: Blueprint, site: SlotSite) -> bool:
-    """Tell whether it was registered for other runs, which give it its `blueprints.kwargs`."""
+    """Tell whether a blueprint needs `blueprints.kwargs` that this run does not give it."""
     own = (
         blueprint.by_topology[site.topology]
         if isinstance(blueprint, BlueprintsByTopology)
@@ -197,7 +201,7 @@ def _measure_seed(
     with seeded(0):
         seed = Seed.new(profile.site, name, blueprint)
         seed.set(style, alpha, SeedStage.BLENDING if alpha else SeedStage.TRAINING)
-        seed.eval().training = True  # so that an unseen one runs
+        seed.eval().training = True  # so that it runs at alpha 0 too
         seed.register_forward_hook(lambda _seed, _inputs, output: outputs.append(output))
         features = torch.empty_permuted(profile.shape, profile.in_memory).uniform_()
         h = features.requires_grad_(profile.needs_gradient).clone()

@@ -1,4 +1,4 @@
-"""Counts the floating-point operations of a model, from forward passes that leave no trace."""
+"""This module counts a model's floating-point operations (FLOPs), without changing the model."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -20,8 +20,8 @@ from esper.kasmina.calls import Inputs, call, tensors_in
 from esper.kasmina.operator_timing import timed_flops
 from esper.kasmina.operator_work import Work, flex_attention_work, formula_for
 
-# For each value that an elementwise operator writes. It is what a norm takes, and more than a ReLU
-# does, but both wait for memory.
+# These FLOPs are charged for each value that an elementwise operator writes. A ReLU does fewer
+# than a norm, but memory traffic limits both.
 PER_ACTIVATION = 4
 EXAMPLES = 2  # in the smallest batch that is measured
 _KEYS = torch._C.DispatchKey
@@ -29,7 +29,7 @@ _KEYS = torch._C.DispatchKey
 
 @dataclass(frozen=True)
 class Flops:
-    """The FLOPs for one example."""
+    """This holds the FLOPs for one example, at inference and in training."""
 
     inference: float = 0.0
     training: float = 0.0  # forward and backward
@@ -37,7 +37,7 @@ class Flops:
 
 @dataclass(frozen=True)
 class Count:
-    """The FLOPs of one whole batch.
+    """This holds the FLOPs of one whole batch.
 
     Attributes:
         forward: Those of its forward pass.
@@ -52,7 +52,7 @@ class Count:
     is_timed: bool
 
     def per_example(self, examples: int) -> Flops:
-        """Divide it among the batch's examples."""
+        """Return the FLOPs for each of the batch's examples."""
         return Flops(self.forward / examples, (self.forward + self.backward) / examples)
 
 
@@ -78,7 +78,7 @@ def flops_in_batches(batch_size: int, pair: Count, count: Callable[[int], Count]
         double = count(2 * EXAMPLES)
         forward = 2 * (pair.forward - pair.constants) - (double.forward - double.constants)
         backward = 2 * pair.backward - double.backward
-        if min(forward, backward) >= 0:  # or else examples meet, and a batch costs more than theirs
+        if min(forward, backward) >= 0:  # or else the cost grows faster than the batch
             flops, saved = pair.per_example(EXAMPLES), 1 / EXAMPLES - 1 / batch_size
             return Flops(
                 flops.inference - saved * forward, flops.training - saved * (forward + backward)
@@ -139,7 +139,7 @@ def _nodes_behind(outputs: list[Tensor]) -> set[int | None]:
 
 
 class _Counter(TorchDispatchMode):
-    """Adds up the work of each operator that runs."""
+    """This mode adds up the work of each operator that runs."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -218,7 +218,7 @@ def _looked_into(func: Any, args: Any, kwargs: Any) -> tuple[Any, float | None]:
 
 
 class _HigherOrderOperators(TorchFunctionMode):
-    """Counts operators that take functions, as `torch.cond` does, by the calls that they make."""
+    """This mode counts operators such as `torch.cond` by the functions that they call."""
 
     def __init__(self, counter: _Counter) -> None:
         super().__init__()
@@ -250,7 +250,7 @@ class _HigherOrderOperators(TorchFunctionMode):
 
 @contextmanager
 def _in_plain_operators() -> Iterator[None]:
-    """Fused attention, transformer layers and recurrences hide their products."""
+    """Turn off fused attention and recurrent kernels, which would hide their matrix products."""
     backends = torch.backends
     before = backends.mha.get_fastpath_enabled(), backends.mkldnn.enabled, backends.cudnn.enabled
     _allow_fused(False, False, False)

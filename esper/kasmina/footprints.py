@@ -1,4 +1,4 @@
-"""The memory that a host or a seed takes. On the `meta` device, this is known without taking it."""
+"""This module measures the memory of a host or a seed, on the `meta` device if it is large."""
 
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
@@ -22,22 +22,23 @@ SMALL = 2**22  # values. Under this, a real pass is quicker than loading the `me
 
 @dataclass(frozen=True)
 class Footprint:
-    """In bytes."""
+    """This holds the memory that a module takes in training, in bytes."""
 
-    weights: int = 0  # that learn
+    weights: int = 0  # trainable ones
     fixed: int = 0  # frozen weights and buffers
     activations: int = 0  # what its layers write for the inputs that it was measured on
-    largest: int = 0  # of those
+    largest: int = 0  # the largest of those activations
 
 
 def size_of(tensors: Iterable[torch.Tensor]) -> int:
+    """Return the total size of some tensors, in bytes."""
     return sum(each.numel() * each.element_size() for each in tensors)
 
 
 def host_footprint(
     host: nn.Module, sites: Sites, inputs: Inputs
 ) -> tuple[Footprint, dict[str, torch.Size]]:
-    """And the shape of the features at each slot."""
+    """Return a model's footprint on some inputs, and the shape of the features at each slot."""
     written, shapes = [], {}
 
     def count(_module: nn.Module, given: tuple[Any, ...], output: Any) -> None:
@@ -62,8 +63,9 @@ def host_footprint(
 
 @lru_cache(maxsize=4096)
 def seed_footprint(site: SlotSite, name: str, blueprint: Blueprint, shape: torch.Size) -> Footprint:
+    """Return the footprint of a blueprint's seed on features of that shape."""
     device = "cpu" if max(32 * site.width**2, shape.numel()) < SMALL else "meta"
-    # A user's blueprint fails when it is grown, and not before.
+    # A faulty blueprint is reported when its cost is measured, and not here.
     with suppress(Exception), seeded(0), torch.device(device):
         seed = Seed.new(site, name, blueprint)
         seed.set(BlendStyle.SIGMOID_ADD, 1, SeedStage.HOLDING)

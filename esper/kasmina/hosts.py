@@ -1,4 +1,4 @@
-"""The built-in hosts: a row of blocks, with slots after the first, the middle and the last."""
+"""This module has the built-in networks, with slots after their first, middle and last blocks."""
 
 import math
 from abc import ABC, abstractmethod
@@ -15,7 +15,7 @@ from esper.leyline.slots import SLOT_ORDER, SlotSite
 
 
 class SegmentedHost(nn.Module, ABC):
-    """It can run up to a slot, or on from one. The two compose to `forward`."""
+    """This base class runs a row of blocks, and can also stop at a slot or start from one."""
 
     def __init__(self, blocks: Iterable[nn.Module], widths: Sequence[int], layout: str) -> None:
         super().__init__()
@@ -31,10 +31,11 @@ class SegmentedHost(nn.Module, ABC):
         return self._logits(self._through_blocks(self._embed(x), 0, None))
 
     def forward_to_segment(self, slot: str, x: Tensor) -> Tensor:
-        """The features that leave `slot`, its seed included."""
+        """Run the network up to a slot, and return the features after that slot's seed."""
         return self._through_blocks(self._embed(x), 0, self._depth[slot] + 1)
 
     def forward_from_segment(self, slot: str, h: Tensor) -> Tensor:
+        """Run the rest of the network on the features that leave a slot."""
         return self._logits(self._through_blocks(h, self._depth[slot] + 1, None))
 
     def _through_blocks(self, h: Tensor, start: int, stop: int | None) -> Tensor:
@@ -50,12 +51,14 @@ class SegmentedHost(nn.Module, ABC):
 
 
 class ConvBlock(nn.Module):
+    """This block is a convolution, an optional max pool and batch norm, and a ReLU."""
+
     def __init__(self, inputs: int, outputs: int, kernel: int, pool: int, norm: bool) -> None:
         super().__init__()
         self.conv = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=not norm)
         self.norm = nn.BatchNorm2d(outputs) if norm else nn.Identity()
         self.pools = pool == 2
-        if not norm:  # the default's signal would fade from block to block
+        if not norm:  # with the default initialisation, activations shrink in each block
             nn.init.kaiming_normal_(self.conv.weight)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -65,7 +68,7 @@ class ConvBlock(nn.Module):
 
 
 class CNNHost(SegmentedHost):
-    """Conv blocks, a global average and a linear layer."""
+    """This image classifier has convolutional blocks, a global average and a linear layer."""
 
     def __init__(
         self,
@@ -91,6 +94,8 @@ class CNNHost(SegmentedHost):
 
 
 class TransformerBlock(nn.Sequential):
+    """This pre-norm block has causal self-attention and, unless `mlp_ratio` is 0, an MLP."""
+
     def __init__(self, width: int, heads: int, mlp_ratio: int) -> None:
         super().__init__(Residual(nn.LayerNorm(width), Attention(width, heads)))
         if mlp_ratio:
@@ -98,7 +103,7 @@ class TransformerBlock(nn.Sequential):
 
 
 class TransformerHost(SegmentedHost):
-    """A causal language model, whose embedding is also its output layer."""
+    """This causal language model ties its output layer to its embedding."""
 
     def __init__(
         self, vocab_size: int, context: int, width: int, depth: int, heads: int, mlp_ratio: int = 4
@@ -113,7 +118,7 @@ class TransformerHost(SegmentedHost):
 
     def _embed(self, x: Tensor) -> Tensor:
         h: Tensor = self.tokens(x) + self.positions.weight[: x.size(1)]  # (B, T, width)
-        # Small enough for an output layer, embeddings would be drowned by the first block.
+        # The embedding is scaled for the output layer, which is too small for the first block.
         return h * math.sqrt(h.size(2))
 
     def _logits(self, h: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Layers that hosts and seeds share."""
+"""This module has the layers that the built-in networks and blueprints share."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -13,6 +13,8 @@ Blueprint = Callable[[int], nn.Module]  # from a slot's width, a module that kee
 
 
 class Residual(nn.Sequential):
+    """This runs its layers in turn, and adds their result to its input."""
+
     def forward(self, h: Tensor) -> Tensor:
         added = h
         for layer in self:
@@ -21,10 +23,12 @@ class Residual(nn.Sequential):
 
 
 class MixesPositions(nn.Module):
-    """It mixes the positions of a sequence, so its `forward` also takes a `AttentionContext`."""
+    """This marks a layer that mixes a sequence's positions, and so takes an `AttentionContext`."""
 
 
 class MixingResidual(Residual, MixesPositions):
+    """This residual branch passes an `AttentionContext` to those of its layers that take one."""
+
     def forward(self, h: Tensor, context: AttentionContext = CAUSAL) -> Tensor:
         added = h
         for layer in self:
@@ -33,6 +37,8 @@ class MixingResidual(Residual, MixesPositions):
 
 
 class Attention(MixesPositions):
+    """This is multi-head self-attention that follows the masks and the cache of its context."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -52,11 +58,12 @@ class Attention(MixesPositions):
 
 
 def mlp(width: int, hidden: int) -> list[nn.Module]:
+    """Return the layers of an MLP with one hidden layer."""
     return [nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width)]
 
 
 def silent_at_first(branch: M) -> M:
-    """Zero its last linear map, so that it starts as the identity."""
+    """Zero a residual branch's last linear layer, so that the branch starts as the identity."""
     *_, last = (module for module in branch.modules() if isinstance(module, nn.Linear))
     for parameter in last.parameters():
         nn.init.zeros_(parameter)

@@ -1,6 +1,6 @@
-"""The built-in seeds for 1-D and 3-D feature maps, (B, C, L) and (B, C, D, H, W).
+"""This module has the built-in blueprints for 1-D and 3-D maps, (B, C, L) and (B, C, D, H, W).
 
-They are those of 2-D maps, but each position is normalised alone: a batch's statistics would carry
+They follow those for 2-D maps, but normalise each position by itself, since a batch norm would leak
 padding and later positions into it.
 """
 
@@ -19,12 +19,14 @@ WHOLE = AttentionContext(causal=False)
 
 
 class ChannelNorm(nn.LayerNorm):
+    """This layer norm acts on the second axis, at each position by itself."""
+
     def forward(self, h: Tensor) -> Tensor:
         return super().forward(h.movedim(1, -1)).movedim(-1, 1)
 
 
 class SequenceConv(nn.Conv1d, MixesPositions):
-    """Centred or, in a causal model, ending at its own position."""
+    """This 1-D convolution is centred or, in a causal model, reads no later position."""
 
     def forward(self, h: Tensor, context: AttentionContext = WHOLE) -> Tensor:
         reach = self.kernel_size[0] - 1
@@ -32,7 +34,7 @@ class SequenceConv(nn.Conv1d, MixesPositions):
 
 
 class SqueezeExcite(MixesPositions):
-    """Scales the channels by their means which, in a causal model, are those so far."""
+    """This seed gates the channels by their means, which in a causal model are running means."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -63,11 +65,13 @@ def _conv(dims: int, inputs: int, outputs: int, pointwise: bool = False) -> list
 
 
 def depthwise(dims: int, channels: int) -> nn.Module:
+    """Build a residual branch of a filter for each channel, and then a pointwise convolution."""
     spatial = _filter(dims, channels, channels, groups=channels)
     return MixingResidual(spatial, *_conv(dims, channels, channels, pointwise=True))
 
 
 def bottleneck(dims: int, channels: int) -> nn.Module:
+    """Build a residual branch that narrows to a quarter of the channels for its convolution."""
     narrow = max(channels // 4, 4)
     return MixingResidual(
         *_conv(dims, channels, narrow, pointwise=True),
@@ -77,18 +81,22 @@ def bottleneck(dims: int, channels: int) -> nn.Module:
 
 
 def conv_small(dims: int, channels: int) -> nn.Module:
+    """Build a residual branch of one pointwise convolution."""
     return Residual(*_conv(dims, channels, channels, pointwise=True))
 
 
 def conv_light(dims: int, channels: int) -> nn.Module:
+    """Build a residual branch of one convolution."""
     return MixingResidual(*_conv(dims, channels, channels))
 
 
 def conv_heavy(dims: int, channels: int) -> nn.Module:
+    """Build a residual branch of two convolutions."""
     return MixingResidual(*_conv(dims, channels, channels), *_conv(dims, channels, channels))
 
 
 def map_blueprints(dims: int) -> dict[str, Blueprint]:
+    """Return the built-in blueprints, by name, for feature maps of 1 or 3 dimensions."""
     convs: list[Callable[[int, int], nn.Module]]
     convs = [depthwise, bottleneck, conv_small, conv_light, conv_heavy]
     by_name: dict[str, Blueprint] = {conv.__name__: partial(conv, dims) for conv in convs}

@@ -16,9 +16,9 @@ _PRECISIONS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 @torch.inference_mode(False)  # weights that were made during a validation could never learn
 def match_host(seed: Seed, host: nn.Module) -> Seed:
-    """Give it the device and the precision of its site, and the host's memory format and mode.
+    """Give a seed its site's device and precision, and its host's mode and memory format.
 
-    But it is not cast to float16, in which an optimizer's statistics underflow.
+    It is never cast to float16, in which an optimizer's statistics underflow.
     """
     weight = _nearest_weight(bare_host(host), seed.site.submodule)
     is_usable = weight.dtype in _PRECISIONS[1:]
@@ -29,7 +29,7 @@ def match_host(seed: Seed, host: nn.Module) -> Seed:
 
 
 def _nearest_weight(host: nn.Module, submodule: str) -> Tensor:
-    """The submodule's last or, if it has none, the last one before it."""
+    """Return a submodule's last weight or, if it has none, the last one before it."""
     modules, site = own_modules(host).values(), host.get_submodule(submodule)
     so_far = [*takewhile(lambda each: each is not site, modules), *own_modules(site).values()]
     weights = [each for module in so_far for each in module.parameters(recurse=False)]

@@ -8,7 +8,8 @@ from esper.kasmina.layers import Blueprint, Residual, mlp, silent_at_first
 
 
 def hidden_layer(width: int, factor: float) -> nn.Module:
-    # No norm before it: of a few features, their mean and scale are much of what there is to know.
+    """Build a residual MLP whose hidden layer is `factor` times as wide as its input."""
+    # It has no norm, since the mean and scale of a few features carry much of their information.
     return silent_at_first(Residual(*mlp(width, max(int(factor * width), 4))))
 
 

@@ -1,4 +1,4 @@
-"""A host with slots: it keeps the host's seeds as the slots' lifecycle says they are."""
+"""This module has the growing model, which keeps a network's parts in step with their lifecycle."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -37,7 +37,12 @@ T = TypeVar("T")
 
 
 class MorphogeneticModel:
-    """Seeds that the host had before count as its own. The host's code is untouched."""
+    """This carries out a policy's actions on a network, without changing that network's code.
+
+    The *host* is the network that is running now, with all that has grown in it. The *reference* is
+    the model as the user gave it, with any seeds that it already had. Budgets and the parameter
+    penalty are measured against the reference.
+    """
 
     def __init__(
         self,
@@ -92,16 +97,18 @@ class MorphogeneticModel:
             self.show_until_training({})
 
     def host_parameters(self) -> list[nn.Parameter]:
+        """Return the host's parameters, without those of the seeds that are growing."""
         grown = {parameter for seed in self.held_seeds.values() for parameter in seed.parameters()}
         return [parameter for parameter in self.host.parameters() if parameter not in grown]
 
     def active_params(self) -> int:
-        """The parameters that pay rent: the host's, and those of seeds with alpha above 0."""
+        """Count the reference's parameters, and those of the seeds with alpha above 0."""
         return self.reference_params + sum(
             count_params(s) for s in self.seeds.values() if s.alpha > 0
         )
 
     def reports(self, measured: Measured = UNMEASURED) -> dict[str, SeedStateReport]:
+        """Return each slot's report, with the parameter counts filled in."""
         reports = self.lifecycle.reports(measured)
         for slot, report in reports.items():
             size = count_params(self.seeds[slot]) if slot in self.seeds else 0
@@ -137,6 +144,7 @@ class MorphogeneticModel:
         }
 
     def act(self, action: FactoredAction, measured: Measured = UNMEASURED) -> None:
+        """Carry out an action, or raise `InvalidStateMachineError` if it is not legal now."""
         if action.op is LifecycleOp.WAIT:
             return
         if action.op is LifecycleOp.GERMINATE and action.blueprint not in self.blueprints:
@@ -150,6 +158,7 @@ class MorphogeneticModel:
             match_host(self.seeds[action.slot], self.host)
 
     def draw_seeds_from(self, rng_seeds: RngSeeds) -> None:
+        """Restart the random generators from which new seeds get their weights."""
         self._generators = rng_seeds.seed_weights(list(self.sites))
 
     def latest_traffic(self) -> tuple[str, int]:
@@ -158,20 +167,23 @@ class MorphogeneticModel:
         return name, slot.held.latest_size
 
     def begin_step(self) -> None:
+        """Move each seed's alpha to its value for the coming step."""
         self.lifecycle.begin_step()
         self._follow_lifecycle()
 
     def end_step(self, measured: Measured = UNMEASURED) -> None:
+        """Count a finished step, and move each seed through any gate that has opened."""
         self.lifecycle.end_step(measured)
         self._follow_lifecycle()
 
     def add_fossil(self, germination: FactoredAction) -> None:
-        """As if the seed had been part of the host from the start."""
+        """Germinate a seed and make it permanent at once, as if it had always been there."""
         self.act(germination)
         self.lifecycle.slots[germination.slot].fossilize_at_once()
         self._follow_lifecycle()
 
     def prune_all_but_fossils(self) -> None:
+        """Remove every seed that is not permanent, without fading it out."""
         for slot in self.lifecycle.slots.values():
             if slot.stage.has_seed and slot.stage is not SeedStage.FOSSILIZED:
                 slot.prune()
@@ -179,7 +191,7 @@ class MorphogeneticModel:
 
     @contextmanager
     def without(self, slot: str) -> Iterator[None]:
-        """At alpha 0 for a while, with the seed's state unchanged."""
+        """Switch off a slot's seed for a while, without changing its state."""
         self.seeds[slot].ablated = True
         try:
             yield
@@ -187,7 +199,7 @@ class MorphogeneticModel:
             self.seeds[slot].ablated = False
 
     def with_ablations(self, run: Callable[[], T], slots: Sequence[str]) -> list[T]:
-        """What `run` gives, and then what it gives without each of `slots` in turn."""
+        """Return the result of `run`, and then its result without each slot's seed in turn."""
         results = [run()]
         for slot in slots:
             with self.without(slot):
@@ -195,9 +207,10 @@ class MorphogeneticModel:
         return results
 
     def forward_with_ablations(self, x: Inputs, slots: Sequence[str]) -> list[Any]:
+        """Return the host's output, and then its output without each slot's seed in turn."""
         if not (self._segmented and isinstance(self.host, SegmentedHost)):
             return self.with_ablations(partial(call, self.host, x), slots)
-        inputs: dict[str, Tensor] = {}  # all that comes before a slot is unchanged
+        inputs: dict[str, Tensor] = {}  # an ablation reruns only the layers after its slot
 
         def keep(slot: str, _seed: nn.Module, arguments: tuple[Tensor]) -> None:
             (inputs[slot],) = arguments
@@ -215,7 +228,7 @@ class MorphogeneticModel:
         self.is_attached = False
 
     def state_dict(self) -> dict[str, Any]:
-        """All but the host's weights, and the lifecycle, which is plain data."""
+        """Return the seeds and the random states, but not the host's weights or the lifecycle."""
         return {
             "host_params": self.reference_params,
             "first_number": self._first_number,
@@ -247,10 +260,12 @@ class MorphogeneticModel:
 
 
 def save_seeds(seeds: Mapping[str, Seed]) -> dict[str, dict[str, Tensor]]:
+    """Return the `state_dict` of each slot's seed."""
     return {slot: seed.state_dict() for slot, seed in seeds.items()}
 
 
 def load_seeds(states: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Seed]:
+    """Rebuild the seeds that `save_seeds` saved, with copies of their weights."""
     seeds = {slot: new_seed(read_description(s[DESCRIPTION_KEY])) for slot, s in states.items()}
     for slot, seed in seeds.items():
         seed.load_state_dict({key: each.clone() for key, each in states[slot].items()}, assign=True)
@@ -258,10 +273,12 @@ def load_seeds(states: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Seed]:
 
 
 def count_params(module: nn.Module) -> int:
+    """Return the number of values in a module's parameters."""
     return sum(parameter.numel() for parameter in module.parameters())
 
 
 def check_host(host: object) -> None:
+    """Raise `ConfigError` unless this is a model that can start to grow."""
     if not isinstance(host, nn.Module):
         raise ConfigError(f"The model must be a torch.nn.Module; got {type(host).__name__}.")
     check_wrappers(host)

@@ -1,4 +1,4 @@
-"""Gives formulas for the work that one call of a PyTorch operator does.
+"""This module estimates the work that one call of a PyTorch operator does.
 
 An operator that is in none of these tables has no formula. It is never assumed to be cheap.
 """
@@ -17,7 +17,7 @@ from esper.kasmina.calls import tensors_in
 
 
 class Work(NamedTuple):
-    """The forward pass of one operator.
+    """This holds the work in the forward pass of one operator.
 
     Attributes:
         flops: Its arithmetic, as in a matrix product.
@@ -152,7 +152,7 @@ def _registered(name: str, formula: Any, args: Any, kwargs: Any, output: Any) ->
 
 
 def _elementwise(_name: str, _args: Any, output: Tensor) -> Work:
-    """Masks and indices are left out, since the values that they select are counted."""
+    """Count the values written, but not masks or indices, whose selections are counted."""
     parts = 2 if output.is_complex() else int(output.is_floating_point() or output.is_quantized)
     return Work(values=parts * _stored(output))
 
@@ -170,7 +170,7 @@ def _product(name: str, args: Any, output: Tensor) -> Work:
 
 
 def _bilinear(_name: str, args: Any, output: Tensor) -> Work:
-    """The weight is (outputs, left, right), and each of three gradients costs as much again."""
+    """Count a bilinear layer, whose weight is (outputs, left, right)."""
     _, left, right = args[1].shape[-3:]
     return Work(2 * output.numel() * (left + 1) * right * _per_product([output]), args[:3])
 
@@ -188,7 +188,7 @@ def _linear_algebra(name: str, args: Any, output: Tensor) -> Work:
 
 
 def _fourier_transform(name: str, args: Any, output: Tensor) -> Work:
-    """The usual 5 n log2(n) for n complex values, and half of that for real ones."""
+    """Count the usual 5 n log2(n) for n complex values, and half of that for real ones."""
     signal = output if name == "fft_c2r" else args[0]
     length = math.prod(signal.size(axis) for axis in args[1])
     per_value = 5 if signal.is_complex() else 2.5
@@ -196,7 +196,7 @@ def _fourier_transform(name: str, args: Any, output: Tensor) -> Work:
 
 
 def _embedding_bag(_name: str, args: Any, output: Tensor) -> Work:
-    """It costs what an `nn.Embedding` and a sum would."""
+    """Count what an `nn.Embedding` and a sum would cost."""
     return Work(values=args[1].numel() * output.size(-1) + output.numel())
 
 

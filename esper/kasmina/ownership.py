@@ -1,4 +1,4 @@
-"""How any model comes to own its seeds, so that whatever PyTorch does to it reaches them.
+"""This module makes seeds submodules of any model, so that PyTorch moves, saves and copies them.
 
 Seeds are kept in the submodule that they sit on. So a slice of the model takes them along, and a
 new head or a wrapper loses none.
@@ -18,25 +18,25 @@ from esper.kasmina.sight import context_of, has_known_masks
 from esper.patches import make_compiler_see_hooks
 
 NAME = "esper_seeds"  # in a state_dict's keys
-_SHORTCUT = "_esper_seeds"  # a site's way to its seeds, wherever it keeps them
-# These run or count their children, or take no new ones.
+_SHORTCUT = "_esper_seeds"  # the attribute by which a site finds its seeds
+# These cannot hold seeds, since they run or count their children, or take no new ones.
 _CLOSED = (
     *(nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict),
     torch.jit.ScriptModule,
 )
 
-ATTACHED: "WeakSet[Seeds]" = WeakSet()  # those that are growing now; a copy of one is not
+ATTACHED: "WeakSet[Seeds]" = WeakSet()  # the containers that are growing now, but not their copies
 
 
 class Seeds(nn.Module):
-    """One site's seeds, by number. A hook on its output runs them, the lowest number first."""
+    """This container holds a submodule's seeds, and runs them on its output in numerical order."""
 
     def __init__(self, site: nn.Module, keeper: str) -> None:
         super().__init__()
         self.keeper = keeper  # the path from the site to the module whose child this is
         self.growing_in: tuple[nn.Module, ...] = ()  # a host; in a tuple, so that it is no child
-        self.on_training: Callable[[], None] | None = None  # before that host's next batch
-        self.latest_size = 0  # of the site's output while growing, from which a batch is charged
+        self.on_training: Callable[[], None] | None = None  # runs before the next training batch
+        self.latest_size = 0  # of the site's latest output, which tells the batch's size
         self._in_order: tuple[Seed, ...] = ()  # `torch.compile` watches this, but not `children()`
         self._names = parameter_names(site) if has_known_masks(site) else None  # of its arguments
         self._hooks = (
@@ -53,13 +53,15 @@ class Seeds(nn.Module):
 
     @property
     def by_number(self) -> dict[int, Seed]:
+        """These are its seeds, by their numbers in the model."""
         return {int(name): cast(Seed, seed) for name, seed in self.named_children()}
 
     def forward(self, h: Any, *_: Any, **__: Any) -> Any:
-        """For a keeper that runs all its children in turn."""
+        """Return the input unchanged, in case the parent runs all of its children in turn."""
         return h
 
     def on_output(self, site: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+        """Run the seeds on the submodule's output, as its forward hook."""
         if not torch.compiler.is_compiling() and self.on_training:
             (host,) = self.growing_in
             if host.training and (site.training or torch.is_grad_enabled()):
@@ -67,7 +69,7 @@ class Seeds(nn.Module):
         if self.growing_in:
             self.latest_size = features_of(output).numel()
         for seed in self._in_order:
-            for host in self.growing_in:  # it must learn even on a body in evaluation mode
+            for host in self.growing_in:  # it must learn even if the site is in evaluation mode
                 if host.training and not seed.training and torch.is_grad_enabled():
                     seed.train()
             h = features_of(output)
@@ -82,19 +84,23 @@ class Seeds(nn.Module):
 
 
 def seeds_at(site: nn.Module) -> Seeds | None:
+    """Return the container of a submodule's seeds, or None if it has none."""
     return vars(site).get(_SHORTCUT)
 
 
 def sites_in(host: nn.Module) -> dict[nn.Module, Seeds]:
+    """Return each submodule that has a container of seeds, with that container."""
     return {site: seeds for site in host.modules() if (seeds := seeds_at(site))}
 
 
 def numbered_seeds(host: nn.Module) -> list[tuple[int, Seed]]:
+    """Return all of a model's seeds with their numbers, in numerical order."""
     found = (each for seeds in sites_in(host).values() for each in seeds.by_number.items())
     return sorted(found, key=lambda each: each[0])
 
 
 def open_site(host: nn.Module, submodule: str) -> nn.Module:
+    """Give the named submodule a container for seeds if it has none, and return the submodule."""
     site = host.get_submodule(submodule)
     if seeds_at(site) is None:
         make_compiler_see_hooks()
@@ -105,7 +111,7 @@ def open_site(host: nn.Module, submodule: str) -> nn.Module:
 
 
 def put_seeds(site: nn.Module, changes: Mapping[int, Seed | None]) -> None:
-    """Put these into an open site, or with None take them out."""
+    """Put seeds into an open site under their numbers, and remove those given as None."""
     seeds = vars(site)[_SHORTCUT]
     merged = sorted({**seeds.by_number, **changes}.items())
     seeds._modules = {str(number): seed for number, seed in merged if seed is not None}
@@ -114,7 +120,7 @@ def put_seeds(site: nn.Module, changes: Mapping[int, Seed | None]) -> None:
 
 
 def close_if_empty(site: nn.Module) -> None:
-    """Leave nothing of Esper's where there is no seed."""
+    """Remove a submodule's container and its hooks, if it has no seed and is not growing."""
     if (seeds := seeds_at(site)) and not seeds.by_number and seeds not in ATTACHED:
         for hook in seeds._hooks:
             hook.remove()
@@ -122,13 +128,13 @@ def close_if_empty(site: nn.Module) -> None:
 
 
 def own_modules(host: nn.Module) -> dict[str, nn.Module]:
-    """`named_modules`, without the seeds'."""
+    """Return a model's `named_modules`, without its seeds and their layers."""
     grown = {part for seeds in sites_in(host).values() for part in seeds.modules()}
     return {name: module for name, module in host.named_modules() if module not in grown}
 
 
 def _register(site: nn.Module, *_: Any) -> None:
-    """Make the seeds, if there are any, a child of their keeper, which may have been replaced."""
+    """Make a site's seeds a child of their keeper, the module that holds them in `state_dict`."""
     if (seeds := seeds_at(site)) is None:
         return
     keepers = dict(_keepers(site))
@@ -147,7 +153,7 @@ def _register(site: nn.Module, *_: Any) -> None:
 
 
 def _keepers(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Modules that can take one more child unnoticed: this one, or else its last such."""
+    """Yield the modules that would not run an extra child: this one, or else its descendants."""
     if not isinstance(module, _CLOSED):
         yield path, module
     elif not isinstance(module, torch.jit.ScriptModule):

@@ -1,4 +1,4 @@
-"""Blueprints by topology and name: the built-in ones, and those that users add."""
+"""This module looks up blueprints by topology and name: the built-in ones, and those of users."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -28,7 +28,7 @@ BUILT_IN = {
 
 @dataclass(frozen=True, eq=False)
 class BlueprintsByTopology:
-    """The blueprints of one name, in a model that mixes topologies. Called, it is the first."""
+    """This holds each topology's blueprint of one name, for a model that mixes topologies."""
 
     by_topology: Mapping[str, Blueprint]
 
@@ -38,7 +38,7 @@ class BlueprintsByTopology:
 
 @dataclass(frozen=True, eq=False)
 class Configured:
-    """A user's blueprint with its settings, which its seeds then carry."""
+    """This binds a user's blueprint to its settings, which its seeds then save with them."""
 
     blueprint: Blueprint
     kwargs: Mapping[str, Any]
@@ -100,12 +100,12 @@ class BlueprintRegistry:
 
 
 def blueprints_for(sites: Sites) -> dict[str, Blueprint]:
-    """All that could grow in any of them. Each site says which of these it bars."""
+    """Return every blueprint that could grow in any of these sites, by name."""
     return blueprints_of(topologies_of(sites))
 
 
 def with_bars(site: SlotSite, blueprints: Mapping[str, Blueprint]) -> SlotSite:
-    """It also bars those that are only for other topologies."""
+    """Return the site with the blueprints of other topologies added to those that it bars."""
     foreign = (
         name
         for name, each in blueprints.items()
@@ -115,6 +115,7 @@ def with_bars(site: SlotSite, blueprints: Mapping[str, Blueprint]) -> SlotSite:
 
 
 def blueprints_of(topologies: Sequence[str]) -> dict[str, Blueprint]:
+    """Return the blueprints of these topologies, by name."""
     each = {topology: BlueprintRegistry.blueprints(topology) for topology in topologies}
     if len(each) == 1:
         return each.popitem()[1]
@@ -128,7 +129,7 @@ def blueprints_of(topologies: Sequence[str]) -> dict[str, Blueprint]:
 def configured(
     blueprints: Mapping[str, Blueprint], settings: Mapping[str, Mapping[str, Any]]
 ) -> dict[str, Blueprint]:
-    """`settings` are by blueprint."""
+    """Bind each blueprint to the settings under its name, and refuse settings that do not fit."""
     if unknown := [name for name in settings if name not in blueprints]:
         raise not_registered("A name in blueprints.kwargs", unknown[0], list(blueprints))
     return {name: _configured(name, each, settings.get(name)) for name, each in blueprints.items()}
@@ -150,7 +151,7 @@ def _configured(name: str, blueprint: Blueprint, kwargs: Mapping[str, Any] | Non
 
 @seeded(0)
 def mixing_blueprints(topology: str) -> set[str]:
-    """The built-in ones in which a position of a sequence reads others."""
+    """Name the built-in blueprints in which one position of a sequence reads others."""
     return {
         name for name, build in BUILT_IN[topology].items() if isinstance(build(4), MixesPositions)
     }

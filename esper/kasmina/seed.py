@@ -1,4 +1,4 @@
-"""A seed: a blueprint's module, and how it joins the host, while it grows and afterwards."""
+"""This module has the seed, which is a module that is blended into a host's features."""
 
 import json
 from typing import Any, Self
@@ -23,6 +23,12 @@ _FIRST_LAYOUTS = {"cnn": "2d", "transformer": "tokens_causal"}  # of seeds that 
 
 
 class Seed(nn.Module):
+    """A seed runs a blueprint's module, its `body`, and blends the result in with weight `alpha`.
+
+    At alpha 0 it returns its input exactly. In the TRAINING stage it then still learns, from the
+    gradient that it would get at alpha 1.
+    """
+
     def __init__(self, site: SlotSite, blueprint: str, body: nn.Module) -> None:
         super().__init__()
         self.site, self.blueprint, self.body = site, blueprint, body
@@ -37,6 +43,7 @@ class Seed(nn.Module):
 
     @classmethod
     def new(cls, site: SlotSite, name: str, blueprint: Blueprint) -> Self:
+        """Build a seed from a blueprint, with new weights."""
         if isinstance(blueprint, BlueprintsByTopology):
             blueprint = blueprint.by_topology[site.topology]
         build = with_settings(f"The blueprint {name}", blueprint, {}, arguments=1)
@@ -46,7 +53,7 @@ class Seed(nn.Module):
 
     @classmethod
     def described(cls, about: dict[str, Any]) -> Self:
-        """A seed of that description, with new weights."""
+        """Build a seed from a saved description, with new weights."""
         site, name = _site(about), about["blueprint"]
         blueprints = BlueprintRegistry.blueprints(site.topology)
         if name not in blueprints:
@@ -57,12 +64,12 @@ class Seed(nn.Module):
 
     @property
     def seed(self) -> nn.Module:
-        """Its body, by the name that it has in format 1."""
+        """This is its body, under the name that format 1 gave it."""
         return self.body
 
     @property
     def attends(self) -> bool:
-        """Whether it needs to be shown its site's masks and cache."""
+        """This tells whether it mixes tokens, and so needs its site's masks and cache."""
         return isinstance(self.body, MixesPositions) and "T" in self.layout.axes
 
     def forward(self, h: Tensor, context: AttentionContext | None = None) -> Tensor:
@@ -73,6 +80,7 @@ class Seed(nn.Module):
         return h
 
     def set(self, style: BlendStyle, alpha: float, stage: SeedStage) -> None:
+        """Set its blend style, alpha and stage, and add or drop the gate that the style needs."""
         self.style, self.alpha, self.stage = style, alpha, stage
         if style is not BlendStyle.GATED_GATE:
             self.gate = None
@@ -80,21 +88,23 @@ class Seed(nn.Module):
             self.gate = SampleGate(self.site.width, TOPOLOGIES[self.layout.topology].index("C"))
 
     def view(self) -> "Seed":
-        """A seed with the same weights, whose style, alpha and stage stay as these are now."""
+        """Return a seed that shares its weights, and keeps its present style, alpha and stage."""
         view = Seed(self.site, self.blueprint, self.body)
         view.kwargs, view.gate = self.kwargs, self.gate
         view.set(self.style, self.alpha, self.stage)
         return view
 
     def is_built_like(self, other: "Seed") -> bool:
+        """Tell whether another seed has the same layers and shapes."""
         return _build(self._description()) == _build(other._description())
 
     def get_extra_state(self) -> Tensor:
-        """Its description, as the bytes of some JSON, since safetensors takes only tensors."""
+        """Return its description as a tensor of JSON bytes, as safetensors takes only tensors."""
         text = json.dumps(self._description())
         return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
+        """Take the style, alpha and stage from a description of the same kind of seed."""
         about = read_description(state)
         if _build(about) != _build(self._description()):
             raise ConfigError(
@@ -118,7 +128,7 @@ class Seed(nn.Module):
         }
 
     def _blended(self, h: Tensor, alpha: float, context: AttentionContext | None) -> Tensor:
-        """Computed with the axes that its blueprint takes, and in its own precision."""
+        """Run the body and blend it in, in the blueprint's order of axes and its own precision."""
         own = h if self._order is None else h.permute(self._order)
         precision = next(self.parameters(), h).dtype
         if precision is not h.dtype and not _is_autocast(h):
@@ -152,13 +162,14 @@ def _site(about: dict[str, Any]) -> SlotSite:
 
 
 def _build(about: dict[str, Any]) -> tuple[object, ...]:
-    """What fixes a seed's modules and their shapes."""
+    """Return the parts of a description that fix a seed's layers and shapes."""
     is_gated = about["style"] == BlendStyle.GATED_GATE
     blueprint = about["blueprint"], about.get("kwargs")
     return _site(about).layout, about["site"]["width"], blueprint, is_gated
 
 
 def read_description(state: Tensor) -> dict[str, Any]:
+    """Decode the description that a seed stores in its `state_dict`."""
     try:
         about: dict[str, Any] = json.loads(bytes(state.to(torch.uint8).tolist()))
         newer = about["format"] > SEED_FORMAT

@@ -1,4 +1,4 @@
-"""What a model lets the positions of a sequence see, found by disturbing some of them."""
+"""This module finds which positions of a sequence a model lets see which, by perturbing some."""
 
 import re
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from esper.kasmina.sight import CACHES, has_known_masks
 from esper.kasmina.survey import Survey, probe
 from esper.leyline.layouts import LAYOUTS, Layout
 
-# In the names of arguments.
+# These match the names of arguments that carry padding or a cache.
 _PADDING = re.compile(r"pad|length|^(attention_)?mask$")
 _CACHE = re.compile(r"cache|past|(start|input)_pos|offset|^(state|hx|hidden|mems|kv)s?$")
 _ROUNDING = 1e-5  # of the largest change
@@ -23,7 +23,7 @@ Disturb = Callable[[Tensor], Tensor]
 
 
 def is_causal(survey: Survey, name: str, layout: Layout) -> bool:
-    """True unless something shows otherwise, since seeing too little is the smaller fault."""
+    """Tell whether a submodule's positions must not see later ones. If in doubt, they must not."""
     site, length = survey.host.get_submodule(name), layout.axes.find("L")
     if length >= 0:
         # Later layers decide it: do some of the model's answers not depend on the later half?
@@ -47,7 +47,7 @@ def is_causal(survey: Survey, name: str, layout: Layout) -> bool:
 
 
 def mixes_examples(survey: Survey) -> bool:
-    """Among tokens, as it seems to if the axis that was taken for the batch is the sequence."""
+    """Tell whether a batch's examples affect each other, as if its batch axis were the sequence."""
     outputs = {n: p for n, p in survey.outputs.items() if "T" in LAYOUTS[p.layout or "2d"].axes}
     if not outputs:
         return False
@@ -59,13 +59,13 @@ def mixes_examples(survey: Survey) -> bool:
         changes = _differences(
             _outputs(survey, sites), _outputs(replace(survey, inputs=inputs), sites)
         )
-    else:  # words take no noise, but their embeddings do
+    else:  # token ids cannot be perturbed, but their embeddings can
         changes = _changes(survey, _noise_at({axes[0]: slice(1, 2)}), sites[0], sites)
     return any(each.select(axis, 2).any() for each, axis in zip(changes, axes, strict=True))
 
 
 def hides_context(survey: Survey, name: str, layout: Layout) -> bool:
-    """Whether the model may have padding or a cache that a seed on `name` would not be shown."""
+    """Tell whether the model may have padding or a cache that a seed on `name` cannot read."""
     modules, site = own_modules(survey.host).values(), survey.host.get_submodule(name)
     shown = parameter_names(site) if has_known_masks(site) and "T" in layout.axes else ()
     is_padded = (
@@ -106,7 +106,7 @@ def _changes(
     watched: list[nn.Module],
     at_input: bool = False,
 ) -> list[Tensor]:
-    """Where the outputs of `watched` change, if the site's output or input is disturbed."""
+    """Return masks of where the outputs of `watched` change when the site is perturbed."""
 
     def on_input(_site: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         key, h = (0, args[0]) if args else next(iter(kwargs.items()), (0, None))
@@ -132,7 +132,7 @@ def _differences(before: list[Tensor], after: list[Tensor]) -> list[Tensor]:
 
 
 def _outputs(survey: Survey, watched: list[nn.Module]) -> list[Tensor]:
-    """Each submodule's features or, if none is watched, the model's own answers."""
+    """Return each watched submodule's features or, if none is watched, the model's outputs."""
     kept: dict[nn.Module, Tensor] = {}
 
     def keep(module: nn.Module, _args: Any, output: Any) -> None:

@@ -1,7 +1,8 @@
-"""What each position of a sequence may see: no padding and, in a causal model, nothing ahead.
+"""This module tells an attention seed which positions it may see, from its site's masks and cache.
 
 A seed on one of PyTorch's or Hugging Face's layers follows the masks and the cache that the layer
-itself is given. Other code has conventions of its own, so no seed there attends across either.
+itself is given. Other code has conventions of its own, so there attention seeds are barred if the
+model has padding or a cache.
 """
 
 from collections.abc import Mapping
@@ -21,19 +22,19 @@ _TORCH_LAYERS = (
 _TORCH_MASKS = ("mask", "src_mask", "tgt_mask")
 _TORCH_PADDING = ("src_key_padding_mask", "tgt_key_padding_mask")
 CACHES = ("cache", "past_key_values", "past_key_value", "layer_past")  # Hugging Face's names
-_HIDING = -1e3  # a mask that is added to the scores hides whatever it takes below this
+_HIDING = -1e3  # an additive mask hides the positions where it is below this
 
 
 @dataclass(frozen=True)
 class SeedCache:
-    """One seed's keys and values, kept on a Hugging Face cache so that they last as long."""
+    """This keeps one seed's keys and values on a Hugging Face cache, for as long as that lasts."""
 
     cache: Any
     seed: nn.Module
     is_token: Tensor | None  # (B, T), or longer: False for padding
 
     def extend(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """From those of the latest tokens, (B, heads, T, size), those of all so far, and a mask.
+        """Add the latest keys and values, (B, heads, T, size), and return all, with a padding mask.
 
         The padding is kept too, since a recurrent layer is shown it only once.
         """
@@ -60,7 +61,7 @@ class SeedCache:
 
 @memoized
 def _with_seeds(kind: Any) -> type:
-    """That class of cache, with its seeds' past following a beam search too."""
+    """Return a subclass of a cache that also reorders the seeds' entries in a beam search."""
 
     def reorder_cache(cache: Any, beams: Tensor) -> None:
         kind.reorder_cache(cache, beams)
@@ -71,12 +72,14 @@ def _with_seeds(kind: Any) -> type:
 
 @dataclass(frozen=True)
 class AttentionContext:
+    """This says what each position of a sequence may attend to, in one forward pass."""
+
     causal: bool
     masks: tuple[Tensor, ...] = ()  # each (B, 1, queries, keys) or broadcast so; True is visible
     past: SeedCache | None = None
 
     def keys(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """All the keys and values, (B, heads, keys, size), and which of them each query sees."""
+        """Return all the keys and values, (B, heads, keys, size), and which each query may see."""
         queries, masks = key.size(2), self.masks
         if self.past:
             key, value, is_token = self.past.extend(key, value)
@@ -97,14 +100,14 @@ CAUSAL = AttentionContext(causal=True)
 
 
 def has_known_masks(site: nn.Module) -> bool:
-    """Whether its arguments for masks and caches mean what `context_of` takes them to."""
+    """Tell whether a layer takes masks and caches by the conventions that `context_of` reads."""
     return isinstance(site, _TORCH_LAYERS) or type(site).__module__.startswith("transformers")
 
 
 def context_of(
     site: nn.Module, given: Mapping[str, Any], causal: bool, seed: nn.Module
 ) -> AttentionContext:
-    """From the arguments of a call of a site that `has_known_masks`, by name."""
+    """Build a seed's context from the named arguments that its site was called with."""
     if isinstance(site, _TORCH_LAYERS):
         return AttentionContext(causal, _torch_masks(site, given))
     mask = given.get("attention_mask")

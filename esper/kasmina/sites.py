@@ -1,4 +1,4 @@
-"""A model's slots: those that its owner names, or else an early, a mid and a late one."""
+"""This module chooses a model's slots: those that are named, or an early, a mid and a late one."""
 
 import re
 from collections import Counter
@@ -17,9 +17,9 @@ from esper.kasmina.survey import BATCH, Survey, is_used, survey_of
 from esper.leyline.layouts import LAYOUTS
 from esper.leyline.slots import SLOT_ORDER, Sites, SlotSite
 
-# Names or patterns, each with a layout or None: in a mapping, or else after a colon.
+# These are names or patterns of submodules. A layout follows a colon, or is a mapping's value.
 SlotNames = str | Sequence[str] | Mapping[str, str | None]
-PREFERRED = ("cnn", "transformer")  # where a model has several topologies, as in version 0.1
+PREFERRED = ("cnn", "transformer")  # these get the slots in a model with several topologies
 UNUSED = (
     "returns features that the model never uses. Of a recurrent layer, a seed changes the outputs "
     "and not the last state, so read the last output instead"
@@ -27,9 +27,10 @@ UNUSED = (
 
 
 def find_sites(host: nn.Module, example: Inputs, names: SlotNames | None = None) -> Sites:
-    """Up to three become the last of early, mid and late, in the order in which they run.
+    """Return the slots of a model, each with its submodule, layout and barred blueprints.
 
-    More keep their own names.
+    Up to three slots take the last of the names early, mid and late, in the order in which they
+    run. More are named after their submodules.
     """
     with users_code("The model fails on the example", "Give its inputs alone, batch first."):
         survey = _survey(host, example)
@@ -44,7 +45,7 @@ def find_sites(host: nn.Module, example: Inputs, names: SlotNames | None = None)
 
 
 def _survey(host: nn.Module, example: Inputs) -> Survey:
-    """With the inputs' batch first, unless only their second axis keeps examples apart."""
+    """Survey a model with its batch on the first axis or, if that mixes examples, on the second."""
     if not mixes_examples(survey := survey_of(host, example)):
         return survey
     with suppress(Exception):  # the model's own code, on inputs that it may not take
@@ -54,7 +55,7 @@ def _survey(host: nn.Module, example: Inputs) -> Survey:
 
 
 def _choose(survey: Survey, names: SlotNames | None) -> dict[str, str | None]:
-    """Only a chosen submodule is tried for whether it is used, since that takes forward passes."""
+    """Choose submodules for the slots, and choose again if the model ignores one's output."""
     chosen = dict.fromkeys(_pick(survey)) if names is None else _named(survey, names)
     if not (unused := {name: UNUSED for name in chosen if not is_used(survey, name)}):
         return chosen
@@ -83,7 +84,7 @@ def _with_bars(survey: Survey, site: SlotSite, blueprints: list[str]) -> SlotSit
 
 
 def _named(survey: Survey, names: SlotNames) -> dict[str, str | None]:
-    """By submodule, in the order in which they run, the layout that was given."""
+    """Return the named submodules in running order, each with the layout that was given for it."""
     if isinstance(names, Mapping):
         given = list(names.items())
     else:
@@ -100,7 +101,7 @@ def _named(survey: Survey, names: SlotNames) -> dict[str, str | None]:
 
 
 def _matches(survey: Survey, pattern: str) -> list[str]:
-    """A `*` stands for any text within one part of a name."""
+    """Return the submodules that match a name, in which `*` is any text without a dot."""
     submodules = list(own_modules(survey.host))[1:]
     matches = re.compile("[^.]*".join(map(re.escape, str(pattern).split("*")))).fullmatch
     if not (found := list(filter(matches, submodules))):
@@ -130,14 +131,14 @@ def _check(survey: Survey, name: str, layout: str | None) -> None:
 
 
 def _pick(survey: Survey) -> list[str]:
-    """The first, the middle and the last of the outermost submodules that are stages of work."""
+    """Pick the first, the middle and the last of the outermost submodules that end a layer."""
     outputs = {name: output for name, output in survey.outputs.items() if output.layout}
     if not outputs:
         for name in (*survey.outputs, *survey.unusable):
             _check(survey, name, None)
         raise _refusal(survey, "The model calls no submodule. Put its layers in an nn.Sequential")
     layouts = {name: LAYOUTS[output.layout or ""] for name, output in outputs.items()}
-    # Neither the raw input nor, after the last layer, the logits.
+    # Leave out the raw input, and the logits after the last layer.
     names = [name for name in outputs if 0 < outputs[name].layers_before < survey.layers]
     names = names or list(outputs)
     counts = Counter(layouts[name].topology for name in names)
@@ -161,12 +162,12 @@ def _pick(survey: Survey) -> list[str]:
 
 
 def _is_block_around(name: str, part: str) -> bool:
-    """A numbered block is shown the masks, which its parts may not be."""
+    """Tell whether `name` is a numbered block around `part`, and so the one that gets the masks."""
     return name[-1].isdigit() and part.startswith(f"{name}.")
 
 
 def _has_extent(shape: tuple[int, ...], axes: str) -> bool:
-    """More than one pixel or token."""
+    """Tell whether features have more than one pixel or token."""
     return any(size > 1 for size, axis in zip(shape, axes, strict=True) if axis not in "BC")
 
 

@@ -1,4 +1,4 @@
-"""Makes an exported model refuse the input sizes for which its trace does not hold.
+"""This module makes an exported model refuse the input sizes for which its trace does not hold.
 
 A trace takes one branch of each `if` on a size. A .pt2 file checks only each size's range, and an
 ONNX file not even that, so either would otherwise answer by the wrong branch.
@@ -58,7 +58,7 @@ class _Axis:
 
 
 class SizeChecks:
-    """The conditions on its inputs' sizes under which a program was traced.
+    """This collects the conditions on its inputs' sizes under which a program was traced.
 
     Attributes:
         branches: Those that the model's own code tested. PyTorch's operators test many more while

@@ -1,4 +1,4 @@
-"""What lies between a model's input and each of its tensors, followed through one forward pass."""
+"""This module counts the layers between a model's input and each tensor, in one forward pass."""
 
 import math
 import re
@@ -14,19 +14,19 @@ from torch.utils.weak import WeakIdKeyDictionary
 from esper.kasmina.calls import Inputs, tensors_in
 from esper.leyline.structure import PathSummary
 
-# By the names of PyTorch's functions.
+# These match the names of PyTorch's functions.
 _CONVOLUTION = re.compile(r"conv(_transpose)?[123]d")
 _PRODUCT = re.compile(r"linear|(add|baddb|b)?mm|(__r?)?matmul(__)?|einsum")
 _ATTENTION = re.compile(r"scaled_dot_product_attention")
 _WHOLE_LAYER = re.compile(r"multi_head_attention_forward|lstm|gru|rnn_(tanh|relu)")
 _POOL = re.compile(r".*pool[123]d.*|mean|amax")
-# One that is written out, as Llama's is, shows by the root that it takes.
+# A norm that is written as a formula, as Llama's is, is recognised by its square root.
 _NORM = re.compile(r"(batch|group|instance|layer|rms)_norm|normalize|r?sqrt|std")
 _ACTIVATION = re.compile(r"(leaky_|p)?relu6?_?|[gs]?elu|silu|mish|hard(swish|tanh)_?|tanh|sigmoid")
 
 
 class PathTracer(TorchFunctionMode):
-    """It only watches. What it cannot see into, such as TorchScript, counts as nothing."""
+    """This mode keeps a `PathSummary` for each tensor. It cannot see inside TorchScript."""
 
     def __init__(self, inputs: Inputs) -> None:
         super().__init__()
@@ -34,19 +34,22 @@ class PathTracer(TorchFunctionMode):
         for tensor in tensors_in(inputs):
             self._up_to[tensor] = PathSummary()
         self.whole = PathSummary()  # up to the deepest layer
-        self._marks = WeakIdKeyDictionary()  # those that every path to a tensor passes
-        self.unavoidable: frozenset[str] = frozenset()  # those of the deepest layer
+        self._marks = WeakIdKeyDictionary()  # the marks that every path to a tensor passes
+        self.unavoidable: frozenset[str] = frozenset()  # the marks of the deepest layer
 
     def mark(self, tensor: Tensor, name: str) -> None:
+        """Name a tensor, to learn from `unavoidable` whether every path passes through it."""
         self._marks[tensor] = self._marks.get(tensor, frozenset()) | {name}
         if self.up_to(tensor).layers == self.whole.layers:  # the model may end here
             self.unavoidable = self._marks[tensor]
 
     def up_to(self, tensor: Tensor) -> PathSummary:
+        """Return the summary of the path from the input to a tensor."""
         path: PathSummary = self._up_to.get(tensor, PathSummary())
         return path
 
     def after(self, first: PathSummary) -> PathSummary:
+        """Return the summary of the rest of the model, after the path `first`."""
         pairs = zip(astuple(self.whole), astuple(first), strict=True)
         rest = PathSummary(*(max(whole - own, 0) for whole, own in pairs))
         return replace(rest, width=self.whole.width)
@@ -63,7 +66,7 @@ class PathTracer(TorchFunctionMode):
                 full = [each for each in followed if each.numel() == tensor.numel()] or followed
                 path = before = self._joined(followed, full)
                 marks = frozenset.intersection(*(self._marks.get(h, frozenset()) for h in full))
-                with suppress(Exception):  # a namesake with other arguments, as a quantized one
+                with suppress(Exception):  # a quantized function may share only the name
                     name = func.__name__
                     path = _through(name, before, given, followed, tensor, dilation)
                 if path.layers > self.whole.layers:
@@ -72,7 +75,7 @@ class PathTracer(TorchFunctionMode):
         return output
 
     def _joined(self, followed: list[Tensor], full_sized: list[Tensor]) -> PathSummary:
-        """Where paths meet."""
+        """Merge the summaries of an operator's inputs."""
         paths, full = list(map(self.up_to, followed)), list(map(self.up_to, full_sized))
         return replace(
             max(paths, key=lambda path: (path.layers, path.norms, path.activations)),

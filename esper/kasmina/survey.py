@@ -1,4 +1,4 @@
-"""Where slots could sit in a model, and in which layout, found by running it on small batches."""
+"""This module finds where slots could sit in a model, by running it on two small batches."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -28,7 +28,7 @@ from esper.kasmina.ownership import own_modules
 from esper.leyline.layouts import LAYOUTS
 from esper.seeding import seeded
 
-BATCH = 3  # and one fewer, to see which axis follows it
+BATCH = 3  # a second pass has one example fewer, which shows the batch axis
 _MASK = re.compile(r"mask|pad|length|(^|_)lens?$")  # in the name of an argument
 # By the number of axes, then where the batch is, and where the channels are.
 _LAYOUT_NAMES = {
@@ -39,7 +39,7 @@ _LAYOUT_NAMES = {
 
 @dataclass(frozen=True)
 class SubmoduleOutput:
-    """A submodule's output. Whether it is causal is not known yet."""
+    """This describes a submodule's output, as far as one forward pass shows it."""
 
     shape: tuple[int, ...]
     batch_axis: int
@@ -49,19 +49,21 @@ class SubmoduleOutput:
 
 @dataclass(frozen=True)
 class Survey:
+    """This lists the submodules of a model that could hold a slot, and why the others cannot."""
+
     host: nn.Module
     inputs: Inputs
     batch_axis: int  # of the inputs
     outputs: dict[str, SubmoduleOutput]  # in the order in which they end
-    unusable: dict[str, str]  # and why
+    unusable: dict[str, str]  # the reason, by submodule
     layers: int
-    has_masks: bool  # or lengths, for each example
+    has_masks: bool  # the model uses padding masks or lengths
     answers: list[Tensor]  # the model's floating-point outputs for `inputs`
     is_entangled: bool = False  # examples affect each other, so the batch's axis is in doubt
 
 
 def probe(host: nn.Module, inputs: Inputs) -> Any:
-    """A forward pass that leaves no trace, and gives the same every time."""
+    """Run a repeatable forward pass that changes neither the model nor the inputs."""
     with evaluating(host), torch.no_grad(), seeded(0), torch.compiler.set_stance("force_eager"):
         inputs = with_batch_size(inputs, None)  # a copy, since the model may change it
         with BaseTorchFunctionMode():  # under which PyTorch's encoder does not drop its padding
@@ -69,6 +71,7 @@ def probe(host: nn.Module, inputs: Inputs) -> Any:
 
 
 def survey_of(host: nn.Module, example: Inputs, batch_axis: int = 0) -> Survey:
+    """Run a model on two batch sizes, to find the shape and layout of each submodule's output."""
     inputs = with_batch_size(example, BATCH, batch_axis)
     run, fewer = _run(host, inputs), _run(host, with_batch_size(example, BATCH - 1, batch_axis))
     outputs, unusable = {}, dict(run.unusable)
@@ -90,7 +93,7 @@ def survey_of(host: nn.Module, example: Inputs, batch_axis: int = 0) -> Survey:
 
 
 def is_used(survey: Survey, name: str) -> bool:
-    """Whether the model's answers depend on that submodule's features, if it gives any answer."""
+    """Tell whether the model's outputs depend on a submodule's. Without outputs, assume they do."""
 
     def answers(change: Callable[[Tensor], Tensor]) -> list[Tensor]:
         with survey.host.get_submodule(name).register_forward_hook(
@@ -98,7 +101,7 @@ def is_used(survey: Survey, name: str) -> bool:
         ):
             return _answers(survey.host, survey.inputs)
 
-    with suppress(Exception):  # a model that objects to the change has read it
+    with suppress(Exception):  # a model that fails on the change has read the features
         # Only NaN gets through a layer that starts at zero. It comes last, as some kernels abort.
         for change in (torch.randn_like, lambda h: h * torch.nan):
             if not all(map(torch.equal, survey.answers, answers(change))):

@@ -16,17 +16,20 @@ from esper.kasmina.layers import (
 
 
 def lora(width: int, rank: int) -> nn.Module:
+    """Build a residual low-rank linear map, after a layer norm."""
     norm = nn.LayerNorm(width, elementwise_affine=False)  # a residual stream may have any scale
     maps = nn.Linear(width, rank, bias=False), nn.Linear(rank, width, bias=False)
     return silent_at_first(Residual(norm, *maps))
 
 
 def attention(width: int) -> nn.Module:
+    """Build a residual self-attention layer, after a layer norm."""
     heads = math.gcd(width, 4)
     return silent_at_first(MixingResidual(nn.LayerNorm(width), Attention(width, heads)))
 
 
 def feed_forward(width: int, factor: int) -> nn.Module:
+    """Build a residual MLP that is `factor` times as wide as its input, after a layer norm."""
     return silent_at_first(Residual(nn.LayerNorm(width), *mlp(width, factor * width)))
 
 

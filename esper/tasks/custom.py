@@ -1,4 +1,4 @@
-"""A task of the user's own: three splits of tensors, and a host."""
+"""This module makes a task of a user's own tensors and a function that builds their model."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from esper.tasks.task import Batch, StoredTask
 
 @dataclass(frozen=True, kw_only=True)
 class CustomTask:
-    """What a function under `register_task` returns.
+    """This describes a task of your own. A function under `register_task` returns one.
 
     Args:
         build_host: Returns a new model at every call.
@@ -39,6 +39,8 @@ class CustomTask:
 
 @dataclass(frozen=True)
 class Pairs:
+    """This holds one split of a data set, as a tensor of inputs and a tensor of targets."""
+
     inputs: Tensor
     targets: Tensor
 
@@ -49,11 +51,14 @@ class Pairs:
         return Pairs(self.inputs[index], self.targets[index])
 
     def to(self, device: torch.device) -> "Pairs":
+        """Return the split on another device."""
         return Pairs(self.inputs.to(device), self.targets.to(device))
 
 
 @dataclass(frozen=True, kw_only=True)
 class PairsTask(StoredTask[Pairs]):
+    """This task keeps each of its splits as a pair of tensors."""
+
     def training_batches(self, index: Tensor, stream: torch.Generator) -> Iterator[Batch]:
         for rows in send(index, self.device):
             yield self.train.inputs[rows], self.train.targets[rows]
@@ -65,6 +70,8 @@ class PairsTask(StoredTask[Pairs]):
 
 @dataclass(frozen=True, kw_only=True)
 class TensorTask(PairsTask):
+    """This task has pairs of tensors as its data, and a function that builds its model."""
+
     new_host: Callable[[], nn.Module]
 
     def builtin_host(self) -> nn.Module:
@@ -72,6 +79,7 @@ class TensorTask(PairsTask):
 
 
 def tensor_task(given: object, config: TaskConfig) -> TensorTask:
+    """Check what a registered task's function returned, and make a task of it."""
     if not isinstance(given, CustomTask):
         raise ConfigError(f"The task {config.dataset} must return an esper.CustomTask.")
     if isinstance(given.loss, nn.Module) and any(p.requires_grad for p in given.loss.parameters()):

@@ -1,4 +1,4 @@
-"""The memory that a task's data, one of its hosts and that host's largest seeds take."""
+"""This module estimates the memory that a task's data, one host and its largest seeds take."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from esper.tasks.task import StoredTask
 
 @dataclass(frozen=True)
 class TaskFootprint:
-    """In bytes."""
+    """This holds the memory that one episode of a task takes, in bytes."""
 
     data: int
     weights: int
@@ -31,6 +31,7 @@ class TaskFootprint:
 def task_footprint(
     task: StoredTask[Any], slots: Collection[str], max_seeds: int | None
 ) -> TaskFootprint:
+    """Estimate an episode's memory, with the largest seeds that could grow in these slots."""
     inputs, targets = task.example()
     with seeded(0):
         host, inputs = _host_to_measure(task, inputs)
@@ -62,7 +63,7 @@ def task_footprint(
 
 
 def _host_to_measure(task: StoredTask[Any], inputs: Inputs) -> tuple[nn.Module, Inputs]:
-    """A large built-in one has shapes and no values. A user's may not run without them."""
+    """Build a host and its inputs, on the `meta` device if it is a large built-in one."""
     if not (task.own_host or isinstance(task, TensorTask)):
         with torch.device("meta"):
             host = task.build_host()

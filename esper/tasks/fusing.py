@@ -1,4 +1,4 @@
-"""Which tasks the fused CPU kernels serve, and how one is switched to them."""
+"""This module tells which tasks the fused CPU kernels serve, and switches a task to them."""
 
 from dataclasses import replace
 
@@ -21,14 +21,17 @@ class _FusedAccuracy(Objective):
 
 
 def can_fuse(task: Task) -> bool:
+    """Tell whether the fused kernels can run a task's model on its batches."""
     return isinstance(task, ImageTask) and not task.own_host and task.batch_size >= SMALLEST_BATCH
 
 
 def is_fused(task: Task) -> bool:
+    """Tell whether a task has been switched to the fused kernels."""
     return isinstance(task, ImageTask) and task.fused
 
 
 def with_kernels(task: Task, fused: bool) -> Task:
+    """Return the task on the fused kernels if `fused` is true and it is a task of images."""
     if not (fused and isinstance(task, ImageTask)):
         return task
     return replace(task, fused=True, objective=_FusedAccuracy(Measure.ACCURACY))

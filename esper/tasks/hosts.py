@@ -1,4 +1,4 @@
-"""`task.host._target_`: the task's own host, or the user's on any task."""
+"""This module builds and checks the model that `task.host._target_` names."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,7 +18,7 @@ ADVICE = "Its arguments go in task.host.kwargs."
 
 
 def default_host(task: StoredTask[Any]) -> nn.Module:
-    """The built-in `task.host._target_`, which Esper calls for each episode.
+    """Build the task's built-in network. This is the default `task.host._target_`.
 
     Args:
         task: The loaded task, with its `task.host.` settings.
@@ -31,7 +31,7 @@ def default_host(task: StoredTask[Any]) -> nn.Module:
 
 
 def with_own_host(task: StoredTask[Any]) -> StoredTask[Any]:
-    """Import it, and try it once on the data, so that a misfit shows before any work."""
+    """Return the task with the user's model, after trying that model once on the data."""
     config, known = task.config.host, task.host_arguments()
     about, build = str(config), config.builder(**known)
     task = replace(task, own_host=build, slot_names=config.slots)
@@ -54,7 +54,7 @@ def with_own_host(task: StoredTask[Any]) -> StoredTask[Any]:
 
 
 def first_output(build_host: Callable[[], nn.Module], inputs: Inputs) -> tuple[nn.Module, Any]:
-    """A host and its output. The user's function has to build a new one each time."""
+    """Build a model and run it, and check that `build_host` returns a new model each time."""
     with seeded(0), torch.no_grad():
         host, another = build_host(), build_host()
         check_host(host)

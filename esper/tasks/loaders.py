@@ -1,4 +1,4 @@
-"""Makes a task of a user's model and data loaders."""
+"""This module makes a task of a user's model and data loaders."""
 
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
@@ -42,7 +42,7 @@ def adamw(rate: float) -> NewOptimizer:
 
 @dataclass(frozen=True, kw_only=True)
 class LoaderTask(Task):
-    """A task that serves one episode, whose host is `model` itself. `copy` gives one for another.
+    """This task trains `model` itself, so each further episode needs its own `copy` of it.
 
     Attributes:
         test: The user's test data, or the part of the validation data that is held back.
@@ -201,7 +201,7 @@ def _summary(objective: Objective, loss_weights: nn.Module) -> str:
 def scoring_on(
     model: nn.Module, val_loader: Iterable[Any], loss: Loss | None, metric: Metric | None
 ) -> tuple[Batches, Batch, Objective]:
-    """The validation batches, the first of them, and the objective that fits the model to it."""
+    """Return the validation batches, the first of them, and the objective that fits the model."""
     if isinstance(val_loader, Iterator):  # it is needed more than once
         val_loader = list(val_loader)
     device = next(model.parameters()).device

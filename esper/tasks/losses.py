@@ -20,13 +20,13 @@ from esper.tasks.outputs import (
 
 Loss = Callable[[Any, Any], Tensor]  # from a model's output and the targets, a batch's mean
 IGNORED = -100  # a target that cross-entropy leaves out
-MARKS = IGNORED, -1, 255  # beside 0 and 1, as "no label"; or in the place of one of them
+MARKS = IGNORED, -1, 255  # among binary labels, these may mean "no label" or a class
 LEAST_PROBABILITY = 1e-30  # its logarithm, and the gradient of that, are finite
 
 
 @dataclass(frozen=True)
 class SoftLabels:
-    """Such targets give each class a share, for cross-entropy."""
+    """This says that the targets are distributions over classes, for cross-entropy."""
 
     axis: int  # that of the classes
     name_a_class: bool  # they are one-hot, smoothed or mixed, so that accuracy has a meaning
@@ -50,6 +50,7 @@ def cross_entropy(logits: Tensor, targets: Tensor, reduction: str = "mean") -> T
 
 
 def misfit(outputs: int, target: Tensor) -> ConfigError:
+    """Return the error for a target that names no class of the model's."""
     return ConfigError(
         f"The model has {outputs} outputs, from 0 on, and a target is {target}. If that stands "
         f"for no label, make it {IGNORED}, or give a loss= that ignores it."
@@ -62,10 +63,12 @@ def logarithm(probabilities: Tensor) -> Tensor:
 
 
 def mean_squared_error(output: Any, targets: Tensor) -> Tensor:
+    """Return the mean squared error of a model's prediction."""
     return F.mse_loss(*_alike(output, targets))
 
 
 def binary_cross_entropy(output: Any, targets: Tensor) -> Tensor:
+    """Return the mean binary cross-entropy of a model's logits."""
     logits, labels = _alike(output, targets)
     return F.binary_cross_entropy_with_logits(logits, labels)
 
@@ -135,7 +138,7 @@ def _name_a_class(shares: Tensor, axis: int, floor: Tensor) -> bool:
 
 
 def _alike(output: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """In one shape, or (B, 1) would broadcast against (B,); and not in half precision."""
+    """Return the prediction and the targets in one shape, and in at least single precision."""
     prediction = _widened(prediction_of(output))
     return prediction, targets.to(prediction.dtype).reshape(prediction.shape)
 

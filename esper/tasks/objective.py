@@ -1,4 +1,4 @@
-"""What a model is trained on, and how it is scored."""
+"""This module works out the loss that a model is trained on, and the measure that scores it."""
 
 import math
 import warnings
@@ -28,8 +28,10 @@ from esper.tasks.outputs import are_class_scores, gives_probabilities, softmax_a
 
 @dataclass(frozen=True)
 class Objective:
+    """This computes a model's training loss, and its score on validation batches."""
+
     measure: Measure
-    own_loss: Loss | None = None  # else cross-entropy
+    own_loss: Loss | None = None  # None stands for cross-entropy
     class_axis: int = -1  # of the prediction; 1 where each pixel has a class
     classes: int = 0  # where that is known, and the targets are classes
     unit: float = 1.0  # the loss that a policy takes for one nat
@@ -46,7 +48,7 @@ class Objective:
         return cross_entropy(self._logits(output, training=True), self._classes_last(targets))
 
     def tally(self, output: Any, targets: Tensor) -> Tensor:
-        """A batch's summed loss, its summed quality, and the count of what was summed: (3,)."""
+        """Return a batch's summed loss, its summed quality, and the number of targets summed."""
         wide = torch.float32 if targets.is_mps else torch.float64  # Apple's GPUs have no doubles
         if self.measure is Measure.LOSS and self.own_loss:
             count = torch.full((), len(targets), dtype=wide, device=targets.device)
@@ -69,7 +71,7 @@ class Objective:
         return (self._logits(output).argmax(-1) == numbers) & self.labelled(numbers)
 
     def labelled(self, targets: Tensor) -> Tensor:
-        """Which targets count. A user's loss that takes a number of no class must ignore it."""
+        """Return a mask of the targets that count. Under a user's loss, only valid classes do."""
         targets = self._class_numbers(targets)
         counts = labelled(targets, self.own_loss)
         if self.own_loss and self.classes:
@@ -78,14 +80,17 @@ class Objective:
 
     @property
     def units(self) -> Units:
+        """These convert the loss and the quality to the scale that a policy reads."""
         return self.measure.units(self.unit)
 
     @property
     def metric_name(self) -> str:
+        """This is the name of the user's metric, or empty if there is none."""
         return self.metric.name if self.metric else ""
 
     @property
     def is_models_own(self) -> bool:
+        """This tells whether the model returns its loss itself, as Hugging Face's models do."""
         return self.own_loss is _models_own_loss
 
     def _logits(self, output: Any, training: bool = False) -> Tensor:
@@ -93,7 +98,7 @@ class Objective:
         return logarithm(scores) if self.probabilities[training] else scores
 
     def _are_soft(self, targets: Tensor) -> bool:
-        """Each batch tells for itself, since MixUp softens only the training labels."""
+        """Tell whether a batch has soft labels. MixUp softens only the training labels."""
         has_dims = 0 < self.prediction_dims == targets.dim()
         return has_dims and targets.size(self.class_axis) == self.classes
 
@@ -105,7 +110,7 @@ class Objective:
 
 
 def labelled(targets: Tensor, loss: Loss | None) -> Tensor:
-    """Which targets count, as far as that can be told without the model."""
+    """Return a mask of the targets that are not the loss's `ignore_index`."""
     if targets.dtype not in (torch.int64, torch.int32, torch.int16):
         return torch.ones_like(targets, dtype=torch.bool)
     settings = getattr(loss, "keywords", None) or getattr(loss, "__dict__", {})  # partial, module
@@ -120,7 +125,10 @@ def infer_objective(
     loss: Loss | None,
     all_targets: Iterable[Tensor] = (),
 ) -> Objective:
-    """From a batch and an untouched model's output. `all_targets` is read only to choose a loss."""
+    """Choose the objective from a batch and the model's output for it, before any training.
+
+    `all_targets` is read only if one batch does not settle which loss fits.
+    """
     (inputs, targets), prediction = batch, prediction_of(output)
     if loss is None and isinstance(output, Mapping) and "loss" in output:
         loss = _models_own_loss
@@ -163,7 +171,7 @@ def infer_objective(
 
 
 def _kind_of_labels(inputs: Inputs, prediction: Any, targets: Tensor) -> tuple[Measure, int]:
-    """A class for each example, token or pixel, with the axis of the classes; or else LOSS."""
+    """Return the measure and the class axis if the targets are class numbers, or else LOSS."""
     shape = tuple(getattr(prediction, "shape", ()))
     if targets.is_floating_point() or len(shape) < 2:
         return Measure.LOSS, -1
@@ -175,7 +183,7 @@ def _kind_of_labels(inputs: Inputs, prediction: Any, targets: Tensor) -> tuple[M
             return _measure_of(prediction, axes[0]), axes[0]
     if fit_last and len(shape) <= 3 and (not fit_first or _has_tokens(inputs)):
         return _measure_of(prediction, -1), -1
-    if fit_first and not fit_last:  # else there are as many places as classes
+    if fit_first and not fit_last:  # if both fit, the class axis is ambiguous
         return Measure.ACCURACY, 1
     return Measure.LOSS, -1
 
@@ -200,7 +208,7 @@ def _tried(loss: Loss, output: Any, targets: Tensor) -> float:
 
 
 def _of_a_guess(loss: Loss, output: Any, targets: Tensor) -> float:
-    """The size of the loss. A trained model's own may be near 0, but not for others' targets."""
+    """Return the loss's typical size, also trying shuffled targets in case the model is trained."""
     size = abs(_tried(loss, output, targets))
     with suppress(ConfigError):  # a target may fit only its own example
         size = max(size, abs(_tried(loss, output, targets.roll(1, 0))))

@@ -1,4 +1,4 @@
-"""A task: data, the host that learns it, and the measure of how well it does."""
+"""This module defines a task: its data, the model that learns it, and how that model is scored."""
 
 import zlib
 from abc import ABC, abstractmethod
@@ -33,12 +33,14 @@ def checksum(tensor: Tensor, start: int = 0) -> int:
 
 
 class TrainingBatches(Protocol):
-    """Training batches without end, from a place that can be saved and found again."""
+    """This is an endless stream of training batches, whose position can be saved and restored."""
 
     @property
-    def position(self) -> tuple[int, ...]: ...
+    def position(self) -> tuple[int, ...]:
+        """This identifies the next batch."""
 
-    def seek(self, position: Sequence[int]) -> None: ...
+    def seek(self, position: Sequence[int]) -> None:
+        """Go to a position that was saved earlier."""
 
     def __next__(self) -> Batch: ...
 
@@ -47,15 +49,16 @@ class TrainingBatches(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Task(ABC):
-    """All that an episode needs of its data."""
+    """A task gives an episode its model, its batches, its objective and its optimizers."""
 
     config: TaskConfig
     objective: Objective
-    summary: str = ""  # what was found, for people
+    summary: str = ""  # a description of the data, to print
     device: torch.device = CPU
 
     @abstractmethod
-    def build_host(self) -> nn.Module: ...
+    def build_host(self) -> nn.Module:
+        """Return the model that an episode trains."""
 
     @property
     @abstractmethod
@@ -69,7 +72,7 @@ class Task(ABC):
 
     @abstractmethod
     def steps(self, rng_seed: int) -> Iterator[Iterable[Batch]]:
-        """Each step's training batches, without end. The same seed gives the same ones.
+        """Yield each step's training batches without end. The random seed fixes them.
 
         A deep copy goes on from the same place, and shares the data.
         """
@@ -84,67 +87,71 @@ class Task(ABC):
 
     @abstractmethod
     def scoring(self, split: Literal["step", "validation", "test"]) -> Iterable[Batch]:
-        """For "step", the part of the validation split that follows every step; it is reused."""
+        """Return a split's batches. "step" is the validation data scored after each step."""
 
     @property
     @abstractmethod
-    def example_inputs(self) -> Inputs: ...
+    def example_inputs(self) -> Inputs:
+        """These are the inputs of a small batch, on which the model can be traced."""
 
     @property
     @abstractmethod
     def batch_size(self) -> int:
-        """The number of examples in a full training batch."""
+        """This is the number of examples in a full training batch."""
 
     @property
     @abstractmethod
     def batches_per_step(self) -> int:
-        """Or 0, if only a step can tell."""
+        """This is the number of training batches in a step, or 0 if it is not known ahead."""
 
     @property
     @abstractmethod
     def examples_per_step(self) -> int:
-        """As far as can be told beforehand."""
+        """This is the expected number of training examples in a step."""
 
     def with_steps_of(self, batches: int) -> Self:
+        """Return the same task with that many training batches in a step."""
         return replace(self, config=replace(self.config, batches_per_step=batches))
 
     @property
     def topology(self) -> str:
+        """This names the kind of model, such as `cnn`, or `cnn+mlp` if its slots mix two."""
         return topology_of(self.sites)
 
     @property
     def topologies(self) -> tuple[str, ...]:
-        """Those that a run needs blueprints for."""
+        """These are the topologies that a run on this task needs blueprints for."""
         return topologies_of(self.sites)
 
     def host_optimizer(self, initial_loss: float) -> NewOptimizer:
-        """`initial_loss` is the host's on validation, which tells whether it has been trained."""
+        """Return the builder of the host's optimizer. A low `initial_loss` shows a trained host."""
         return self.seed_optimizer()
 
     def seed_optimizer(self) -> NewOptimizer:
+        """Return the builder of a seed's optimizer."""
         config = self.config
         settings = config.optimizer, config.lr, config.momentum
         return partial(new_optimizer, *settings, weight_decay=config.weight_decay)
 
     @property
     def loss_parts(self) -> nn.Module:
-        """The module that holds the loss's own weights. Most losses have none."""
+        """This module holds the loss's own weights. Most losses have none."""
         return nn.Module()
 
     @property
     def mean_batch_size(self) -> float | None:
-        """The examples of an epoch over its batches, if that is known without loading them."""
+        """This is the mean size of an epoch's batches, if that is known without loading them."""
         return self.batch_size
 
     @property
     def verdict_split(self) -> str:
-        """The name by which a verdict calls the data of `scoring("test")`."""
+        """This is the name that a verdict gives to the data of `scoring("test")`."""
         return "test"
 
     @property
     @abstractmethod
     def closing_validations(self) -> float:
-        """How many of a step's validations take as long as the scores after the last step."""
+        """This is the time of the final scoring, as a multiple of one step's validation."""
 
     def fingerprint_of_targets(self) -> str:
         """Return a checksum of the first validation targets, which tells most data sets apart."""
@@ -156,19 +163,23 @@ class Task(ABC):
         return self
 
     def to(self, device: torch.device) -> Self:
+        """Return the task with its data on another device."""
         return replace(self, device=device)
 
     def sample(self, model: nn.Module) -> str | None:
-        """Something that the model wrote, if it is of a kind that writes."""
+        """Return a sample of the model's writing, or None if it is no language model."""
         return None
 
 
 class Split(Protocol):
+    """This is a part of a data set that can be sliced, and moved to a device."""
+
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: slice) -> Self: ...
 
-    def to(self, device: torch.device) -> Self: ...
+    def to(self, device: torch.device) -> Self:
+        """Return the split on another device."""
 
 
 S = TypeVar("S", bound=Split)
@@ -176,30 +187,32 @@ S = TypeVar("S", bound=Split)
 
 @dataclass(frozen=True, kw_only=True)
 class StoredTask(Task, Generic[S]):
-    """A task whose examples can be picked by their numbers."""
+    """This task keeps its three splits in memory, so its examples can be picked by index."""
 
     train: S
     validation: S
     test: S
-    own_host: Callable[[], nn.Module] | None = None  # the user's, instead of the built-in one
-    slot_names: Sequence[str] | None = None  # submodules of that
+    own_host: Callable[[], nn.Module] | None = None  # builds the user's model, if any
+    slot_names: Sequence[str] | None = None  # the submodules that the user chose for slots
 
     @abstractmethod
-    def builtin_host(self) -> nn.Module: ...
+    def builtin_host(self) -> nn.Module:
+        """Build the network that the task uses if the user names none."""
 
     @abstractmethod
     def training_batches(self, index: Tensor, stream: torch.Generator) -> Iterator[Batch]:
-        """Batches of the training examples in `index`, (batches, B)."""
+        """Yield one batch for each row of example numbers in `index`, (batches, B)."""
 
     @abstractmethod
-    def scoring_batches(self, split: S) -> Iterator[Batch]: ...
+    def scoring_batches(self, split: S) -> Iterator[Batch]:
+        """Yield a split's examples in order, in batches and without augmentation."""
 
     def host_arguments(self) -> dict[str, int]:
-        """What a user's host may need to know of the data, by the usual names."""
+        """Return the sizes, such as `num_classes`, that a user's model may take as arguments."""
         return {}
 
     def files_for_use(self) -> dict[str, Any]:
-        """By file name, the JSON that it takes to feed a trained model and to read its outputs."""
+        """Return, by file name, the JSON that tells how to feed the model and read its outputs."""
         return {}
 
     def build_host(self) -> nn.Module:
@@ -246,6 +259,7 @@ class StoredTask(Task, Generic[S]):
 
     @property
     def step_validation(self) -> S:
+        """This is the part of the validation split that is scored after each step."""
         return self.validation[: self.config.step_val_size]
 
     @property
@@ -253,6 +267,7 @@ class StoredTask(Task, Generic[S]):
         return (len(self.validation) + len(self.test)) / len(self.step_validation)
 
     def example(self) -> Batch:
+        """Return a batch of the first two training examples."""
         return next(self.scoring_batches(self.train[:2]))
 
     def steps(self, rng_seed: int) -> Iterator[Iterable[Batch]]:

@@ -1,4 +1,4 @@
-"""What all the episodes of a run have in common, and what sets one apart."""
+"""This module describes episodes: what all those of a run share, and what sets one apart."""
 
 import math
 import random
@@ -25,7 +25,7 @@ from esper.tolaria.settings import EpisodeSettings
 
 @dataclass(frozen=True)
 class StandIn:
-    """Another built-in host, which trains for as much compute as the task's own, times `effort`."""
+    """This asks for a resized built-in host, trained for `effort` times the usual compute."""
 
     size: Resize
     effort: float = 1.0
@@ -33,7 +33,7 @@ class StandIn:
 
 @dataclass(frozen=True)
 class EpisodeSpec:
-    """With the setup, this fixes an episode entirely, wherever it runs."""
+    """This holds one episode's random seeds and policy. With the setup, it fixes the episode."""
 
     rng_seeds: RngSeeds
     policy: PolicyFactory
@@ -45,31 +45,36 @@ class EpisodeSpec:
 
 @dataclass(frozen=True)
 class EpisodeSetup:
+    """This holds what the episodes of a run share: the task, the blueprints and the settings."""
+
     task: Task
     blueprints: Mapping[str, Blueprint]
     settings: EpisodeSettings
-    slots: tuple[str, ...] = SLOT_ORDER  # which of those three are enabled
+    slots: tuple[str, ...] = SLOT_ORDER  # which of early, mid and late are enabled
     mix: Mix | None = None  # each group draws its own host and task from it
-    budget_range: tuple[float, float] | None = None  # and a multiple of the budget from this
+    budget_range: tuple[float, float] | None = None  # each group draws a factor on its budget
     allowance: float | None = None  # FLOPs for each example of a step; by default the host's cost
 
     @property
     def sites(self) -> Sites:
+        """These are the enabled slots, each with the blueprints that it bars."""
         disabled = set(SLOT_ORDER) - set(self.slots)
         enabled = ((slot, site) for slot, site in self.task.sites.items() if slot not in disabled)
         return {slot: with_bars(site, self.blueprints) for slot, site in enabled}
 
     @cached_property
     def step_validation(self) -> Iterable[Batch]:
+        """These are the batches that are scored after each step."""
         return self.task.scoring("step")
 
     @cached_property
     def costs(self) -> Costs:
+        """These are the FLOPs of the reference model, and of each blueprint in each slot."""
         blueprints = configured(self.blueprints, self.settings.rules.blueprint_kwargs)
         return self.task.analysis.costs(blueprints, self.sites)
 
     def spending(self, flops: float) -> Self:
-        """Steps in which the host spends `flops` for each example that one of these steps has."""
+        """Return a setup whose steps cost `flops` for each example in one of this one's steps."""
         task, settings = self.task, replace(self.settings, budget="compute")
         batches = task.batches_per_step * flops / self.costs.reference.training
         whole = math.ceil(batches)
@@ -78,18 +83,21 @@ class EpisodeSetup:
 
     @property
     def planned_flops(self) -> float:
+        """This is the training budget of a whole episode."""
         allowance = self.allowance or self.costs.reference.training
         return allowance * self.task.examples_per_step * self.settings.length
 
     def to(self, device: torch.device) -> Self:
+        """Return the setup with its task on another device."""
         return replace(self, task=self.task.to(device))
 
     def variant(self, spec: EpisodeSpec) -> Variant:
+        """Draw an episode's host, task, length and number of slots from the mix."""
         assert self.mix
         return draw_variant(self.mix, spec.rng_seeds.variant, self.settings.length, spec.score_test)
 
     def for_group(self, spec: EpisodeSpec) -> "EpisodeSetup":
-        """The setup as that episode's group has drawn it."""
+        """Return the setup with the host, task and budget that an episode's group has drawn."""
         setup = self._drawn_from_mix(spec) if self.mix else self
         if self.budget_range:
             low, high = map(math.log, self.budget_range)

@@ -1,4 +1,4 @@
-"""Fused CPU kernels for the built-in CNNs and their seeds, with the batch in the vector lanes."""
+"""This package has fused CPU kernels for the built-in CNNs and their seeds."""
 
 from esper.kasmina.kernels.build import instruction_set
 from esper.kasmina.kernels.library import why_unavailable

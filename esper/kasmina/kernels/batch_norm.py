@@ -11,7 +11,10 @@ RUNNING = ("mean", "variance", "batches")
 
 
 def norm_inputs(norm: BatchNorm) -> NormInputs:
-    """With no count of batches, an operator uses the running statistics and leaves them be."""
+    """Return a batch norm's tensors and settings, as an operator's last inputs.
+
+    In evaluation mode the count of batches is None, so the operator only reads the statistics.
+    """
     batches = norm.num_batches_tracked if norm.training else None
     assert norm.momentum is not None
     return (
@@ -26,7 +29,7 @@ def norm_inputs(norm: BatchNorm) -> NormInputs:
 
 
 def bias_inputs(bias: Tensor) -> NormInputs:
-    """In place of a norm."""
+    """Return the inputs that make an operator add a bias in place of a batch norm."""
     return bias, None, None, None, None, 0.0, 0.0
 
 
@@ -38,6 +41,7 @@ def checked_norm(
     variance: Tensor | None,
     batches: Tensor | None,
 ) -> list[Tensor | None]:
+    """Check the shapes of a batch norm's tensors, and return them contiguous."""
     if scale is None or mean is None or variance is None:
         return [dense(shift, channels), None, None, None, None]
     values = [dense(each, channels) for each in (shift, scale, mean, variance)]

@@ -29,11 +29,11 @@ VECTOR_FLAGS = {
 
 
 class BuildError(RuntimeError):
-    """Its message is one line."""
+    """This error says in one line why the kernels could not be compiled."""
 
 
 def instruction_set() -> str:
-    """What the kernels are built for on this machine: avx512, avx2, neon or generic."""
+    """Name the instructions that the kernels use on this machine: avx512, avx2, neon or generic."""
     if platform.machine().lower() in ("aarch64", "arm64"):
         return "neon"
     capability = torch.backends.cpu.get_cpu_capability().lower()
@@ -41,7 +41,10 @@ def instruction_set() -> str:
 
 
 def built_library() -> Path:
-    """Honours $CXX and $CXXFLAGS. Of processes that start together, only one builds."""
+    """Return the path of the compiled kernels, after compiling them if they are not cached.
+
+    It honours $CXX and $CXXFLAGS. Of processes that start together, only one compiles.
+    """
     compiler = _compiler()
     flags = f"{FLAGS} {VECTOR_FLAGS.get(instruction_set(), '')} {os.environ.get('CXXFLAGS', '')}"
     command = [*compiler, *shlex.split(flags)]

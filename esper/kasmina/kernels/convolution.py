@@ -1,4 +1,4 @@
-"""Convolution, max pooling, batch norm, ReLU and a residual, in one call."""
+"""This module runs a convolution, max pooling, batch norm, ReLU and a residual as one kernel."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,14 +10,14 @@ from esper.kasmina.kernels.batch_norm import RUNNING, NormInputs, checked_norm
 from esper.kasmina.kernels.layout import in_lanes, is_fused, new_in_lanes
 from esper.kasmina.kernels.operators import checked, differentiable, launch, maps, operator
 
-# Beyond these, measured on AVX2, PyTorch is as quick or quicker.
+# Beyond these sizes, PyTorch is at least as fast, as measured on AVX2.
 MOST_CHANNEL_PAIRS = 256 * 256
 MOST_POINTWISE_WORK = 2**20  # pairs of channels × pixels
 MOST_DEPTHWISE_WORK = 2**16  # likewise, since it runs as a full convolution
 
 
 def serves(x: Tensor, *convs: nn.Conv2d) -> bool:
-    """By shapes alone, never by a timing, so that a run can be repeated."""
+    """Tell whether the kernel takes these convolutions, by shapes alone so that runs repeat."""
     return is_fused(x) and all(_suits(x, conv) for conv in convs)
 
 
@@ -35,7 +35,7 @@ def _suits(x: Tensor, conv: nn.Conv2d) -> bool:
 def conv_unit(
     x: Tensor, weight: Tensor, norm: NormInputs, pools: bool = False, residual: Tensor | None = None
 ) -> Tensor:
-    """`residual + relu(norm(max_pool(conv(x))))`, where the convolution pads to keep the size."""
+    """Compute `residual + relu(norm(max_pool(conv(x))))`, with padding that keeps the size."""
     return _conv_unit(x, weight, residual, *norm, pools, torch.is_grad_enabled())
 
 

@@ -20,7 +20,7 @@ def _gradients(
 def gated_blend(
     h: Tensor, s: Tensor, weight: Tensor, bias: Tensor, alpha: float
 ) -> tuple[Tensor, Tensor]:
-    """`h + alpha * sigmoid(linear(channel_means(h))) * (s - h)`."""
+    """Compute `h + alpha * sigmoid(linear(channel_means(h))) * (s - h)`."""
     batch, channels, _, _ = shape = h.shape
     found = new_in_lanes(h, shape), h.new_empty(channels + 1, batch)
     given = maps(h, shape), maps(s, shape), dense(weight, 1, channels), dense(bias, 1)

@@ -11,7 +11,7 @@ from esper.kasmina.kernels.operators import checked, dense, differentiable, laun
 
 
 def grid_dense(x: Tensor, cells: int, read: nn.Linear, norm: BatchNorm, write: nn.Linear) -> Tensor:
-    """`x + write(norm(read(cell_means(x))))`, where `read` and `norm` have no bias or scale."""
+    """Compute `x + write(norm(read(cell_means(x))))`; `read` and `norm` have no bias or scale."""
     _, _, mean, variance, batches, momentum, eps = norm_inputs(norm)
     assert mean is not None and variance is not None
     weights = read.weight, write.weight, write.bias

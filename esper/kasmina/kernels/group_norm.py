@@ -18,6 +18,7 @@ def _gradients(
 
 @differentiable(_gradients, tensors=3)
 def group_norm(x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Compute a group norm with one group."""
     batch, channels, _, _ = shape = x.shape
     found = new_in_lanes(x, shape), x.new_empty(2, batch)
     given = maps(x, shape), dense(scale, channels), dense(shift, channels)

@@ -16,6 +16,7 @@ def _gradients(
 
 @differentiable(_gradients, tensors=3)
 def head(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """Compute a classifier's logits: the mean of each channel, and then a linear layer."""
     batch, channels, _, _ = shape = x.shape
     classes = weight.size(0)
     found = x.new_empty(batch, classes), x.new_empty(channels, batch)

@@ -1,6 +1,7 @@
-"""Features in lanes: (B, C, H, W) as ever, but strided so that memory is (H, W, C, B).
+"""This module has the kernels' memory layout, which puts a batch's examples in the vector lanes.
 
-A module runs its fused kernel when its input is laid out so. There is no other switch.
+A tensor *in lanes* has the shape (B, C, H, W), with strides that order its memory as (H, W, C, B).
+A fused module runs its kernel only on such an input.
 """
 
 from collections.abc import Sequence
@@ -15,16 +16,17 @@ FULL_BATCH = 32  # its multiples need no padding, on any machine
 
 
 def new_in_lanes(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """Allocate an uninitialised float32 tensor in lanes."""
     return like.new_empty_strided(shape, _strides(*shape), dtype=torch.float32)
 
 
 def in_lanes(h: Tensor) -> Tensor:
-    """`h` itself if it is laid out so, or else a copy, through which gradients pass."""
+    """Return `h` if it is in lanes, or else a differentiable copy that is."""
     return h if h.stride() == _strides(*h.shape) else new_in_lanes(h, h.shape).copy_(h)
 
 
 def is_fused(h: Tensor) -> bool:
-    """Whether `h` is for the kernels. Whatever traces, casts or counts operators gets PyTorch's."""
+    """Tell whether the kernels take `h`. They do not under a tracer, autocast or FLOP counter."""
     return (
         not torch.compiler.is_compiling()
         and type(h) is Tensor

@@ -10,14 +10,14 @@ from esper.kasmina.kernels.build import BuildError, built_library
 
 
 def why_unavailable() -> str | None:
-    """Build and load the kernels if that is still to do. If they cannot run, one line on why."""
+    """Build and load the kernels once, and return why they cannot run, or None if they can."""
     library = _library()
     return library if isinstance(library, str) else None
 
 
 @cache
 def kernel(name: str) -> Callable[..., None]:
-    """The C++ function of that name. It takes numbers and addresses."""
+    """Return a caller for the C++ function of that name, which takes numbers and addresses."""
     library = _library()
     if isinstance(library, str):
         raise ConfigError(f"The fused kernels cannot run on this machine: {library}.")

@@ -14,6 +14,7 @@ def _gradients(_wanted: Sequence[bool], d_y: Tensor, d_logits: Tensor, *_: Tenso
 
 @differentiable(_gradients, tensors=1)
 def cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Compute the mean cross-entropy of logits and class numbers, none of which is ignored."""
     found = logits.new_empty(()), logits.new_empty(logits.shape)
     launch("cross_entropy", logits.shape, *_inputs(logits, targets), *found)
     return found
@@ -21,7 +22,7 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 
 @operator
 def tally(logits: Tensor, targets: Tensor) -> Tensor:
-    """The summed loss, 100 for each right answer, and the count: (3,)."""
+    """Return the summed loss, 100 for each right prediction, and the number of examples."""
     sums = logits.new_empty(3, dtype=torch.float64)
     launch("tally", logits.shape, *_inputs(logits, targets), sums)
     return sums

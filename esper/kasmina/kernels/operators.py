@@ -1,8 +1,8 @@
-"""Makes operators of PyTorch, `torch.ops.esper.*`, from the functions that call kernels.
+"""This module registers the functions that call kernels as PyTorch operators, `torch.ops.esper.*`.
 
 Such a function allocates its results and then calls `launch`, so it also describes them to a
-tracer. A small host's batch has no time for the dispatcher: Esper's own calls pass through it only
-while a profiler or a tracer watches.
+tracer. PyTorch's dispatcher is slow beside a small batch, so Esper's own calls go through it only
+under a profiler or a tracer.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,22 +23,23 @@ _LIBRARY = torch.library.Library("esper", "FRAGMENT")
 
 
 def launch(name: str, numbers: Sequence[float], *tensors: Tensor | None) -> None:
-    """A tensor reaches the kernel as its address, which is null if it is None or empty."""
+    """Run a kernel. It gets each tensor's address, which is null for None or an empty tensor."""
     if type(tensors[-1]) is not FakeTensor:
         kernel(name)(*numbers, *[0 if each is None else each.data_ptr() for each in tensors])
 
 
 def dense(values: Tensor, *shape: int) -> Tensor:
-    """Contiguous, and checked, since a kernel takes the sizes of its arguments on trust."""
+    """Check a tensor and return it contiguous, since a kernel does not check its arguments."""
     return checked(values, shape).contiguous()
 
 
 def maps(h: Tensor, shape: Sequence[int]) -> Tensor:
-    """The same for features, which go in lanes."""
+    """Check feature maps, and return them in lanes."""
     return in_lanes(checked(h, shape))
 
 
 def checked(values: Tensor, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+    """Return a tensor if it is on the CPU with that shape and type, or else raise an error."""
     if values.shape != shape or values.dtype is not dtype or not values.is_cpu:
         raise RuntimeError(
             f"Expected {dtype} of shape {tuple(shape)} on the CPU; got {values.dtype} of shape "
@@ -48,6 +49,7 @@ def checked(values: Tensor, shape: Sequence[int], dtype: torch.dtype = torch.flo
 
 
 def operator(function: Callable[Inputs, Result]) -> Callable[Inputs, Result]:
+    """Register a function as an operator that has no gradient."""
     registered = _register(function)
 
     def call(*inputs: Inputs.args, **named: Inputs.kwargs) -> Result:
@@ -60,7 +62,7 @@ def operator(function: Callable[Inputs, Result]) -> Callable[Inputs, Result]:
 def differentiable(
     gradients: Gradients, tensors: int, mutates: Sequence[str] = ()
 ) -> Callable[[Callable[Inputs, tuple[Tensor, Tensor]]], Callable[Inputs, Tensor]]:
-    """For a function that returns a result, and one more tensor to keep for the backward pass.
+    """Register an operator whose function returns a result and a tensor for the backward pass.
 
     Its first `tensors` inputs can have gradients: `gradients(wanted, gradient, kept, *inputs)`.
     """

@@ -11,7 +11,7 @@ from esper.kasmina.kernels.operators import dense, differentiable, launch, maps,
 
 
 def squeeze_excite(x: Tensor, norm: BatchNorm, squeeze: nn.Linear, expand: nn.Linear) -> Tensor:
-    """`x * 2 * sigmoid(expand(relu(squeeze(norm(channel_means(x))))))`."""
+    """Compute `x * 2 * sigmoid(expand(relu(squeeze(norm(channel_means(x))))))`."""
     return _squeeze_excite(
         x, squeeze.weight, squeeze.bias, expand.weight, expand.bias, *norm_inputs(norm)
     )
