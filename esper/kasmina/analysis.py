@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils._pytree import KeyPath
 
 from esper.kasmina.calls import (
     Inputs,
     batch_size_of,
     evaluating,
     features_of,
-    map_tensors,
+    map_with_paths,
     tensors_in,
     with_batch_size,
     with_features,
@@ -59,6 +61,7 @@ class ModelAnalysis:
         return Costs(self.flops, profiles, blueprints, self.batch_axis, self.batch_size)
 
 
+@without_autocast_cache()
 def analyse(
     model: nn.Module, example: Inputs, slots: SlotNames | None = None, batch_size: int | None = None
 ) -> ModelAnalysis:
@@ -128,16 +131,17 @@ def analyse_at(
 
 def _first_examples(example: Inputs, size: int, axis: int) -> Inputs:
     """Repeat the first `EXAMPLES` examples up to `size`, since others may have other lengths."""
-    larger = tensors_in(with_batch_size(example, EXAMPLES + 1, axis))
+    larger: dict[KeyPath, Any] = {}  # the axis on which a tensor differs there is its batch's
+    map_with_paths(larger.setdefault, with_batch_size(example, EXAMPLES + 1, axis))
 
-    def repeated(tensor: Tensor) -> Tensor:
-        rows = (torch.arange(size, device=tensor.device) % EXAMPLES).sort().values
-        for dim, other in enumerate(next(larger).shape):
-            if other != tensor.size(dim):
-                return tensor.index_select(dim, rows)
-        return tensor
+    def repeated(path: KeyPath, part: Tensor | PackedSequence) -> Any:
+        if isinstance(part, PackedSequence):
+            return with_batch_size(part, size)
+        rows = (torch.arange(size, device=part.device) % EXAMPLES).sort().values
+        dims = [n for n, other in enumerate(larger[path].shape) if other != part.size(n)]
+        return part.index_select(dims[0], rows) if dims else part
 
-    return map_tensors(repeated, with_batch_size(example, EXAMPLES, axis))
+    return map_with_paths(repeated, with_batch_size(example, EXAMPLES, axis))
 
 
 def batch_axis_of(host: nn.Module, sites: Sites, example: Inputs) -> int:
