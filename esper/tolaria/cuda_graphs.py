@@ -43,7 +43,7 @@ def can_capture(setup: EpisodeSetup) -> bool:
     if task.device.type != "cuda" or settings.compile:
         return False
     memory: int = torch.cuda.get_device_properties(task.device).total_memory
-    is_small = setup.costs.host.training * task.batch_size <= MOST_FLOPS_PER_BYTE * memory
+    is_small = setup.costs.reference.training * task.batch_size <= MOST_FLOPS_PER_BYTE * memory
     return is_small and amp_dtype(settings.amp, task.device) is not torch.float16
 
 
