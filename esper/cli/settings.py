@@ -1,17 +1,16 @@
 """This module turns a composed config into a run's settings, and imports users' plugins."""
 
 import importlib
+import re
 import sys
-from argparse import ArgumentParser
 from collections.abc import Collection, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from omegaconf import OmegaConf
 
 from esper.cli.arguments import named_targets
 from esper.cli.config_files import (
@@ -86,32 +85,21 @@ def _branch(values: Any, path: list[str]) -> dict[str, Any]:
     return {key: values[key] if whole else _branch(values[key], rest)}
 
 
-def job_as_yaml(request: ConfigRequest, plugins: str | None, trust: Sequence[str]) -> str | None:
-    """Return the text for `--cfg job`, or None if Hydra can print it unaided.
-
-    Hydra knows neither the values in `config_json` nor the plugins, so it would leave them out.
-    """
-    parser = ArgumentParser(add_help=False)
-    parser.add_argument("--cfg")
-    parser.add_argument("--package", "-p", default="_global_")
-    flags = parser.parse_known_args(request.flags)[0]
-    if flags.cfg != "job":
-        return None
+def for_printing(
+    request: ConfigRequest, plugins: str | None, trust: Sequence[str]
+) -> ConfigRequest:
+    """Under `--cfg job`, add `config_json` and the plugins to the config that Hydra will print."""
+    if not re.search(r"--cfg[= ]job\b", " ".join(request.flags)):
+        return request
     whole = request.compose()
     if not (plugins or whole.get("config_json")):
-        return None
+        return request
     HydraConfig.instance().set_config(whole)  # for ${hydra:...}
     composed = plain(whole)
     values = asdict(job_config(composed, request.overrides, trust, plugins))
     values["plugins"] = absolute_plugins(f"{plugins or ''},{composed.get('plugins') or ''}") or None
-    if flags.package == "_global_":
-        return OmegaConf.to_yaml(without_interpolation(values))
-    section = OmegaConf.select(without_interpolation(values), flags.package)
-    if section is None:
-        raise ConfigError(f"--package names {flags.package}, and there is no such section.")
-    if not OmegaConf.is_config(section):
-        return f"{section}\n"
-    return f"# @package {flags.package}\n{OmegaConf.to_yaml(section)}"
+    ConfigStore.instance().store("esper_printed", without_interpolation(values))
+    return replace(request, name="esper_printed", overrides=[])
 
 
 def load_plugins(names: str | None) -> None:

@@ -9,7 +9,7 @@ from esper.cli.errors import short_errors, stopping_on_sigterm
 from esper.cli.help import train_help
 from esper.cli.jobs import Invocation, launch, run_job
 from esper.cli.resuming import resume_from_command
-from esper.cli.settings import job_as_yaml, load_plugins
+from esper.cli.settings import for_printing, load_plugins
 from esper.cli.sweeps import Sweep, plan_sweep, reporting_unfinished_jobs
 
 
@@ -27,9 +27,7 @@ def main() -> None:
         if split_off("resume", request.overrides)[0]:
             resume_from_command(request, invocation)
             return
-        if text := job_as_yaml(request, plugins, trust):
-            print(text, end="")
-            return
+        request = for_printing(request, plugins, trust)
         unswept = ",".join(unswept_keys(request.overrides))
         naming = f"hydra.job.config.override_dirname.exclude_keys=[{unswept}]"
         with reporting_unfinished_jobs(
