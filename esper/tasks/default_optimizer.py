@@ -12,8 +12,9 @@ from esper.tasks.optimizers import Parameters, refuse_float16
 LOSS_PREFIX = "loss."  # of the names of a loss's own weights
 # These were measured with `python -m experiments.defaults.learning_rates`.
 RATE_TIMES_FAN_IN, EXTRA_FAN_IN, HIGHEST_START = 4.0, 100, 0.03
-MUON_RATE_FACTOR = 3.0
-MUON_MOST_COST = 0.2  # as a share of a training batch's FLOPs
+MUON_RATE_FACTOR, SMALL_MODELS_RATE = 3.0, 1e-3  # the factor is measured on small models alone
+MUON_MOST_COST, MUON_MOST_COST_WITH_ATTENTION = 0.2, 0.6  # shares of a training batch's FLOPs
+ATTENTION_HIGHEST_RATE = 1e-3  # above it, AdamW can leave a GPT-2 predicting token frequencies
 LONGEST_KERNEL = 31  # a 3-D weight with a longer last axis is a stack of matrices
 
 
@@ -65,9 +66,18 @@ def starting_optimizer(model: nn.Module, batch_flops: float) -> DefaultOptimizer
     """
     fan_in = sum(map(_fan_in, _matrices(model).values()))
     lr, muon = RATE_TIMES_FAN_IN / (fan_in + EXTRA_FAN_IN), muon_matrices(model)
-    if muon and sum(muon_flops(w.shape) for w in muon.values()) <= MUON_MOST_COST * batch_flops:
-        return DefaultOptimizer(min(lr * MUON_RATE_FACTOR, HIGHEST_START), muon=tuple(muon))
-    return DefaultOptimizer(min(lr, HIGHEST_START))
+    attends = has_attention(model)
+    most_cost = MUON_MOST_COST_WITH_ATTENTION if attends else MUON_MOST_COST
+    if 0 < sum(muon_flops(each.shape) for each in muon.values()) <= most_cost * batch_flops:
+        lr *= MUON_RATE_FACTOR if lr >= SMALL_MODELS_RATE else 1
+        return DefaultOptimizer(min(lr, HIGHEST_START), muon=tuple(muon))
+    return DefaultOptimizer(min(lr, ATTENTION_HIGHEST_RATE if attends else HIGHEST_START))
+
+
+def has_attention(model: nn.Module) -> bool:
+    """Tell from the names of its modules and of their classes whether a model has attention."""
+    names = (f"{name} {type(module).__name__}".lower() for name, module in model.named_modules())
+    return any("attention" in each or "attn" in each for each in names)
 
 
 def muon_matrices(model: nn.Module) -> dict[str, Tensor]:

@@ -21,7 +21,13 @@ from esper.errors import ConfigError, users_code
 from esper.kasmina.calls import evaluating
 from esper.kasmina.flops import count_batch
 from esper.seeding import seeded
-from esper.tasks.default_optimizer import DefaultOptimizer, head_of, starting_optimizer
+from esper.tasks.default_optimizer import (
+    ATTENTION_HIGHEST_RATE,
+    DefaultOptimizer,
+    has_attention,
+    head_of,
+    starting_optimizer,
+)
 from esper.tasks.optimizers import Parameters
 from esper.tasks.task import Batch
 from esper.tolaria.optimizers import clear_gradients, scale_rate
@@ -181,11 +187,12 @@ def _with_faster_head(
 def _raised(trial: _Trial, choice: DefaultOptimizer, losses: list[float]) -> DefaultOptimizer:
     """Raise the rate for as long as the loss clearly falls faster."""
     first = trial.first_loss
+    highest = ATTENTION_HIGHEST_RATE if has_attention(trial.model) else HIGHEST_RAISED
     while trial.can_run():
         higher, progress = replace(choice, lr=choice.lr * RATE_STEP), first - fmean(losses)
         if first > FAR_LOSS and 0 <= progress < first / 10:
             needed = progress  # far from its targets, a model's progress grows with the rate
-        elif higher.lr <= HIGHEST_RAISED:
+        elif higher.lr <= highest:
             needed = CLEAR_GAIN * abs(first)
         else:
             break

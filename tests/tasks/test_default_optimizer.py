@@ -144,3 +144,10 @@ def test_a_model_the_size_of_bert_starts_at_a_rate_for_fine_tuning():
     with torch.device("meta"):
         model = nn.Sequential(*(nn.TransformerEncoderLayer(768, 12, 3072) for _ in range(12)))
     assert 2e-5 < starting_optimizer(model, 0).lr < 1e-4
+
+
+def test_a_small_transformer_gets_muon_or_else_a_rate_that_adamw_does_not_stall_at():
+    model = nn.Sequential(nn.TransformerEncoderLayer(32, 2, 64), nn.Linear(32, 10))
+    cost = sum(muon_flops(each.shape) for each in muon_matrices(model).values())
+    assert starting_optimizer(model, batch_flops=2 * cost).muon
+    assert starting_optimizer(model, batch_flops=cost) == DefaultOptimizer(1e-3)
