@@ -140,4 +140,11 @@ class Backbone:
 
 
 def _channels_last(net: nn.Sequential) -> nn.Sequential:
+    """Lay the weights out channels last, unless the net has a strided 1×1 convolution.
+
+    With few channels, PyTorch's backward pass of that corrupts memory on AVX2 processors.
+    """
+    convs = (each for each in net.modules() if isinstance(each, nn.Conv2d))
+    if any(each.kernel_size == (1, 1) and each.stride != (1, 1) for each in convs):
+        return net
     return net.to(memory_format=torch.channels_last)
