@@ -160,6 +160,7 @@ ELSEWHERE = {
     "learner.kwargs": "api/test_registered_parts.py",
     "learner.name": "api/test_registered_parts.py",
     "policy.forks": "simic/test_slotwise.py",
+    "policy.regression_hosts": "tasks/test_assorted.py",
     "policy.kwargs": "api/test_registered_parts.py",
     "rewards.kwargs": "api/test_registered_parts.py",
     "task.kwargs": "api/test_registered_parts.py",

@@ -9,7 +9,7 @@ defaults:
 
 vary_hosts: true
 memory_size: 64
-rounds: 5
+rounds: 1  # all of the gain comes from the fit
 envs: 32
 group_size: 4
 ppo:

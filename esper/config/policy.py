@@ -73,6 +73,9 @@ class PolicyConfig(Settings):
     forks: str | None = setting(
         None, "The folder that keeps the forks; null is forks/ in the run's.", path=True
     )
+    regression_hosts: int = setting(
+        0, "Forks on task=assorted: this many regression hosts are added.", within=(0, 100_000)
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -4,8 +4,11 @@ import math
 from dataclasses import dataclass
 from enum import StrEnum
 
+from esper.leyline.reports import Metrics
+
 POINTS_PER_NAT = 100
 UNTRAINED_NATS = math.log(10)  # a blind guess among ten classes
+POINTS_PER_LOG_LOSS = 10  # a point is a tenth of the loss, as it is of the errors at 90% accuracy
 
 
 def loss_unit(first_loss: float, nats: float = UNTRAINED_NATS) -> float:
@@ -20,6 +23,17 @@ class Units:
 
     loss: float = 1.0
     quality: float = 1.0
+    is_plain_loss: bool = False  # quality is neither an accuracy nor a perplexity
+
+    def gain(self, before: Metrics, after: Metrics) -> float:
+        """Return the points by which `after` is better than `before`.
+
+        A plain loss is compared by its ratio. It may end at a thousandth of where it began, so in
+        fixed units a doubled error would count for nothing.
+        """
+        if self.is_plain_loss and 0 < before.loss < math.inf and 0 < after.loss < math.inf:
+            return POINTS_PER_LOG_LOSS * math.log(before.loss / after.loss)
+        return (after.quality - before.quality) / self.quality
 
 
 class Measure(StrEnum):
@@ -35,7 +49,8 @@ class Measure(StrEnum):
         return 35.0 if self is Measure.ACCURACY else POINTS_PER_NAT
 
     def units(self, loss: float) -> Units:
-        return Units(loss, 1.0 if self is Measure.ACCURACY else loss)
+        """Return the units of a task on which `loss` stands for one nat."""
+        return Units(loss, 1.0 if self is Measure.ACCURACY else loss, self is Measure.LOSS)
 
     @property
     def heading(self) -> str:

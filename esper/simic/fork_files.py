@@ -14,15 +14,20 @@ from esper.config import TrainingConfig, flattened, with_key_names
 from esper.errors import ConfigError
 from esper.files import check_format, write_atomically
 from esper.plain_values import PLAIN
+from esper.seeding import RngSeeds, Stream, derive
 from esper.simic.forks import Fork, forking_policies, forks_in
 from esper.simic.scenario import Scenario
 from esper.simic.warm_start import hosts_for_plans
+from esper.tamiyo.baselines import NeverTamiyo
+from esper.tasks.assorted.regressions import RegressionMix
 from esper.tasks.fingerprint import fingerprint
 from esper.tasks.task import StoredTask
+from esper.tolaria.setup import EpisodeSpec
 from esper.workers.pool import Pool
 
 FORKS_FOLDER = "forks"
-FORKS_FORMAT = 1  # raise it too if a seed comes to draw other hosts, or a state to mean otherwise
+# Raise it too if a random seed comes to draw other hosts, or a state to mean something else.
+FORKS_FORMAT = 2  # the units of 1 lack `is_plain_loss`
 # How the keys begin that a fork's ending depends on.
 SETTINGS = (
     *("seed", "episode_length", "budget", "vary_hosts", "slots", "max_seeds", "advance", "gates"),
@@ -31,9 +36,20 @@ SETTINGS = (
 REPORTS = 20  # of progress
 
 
+def forked_hosts(config: TrainingConfig) -> dict[str, EpisodeSpec]:
+    """Return the hosts that a run forks, by name: the task's own, and then the regressions."""
+    hosts = {f"host_{number}": host for number, host in enumerate(hosts_for_plans(config))}
+    rng_seed, mix = derive(config.seed, Stream.VARIANTS), RegressionMix(config.task)
+    for number in range(config.policy.regression_hosts if config.task.dataset == "assorted" else 0):
+        rng_seeds = RngSeeds.for_plans(rng_seed, number)
+        hosts[f"regression_{number}"] = EpisodeSpec(rng_seeds, NeverTamiyo, mix=mix)
+    return hosts
+
+
 def fork_paths(config: TrainingConfig, run_dir: Path) -> list[Path]:
+    """Return the file of each host that a run forks."""
     folder = Path(config.policy.forks or run_dir / FORKS_FOLDER)
-    return [folder / f"host_{number}.json.gz" for number in range(len(hosts_for_plans(config)))]
+    return [folder / f"{name}.json.gz" for name in forked_hosts(config)]
 
 
 def gather_forks(
@@ -49,7 +65,8 @@ def gather_forks(
 def _gather(
     scenario: Scenario, pool: Pool, paths: list[Path], say: Callable[[str], None]
 ) -> list[list[Fork]]:
-    hosts, settings, folder = hosts_for_plans(scenario.config), _settings(scenario), paths[0].parent
+    hosts = forked_hosts(scenario.config).values()
+    settings, folder = _settings(scenario), paths[0].parent
     kept = {path: read_forks(path, settings) for path in paths if path.exists()}
     say(f"Forking {len(hosts) - len(kept):,} hosts; {len(kept):,} more are in {folder}.")
     jobs = {
@@ -81,6 +98,10 @@ def read_forks(path: Path, settings: dict[str, Any] | None = None) -> list[Fork]
                 f"The forks in {path.parent} were played with {key}={stored}, and this run has "
                 f"{own}. Make them the same, or name another folder as policy.forks."
             )
+    if content["format"] == 1:
+        for state in (state for fork in content["forks"] for state in fork["states"]):
+            units = state["signals"]["metrics"]["units"]
+            units["is_plain_loss"] = units["quality"] != 1
     return PLAIN.structure(content["forks"], list[Fork])
 
 

@@ -32,10 +32,10 @@ class Fork:
     grown: list[tuple[str, str, Ending]]  # by slot and blueprint
 
     def gains(self, rent_weight: float) -> dict[tuple[str, str], float]:
-        """Over waiting, after rent, in the points that a policy sees."""
-        waited, unit = self.waited, self.states[0].signals.metrics.units.quality
+        """Return the points that each seed gained over waiting, after rent."""
+        waited, units = self.waited, self.states[0].signals.metrics.units
         return {
-            (slot, name): (ending.validation.quality - waited.validation.quality) / unit
+            (slot, name): units.gain(waited.validation, ending.validation)
             - rent(ending.params, waited.params, rent_weight)
             for slot, name, ending in self.grown
         }

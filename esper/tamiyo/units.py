@@ -16,7 +16,7 @@ def in_nats(signals: TrainingSignals, reports: Reports) -> tuple[TrainingSignals
         train_loss=metrics.train_loss / units.loss,
         val_loss=metrics.val_loss / units.loss,
         val_quality=metrics.val_quality / units.quality,
-        units=Units(),
+        units=Units(is_plain_loss=units.is_plain_loss),
     )
     signals = replace(
         signals,

@@ -42,6 +42,7 @@ class EpisodeSpec:
     pregrown: tuple[FactoredAction, ...] = ()  # germinations that are fossils before step 0
     writes_sample: bool = False
     stand_in: StandIn | None = None
+    mix: Mix | None = None  # to draw the host from, in place of the setup's
 
 
 @dataclass(frozen=True)
@@ -89,8 +90,9 @@ class EpisodeSetup:
         return replace(self, task=self.task.to(device))
 
     def variant(self, spec: EpisodeSpec) -> Variant:
-        assert self.mix
-        return draw_variant(self.mix, spec.rng_seeds.variant, self.settings.length, spec.score_test)
+        mix = spec.mix or self.mix
+        assert mix
+        return draw_variant(mix, spec.rng_seeds.variant, self.settings.length, spec.score_test)
 
     def for_group(self, spec: EpisodeSpec) -> "EpisodeSetup":
         """The setup as that episode's group has drawn it."""

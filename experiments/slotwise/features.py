@@ -17,9 +17,9 @@ from joblib import Parallel, delayed, parallel_config
 from esper.evaluation.intervals import estimate, paired_difference
 from esper.seeding import seeded
 from esper.simic.fitting import Example, examples_of, expected_and_found, fit_gains
+from esper.simic.fork_files import forked_hosts
 from esper.simic.forks import Fork
 from esper.simic.scenario import Scenario
-from esper.simic.warm_start import hosts_for_plans
 from esper.tamiyo.slotwise.features import FEATURES, MARKS, space_of
 from esper.tamiyo.slotwise.fit import SlotwiseFit
 from esper.tamiyo.slotwise.network import BREAK_EVEN, SlotwiseNetwork
@@ -36,6 +36,7 @@ GROUPS = {  # by how their features' names begin
     "costs": ("price", "size", "density", "cost", "slowdown", "growth"),
     "the budget": ("progress", "examples_left", "worth_of_compute"),
     "the gap": ("gap", "train_loss"),
+    "the kind of loss": ("plain_loss", "loss_left", "loss_pace"),
 }
 
 
@@ -120,7 +121,7 @@ def choosers(memory_size: int) -> dict[str, Chooser]:
 
 
 def probed_hosts(scenario: Scenario, forks: list[list[Fork]], path: Path) -> list[Host]:
-    specs, setup = hosts_for_plans(scenario.config), scenario.setup
+    specs, setup = list(forked_hosts(scenario.config).values()), scenario.setup
 
     def probes(number: int) -> list[dict]:
         steps = [len(fork.states) - 1 for fork in forks[number]]

@@ -29,7 +29,9 @@ def contestant(name: str, first: str, board: Board, forks: Path) -> Contestant:
     choosing = Board(CHOOSING, "choosing", board.seeds, board.folder)
     match name:
         case "recipe":
-            ranking = ranking_of(chain(*map(read_forks, sorted(forks.glob("*.gz")))), rent_weight=0)
+            ranking = ranking_of(
+                chain(*map(read_forks, sorted(forks.glob("host_*")))), rent_weight=0
+            )
             return rivals.by_topology(choosing, partial(rivals.best_recipe, ranking))
         case "tuned":
             return rivals.by_topology(choosing, rivals.best_heuristic)

@@ -3,14 +3,14 @@ import json
 import math
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 import esper
-from esper.api.growing import policy_and_settings
-from esper.config import GrowConfig, PPOConfig
+from esper.config import PPOConfig
 from esper.leyline.actions import BlendStyle, LifecycleOp
 from esper.leyline.reports import Metrics
 from esper.seeding import RngSeeds
@@ -105,7 +105,8 @@ def test_a_blueprint_that_she_never_met_is_scored_by_what_it_is(fitted):
     assert (other.slot, other.blueprint) == (own.slot, f"my_{own.blueprint}")
 
 
-def test_one_policy_grows_any_number_of_slots_in_any_layout_within_the_caps(tmp_path):
+def test_one_policy_grows_any_number_of_slots_in_any_layout_within_the_caps(tmp_path, monkeypatch):
+    monkeypatch.setattr("esper.tamiyo.slotwise.pruning.HarmWatch.pruning", lambda *_: None)
     network = FIT.new_network()
     network.op_head.bias.data[list(LifecycleOp).index(LifecycleOp.GERMINATE)] = 9
     save_policy(network, FIT, tmp_path)
@@ -226,7 +227,7 @@ def test_forks_are_kept_and_never_played_again(train, tmp_path, monkeypatch):
             train(**reusing)
 
     path = folder / "host_0.json.gz"
-    newer = json.loads(gzip.decompress(content := path.read_bytes())) | {"format": 2}
+    newer = json.loads(gzip.decompress(content := path.read_bytes())) | {"format": 3}
     for wrong, message in (
         (content[:-20], "host_0.json.gz is damaged"),
         (gzip.compress(json.dumps(newer).encode()), "upgrade Esper"),
@@ -260,11 +261,7 @@ def test_settings_that_cannot_work_are_refused(train, settings, message):
         train(**settings)
 
 
-def test_her_seeds_learn_unseen_at_the_rate_that_she_knows_under_either_budget(train):
-    run = train(**FORKED).run_dir
-    sites, config = new_episode(tiny_scenario()).setup.sites, GrowConfig(budget="batches")
-    rates = [
-        policy_and_settings(policy, sites, config, ())[1].rate_while_unseen
-        for policy in (run, run / "policy.pt", train(unseen_rate=0.5).run_dir, "heuristic")
-    ]
-    assert rates == [0.02, 0.02, 0.5, 1]
+def test_forks_of_the_first_format_tell_regressions_from_the_rest():
+    folder = Path(__file__).parents[2] / "experiments/results/forks"
+    units = [read_forks(folder / f"host_{n}.json.gz")[0].states[0] for n in (14, 15)]
+    assert [each.signals.metrics.units.is_plain_loss for each in units] == [False, True]

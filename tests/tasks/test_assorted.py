@@ -9,7 +9,9 @@ import esper
 from esper.config import preset
 from esper.evaluation.rivals import HeavyTamiyo
 from esper.seeding import RngSeeds, seeded
+from esper.simic.fork_files import forked_hosts, read_forks
 from esper.simic.scenario import load_scenario
+from esper.tasks.assorted.convnets import ConvNet
 from esper.tasks.assorted.mix import KINDS
 from esper.tasks.mix import is_held_out
 from esper.tolaria.groups import run_episodes
@@ -61,10 +63,31 @@ def test_every_kind_is_both_trained_on_and_held_out(scenario):
 
 
 def test_the_preset_trains_a_policy_that_grows_a_users_model(scenario, tmp_path):
-    policy = replace(scenario.config.policy, warm_start_rounds=1)
+    policy = replace(scenario.config.policy, warm_start_rounds=1, regression_hosts=2)
     config = replace(scenario.config, n_episodes=1, n_envs=6, group_size=2, policy=policy)
     run = esper.train(config, run_dir=tmp_path / "run", quiet=True)
+    (fork, *_) = read_forks(run.run_dir / "forks/regression_1.json.gz")
+    assert fork.states[0].signals.metrics.units.is_plain_loss
     model = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1))
     batches = [(torch.randn(8, 3), torch.randn(8, 1))]
     result = esper.grow(model, batches, batches, policy=run.run_dir, episode_length=4, quiet=True)
     assert "should bring" in result.history[0].reason
+
+
+def test_regression_hosts_have_targets_of_all_sizes_and_leave_the_others_as_they_were(scenario):
+    config = scenario.config
+    hosts = forked_hosts(config)
+    plain = forked_hosts(replace(config, policy=replace(config.policy, regression_hosts=0)))
+    assert all(hosts[name] == spec for name, spec in plain.items())
+    tasks = [scenario.setup.variant(hosts[f"regression_{n}"]).task for n in range(30)]
+    sizes = [task.train.targets.square().mean().sqrt() for task in tasks]
+    assert min(sizes) < 0.2 and max(sizes) > 1000 and any(0.9 < size < 1.2 for size in sizes)
+    assert {task.topology for task in tasks} == {"mlp", "cnn1d", "transformer"}
+
+
+def test_a_net_with_a_strided_pointwise_stem_trains_without_corrupting_memory():
+    net = ConvNet((16, 16), (1, 3), (0,), True, False, True, False, 0).build((3, 32, 32), 10)
+    pictures = torch.randn(32, 3, 32, 32)
+    assert net[0](pictures).is_contiguous()
+    for _ in range(20):
+        net(pictures).sum().backward()

@@ -24,7 +24,7 @@ class SlotwiseLearner(PPOLearner):
         if len(hosts := list(filter(None, hosts))) < 2:
             raise ConfigError("A fit needs forks of two hosts. Raise policy.warm_start_rounds.")
         assert isinstance(network, SlotwiseNetwork)
-        say(f"Fitting her expected gains to the forks of {len(hosts):,} hosts.")
+        say(f"Fitting the expected gains to the forks of {len(hosts):,} hosts.")
         rng_seed = derive(config.seed, Stream.WARM_START, Stream.NETWORK)
         fit_gains(network, list(chain(*hosts)), rng_seed)
 

@@ -2,14 +2,15 @@
 
 import math
 
-from esper.leyline.actions import TEMPOS, FactoredAction, LifecycleOp
-from esper.leyline.reports import Reports, SeedStateReport
-from esper.leyline.signals import TrainingSignals
-from esper.tamiyo.learned import LearnedTamiyo
+from esper.leyline.actions import TEMPOS, FactoredAction, LifecycleOp, TamiyoDecision
+from esper.leyline.reports import Metrics, Reports, SeedStateReport
+from esper.leyline.signals import StepMetrics, TrainingSignals
+from esper.tamiyo.heads import PolicyNetwork
+from esper.tamiyo.learned import LearnedTamiyo, View
 from esper.tamiyo.masks import ActionMasks
 from esper.tamiyo.slotwise.features import space_of
 from esper.tamiyo.slotwise.network import Reading
-from esper.tamiyo.units import in_nats
+from esper.tamiyo.slotwise.pruning import HarmWatch
 
 
 def is_too_late(signals: TrainingSignals) -> bool:
@@ -18,6 +19,25 @@ def is_too_late(signals: TrainingSignals) -> bool:
 
 
 class SlotwiseTamiyo(LearnedTamiyo):
+    """Plays a slotwise network and, when it takes its likeliest actions, prunes harmful seeds.
+
+    Sampled actions are left alone, since PPO needs them to be the network's own.
+    """
+
+    def __init__(
+        self, network: PolicyNetwork, view: View, rng_seed: int, deterministic: bool = False
+    ) -> None:
+        super().__init__(network, view, rng_seed, deterministic)
+        self._watch = HarmWatch()
+
+    def decide(
+        self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
+    ) -> TamiyoDecision:
+        """Return the network's decision, unless a seed must be pruned first."""
+        own = super().decide(signals, reports, self._watch.narrowed(masks, reports))
+        pruning = self._watch.pruning(signals.metrics, reports) if self._deterministic else None
+        return pruning or own
+
     def _reason(
         self,
         action: FactoredAction,
@@ -41,13 +61,12 @@ class SlotwiseTamiyo(LearnedTamiyo):
         if action.op is LifecycleOp.GERMINATE:
             return offer(action.slot, action.blueprint)
         if action.op is not LifecycleOp.WAIT:
-            _, scaled = in_nats(signals, reports)
-            return _standing(scaled[action.slot])
+            return _standing(reports[action.slot], signals.metrics)
         if is_too_late(signals):
             return "too few steps are left to blend a seed in"
         if gains and self._network.is_fitted:
             return f"at best, {offer(*max(gains, key=gains.__getitem__))}"
-        return "she prefers to wait" if gains else "no slot is free for a seed"
+        return "the policy prefers to wait" if gains else "no slot is free for a seed"
 
 
 def _offer(report: SeedStateReport, name: str, gain: float | None) -> str:
@@ -57,7 +76,11 @@ def _offer(report: SeedStateReport, name: str, gain: float | None) -> str:
     return f"{name} in {report.slot} {promise} {cost}"
 
 
-def _standing(report: SeedStateReport) -> str:
-    points = report.metrics.counterfactual_contribution
-    worth = "has not been seen yet" if points is None else f"contributes {points:+.1f} points"
+def _standing(report: SeedStateReport, now: StepMetrics) -> str:
+    quality, loss = report.metrics.counterfactual_contribution, report.metrics.loss_contribution
+    worth = "has not been seen yet"
+    if quality is not None and loss is not None:
+        without = Metrics(now.val_loss + loss, now.val_quality - quality)
+        points = now.units.gain(without, Metrics(now.val_loss, now.val_quality))
+        worth = f"contributes {points:+.1f} points"
     return f"{report.blueprint} in {report.slot} {worth}, for {report.cost:.0%} more compute"

@@ -41,7 +41,7 @@ def signals(draw: random.Random, size: int) -> Splits:
     placed = F.pad(shapes, (length - span,) * 2).unfold(2, length, 1)  # (classes, C, starts, L)
     clean = placed[labels, :, torch.randint(length - span + 1, (count,))]
     noise = draw.uniform(0.3, 0.8) * channels**0.5 * torch.randn_like(clean)
-    return _split((clean + noise) / noise.std(), labels)
+    return split((clean + noise) / noise.std(), labels)
 
 
 def table(draw: random.Random, size: int) -> Splits:
@@ -52,7 +52,7 @@ def table(draw: random.Random, size: int) -> Splits:
     cluster = torch.randint(len(centres), (count,))
     points = centres[cluster] + draw.uniform(0.05, 0.2) * factors**0.5 * torch.randn(count, factors)
     rows = points @ torch.randn(factors, columns)
-    return _split(rows / rows.std(0), cluster % classes)
+    return split(rows / rows.std(0), cluster % classes)
 
 
 def regression(draw: random.Random, size: int) -> Splits:
@@ -60,11 +60,10 @@ def regression(draw: random.Random, size: int) -> Splits:
     rows = torch.randn(size + 2 * SCORED, columns := draw.choice((4, 8, 16)))
     rates = torch.randn(columns, draw.choice((4, 16))) * draw.uniform(0.5, 2) / columns**0.5
     targets = (rows @ rates + 6 * torch.rand(rates.size(1))).sin().sum(1, keepdim=True)
-    return _split(
-        rows, targets / targets.std() + draw.uniform(0.1, 0.5) * torch.randn_like(targets)
-    )
+    return split(rows, targets / targets.std() + draw.uniform(0.1, 0.5) * torch.randn_like(targets))
 
 
-def _split(inputs: Tensor, targets: Tensor) -> Splits:
+def split(inputs: Tensor, targets: Tensor) -> Splits:
+    """Cut the examples into training, validation and test splits."""
     every = Pairs(inputs, targets)
     return every[2 * SCORED :], every[:SCORED], every[SCORED : 2 * SCORED]
