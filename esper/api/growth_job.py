@@ -167,8 +167,8 @@ class GrowthJob:
         training, task, batches = self._training, self._setup.task, None
         if saved := self._checkpoints and self._checkpoints.read(OPENING):
             opening = Opening.from_state(saved)
-            if saved["weights"]:
-                _models_of(self._untouched).load_state_dict(saved["weights"])
+            for each in (task, self._untouched) if saved["weights"] else ():
+                _models_of(each).load_state_dict(saved["weights"])
         else:
             batches = task.batches(self._spec.rng_seeds.batches)
             elapsed = time.perf_counter() - training.started

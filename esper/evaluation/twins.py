@@ -60,7 +60,8 @@ def against_twins(
     sides = list(map(_side, (first, twin or first), diverged))
     task = first.plan.setup.task
     example = with_batch_size(task.example_inputs, EXAMPLES, first.controller.costs.batch_axis)
-    paired, by_clock = [each.paired for each in found], bool(first.plan.length.seconds)
+    paired = [each.paired for each in found]
+    by_clock = not first.plan.length.batches  # beside another length, minutes are only a limit
     verdict = comparison_of(sides, example, paired, spread, task.objective, task.verdict_split)
     return replace(verdict, _has_twin=bool(twin), _by_clock=by_clock), twin
 

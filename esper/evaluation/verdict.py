@@ -151,7 +151,8 @@ class Comparison:
             return "the grown model is better"
         if self.winner == "ungrown":
             return "the ungrown model is better, and the one to keep"
-        if not any(self.diffs) and self.grown.params == self.ungrown.params:
+        answers_differ = any(self.diffs) or (self._has_interval and any(self.ci))
+        if not answers_differ and self.grown.params == self.ungrown.params:
             return "nothing grew, so the two models are alike"
         return "neither model is clearly better, so the ungrown one is the one to keep"
 

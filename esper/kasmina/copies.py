@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from functools import partial
-from types import CellType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, TypeVar, cast
 
 from torch import nn
@@ -109,9 +109,35 @@ def _held_by(value: Any) -> Iterable[Any]:
 
 
 def _layers_named_by(function: FunctionType) -> dict[str, Any]:
-    """The global variables that it reads and that could be a model's parts, as in a script."""
-    named = {name: function.__globals__.get(name) for name in function.__code__.co_names}
-    return {k: v for k, v in named.items() if isinstance(v, nn.Module | nn.Parameter | MethodType)}
+    """Return the globals that a function reads and that could be a model's parts, as in a script.
+
+    Functions of the same module count too, if they read such a global themselves.
+    """
+    scope = function.__globals__
+    reads: dict[FunctionType, dict[str, Any]] = {}
+
+    def layers(each: FunctionType) -> dict[str, Any]:
+        if each not in reads:
+            reads[each] = {}  # a function may call itself
+            named = {name: scope.get(name) for name in _names_in(each.__code__)}
+            reads[each] = {name: value for name, value in named.items() if is_layer(value)}
+        return reads[each]
+
+    def is_layer(value: object) -> bool:
+        if isinstance(value, FunctionType):
+            is_helper = value.__globals__.get("__name__") == scope.get("__name__")
+            return is_helper and bool(layers(value))
+        return isinstance(value, nn.Module | nn.Parameter | MethodType)
+
+    return layers(function)
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    """Yield the names that some code reads, with those in its comprehensions and lambdas."""
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names_in(inner)
 
 
 def _unbound_copy(function: FunctionType) -> FunctionType:

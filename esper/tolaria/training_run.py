@@ -28,6 +28,7 @@ from esper.tolaria.setup import EpisodeSetup, EpisodeSpec
 
 Schedule = Callable[[float], float]  # from the share of the budget that is spent, a factor
 ROUNDING = 1e-6  # of a batch
+MOST_FROZEN_BYTES = 2**28  # a snapshot copies the frozen weights too, unless they take more
 
 
 @dataclass(frozen=True)
@@ -311,8 +312,13 @@ class TrainingRun:
         return {name: part.state_dict() for name, part in parts.items()}
 
     def _snapshot(self) -> dict[str, dict[str, Any]]:
-        """Copy the weights, but for frozen ones, which cannot change."""
-        frozen = {each.data_ptr() for each in self._trained.parameters() if not each.requires_grad}
+        """Copy the weights, but for those of a large frozen backbone.
+
+        Other frozen weights are copied, since a model may update them itself, as a codebook does.
+        """
+        fixed = [each for each in self._trained.parameters() if not each.requires_grad]
+        is_large = sum(each.nbytes for each in fixed) > MOST_FROZEN_BYTES
+        frozen = {each.data_ptr() for each in fixed if is_large}
 
         def copied(value: Any) -> Any:
             if not isinstance(value, Tensor):

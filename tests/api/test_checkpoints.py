@@ -157,3 +157,10 @@ esper.grow(UsersNet(), *digit_loaders(), **options).save(sys.argv[1] + ".pt")
     killed, resumed, _ = (run_python("-c", script, tmp_path / name, step) for name, step in calls)
     assert killed.returncode == 9 and "Going on from the checkpoint" in resumed.stdout
     assert same_state(*(esper.restore(tmp_path / f"{n}.pt", UsersNet()) for n in ("cut", "whole")))
+
+
+def test_both_sides_keep_their_first_weights_if_it_was_killed_in_its_first_step(grow, tmp_path):
+    options = {"compare": True, "optimizer": partial(torch.optim.AdamW, lr=0.01)}
+    with pytest.raises(Killed):
+        grow(raising(Killed), at=2, checkpoint=tmp_path / "run", **options)
+    assert_alike(grow(weights=1, checkpoint=tmp_path / "run", **options), grow(**options))

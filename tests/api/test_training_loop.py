@@ -231,6 +231,36 @@ def test_a_penalty_on_the_models_weights_reaches_the_copy_and_a_teacher_stays_as
     assert same_state(next(each for each in copied if isinstance(each, nn.Linear)), teacher)
 
 
+def test_a_penalty_reaches_the_copy_through_a_scripts_other_functions():
+    script = {"F": F, "model": mlp()}
+    source = """
+def penalty():
+    return sum(model[n].weight.square().sum() for n in [1])
+
+def loss(output, labels):
+    return F.cross_entropy(output, labels) + penalty()
+"""
+    exec(source, script)
+    weight = script["model"][1].weight
+    result = grow(script["model"], loss=script["loss"], epochs=10, episode_length=2)
+    assert result.model.host[1].weight.norm() < weight.norm() / 2 and weight.grad is None
+
+
+def test_the_best_weights_include_frozen_ones_that_the_model_updates_itself():
+    class Drifting(nn.Linear):
+        def forward(self, x):
+            self.bias.data[0] += 0.2 * self.training
+            return super().forward(x)
+
+    model = nn.Sequential(mlp()[0], Drifting(8, 3))
+    model[1].bias.requires_grad_(False)
+    result = grow(model, epochs=3, episode_length=6, test_loader=VALIDATION, loss=F.cross_entropy)
+    assert result.best_step != 5
+    step = result.best_step
+    assert step is None or result.test.loss == pytest.approx(result.history[step].val_loss)
+    assert result.model.host[1].bias[0] < model[1].bias[0] + 7
+
+
 def test_a_model_returns_to_training_through_its_own_train():
     class Merging(nn.Linear):
         """It does work when its mode changes, as a LoRA layer does."""

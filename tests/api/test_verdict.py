@@ -83,6 +83,17 @@ def test_the_twin_starts_from_the_same_weights_and_gets_the_same_batches(grow):
     assert grown[:2] == twin[:2] and grown[0] != grown[1]
 
 
+def test_minutes_that_are_only_a_limit_do_not_make_it_a_verdict_at_equal_time(grow):
+    assert str(grow(compare=True, minutes=60).comparison).startswith("For the same compute")
+
+
+def test_two_models_that_tie_with_different_answers_are_not_called_alike():
+    first, second = linear(1.0), linear(-1.0)
+    mirrored = [(X, Y), (X * torch.tensor([1, 1, 1, -1]), Y)]
+    found = esper.compare(first, second, mirrored)
+    assert found.diff == 0 and "neither model is clearly better" in str(found)
+
+
 def test_no_twin_is_trained_if_nothing_grew(grow):
     built = []
     optimizer = lambda each: built.append(each) or torch.optim.AdamW(each)  # noqa: E731
