@@ -2,3 +2,4 @@
 name: slotwise
 warm_start: forks
 warm_start_rounds: 54
+regression_hosts: 112

@@ -58,8 +58,8 @@ def against_twins(
     diverged = map(sum, zip(*(each.diverged for each in found), strict=True))
     sides = list(map(_side, (first, twin or first), diverged))
     task = first.plan.setup.task
-    example = task.analysis.example
-    paired, by_clock = [each.paired for each in found], bool(first.plan.length.seconds)
+    example, paired = task.analysis.example, [each.paired for each in found]
+    by_clock = not first.plan.length.batches  # beside another length, minutes are only a limit
     verdict = comparison_of(sides, example, paired, spread, task.objective, task.verdict_split)
     return replace(verdict, _has_twin=bool(twin), _by_clock=by_clock), twin
 

@@ -41,6 +41,7 @@ class EpisodeSpec:
     pregrown: tuple[FactoredAction, ...] = ()  # germinations that are fossils before step 0
     writes_sample: bool = False
     stand_in: StandIn | None = None
+    mix: Mix | None = None  # to draw the host from, in place of the setup's
 
 
 @dataclass(frozen=True)
@@ -93,8 +94,9 @@ class EpisodeSetup:
 
     def variant(self, spec: EpisodeSpec) -> Variant:
         """Draw an episode's host, task, length and number of slots from the mix."""
-        assert self.mix
-        return draw_variant(self.mix, spec.rng_seeds.variant, self.settings.length, spec.score_test)
+        mix = spec.mix or self.mix
+        assert mix
+        return draw_variant(mix, spec.rng_seeds.variant, self.settings.length, spec.score_test)
 
     def for_group(self, spec: EpisodeSpec) -> "EpisodeSetup":
         """Return the setup with the host, task and budget that an episode's group has drawn."""
