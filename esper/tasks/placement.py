@@ -21,8 +21,8 @@ def moved(inputs: Inputs, device: torch.device, staying: Collection[KeyPath]) ->
     """Return the inputs on a device, except for the tensors at the paths in `staying`."""
 
     def placed(path: KeyPath, part: Tensor | PackedSequence) -> Tensor | PackedSequence:
-        if isinstance(part, PackedSequence):
-            return part.to(device)  # which leaves its batch sizes on the CPU
+        if isinstance(part, PackedSequence):  # its batch sizes stay on the CPU
+            return part.to(device)  # type: ignore[arg-type]
         return part if path in staying else send(part, device)
 
     return map_with_paths(placed, inputs)
