@@ -38,6 +38,8 @@ def blend(style: BlendStyle, h: Tensor, s: Tensor, alpha: float, gate: nn.Module
 
 
 class _StraightThrough(torch.autograd.Function):
+    """This passes on its first input, and gives the gradient to both inputs."""
+
     # `h + (x - x.detach())` would pass a diverged seed's NaN on to the host.
     @staticmethod
     def forward(ctx: Any, h: Tensor, unseen: Tensor) -> Tensor:

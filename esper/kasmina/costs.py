@@ -188,6 +188,8 @@ def _seed_flops(
 
 
 class _Measured(NamedTuple):
+    """This holds a seed's FLOPs for one batch, and its description for a policy."""
+
     batch: Count
     candidate: Candidate
 

@@ -88,6 +88,7 @@ class SeedSlot:
         return cast(Seeds, seeds_at(self.submodule))
 
     def cost(self, report: SeedStateReport, costs: Costs) -> PartCost:
+        """Return the cost of the reported seed, which is nothing unless it runs."""
         runs = report.alpha > 0 or report.stage is SeedStage.TRAINING
         if not (runs and report.blueprint and report.style):
             return PartCost()
@@ -96,16 +97,18 @@ class SeedSlot:
         return PartCost(flops, costs.profiles[self.name].backprop_flops)
 
     def peak_cost(self, blueprint: str, limit: Limit, costs: Costs) -> float:
-        # A seed's blend style may change, so this is for the most expensive style.
+        """Return a seed's parameters or inference FLOPs in its most expensive blend style."""
         if limit == "flops":
             return max(costs.seed(self.name, blueprint, s, 0.5).inference for s in BlendStyle)
         gate = self.site.width + 1  # the parameters of a `SampleGate`
         return costs.candidates[self.name][blueprint].params + gate
 
     def legal_blueprints(self, costs: Costs) -> Collection[str]:
+        """Return the blueprints that work on this slot's features."""
         return costs.candidates[self.name]
 
     def set(self, state: Slot) -> None:
+        """Build or free the seed as the stage asks, and give it its style and alpha."""
         if not state.stage.has_seed:
             self.seed = None
         else:
@@ -115,6 +118,7 @@ class SeedSlot:
         self.install()
 
     def end(self, keep: bool) -> None:
+        """Release the submodule, and remove the seed from it unless `keep` is true."""
         self.held.growing_in, self.held.on_training = (), None
         ATTACHED.discard(self.held)
         put_seeds(self.submodule, {} if keep else {self.number: None})

@@ -52,6 +52,8 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
 
 @dataclass(frozen=True)
 class _Axis:
+    """This identifies the axis of an input that a symbolic size stands for."""
+
     tensor: int  # which of the input tensors
     dim: int
     size: SymInt

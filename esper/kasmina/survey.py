@@ -116,6 +116,8 @@ def _answers(host: nn.Module, inputs: Inputs) -> list[Tensor]:
 
 @dataclass
 class _Run:
+    """This collects what one forward pass of a survey shows."""
+
     outputs: dict[str, tuple[tuple[int, ...], int | None, int, bool]] = field(default_factory=dict)
     unusable: dict[str, str] = field(default_factory=dict)
     answers: list[Tensor] = field(default_factory=list)

@@ -13,6 +13,8 @@ from esper.tasks.task import Task
 
 
 class _FusedAccuracy(Objective):
+    """This objective computes the cross-entropy and the accuracy with the fused kernels."""
+
     def loss(self, output: Tensor, targets: Tensor) -> Tensor:
         return loss.cross_entropy(output, targets)
 

@@ -53,6 +53,8 @@ def fused_blend(
 
 
 class _FusedHost(CNNHost):
+    """This CNN runs its head as a kernel, and fuses each seed that joins it."""
+
     def adapt(self, seed: nn.Module) -> None:
         super().adapt(fuse(seed))
 
@@ -61,6 +63,8 @@ class _FusedHost(CNNHost):
 
 
 class _FusedConvBlock(ConvBlock):
+    """This block runs its convolution, pool, norm and ReLU as one kernel."""
+
     def forward(self, x: Tensor) -> Tensor:
         if not serves(x, conv := self.conv):
             return super().forward(x)
@@ -70,6 +74,8 @@ class _FusedConvBlock(ConvBlock):
 
 
 class _FusedSeed(Seed):
+    """This seed blends its output in without leaving the kernels' layout."""
+
     def _blended(self, h: Tensor, alpha: float, context: AttentionContext | None) -> Tensor:
         if self._order or not is_fused(h):
             return super()._blended(h, alpha, context)
@@ -79,12 +85,16 @@ class _FusedSeed(Seed):
 
 
 class _FusedSqueezeExcite(SqueezeExcite):
+    """This runs a whole squeeze-and-excite seed as one kernel."""
+
     def forward(self, h: Tensor) -> Tensor:
         norm, squeeze, _, expand = cast(Any, self.excite)
         return squeeze_excite(h, norm, squeeze, expand) if is_fused(h) else super().forward(h)
 
 
 class _FusedSampleNorm(SampleNorm):
+    """This runs a norm over each example as one kernel."""
+
     def forward(self, h: Tensor) -> Tensor:
         if not is_fused(h):
             return super().forward(h)
@@ -92,6 +102,8 @@ class _FusedSampleNorm(SampleNorm):
 
 
 class _FusedConvResidual(ConvResidual):
+    """This runs each convolution with its norm and ReLU as one kernel."""
+
     def forward(self, h: Tensor) -> Tensor:
         layers: list[Any] = list(self)
         convs, norms, added = layers[::3], layers[1::3], h
@@ -104,6 +116,8 @@ class _FusedConvResidual(ConvResidual):
 
 
 class _FusedDepthwise(Depthwise):
+    """This runs a depthwise and a 1×1 convolution as one kernel."""
+
     def forward(self, h: Tensor) -> Tensor:
         spatial, mixing, norm, _ = cast(Any, self)
         if not serves(h, spatial, mixing):
@@ -113,6 +127,8 @@ class _FusedDepthwise(Depthwise):
 
 
 class _FusedGridDense(GridDense):
+    """This runs a whole `GridDense` seed as one kernel."""
+
     def forward(self, h: Tensor) -> Tensor:
         layers: list[Any] = list(self.dense)
         return grid_dense(h, self.CELLS, *layers) if is_fused(h) else super().forward(h)
