@@ -34,6 +34,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 
 # A graph reads its learning rates as float32. These are exact in it, at every one of 8 steps.
 EXACT = {"max_epochs": 8, "unseen_rate": 0.25, "gradient_telemetry_stride": 4}
+EXACT["budget"] = "batches"  # so that every batch is replayed, and a twin stays in step
 TASK = {"lr": 2**-6, "batches_per_step": 6}
 
 
@@ -43,7 +44,7 @@ def on_gpu(scenario):
 
 def images(task=None, hardware=None, **changes):
     hardware = {"kernels": "torch"} | (hardware or {})
-    return tiny_scenario(**EXACT, task=TASK | (task or {}), hardware=hardware, **changes)
+    return tiny_scenario(**EXACT | changes, task=TASK | (task or {}), hardware=hardware)
 
 
 def growing(blueprints):

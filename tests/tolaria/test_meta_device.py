@@ -65,7 +65,7 @@ def waits_by_step(new_episode):
 
 
 def on_meta(recipe, **changes):
-    config = tiny_config(**changes)
+    config = tiny_config(**changes, budget="batches")  # so that every step trains
     config.hardware.kernels = "torch"
     setup = load_scenario(config).setup.to(META)
     return Episode(setup, EpisodeSpec(RngSeeds(0, 0), partial(ScriptedTamiyo, recipe)))

@@ -125,8 +125,9 @@ def test_the_rate_is_flat_and_then_falls():
 def test_a_seed_that_germinates_after_compilation_takes_effect():
     recipe = {2: germinate(blueprint="conv_heavy")}
     torch._dynamo.utils.counters.clear()
-    (compiled,) = play(tiny_scenario(max_epochs=8, hardware={"compile": True}), recipe)
-    (eager,) = play(tiny_scenario(max_epochs=8), recipe)
+    shape = {"max_epochs": 8, "budget": "batches"}  # so that an unseen seed costs no batches
+    (compiled,) = play(tiny_scenario(**shape, hardware={"compile": True}), recipe)
+    (eager,) = play(tiny_scenario(**shape), recipe)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
     assert compiled.trace.validation.loss == pytest.approx(eager.trace.validation.loss, abs=2e-3)
     own, twin = (
