@@ -20,8 +20,8 @@ from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 
 import esper
+from esper.files import data_folder
 from esper.seeding import seeded, single_thread
-from esper.tasks.folders import data_folder
 from experiments.tables import print_table
 
 ROWS, BATCH_SIZE = 6000, 64

@@ -37,7 +37,7 @@ class HarmWatch:
         costly = {each.seed_id for each in live if _ablation_helps(each, metrics)}
         confirmed, self._costly = costly & self._costly, costly
         # Of several seeds, blame first the one that changes the features most.
-        for report in sorted(live, key=_jolt, reverse=True):
+        for report in sorted(live, key=_initial_change, reverse=True):
             if _has_risen(self._before[report.seed_id], metrics):
                 return self._prune(report, "training and validation loss rose as it blended in")
             if report.seed_id in confirmed:
@@ -61,6 +61,6 @@ def _ablation_helps(report: SeedStateReport, metrics: StepMetrics) -> bool:
     return (report.metrics.loss_contribution or 0) < -HARMFUL_COST * abs(metrics.val_loss)
 
 
-def _jolt(report: SeedStateReport) -> float:
+def _initial_change(report: SeedStateReport) -> float:
     seed = report.candidates.get(report.blueprint or "")
-    return seed.jolt if seed else 0.0
+    return seed.initial_change if seed else 0.0
