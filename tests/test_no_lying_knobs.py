@@ -716,6 +716,7 @@ ELSEWHERE = {
     "policy.kwargs": "a_policy_has_its_settings_in_a_run_a_resume_and_grow",
     "policy.init_from": "init_from_restores_the_weights_and_the_normaliser",
     "policy.forks": "forks_are_kept_and_never_played_again",
+    "policy.regression_hosts": "the_preset_trains_a_policy_that_grows_a_users_model",
     "policy.network._target_": "all_three_stand_in_and_are_run_again_only_if_trusted",
     "policy.network.kwargs": "all_three_stand_in_and_are_run_again_only_if_trusted",
     "trainer._target_": "all_three_stand_in_and_are_run_again_only_if_trusted",
