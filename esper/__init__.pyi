@@ -32,10 +32,10 @@ from .leyline.events import Notice as Notice
 from .leyline.events import RoundFinished as RoundFinished
 from .leyline.events import RunFinished as RunFinished
 from .leyline.events import RunStarted as RunStarted
-from .leyline.growth import StepRecord as StepRecord
 from .leyline.reports import SeedStateReport as SeedStateReport
 from .leyline.signals import TrainingSignals as TrainingSignals
 from .leyline.stages import SeedStage as SeedStage
+from .leyline.traces import StepRecord as StepRecord
 from .nissa.callbacks import StopRun as StopRun
 from .nissa.callbacks import register_callback as register_callback
 from .simic.buffer import RolloutBuffer as RolloutBuffer
@@ -44,8 +44,8 @@ from .simic.rewards import register_reward as register_reward
 from .simic.trainer import Trainer as Trainer
 from .tamiyo.masks import ActionMasks as ActionMasks
 from .tamiyo.network import ActorCritic as ActorCritic
+from .tamiyo.users import register_feature as register_feature
 from .tamiyo.users import register_policy as register_policy
-from .tamiyo.users_features import register_feature as register_feature
 from .tasks.custom import CustomTask as CustomTask
 from .tasks.hosts import default_host as default_host
 from .tasks.registry import register_task as register_task

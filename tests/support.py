@@ -31,8 +31,7 @@ from esper.simic.scenario import scenario_on
 from esper.tamiyo.baselines import NeverTamiyo
 from esper.tamiyo.fit import FixedView
 from esper.tamiyo.policy import under_any_budget
-from esper.tamiyo.recipes import save_recipe
-from esper.tamiyo.scripted import ScriptedTamiyo
+from esper.tamiyo.recipes import ScriptedTamiyo, save_recipe
 from esper.tamiyo.space import ActionSpace
 from esper.tasks.loaders import adamw, loader_task
 from esper.tasks.registry import load_task

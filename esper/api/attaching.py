@@ -26,10 +26,10 @@ from esper.kasmina.model import check_host, load_seeds, save_seeds
 from esper.kasmina.registry import blueprints_for, configured
 from esper.kasmina.seed import Seed
 from esper.kasmina.wrappers import check_wrappers
-from esper.leyline.growth import StepRecord, step_record
 from esper.leyline.measures import POINTS_PER_NAT, Measure, loss_unit
 from esper.leyline.reports import Metrics
 from esper.leyline.slots import topology_of
+from esper.leyline.traces import StepRecord, step_record
 from esper.nissa.console import plain_console
 from esper.nissa.growth import say_slots
 from esper.patches import patch_averaged_model

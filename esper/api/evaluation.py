@@ -24,9 +24,8 @@ from esper.nissa.report.printing import print_runs
 from esper.runs.folder import read_result
 from esper.simic.scenario import Scenario, check_scenario, load_scenario, scenario_on
 from esper.tamiyo.policy_file import read_policy
-from esper.tamiyo.recipes import recipe_entries
+from esper.tamiyo.recipes import ScriptedTamiyo, recipe_entries, recipe_for
 from esper.tamiyo.resolver import BASELINES, resolve_policy
-from esper.tamiyo.scripted import ScriptedTamiyo, recipe_for
 from esper.tasks.resizing import can_resize
 from esper.workers.placement import place
 from esper.workers.pool import open_pool

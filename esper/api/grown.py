@@ -19,9 +19,9 @@ from esper.kasmina.export import exported, exported_to_onnx
 from esper.kasmina.grown import GrownModel, as_grown
 from esper.kasmina.grown_file import load_grown, save_grown
 from esper.kasmina.model import check_host
-from esper.leyline.growth import StepRecord, step_record
 from esper.leyline.measures import Measure
 from esper.leyline.reports import Metrics
+from esper.leyline.traces import StepRecord, step_record
 from esper.nissa.figures import to_png
 from esper.nissa.growth import growth_html
 from esper.nissa.timeline import Timeline, draw_timeline, timeline_from

@@ -26,8 +26,8 @@ from esper.kasmina.calls import map_tensors
 from esper.kasmina.grown import as_grown
 from esper.kasmina.grown_file import save_grown
 from esper.kasmina.registry import blueprints_for
-from esper.leyline.growth import StepRecord
 from esper.leyline.reports import Metrics
+from esper.leyline.traces import StepRecord
 from esper.nissa.callbacks import Callbacks
 from esper.nissa.growth import described, say_outcome, say_slots, watching_growth, watching_progress
 from esper.nissa.timeline import timeline_from

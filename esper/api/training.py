@@ -43,7 +43,7 @@ from esper.simic.scenario import load_scenario
 from esper.simic.trainer import Trainer
 from esper.simic.vectorized import train_ppo_vectorized
 from esper.tamiyo.policy_file import read_policy
-from esper.tamiyo.users_features import users_features
+from esper.tamiyo.users import users_features
 from esper.workers.placement import place
 
 

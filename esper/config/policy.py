@@ -87,7 +87,7 @@ POLICY_KINDS = {
         takes=("init_from", "warm_start", "forks"),
     ),
     "heuristic": PolicyKind("esper.tamiyo.heuristic.build"),
-    "scripted": PolicyKind("esper.tamiyo.scripted.build", needs=("recipe",)),
+    "scripted": PolicyKind("esper.tamiyo.recipes.build", needs=("recipe",)),
     "search": PolicyKind("esper.simic.learners.search.RecipeSearch", learns=True),
     "random": PolicyKind("esper.tamiyo.baselines.build_random"),
     "never": PolicyKind("esper.tamiyo.baselines.build_never"),

@@ -10,8 +10,7 @@ from esper.leyline.traces import EpisodeTrace
 from esper.seeding import RngSeeds
 from esper.tamiyo.baselines import NeverTamiyo
 from esper.tamiyo.policy import PolicyFactory
-from esper.tamiyo.recipes import recipe_of
-from esper.tamiyo.scripted import ScriptedTamiyo
+from esper.tamiyo.recipes import ScriptedTamiyo, recipe_of
 from esper.tolaria.setup import EpisodeSpec
 from esper.workers.pool import Pool, play_on_hosts
 

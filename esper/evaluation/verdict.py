@@ -16,8 +16,7 @@ from esper.evaluation.uncertainty import Spread
 from esper.kasmina.calls import Inputs, call, evaluating
 from esper.kasmina.flops import EXAMPLES, count_flops
 from esper.kasmina.model import count_params
-from esper.leyline.flops import SAME_WITHIN
-from esper.leyline.measures import Measure
+from esper.leyline.measures import SAME_WITHIN, Measure
 from esper.seeding import seeded
 from esper.tasks.losses import Loss
 from esper.tasks.objective import Objective

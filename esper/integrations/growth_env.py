@@ -24,7 +24,7 @@ from esper.tamiyo.baselines import NeverTamiyo
 from esper.tamiyo.features import Features, observe
 from esper.tamiyo.masks import ActionMasks, why_illegal
 from esper.tamiyo.space import HEADS, ActionSpace
-from esper.tamiyo.users_features import users_features
+from esper.tamiyo.users import users_features
 from esper.tolaria.episode import Episode
 from esper.tolaria.groups import run_episodes
 from esper.tolaria.rollback import check_twin

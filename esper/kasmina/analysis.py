@@ -35,8 +35,8 @@ from esper.kasmina.sites import SlotNames, find_sites
 from esper.kasmina.stretches import PathTracer
 from esper.kasmina.survey import probe
 from esper.leyline.layouts import LAYOUTS
+from esper.leyline.reports import Surroundings
 from esper.leyline.slots import Sites
-from esper.leyline.structure import Surroundings
 from esper.seeding import seeded
 
 

@@ -29,9 +29,9 @@ from esper.kasmina.seed import Seed
 from esper.kasmina.stretches import PathTracer
 from esper.leyline.actions import BlendStyle
 from esper.leyline.layouts import LAYOUTS
+from esper.leyline.reports import Candidate, Surroundings
 from esper.leyline.slots import SlotSite
 from esper.leyline.stages import SeedStage
-from esper.leyline.structure import Candidate, Surroundings
 from esper.seeding import seeded
 
 ROUND_WIDTH = 192  # any usual number of heads or groups divides it

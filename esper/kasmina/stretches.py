@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from esper.kasmina.calls import Inputs, tensors_in
-from esper.leyline.structure import PathSummary
+from esper.leyline.reports import PathSummary
 
 # These match the names of PyTorch's functions.
 _CONVOLUTION = re.compile(r"conv(_transpose)?[123]d")

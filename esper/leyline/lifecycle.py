@@ -1,16 +1,72 @@
 """A slot's lifecycle, as plain data. The model's seeds follow it, and a recipe is tried on it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 from esper.leyline.actions import AlphaCurve, BlendStyle, FactoredAction, LifecycleOp
-from esper.leyline.gates import gate_is_open
-from esper.leyline.ramps import AlphaRamp, first_curve
 from esper.leyline.reports import SeedMetrics, SeedStateReport, StageChange
 from esper.leyline.rules import LifecycleRules, action_refusal
 from esper.leyline.slots import Sites, ordered_slots
 from esper.leyline.stages import EMBARGO_STEPS, TRANSITIONS, InvalidStateMachineError, SeedStage
+
+STRICT_STEPS = 3
+STRICT_GRADIENT_RATIO = 0.1
+
+
+def gate_is_open(
+    stage: SeedStage, steps_in_stage: int, alpha_settled: bool, metrics: SeedMetrics, strict: bool
+) -> bool:
+    """Whether a seed may leave `stage` for the next."""
+    waited = steps_in_stage >= STRICT_STEPS
+    match stage:
+        case SeedStage.GERMINATED:
+            return True
+        case SeedStage.TRAINING if strict:
+            return waited and (metrics.seed_gradient_norm_ratio or 0) >= STRICT_GRADIENT_RATIO
+        case SeedStage.TRAINING:
+            return steps_in_stage >= 1
+        case SeedStage.BLENDING:
+            return alpha_settled and (waited or not strict)
+        case SeedStage.HOLDING:
+            return not strict or (metrics.counterfactual_contribution or 0) > 0
+        case _:
+            return False
+
+
+def first_curve(style: BlendStyle) -> AlphaCurve:
+    return AlphaCurve.SIGMOID if style is BlendStyle.SIGMOID_ADD else AlphaCurve.LINEAR
+
+
+@dataclass
+class AlphaRamp:
+    start: float = 0.0
+    target: float = 0.0
+    steps: int = 0
+    curve: AlphaCurve = AlphaCurve.LINEAR
+    elapsed: int = 0
+
+    @property
+    def settled(self) -> bool:
+        return self.elapsed >= self.steps
+
+    @property
+    def alpha(self) -> float:
+        if self.settled:
+            return self.target
+        return self.start + (self.target - self.start) * _ease(
+            self.curve, self.elapsed / self.steps
+        )
+
+
+def _ease(curve: AlphaCurve, progress: float) -> float:
+    if curve is AlphaCurve.COSINE:
+        return (1 - math.cos(math.pi * progress)) / 2
+    if curve is AlphaCurve.SIGMOID:  # a logistic curve, stretched to run from 0 to 1
+        return (1 + math.tanh(6 * progress - 3) / math.tanh(3)) / 2
+    return progress
+
 
 Measured = Mapping[str, SeedMetrics]  # by seed id; strict gates open on these
 UNMEASURED: Measured = {}

@@ -7,7 +7,7 @@ from typing import Any
 import cattrs
 from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn, override
 
-from esper.leyline.structure import Candidate
+from esper.leyline.reports import Candidate
 
 PLAIN = cattrs.Converter()
 PLAIN.register_unstructure_hook(StrEnum, attrgetter("value"))

@@ -8,8 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from esper.evaluation.intervals import Estimate
-from esper.leyline.flops import extra_compute
-from esper.leyline.measures import Measure
+from esper.leyline.measures import Measure, extra_compute
 from esper.nissa.figures import new_figure, to_png
 
 

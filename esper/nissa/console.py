@@ -30,8 +30,7 @@ from esper.leyline.events import (
     final_gain,
     last_rounds,
 )
-from esper.leyline.flops import extra_compute, in_flops
-from esper.leyline.measures import Measure
+from esper.leyline.measures import Measure, extra_compute, in_flops
 from esper.leyline.traces import PairedEpisode
 
 

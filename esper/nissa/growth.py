@@ -11,12 +11,10 @@ from rich.console import Console
 
 from esper.errors import EsperError
 from esper.leyline.actions import LifecycleOp
-from esper.leyline.flops import extra_compute, in_flops
-from esper.leyline.growth import StepRecord
-from esper.leyline.measures import Measure
+from esper.leyline.measures import Measure, extra_compute, in_flops
 from esper.leyline.reports import Metrics
 from esper.leyline.slots import Sites
-from esper.leyline.traces import HostState
+from esper.leyline.traces import HostState, StepRecord
 from esper.nissa.console import progress_bar
 from esper.nissa.figures import to_png
 from esper.nissa.timeline import Timeline, draw_timeline

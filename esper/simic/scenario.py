@@ -14,7 +14,7 @@ from esper.leyline.events import RanOn
 from esper.tamiyo.features import Features, feature_names
 from esper.tamiyo.policy import HostSpec, PolicyFactory
 from esper.tamiyo.resolver import PolicyChoice, resolve_policy, rules_of
-from esper.tamiyo.users_features import users_features
+from esper.tamiyo.users import users_features
 from esper.tasks.fusing import with_kernels
 from esper.tasks.mix import Mix, mix_around
 from esper.tasks.registry import BUILT_IN as TASKS

@@ -17,7 +17,7 @@ from esper.tamiyo.masks import ActionMasks
 from esper.tamiyo.network import ActorCritic
 from esper.tamiyo.policy import HostSpec, PolicyFactory, under_any_budget
 from esper.tamiyo.space import ActionSpace
-from esper.tamiyo.users_features import users_features
+from esper.tamiyo.users import users_features
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from esper.leyline.reports import Reports, SeedStateReport
 from esper.leyline.signals import TrainingSignals
 from esper.leyline.slots import topologies_of
 from esper.leyline.stages import SeedStage
+from esper.tamiyo.features import in_nats
 from esper.tamiyo.masks import ActionMasks
 from esper.tamiyo.policy import HostSpec, PolicyFactory
 from esper.tamiyo.tracker import SignalTracker
-from esper.tamiyo.units import in_nats
 
 # Among several seeds, harm is stopped first. Ties go by the order of `signals.live_slots`.
 URGENCY = (LifecycleOp.PRUNE, LifecycleOp.ADVANCE, LifecycleOp.FOSSILIZE)

@@ -9,8 +9,7 @@ from torch import Tensor
 from esper.leyline.actions import FactoredAction, TamiyoDecision
 from esper.leyline.reports import Reports
 from esper.leyline.signals import TrainingSignals
-from esper.tamiyo.distributions import MaskedCategorical
-from esper.tamiyo.heads import Memory, PolicyNetwork
+from esper.tamiyo.heads import MaskedCategorical, Memory, PolicyNetwork
 from esper.tamiyo.masks import ActionMasks
 from esper.tamiyo.space import ActionSpace
 

@@ -7,8 +7,7 @@ from torch import Tensor, nn
 
 from esper.leyline.actions import LifecycleOp
 from esper.tamiyo.heads import Logits, Memory, PolicyNetwork, row
-from esper.tamiyo.layers import linear, lstm, value_head
-from esper.tamiyo.normalizer import RunningMeanStd
+from esper.tamiyo.layers import RunningMeanStd, linear, lstm, value_head
 from esper.tamiyo.space import HEADS, ActionSpace
 
 # Initial logits. Drawing ops evenly, she would undo nearly every seed before it could show its

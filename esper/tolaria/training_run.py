@@ -15,8 +15,8 @@ from esper.errors import ConfigError, users_code
 from esper.kasmina.calls import with_batch_size
 from esper.kasmina.grown import bare_host
 from esper.kasmina.loading import load_state_dict
-from esper.leyline.growth import StepRecord, step_record
 from esper.leyline.reports import Metrics
+from esper.leyline.traces import StepRecord, step_record
 from esper.tasks.optimizers import NewOptimizer
 from esper.tasks.task import Batch, Task, TrainingBatches
 from esper.tolaria.budget import MOST_UNSPENT

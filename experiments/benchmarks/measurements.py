@@ -22,7 +22,7 @@ from esper.simic.trainer import Trainer
 from esper.simic.vectorized import train_ppo_vectorized
 from esper.tamiyo.baselines import NeverTamiyo
 from esper.tamiyo.plans import simple_plans
-from esper.tamiyo.scripted import recipe_for
+from esper.tamiyo.recipes import recipe_for
 from esper.tolaria.episode import Episode
 from esper.tolaria.setup import EpisodeSpec
 from esper.workers.placement import place

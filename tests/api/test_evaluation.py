@@ -12,7 +12,7 @@ from esper.files import read_yaml
 from esper.simic import scenario as scenarios
 from esper.simic.rounds import RoundRunner
 from esper.tamiyo.baselines import NeverTamiyo
-from esper.tamiyo.scripted import ScriptedTamiyo
+from esper.tamiyo.recipes import ScriptedTamiyo
 from esper.workers.placement import place
 from esper.workers.pool import InlinePool
 from tests.support import act, germinate, tiny_config, tiny_scenario

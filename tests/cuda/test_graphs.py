@@ -13,7 +13,7 @@ from esper.leyline.actions import BlendStyle
 from esper.seeding import RngSeeds
 from esper.simic.scenario import load_scenario
 from esper.tamiyo.baselines import NeverTamiyo
-from esper.tamiyo.scripted import ScriptedTamiyo
+from esper.tamiyo.recipes import ScriptedTamiyo
 from esper.tolaria.cuda_graphs import can_capture
 from esper.tolaria.episode import Episode
 from esper.tolaria.groups import run_episodes

@@ -9,8 +9,7 @@ from esper.evaluation.rivals import HeavyTamiyo, usual_recipe
 from esper.leyline.traces import PairedEpisode
 from esper.tamiyo.baselines import NeverTamiyo
 from esper.tamiyo.plans import PlannedTamiyo
-from esper.tamiyo.recipes import recipe_of
-from esper.tamiyo.scripted import ScriptedTamiyo
+from esper.tamiyo.recipes import ScriptedTamiyo, recipe_of
 from esper.tasks.resizing import Resize
 from esper.tolaria.groups import run_episodes
 from esper.tolaria.setup import StandIn

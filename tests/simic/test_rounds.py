@@ -8,7 +8,7 @@ from torch import nn
 from esper.seeding import RngSeeds
 from esper.simic.rounds import RoundRunner
 from esper.tamiyo.baselines import NeverTamiyo
-from esper.tamiyo.scripted import ScriptedTamiyo
+from esper.tamiyo.recipes import ScriptedTamiyo
 from esper.tasks.images import task as task_module
 from esper.workers.placement import place
 from esper.workers.pool import InlinePool

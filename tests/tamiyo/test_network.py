@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from esper.leyline.actions import BlendStyle, LifecycleOp
 from esper.leyline.stages import InvalidStateMachineError
-from esper.tamiyo.distributions import MaskedCategorical
+from esper.tamiyo.heads import MaskedCategorical
+from esper.tamiyo.layers import RunningMeanStd
 from esper.tamiyo.network import ActorCritic
-from esper.tamiyo.normalizer import RunningMeanStd
 from esper.tamiyo.space import HEADS
 from tests.support import SPACE, act, germinate
 

@@ -9,10 +9,9 @@ from torch import nn
 import esper
 from esper.leyline.actions import LifecycleOp, TamiyoDecision
 from esper.leyline.measures import Measure
-from esper.leyline.reports import Metrics, SeedMetrics, SeedStateReport
+from esper.leyline.reports import Candidate, Metrics, SeedMetrics, SeedStateReport, Stretch
 from esper.leyline.signals import StepMetrics
 from esper.leyline.stages import SeedStage
-from esper.leyline.structure import Candidate, Stretch
 from esper.tamiyo.masks import action_masks
 from esper.tamiyo.plans import quick_germination
 from esper.tamiyo.slotwise.fit import SlotwiseFit

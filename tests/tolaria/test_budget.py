@@ -15,7 +15,7 @@ from esper.leyline.traces import samples_trained
 from esper.seeding import RngSeeds
 from esper.simic.scenario import load_scenario
 from esper.tamiyo.features import observe
-from esper.tamiyo.scripted import ScriptedTamiyo
+from esper.tamiyo.recipes import ScriptedTamiyo
 from esper.tolaria import groups
 from esper.tolaria.episode import Episode
 from esper.tolaria.groups import run_episodes

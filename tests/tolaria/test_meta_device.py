@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from esper.leyline.actions import BlendStyle
 from esper.seeding import RngSeeds
 from esper.simic.scenario import load_scenario
-from esper.tamiyo.scripted import ScriptedTamiyo
+from esper.tamiyo.recipes import ScriptedTamiyo
 from esper.tolaria.episode import Episode
 from esper.tolaria.setup import EpisodeSpec
 from tests.support import (

@@ -11,7 +11,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from esper.leyline.flops import extra_compute
+from esper.leyline.measures import extra_compute
 from esper.nissa.event_log import read_events
 from esper.nissa.figures import new_figure, plain_label, to_png
 from esper.nissa.report.collect import Group, Ranking

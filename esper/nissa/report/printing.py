@@ -8,8 +8,7 @@ from rich.console import Console
 
 from esper.evaluation.intervals import Estimate, paired_difference
 from esper.evaluation.records import Evaluation, factor_in
-from esper.leyline.flops import extra_compute, in_flops
-from esper.leyline.measures import Measure
+from esper.leyline.measures import Measure, extra_compute, in_flops
 from esper.nissa.report.tables import Table
 
 _MAY_FOLD = ("settings", "run", "this", "less this", "verdict")

@@ -8,8 +8,7 @@ from statistics import fmean
 
 from esper.evaluation.intervals import Estimate, estimate
 from esper.evaluation.records import factor_in
-from esper.leyline.flops import extra_compute, in_flops
-from esper.leyline.measures import Measure
+from esper.leyline.measures import Measure, extra_compute, in_flops
 from esper.nissa.report.collect import (
     Group,
     Ranking,

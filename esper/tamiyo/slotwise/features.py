@@ -8,10 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from esper.leyline.layouts import TOPOLOGIES
-from esper.leyline.reports import Reports, SeedStateReport
+from esper.leyline.reports import Candidate, PathSummary, Reports, SeedStateReport
 from esper.leyline.signals import TrainingSignals
 from esper.leyline.slots import ordered_slots
-from esper.leyline.structure import Candidate, PathSummary
 from esper.tamiyo.features import (
     BUDGET_FEATURES,
     HOST_FEATURES,
@@ -20,9 +19,9 @@ from esper.tamiyo.features import (
     Feature,
     SlotFeatures,
     finite,
+    in_nats,
 )
 from esper.tamiyo.space import ActionSpace
-from esper.tamiyo.units import in_nats
 
 MARKS = 2  # a row begins with whether there is such a slot, and such a pair; padding has neither
 

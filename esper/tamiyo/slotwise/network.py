@@ -9,10 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from esper.leyline.actions import LifecycleOp
-from esper.tamiyo.distributions import MASKED_LOGIT
-from esper.tamiyo.heads import Logits, Memory, PolicyNetwork, row
-from esper.tamiyo.layers import linear, lstm, value_head
-from esper.tamiyo.normalizer import RunningMeanStd
+from esper.tamiyo.heads import MASKED_LOGIT, Logits, Memory, PolicyNetwork, row
+from esper.tamiyo.layers import RunningMeanStd, linear, lstm, value_head
 from esper.tamiyo.plans import quick_germination
 from esper.tamiyo.slotwise.features import MARKS, PAIR
 from esper.tamiyo.space import HEADS, ActionSpace
