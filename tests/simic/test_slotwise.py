@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 import esper
-from esper.config import PPOConfig
+from esper.api.growing import policy_and_settings
+from esper.config import GrowConfig, PPOConfig
 from esper.leyline.actions import BlendStyle, LifecycleOp
 from esper.leyline.reports import Metrics
 from esper.seeding import RngSeeds
@@ -260,6 +261,17 @@ def test_a_run_resumes_exactly_and_is_evaluated(train):
 def test_settings_that_cannot_work_are_refused(train, settings, message):
     with pytest.raises(esper.ConfigError, match=message):
         train(**settings)
+
+
+def test_a_policy_keeps_its_own_unseen_rate_under_either_budget(train):
+    run = train(**FORKED, n_episodes=1).run_dir
+    other = train(unseen_rate=0.5, n_episodes=1, max_epochs=1).run_dir
+    sites, config = new_episode(tiny_scenario()).setup.sites, GrowConfig(budget="batches")
+    rates = [
+        policy_and_settings(policy, sites, config, ())[1].rate_while_unseen
+        for policy in (run, run / "policy.pt", other, "heuristic")
+    ]
+    assert rates == [0.02, 0.02, 0.5, 1]
 
 
 def test_forks_of_the_first_format_tell_regressions_from_the_rest():
