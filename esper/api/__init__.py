@@ -1,1 +1,1 @@
-"""The functions that `esper` exports. The commands stand on the same ones."""
+"""Holds the functions that `esper` exports, one file for each. The commands call the same ones."""

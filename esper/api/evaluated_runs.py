@@ -1,4 +1,4 @@
-"""Which runs an evaluation takes, and which of them can share hosts and baselines."""
+"""Chooses the runs to evaluate, and works out which can share their hosts and baselines."""
 
 import json
 import os
@@ -15,20 +15,23 @@ from esper.runs.folder import holds_run, read_result
 from esper.runs.state import state_of
 from esper.runs.sweep_plan import run_folders
 
-# Only a policy's training depends on these.
+# Settings that affect only how a policy is trained.
 _OF_LEARNING = (
     *("seed", "rounds", "envs", "group_size", "share_seed_weights", "memory_size"),
     *("ppo", "ppo_epochs", "entropy_anneal_rounds", "rewards", "policy", "learner"),
     *("features", "use_telemetry", "telemetry", "trainer", "callbacks", "logger"),
     "required_plugins",
 )
-# These say how a host may grow, so hosts that never do are alike whatever they are.
+# Settings that affect only how a host grows, and so not the baselines that never grow.
 _OF_GROWING = ("slots", "max_seeds", "advance", "gates", "blueprints", "unseen_rate")
 _UNGROWN = ("never", "plain")
 
 
 def runs_to_evaluate(paths: Sequence[Path], say: Callable[[str], None]) -> dict[str, Path]:
-    """By name. Of a folder of runs, those that have finished and have a policy."""
+    """Return the folders of the runs to evaluate, by name.
+
+    From a folder of several runs, it takes those that have finished and have a learned policy.
+    """
     found = []
     for path in paths:
         inside = [each for each in run_folders(path) if each != path]
@@ -55,15 +58,15 @@ def runs_to_evaluate(paths: Sequence[Path], say: Callable[[str], None]) -> dict[
 
 
 def on_the_same_hosts(configs: Mapping[str, TrainingConfig]) -> list[list[str]]:
-    """The runs' names, in sets whose gains can be compared host by host."""
+    """Group the runs' names into sets whose gains can be compared host by host."""
     sets = defaultdict(list)
     for name, config in configs.items():
         sets[_without(config, (*_OF_LEARNING, *_OF_GROWING))].append(name)
     return list(sets.values())
 
 
-class SharedRivals:
-    """The baselines' episodes on one set of hosts, so that none is played twice."""
+class BaselineCache:
+    """Caches the baselines' episodes on one set of hosts, so that none is played twice."""
 
     def __init__(self) -> None:
         self._ungrown: Traces = {}
@@ -71,11 +74,11 @@ class SharedRivals:
 
     @contextmanager
     def of(self, config: TrainingConfig) -> Iterator[Traces]:
-        """Those that a run can reuse. It adds what it has had to play."""
-        rivals = self._by_rules[f"{_without(config, _OF_LEARNING)} {config.policy.heuristic}"]
-        rivals |= self._ungrown
-        yield rivals
-        self._ungrown = {name: rivals[name] for name in _UNGROWN if name in rivals}
+        """Yield the baselines' episodes that a run can reuse, and keep those that it adds."""
+        baselines = self._by_rules[f"{_without(config, _OF_LEARNING)} {config.policy.heuristic}"]
+        baselines |= self._ungrown
+        yield baselines
+        self._ungrown = {name: baselines[name] for name in _UNGROWN if name in baselines}
 
 
 def _has_policy(config: TrainingConfig) -> bool:

@@ -1,4 +1,4 @@
-"""`esper.evaluate`."""
+"""Defines `esper.evaluate`, which compares a run's policy with the baselines."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -7,15 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from esper.api.evaluated_runs import SharedRivals, on_the_same_hosts, runs_to_evaluate
+from esper.api.evaluated_runs import BaselineCache, on_the_same_hosts, runs_to_evaluate
 from esper.config import POLICY_KINDS, EvalConfig, TrainingConfig, overlay
 from esper.config.registry import POLICIES, trusted
-from esper.evaluation.baselines import Traces, fresh_hosts, play_all
-from esper.evaluation.behaviour import describe_behaviour
-from esper.evaluation.comparison import compare
+from esper.evaluation.baselines import HeavyTamiyo, Traces, fresh_hosts, play_all, usual_recipe
+from esper.evaluation.comparison import compare, describe_behaviour
 from esper.evaluation.plain import play_plain
 from esper.evaluation.records import EVAL_FORMAT, save_evaluation
-from esper.evaluation.rivals import HeavyTamiyo, usual_recipe
 from esper.files import full_path, read_yaml
 from esper.leyline.traces import of_usual_measure
 from esper.nissa.comparison import draw_comparison, print_comparison
@@ -53,7 +51,7 @@ def evaluate(
         run: The folder of a run with a learned policy or one of your own; or of a sweep; or a
             list of those. Several runs are also compared with one another.
         episodes: How many hosts every policy grows.
-        seed: Fixes those hosts.
+        seed: The random seed that fixes those hosts.
         deterministic: Take the likeliest actions, and do not sample.
         recipe: A recipe's file, to add to the comparison.
         task: The name of another task, or settings to lay over the run's own.
@@ -81,15 +79,15 @@ def evaluate(
 
     evaluations: dict[str, Any] = {}
     for names in on_the_same_hosts(configs):
-        first, shared = load_scenario(configs[names[0]], episodes), SharedRivals()
+        first, shared = load_scenario(configs[names[0]], episodes), BaselineCache()
         for name in names:
             console.print(f"Evaluating {name} ({len(evaluations) + 1} of {len(folders)}).")
             # The first run's hardware, or `auto` might choose otherwise, and round differently.
             config = replace(configs[name], hardware=first.hardware)
             scenario = scenario_on(first.task, config, episodes, first.choice.ran_on)
-            with shared.of(config) as rivals:
+            with shared.of(config) as baselines:
                 evaluations[name] = evaluate_run(
-                    folders[name], scenario, options, rivals, trust, True
+                    folders[name], scenario, options, baselines, trust, True
                 )
         print_runs({name: evaluations[name] for name in names}, console)
     console.print("Wrote eval.json and eval.png in each run. esper-report sums them up over seeds.")
@@ -99,7 +97,7 @@ def evaluate(
 def _config(
     run_dir: Path, changes: dict[str, Any], options: EvalConfig, trust: Sequence[str]
 ) -> TrainingConfig:
-    """The run's settings, as they are to be evaluated."""
+    """Return a run's settings, with the changes that the evaluation asks for."""
     trained, task = read_result(run_dir)[0].to_dict(), changes["task"]
     config = TrainingConfig.from_dict(overlay({**trained, "hardware": {}}, changes))
     config.budget = options.budget or config.budget
@@ -114,7 +112,7 @@ def _config(
 def _check_run(
     run_dir: Path, config: TrainingConfig, options: EvalConfig, trust: Sequence[str]
 ) -> None:
-    """Refuse what would stop a run's evaluation and shows without reading any data."""
+    """Refuse a run that cannot be evaluated, as far as that shows before any data is read."""
     check_scenario(config, options.episodes)
     if config.policy.is_users:
         POLICIES.configured(config.policy.name, config.policy.kwargs, POLICY_KINDS)
@@ -128,11 +126,14 @@ def evaluate_run(
     run_dir: Path,
     scenario: Scenario,
     options: EvalConfig,
-    rivals: Traces,
+    baselines: Traces,
     trust: Sequence[str] = (),
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """`rivals` gathers the baselines' episodes, for other runs in the same scenario to reuse."""
+    """Evaluate one run, write its `eval.json` and `eval.png`, and return the evaluation.
+
+    `baselines` collects the baselines' episodes, for other runs in the same scenario to reuse.
+    """
     config, host, setup = scenario.config, scenario.host, scenario.setup
     placement = place(scenario.hardware, options.episodes)
     learned = resolve_policy(run_dir, host, trust, options.deterministic).factory
@@ -145,20 +146,20 @@ def evaluate_run(
 
     console, hosts = plain_console(quiet), fresh_hosts(options.episodes, options.seed)
     console.print(scenario.summary, *scenario.choice.reasons, sep="\n")
-    unplayed = {name: policy for name, policy in policies.items() if name not in rivals}
+    unplayed = {name: policy for name, policy in policies.items() if name not in baselines}
     with (
         open_pool(setup, scenario.hardware, placement, console.print) as pool,
         progress_bar(console) as bar,
     ):
         advance = partial(bar.advance, bar.add_task("hosts", total=options.episodes))
         played = play_all({"learned": learned, **unplayed}, pool, hosts, advance)
-        rivals |= {name: played[name] for name in unplayed}
-        traces = {"learned": played["learned"], **rivals} | played
+        baselines |= {name: played[name] for name in unplayed}
+        traces = {"learned": played["learned"], **baselines} | played
         if can_resize(scenario.task) and "plain" not in traces:
             bar.add_task("plain hosts", total=None)
             traces["plain"] = play_plain(pool, hosts, traces, config)
             if config.budget == "compute":  # or else its compute depends on the policy
-                rivals["plain"] = traces["plain"]
+                baselines["plain"] = traces["plain"]
     evaluation = {
         "format": EVAL_FORMAT,
         "episodes": options.episodes,

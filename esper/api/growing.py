@@ -72,10 +72,10 @@ def grow(
     """Train a copy of a model while a policy grows seeds in it.
 
     Args:
-        model: It is left as it is. The copy trains on its device.
+        model: The model to train, which is left unchanged. The copy trains on its device.
         train_loader: Batches of `(inputs, targets)`, or mappings with `labels`.
-        val_loader: The same, scored after every step.
-        test_loader: The same, scored once, at the end. The verdict uses it.
+        val_loader: Batches of the same form, scored after every step.
+        test_loader: Batches of the same form, scored once, at the end. The verdict uses it.
         epochs: The budget: what that many passes over `train_loader` cost the ungrown model. If no
             length is given, it is three epochs or 800 batches, whichever is more.
         minutes: The budget as wall time, with set-up and validation. Beside another length, it is
@@ -95,7 +95,7 @@ def grow(
         optimizer: From a list of the host's parameters, an optimizer. The list also has
             `named_parameters()`, to build groups by name. By default a short trial, which the
             budget pays for, chooses the learning rate of Esper's own.
-        seed_optimizer: The same, for each seed; by default AdamW.
+        seed_optimizer: The same kind of function, for each seed's optimizer; by default AdamW.
         schedule: From the share of the budget that is spent, 0 to 1, a factor on every learning
             rate. By default it warms up, holds, and decays to 0.
         precision: `"32"`, `"bf16-mixed"` or `"16-mixed"`. By default it is that of the caller's
@@ -110,8 +110,8 @@ def grow(
             back for this verdict.
         max_params: The most parameters that the whole model may have.
         max_flops: The most FLOPs that it may take for one example at inference.
-        seed: Fixes every random choice.
-        deterministic: On a GPU, use only kernels that repeat. Others may be faster.
+        seed: The random seed, which fixes every random choice.
+        deterministic: On a GPU, use only deterministic kernels. Others may be faster.
         trust: The policy's `policy.network._target_`, if that is outside Esper.
         callbacks: Functions that are called with each step's `StepRecord`. If one raises
             `StopRun`, the run ends there.
@@ -210,6 +210,7 @@ def _how_to_go_on(folder: Path) -> str:
 
 
 def check_new_optimizer(name: str, given: object) -> None:
+    """Raise an error unless the argument is None or a function that builds an optimizer."""
     if given is not None and not callable(given):
         raise ConfigError(
             f"{name} must be a function of the parameters, since those do not exist yet: "
@@ -220,6 +221,7 @@ def check_new_optimizer(name: str, given: object) -> None:
 def policy_and_settings(
     policy: PolicyChoice, sites: Sites, config: GrowConfig, trust: Sequence[str]
 ) -> tuple[PolicyFactory, EpisodeSettings]:
+    """Resolve the user's choice of policy, and return it with the settings for its episode."""
     blueprints = tuple(blueprints_for(sites))
     rules = LifecycleRules(max_params=config.max_params, max_flops=config.max_flops)
     resolved = resolve_policy(

@@ -1,4 +1,4 @@
-"""Does the work of `esper-grow`: grows a task's host, and writes the files for its use."""
+"""Implements `esper-grow`, which grows a task's host and writes the trained model's files."""
 
 import pkgutil
 import shutil
@@ -29,7 +29,7 @@ from esper.tolaria.training_run import Schedule
 from esper.workers.memory import Workload, check_memory
 from esper.workers.placement import place
 
-GROWTH_FORMAT = 3  # 2 has no `best_step`; the config of 1 has fewer keys, and its steps no FLOPs
+GROWTH_FORMAT = 3  # format 2 has no `best_step`; 1 also has fewer settings, and no FLOPs
 GROWTH_FILE, MODEL_FILES = "growth.json", ("grown.pt", "grown.pt2", "ungrown.pt", "ungrown.pt2")
 CHECKPOINT_FOLDER = "checkpoint"  # it is there for as long as the run is unfinished
 OPTIMIZER_KEYS = {"task.optimizer", "task.lr", "task.momentum", "task.weight_decay"}
@@ -141,7 +141,7 @@ def _recorded(score: Metrics) -> dict[str, float]:
 
 
 def _write_model(result: GrowthResult, path: Path) -> Path:
-    """Its weights, and beside them its export, whose path is returned."""
+    """Write a model's weights and its export, and return the export's path."""
     result.model.cpu()  # so that the weights open on any machine
     result.save(path)
     return result.export(path.with_suffix(".pt2"))

@@ -1,4 +1,4 @@
-"""`esper.GrowthResult` and `esper.restore`: a grown model, and its ways to and from disk."""
+"""Defines `GrowthResult`, which saves and exports a grown model, and `restore`, which opens it."""
 
 import os
 from collections.abc import Mapping
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class GrowthResult:
-    """What `grow` and `Controller.result` return.
+    """Holds the grown model and history that `grow` and `Controller.result` return.
 
     Attributes:
         model: The grown model, in evaluation mode.
@@ -51,7 +51,7 @@ class GrowthResult:
     history: list[StepRecord] = field(repr=False)
     slots: dict[str, str]
     _example: Inputs = field(repr=False)
-    _dtype: torch.dtype = field(repr=False)  # the model's, when it took that example
+    _dtype: torch.dtype = field(repr=False)  # the model's dtype when the example was taken
     _timeline: Timeline = field(repr=False)
     comparison: Comparison | None = None
     best_step: int | None = None
@@ -60,13 +60,13 @@ class GrowthResult:
 
     @property
     def best(self) -> GrownModel:
-        """The model to keep: the ungrown twin if the verdict says so, and otherwise `model`."""
+        """Return the model to keep: the ungrown twin if the verdict says so, or else `model`."""
         if self.comparison is None or self.comparison.keep == "grown":
             return self.model
         return cast(GrownModel, self.comparison.ungrown.model)
 
     def export(self, path: str | os.PathLike[str]) -> Path:
-        """Write a model that runs without Esper, at any batch size and, if it allows, any size.
+        """Write a model that runs without Esper, at any batch size and any input size it allows.
 
         Args:
             path: Such as `grown.onnx` for ONNX, or `grown.pt2` for a `torch.export` program.
@@ -91,7 +91,7 @@ class GrowthResult:
         return target
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write the weights and the seeds' places, for `restore`.
+        """Write the weights and a description of the seeds, which `restore` can open.
 
         Args:
             path: The file to write.
@@ -132,8 +132,8 @@ def restore(path: str | os.PathLike[str], model: nn.Module) -> GrownModel:
     """Open a grown model that `GrowthResult.save` wrote.
 
     Args:
-        path: That file.
-        model: Of the kind that it was grown from. It is left as it is.
+        path: The file that was saved.
+        model: A model of the architecture that it was grown from. It is left unchanged.
 
     Returns:
         A copy of `model`, with the saved seeds and weights. It is in the mode that `model` is
@@ -151,7 +151,7 @@ def growth_result(
     dtype: torch.dtype | None = None,
     metric: str = "",
 ) -> GrowthResult:
-    """`model` is the controller's host, once that has stopped growing, or a copy of it."""
+    """Build a result from a controller and `model`, its finished host or a copy of that."""
     if isinstance(example, Mapping):  # the export is for predicting, where there are no labels
         example = {name: value for name, value in example.items() if name != "labels"}
     history = list(map(step_record, controller.steps, controller.states[1:]))

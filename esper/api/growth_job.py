@@ -1,4 +1,4 @@
-"""Carries out one call of `grow` or `esper-grow`: the trial, the grown model and its twins."""
+"""Runs one call of `grow` or `esper-grow`: the learning rate trial, the model and its twins."""
 
 import math
 import signal
@@ -48,11 +48,11 @@ GROWN, OPENING, RESCUED_FILE = "grown", "opening", "best.pt"
 
 @dataclass(frozen=True)
 class Training:
-    """How a job trains, besides what its `GrowConfig` says.
+    """Holds the training options of a job that are not in its `GrowConfig`.
 
     Attributes:
         started: When the call began, by `time.perf_counter`.
-        optimizer: The user's own, or None for the default, whose rate a trial chooses.
+        optimizer: The user's own, or None for the default, whose learning rate a trial chooses.
     """
 
     started: float
@@ -76,9 +76,9 @@ class GrowthJob:
         self._config, self._training, self._console = config, training, console
         self._setup = EpisodeSetup(task, blueprints_for(task.sites), policy[1])
         self._spec = EpisodeSpec(RngSeeds.for_growing(config.seed), policy[0])
-        self._untouched = task.copy() if config.compare else task
+        self._initial_task = task.copy() if config.compare else task
         self._checkpoints: Checkpoints | None = None
-        self._unsaved: dict[str, dict[str, Any]] = {}  # what there is no folder for, by name
+        self._unsaved: dict[str, dict[str, Any]] = {}  # states kept in memory, without a folder
         self._runs: dict[str, TrainingRun] = {}  # the grown model's, and the one under way
         self._signals: list[int] = []
 
@@ -98,11 +98,11 @@ class GrowthJob:
         call = call | self._description()
 
         if folder:
-            self._checkpoints = Checkpoints(folder, call, None if needs_disk else _train_on)
+            self._checkpoints = Checkpoints(folder, call, None if needs_disk else _warn_only)
         with deferring_signals() as self._signals:
             try:
                 yield
-                self._heed_signals()
+                self._stop_if_signalled()
             except BaseException as error:  # the signal may have ended a loader's workers too
                 if isinstance(error, WriteError) and folder and read_call(folder):
                     raise EsperError(f"{error} Then {how_to_go_on(folder)}") from None
@@ -110,7 +110,7 @@ class GrowthJob:
                     raise
                 if self._runs:
                     spare = cache_folder() / "interrupted" / fresh_folder_name()
-                    self._rescue(Checkpoints(folder or spare, call, _train_on), how_to_go_on)
+                    self._rescue(Checkpoints(folder or spare, call, _warn_only), how_to_go_on)
                 if signal.SIGTERM in self._signals:
                     raise SystemExit(128 + signal.SIGTERM) from None
                 raise KeyboardInterrupt from None
@@ -167,7 +167,7 @@ class GrowthJob:
         training, task, batches = self._training, self._setup.task, None
         if saved := self._checkpoints and self._checkpoints.read(OPENING):
             opening = Opening.from_state(saved)
-            for each in (task, self._untouched) if saved["weights"] else ():
+            for each in (task, self._initial_task) if saved["weights"] else ():
                 _models_of(each).load_state_dict(saved["weights"])
         else:
             batches = task.batches(self._spec.rng_seeds.batches)
@@ -176,8 +176,8 @@ class GrowthJob:
                 self._setup, self._spec, training.length, batches, elapsed, not training.optimizer
             )
             # The twins start from these weights, and the caller's next model may have others.
-            is_needed = self._untouched is not task
-            weights = _models_of(self._untouched).state_dict() if is_needed else None
+            is_needed = self._initial_task is not task
+            weights = _models_of(self._initial_task).state_dict() if is_needed else None
             self._save(OPENING, opening.state() | {"weights": weights})
         if opening.optimizer:
             share = opening.trial / (opening.length.batches or math.inf)
@@ -207,7 +207,7 @@ class GrowthJob:
         """Train a run of the comparison, which stops where a callback stopped the grown model."""
         first, started = self._runs[GROWN], time.perf_counter()
         self._console.print(f"Training {about}.")
-        run = TrainingRun(plan.on(self._untouched.copy()), started)
+        run = TrainingRun(plan.on(self._initial_task.copy()), started)
         self._resume(name, run)
         last = math.inf if first.done else len(first.controller.steps)
         for record in self._train(name, run) if len(run.controller.steps) < last else ():
@@ -233,7 +233,7 @@ class GrowthJob:
                     checkpoints.write(name, run.state_dict())
                 if record:
                     yield record
-                self._heed_signals()
+                self._stop_if_signalled()
 
     def _finish(self, name: str, run: TrainingRun) -> None:
         if self._checkpoints or self._config.compare:
@@ -246,7 +246,7 @@ class GrowthJob:
         else:
             self._unsaved[name] = map_tensors(Tensor.cpu, state)
 
-    def _heed_signals(self) -> None:
+    def _stop_if_signalled(self) -> None:
         if self._signals:
             raise KeyboardInterrupt
 
@@ -280,7 +280,7 @@ class GrowthJob:
         return replace(result, best_step=best_step, test=test, loss=objective.own_loss)
 
     def _description(self) -> dict[str, Any]:
-        """Return what tells this job from another, as far as its settings do not."""
+        """Return what identifies this job besides its settings, such as its model and its data."""
         task, training = self._setup.task, self._training
         with seeded(0):
             shapes = [tuple(each.shape) for each in task.build_host().parameters()]
@@ -304,5 +304,5 @@ def _models_of(task: Task) -> torch.nn.Module:
     return torch.nn.ModuleList([task.build_host(), task.loss_parts])
 
 
-def _train_on(error: EsperError) -> None:
+def _warn_only(error: EsperError) -> None:
     warnings.warn(f"A checkpoint is lost, and the training goes on. {error}", stacklevel=1)

@@ -1,4 +1,4 @@
-"""`esper.load`."""
+"""Defines `esper.load`, which reads runs into pandas tables."""
 
 import os
 from dataclasses import asdict, fields
@@ -18,7 +18,9 @@ _DECISION_COLUMNS = ["round", "env", "step", *_HEADS, "reason", "confidence", "r
 
 
 class RunTables(NamedTuple):
-    """What `load` returns. Both start with `run`, `status`, `seed` and the keys that were swept.
+    """Holds the two tables that `load` returns.
+
+    Both start with the columns `run`, `status`, `seed` and the keys that were swept.
 
     Attributes:
         rounds: A row for each round: its record, and the learner's statistics as `update.NAME`.
@@ -57,7 +59,7 @@ def load(path: str | os.PathLike[str]) -> RunTables:
 
 
 def _rows(run: FoundRun) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """The log may be a round ahead of the history, and that round does not count."""
+    """Return a run's rounds and decisions, leaving out any logged round not yet in the history."""
     rounds, decisions = {record.round: asdict(record) for record in run.history}, []
     for line in (line for _, line in read_events(run.folder) if line["round"] in rounds):
         if line["event"] == "decision":
@@ -68,5 +70,5 @@ def _rows(run: FoundRun) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
 
 
 def _hashable(value: Any) -> Any:
-    """pandas cannot group by a list."""
+    """Turn lists into tuples, since pandas cannot group by a list."""
     return tuple(map(_hashable, value)) if isinstance(value, list) else value

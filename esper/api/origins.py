@@ -1,4 +1,4 @@
-"""Finds out what code and data a run has, and refuses to go on with others."""
+"""Records which code and data a run uses, and refuses to resume it with different data."""
 
 import hashlib
 import inspect
@@ -36,7 +36,7 @@ SCRIPT = "__main__"  # stands for all code that cannot be imported by a name
 
 
 def plugins_to_require(scenario: Scenario) -> list[str]:
-    """Those that were named, and the modules that registered a part which the run has."""
+    """Return the plugins that a run needs: those named, and those that registered its parts."""
     modules = _by_module(_registered(scenario)).keys() - {SCRIPT}
     return sorted({*scenario.config.required_plugins, *modules})
 
@@ -44,7 +44,7 @@ def plugins_to_require(scenario: Scenario) -> list[str]:
 def provenance_of(
     scenario: Scenario, run_dir: Path, rounds_done: int, warn: Callable[[str], None]
 ) -> Provenance | None:
-    """The run's, with this launch added. None if it began without one, as its fellows did."""
+    """Return the run's provenance with this launch added, or None for a run that never had one."""
     earlier = read_provenance(run_dir)
     if earlier is None and holds_run(run_dir):
         return None
@@ -78,19 +78,19 @@ def _this_launch(scenario: Scenario, first_round: int) -> Launch:
 
 
 def _plugins(scenario: Scenario) -> dict[str, str | None]:
-    """Those that were named, and the modules of whatever else of the user's the run calls."""
+    """Return a hash of each plugin, and of every other module of the user's that the run calls."""
     config = scenario.config
     targets = [part.builder() for part in config.parts if not part.is_built_in]
     used = _by_module([*_registered(scenario), *targets])
     return {
-        # The rest of a script is left out, since that is where the seed is changed.
+        # The rest of a script is left out, since that is where the random seed is changed.
         name: _hash_of_definitions(used[name]) if name == SCRIPT else _hash_of_module(name)
         for name in sorted({*config.required_plugins, *used})
     }
 
 
 def _registered(scenario: Scenario) -> list[Any]:
-    """The parts that the settings name, and every blueprint: each of those is on offer unasked."""
+    """Return the parts that the settings name, and every blueprint, since all are offered."""
     each = map(BlueprintRegistry.blueprints, topologies_of(scenario.task.sites))
     parts: list[Any] = [blueprint for named in each for blueprint in named.values()]
     settings = flattened(scenario.config.to_dict())
@@ -101,7 +101,7 @@ def _registered(scenario: Scenario) -> list[Any]:
 
 
 def _by_module(callables: Iterable[Any]) -> dict[str, list[Any]]:
-    """Those that are not Esper's."""
+    """Group the callables that are not Esper's by the module that defines them."""
     found: dict[str, list[Any]] = {}
     for each in filter(None, callables):
         while isinstance(each, partial):
@@ -113,7 +113,7 @@ def _by_module(callables: Iterable[Any]) -> dict[str, list[Any]]:
 
 
 def _hash_of_module(name: str) -> str | None:
-    """A package's is of all its Python files."""
+    """Return a hash of a module's source, or of all the Python files of a package."""
     module = sys.modules.get(name)
     files = [file for at in getattr(module, "__path__", ()) for file in Path(at).rglob("*.py")]
     with suppress(OSError, TypeError):

@@ -1,4 +1,4 @@
-"""`esper.report`."""
+"""Defines `esper.report`, which ranks the runs in a folder."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`esper.table_inputs`: new rows, for a model that `esper-grow task=table` trained."""
+"""Defines `esper.table_inputs`, which encodes rows for a model from `esper-grow task=table`."""
 
 import os
 
@@ -12,7 +12,7 @@ from esper.tasks.tables.task import INPUTS_FORMAT
 
 
 def table_inputs(table: str | os.PathLike[str], inputs_json: str | os.PathLike[str]) -> Tensor:
-    """Encode a table's rows as those were that a model trained on.
+    """Encode a table's rows in the way that a model's training rows were encoded.
 
     Args:
         table: A CSV, TSV or Parquet file. Columns that the model does not read are ignored.

@@ -1,4 +1,4 @@
-"""`esper.train` and `esper.resume`."""
+"""Defines `esper.train` and `esper.resume`, which train a policy."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -49,7 +49,7 @@ from esper.workers.placement import place
 
 @dataclass(frozen=True)
 class TrainingResult:
-    """What `train` and `resume` return.
+    """Holds the folder and history of a run that `train` or `resume` has finished.
 
     Attributes:
         run_dir: The run's folder.
@@ -63,7 +63,7 @@ class TrainingResult:
 
     @property
     def gain(self) -> float:
-        """The mean validation gain of the last 10 rounds, or of a short run's second half."""
+        """Return the mean validation gain of the last 10 rounds, or of a short run's last half."""
         return final_gain(self.history)
 
 
@@ -77,7 +77,7 @@ def train(
     """Train a policy.
 
     Args:
-        config: All that the run depends on.
+        config: The run's settings.
         run_dir: Where its files go; by default a new folder under `outputs/`.
         callbacks: Functions that are called with each event, and may raise `StopRun`.
         quiet: Print nothing.
@@ -107,7 +107,7 @@ def resume(
     callbacks: Sequence[Callback] = (),
     quiet: bool = False,
 ) -> TrainingResult:
-    """Go on from a run's last checkpoint.
+    """Continue a run from its last checkpoint.
 
     Args:
         run_dir: The run's folder.
@@ -207,7 +207,7 @@ def _plan(
     states: Mapping[str, dict[str, Any]],
     earlier: RanOn | None = None,
 ) -> dict[str, Trainer]:
-    """By name: one named "", or the two arms of `dual_ab`. Nothing is written yet."""
+    """Build the trainers, without writing anything: one named "", or the arms of `dual_ab`."""
     scenario, trainers = load_scenario(config, earlier=earlier), {}
     config.required_plugins = plugins_to_require(scenario)
     if config.dual_ab:

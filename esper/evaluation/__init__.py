@@ -1,1 +1,1 @@
-"""Judges a policy: beside its rivals on the same fresh hosts, with paired intervals."""
+"""Compares a policy with baselines, and a grown model with its twin, with paired intervals."""

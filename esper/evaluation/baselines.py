@@ -1,16 +1,20 @@
-"""Plays a policy and its rivals on the same fresh hosts."""
+"""Plays a policy and its baselines on the same fresh hosts."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from esper.evaluation.rivals import usual_recipe
-from esper.leyline.actions import BlendStyle, FactoredAction, LifecycleOp
+from esper.leyline.actions import TEMPOS, BlendStyle, FactoredAction, LifecycleOp, TamiyoDecision
+from esper.leyline.reports import Reports
+from esper.leyline.signals import TrainingSignals
 from esper.leyline.traces import EpisodeTrace
 from esper.seeding import RngSeeds
 from esper.tamiyo.baselines import NeverTamiyo
+from esper.tamiyo.masks import ActionMasks
+from esper.tamiyo.plans import PlannedTamiyo
 from esper.tamiyo.policy import PolicyFactory
-from esper.tamiyo.recipes import ScriptedTamiyo, recipe_of
+from esper.tamiyo.recipes import Recipe, ScriptedTamiyo, recipe_of
 from esper.tolaria.setup import EpisodeSpec
 from esper.workers.pool import Pool, play_on_hosts
 
@@ -18,6 +22,7 @@ Traces = dict[str, list[EpisodeTrace]]  # by policy, then by host
 
 
 def fresh_hosts(count: int, rng_seed: int) -> list[EpisodeSpec]:
+    """Return specs for `count` hosts whose random seeds no training run has used."""
     streams = (RngSeeds.for_evaluation(rng_seed, host) for host in range(count))
     return [EpisodeSpec(each, NeverTamiyo, score_test=True) for each in streams]
 
@@ -28,9 +33,10 @@ def play_all(
     hosts: Sequence[EpisodeSpec],
     on_host_done: Callable[[], None],
 ) -> Traces:
-    """Each policy on each host; then the two rivals that are made from `learned`.
+    """Play each policy on each host, and add the two baselines that are derived from `learned`.
 
-    `scratch` is what it ended with, trained whole. `replay` is its usual recipe, played blind.
+    `scratch` trains the policy's final architecture from the start. `replay` repeats the policy's
+    most common sequence of actions, whatever it observes.
     """
     traces: Traces = {name: [] for name in policies}
     scratch = []
@@ -47,7 +53,7 @@ def play_all(
 def replayed(
     learned: Sequence[EpisodeTrace], pool: Pool, hosts: Sequence[EpisodeSpec]
 ) -> list[EpisodeTrace]:
-    """Where she played her usual recipe herself, it would give the same episode again."""
+    """Play the policy's most common recipe on each host, reusing episodes that followed it."""
     recipe = usual_recipe(learned)
     unusual = [number for number, trace in enumerate(learned) if recipe_of(trace) != recipe]
     blind = partial(ScriptedTamiyo, recipe, lenient=True)
@@ -67,3 +73,31 @@ def _final_seeds(trace: EpisodeTrace) -> tuple[FactoredAction, ...]:
         )
         for seed in trace.grown
     )
+
+
+class HeavyTamiyo(PlannedTamiyo):
+    """Grows the largest seed in every slot, from the last to the first, as fast as possible."""
+
+    def __init__(self, rng_seed: int = 0) -> None:
+        super().__init__({})
+
+    def decide(
+        self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
+    ) -> TamiyoDecision:
+        """Germinate the costliest blueprint in the last free slot, or else advance the seeds."""
+        for slot in reversed(masks.slots_for[LifecycleOp.GERMINATE]):
+            prices = reports[slot].prices
+            largest = max(prices, key=prices.__getitem__)
+            action = FactoredAction(LifecycleOp.GERMINATE, slot, largest, tempo=min(TEMPOS))
+            return TamiyoDecision(action, "the largest seed")
+        return super().decide(signals, reports, masks)
+
+
+def usual_recipe(traces: Sequence[EpisodeTrace]) -> Recipe:
+    """Return the episodes' most common recipe. A tie goes to the one most like the others."""
+    recipes = Counter(tuple(recipe_of(trace).items()) for trace in traces)
+
+    def differences(recipe: tuple[object, ...]) -> int:
+        return sum(len({*recipe} ^ {*other}) for other in recipes.elements())
+
+    return dict(min(recipes, key=lambda recipe: (-recipes[recipe], differences(recipe))))

@@ -1,13 +1,17 @@
-"""Gains on the test split, and the differences between policies, paired by host."""
+"""Summarises an evaluation: each policy's test gain, their differences and their actions."""
 
+from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
 from esper.evaluation.baselines import Traces
 from esper.evaluation.intervals import estimate, paired_difference
+from esper.leyline.actions import LifecycleOp
 from esper.leyline.reports import rent
 from esper.leyline.traces import EpisodeTrace, of_usual_measure
+from esper.tamiyo.masks import action_masks
+from esper.tamiyo.policy import PolicyFactory
 from esper.tolaria.rollback import check_twin
 from esper.tolaria.setup import EpisodeSetup
 
@@ -15,6 +19,7 @@ from esper.tolaria.setup import EpisodeSetup
 def gains_on_test(
     traces: Sequence[EpisodeTrace], twins: Sequence[EpisodeTrace], rent_weight: float
 ) -> list[float]:
+    """Return each episode's test score less its twin's, and less the parameter penalty (rent)."""
     return [
         _test_quality(trace) - _test_quality(twin) - rent(trace.params, twin.params, rent_weight)
         for trace, twin in zip(traces, twins, strict=True)
@@ -22,7 +27,7 @@ def gains_on_test(
 
 
 def compare(traces: Traces, setup: EpisodeSetup, rent_weight: float) -> dict[str, Any]:
-    """The `policies` and `versus` of eval.json."""
+    """Return the `policies` and `versus` entries of `eval.json`."""
     for twin in traces["never"]:
         check_twin(twin, setup.task.config.lr, setup.mix is not None)
     policies: dict[str, dict[str, Any]] = {}
@@ -46,7 +51,7 @@ def compare(traces: Traces, setup: EpisodeSetup, rent_weight: float) -> dict[str
 
 
 def _curve(traces: Sequence[EpisodeTrace]) -> list[list[float]]:
-    """The mean compute spent and the mean validation score, at even shares of each episode."""
+    """Return the mean compute spent and mean validation score, at even shares of the episodes."""
     steps = max(len(trace.steps) for trace in traces)
     curve = []
     for step in range(1, steps + 1):
@@ -59,3 +64,26 @@ def _curve(traces: Sequence[EpisodeTrace]) -> list[list[float]]:
 def _test_quality(trace: EpisodeTrace) -> float:
     assert trace.test is not None
     return trace.test.quality
+
+
+def describe_behaviour(traces: Sequence[EpisodeTrace], heuristic: PolicyFactory) -> dict[str, Any]:
+    """Summarise a policy's actions, and how often the heuristic would have chosen the same."""
+    pairs = []
+    for trace in traces:
+        adviser = heuristic(0)
+        for state, step in zip(trace.states, trace.steps, strict=False):
+            masks = action_masks(state.reports, state.signals.metrics.max_seeds)
+            advice = adviser.decide(state.signals, state.reports, masks).action
+            pairs.append((step.decision.action, advice))
+    same = [(own.op, own.slot) == (advice.op, advice.slot) for own, advice in pairs]
+    acting = [{own.op, advice.op} != {LifecycleOp.WAIT} for own, advice in pairs]
+    when_acting = [agreed for agreed, acts in zip(same, acting, strict=True) if acts]
+    networks = (" + ".join(f"{r.blueprint}@{r.slot}" for r in trace.grown) for trace in traces)
+    return {
+        "final_seeds": dict(Counter(network or "nothing" for network in networks).most_common()),
+        "ops_per_episode": {
+            op.value: sum(own.op is op for own, _ in pairs) / len(traces) for op in LifecycleOp
+        },
+        "heuristic_agreement": fmean(same),
+        "heuristic_agreement_when_acting": fmean(when_acting or [1.0]),
+    }

@@ -1,4 +1,4 @@
-"""Honest error bars."""
+"""Computes 95% confidence intervals for means and for paired differences."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,13 +9,15 @@ from scipy import stats
 
 @dataclass(frozen=True)
 class Estimate:
+    """Holds a mean and the ends of its 95% confidence interval."""
+
     mean: float
     low: float
     high: float
 
     @property
     def is_clear(self) -> bool:
-        """Whether the interval leaves out 0."""
+        """Tell whether the interval excludes 0."""
         return self.low > 0 or self.high < 0
 
     def __str__(self) -> str:
@@ -23,11 +25,12 @@ class Estimate:
 
 
 def estimate(samples: Sequence[float]) -> Estimate:
-    """The mean of two or more samples, with Student's 95% interval."""
+    """Return the mean of two or more samples, with Student's 95% interval."""
     mean = fmean(samples)
     margin = float(stats.t.ppf(0.975, len(samples) - 1) * stats.sem(samples))
     return Estimate(mean, mean - margin, mean + margin)
 
 
 def paired_difference(first: Sequence[float], second: Sequence[float]) -> Estimate:
+    """Return the mean of `first` less `second`, pair by pair, with its 95% interval."""
     return estimate([a - b for a, b in zip(first, second, strict=True)])

@@ -1,4 +1,4 @@
-"""Two models' scores on the same examples, and how sure their difference is."""
+"""Scores two models on the same examples, and measures how their difference varies."""
 
 import math
 import warnings
@@ -21,12 +21,12 @@ from esper.tasks.objective import Objective
 from esper.tasks.task import Batch, checksum
 
 RESAMPLES = 200
-ADDS_UP_WITHIN = 0.02  # a batch's loss, and the mean of its examples' losses
+ADDS_UP_WITHIN = 0.02  # relative gap allowed between a batch's loss and its examples' mean loss
 
 
 @dataclass(frozen=True)
 class PairedScores:
-    """Two models' scores, and how their difference varies with the examples that were drawn.
+    """Holds two models' scores, and how their difference varies from example to example.
 
     Attributes:
         deviations: Values whose variance is that of the difference.
@@ -43,12 +43,12 @@ class PairedScores:
 
     @property
     def diff(self) -> float:
-        """The first model's score less the second's."""
+        """Return the first model's score less the second's."""
         return self.scores[0] - self.scores[1]
 
     @property
     def over(self) -> str:
-        """What was sampled, such as "500 examples"."""
+        """Describe what was sampled, such as "500 examples"."""
         return f"{self.samples:,} {self.unit}"
 
 
@@ -93,7 +93,7 @@ def _by_sums(sums: Sequence[Sequence[tuple[Tensor, Tensor]]]) -> PairedScores:
 def _sums(
     model: nn.Module, objective: Objective, batch: Batch, batch_axis: int
 ) -> tuple[Tensor, Tensor]:
-    """A score's sum and the count of what was summed: the batch's, (2,), and by example, (B, 2)."""
+    """Return a score's sum and count, for the batch as (2,) and for each example as (B, 2)."""
     inputs, targets = batch
     examples = next(tensors_in(inputs)).size(1) if batch_axis else len(targets)
     output, axis = call(model, inputs), batch_axis * _has(examples, 1, targets)
@@ -129,13 +129,13 @@ def _has(examples: int, axis: int, tensor: Tensor) -> bool:
 
 
 def _means(samples: Tensor) -> tuple[float, float]:
-    """`samples` is (N, 2 models, sum and count)."""
+    """Return each model's mean score, from `samples` of the shape (N, 2 models, sum and count)."""
     (first, count), (second, _) = samples.sum(0).tolist()
     return first / count, second / count
 
 
 def _deviations(samples: Tensor) -> list[float]:
-    """Linearise a ratio of sums, since one example may have more tokens than another."""
+    """Return each sample's deviation from the mean difference, weighted by its count of tokens."""
     differences, counts = samples[:, 0, 0] - samples[:, 1, 0], samples[:, 0, 1]
     residuals = (differences - counts * differences.sum() / counts.sum()) / counts.mean()
     return list((residuals / math.sqrt(len(samples))).tolist())
@@ -144,7 +144,7 @@ def _deviations(samples: Tensor) -> list[float]:
 def _by_metric(
     metric: Metric, predicted: Sequence[Sequence[Predicted]], batch_axis: int
 ) -> PairedScores:
-    """By the bootstrap, since a metric such as F1 is no mean of anything."""
+    """Bootstrap the difference in a metric, since one such as F1 is not a mean over examples."""
     sides = list(zip(*predicted, strict=True))
     first, second = map(metric, sides)
     are_alike = len({targets.shape[1:] for _, targets in sides[0]}) == 1

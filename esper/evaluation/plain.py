@@ -1,4 +1,4 @@
-"""The rival that does without Esper: the best ungrown host of a few widths and depths."""
+"""Plays the `plain` baseline: the best ungrown host among a few widths and depths."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,15 +13,16 @@ from esper.tolaria.setup import EpisodeSpec, StandIn
 from esper.workers.pool import Pending, Pool
 
 GRID = [Resize(wider, more) for wider in (1, 1.5, 2) for more in ((), (1,), (2,), (1, 1))]
-CHOOSING_ONE_IN = 10  # of the hosts
+CHOOSING_ONE_IN = 10  # one host in this many is used to choose the size
 
 
 def play_plain(
     pool: Pool, hosts: Sequence[EpisodeSpec], traces: Traces, config: TrainingConfig
 ) -> list[EpisodeTrace]:
-    """Each host at the size with the best validation score after rent, for `learned`'s compute.
+    """Train each host at the size that validates best, for the learned policy's compute.
 
-    Hosts that differ choose for themselves. Otherwise the first few choose for all.
+    The score includes the parameter penalty. If the hosts differ, each gets its own size. Otherwise
+    the first few choose one size for all.
     """
     twins, hosts_vary = traces["never"], config.vary_hosts or config.budget_range
     jobs: dict[tuple[int, Resize], Pending] = {}

@@ -1,4 +1,4 @@
-"""A run's evaluations: the latest in `eval.json`, and those with other settings beside it."""
+"""Saves and reads a run's evaluations: the latest in `eval.json`, and earlier ones beside it."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ from esper.files import check_format, write_atomically, write_json
 EVAL_FILE = "eval.json"
 EARLIER_FOLDER = "earlier_evals"
 EVAL_FORMAT = 2  # 1 has no `ran_on`, `rounds`, `budget`, curves, `plain`, `heavy` or `replay`
-# What was asked for, and of which policy. The rest is what was found.
+# The keys that say how an evaluation was run. The other keys hold its results.
 _SETTINGS = (
     *("episodes", "seed", "mode", "budget", "task", "heuristic", "recipe"),
     *("ran_on", "rounds"),
@@ -23,7 +23,7 @@ Evaluation = dict[str, Any]
 
 
 def save_evaluation(run_dir: Path, evaluation: Evaluation, picture: bytes) -> None:
-    """The one before is replaced if it had the same settings, and otherwise set aside."""
+    """Write `eval.json` and its picture, and keep an earlier one if its settings differ."""
     path, folder = run_dir / EVAL_FILE, run_dir / EARLIER_FOLDER
     if path.is_file() and (kept := _name_of(path)) != _name(evaluation):
         folder.mkdir(exist_ok=True)
@@ -34,7 +34,7 @@ def save_evaluation(run_dir: Path, evaluation: Evaluation, picture: bytes) -> No
 
 
 def read_evaluations(run_dir: Path) -> list[Evaluation]:
-    """The latest last. One that cannot be read is left out, with a warning."""
+    """Return a run's evaluations, the latest last. Skip an unreadable one, with a warning."""
     found = []
     for path in [*sorted((run_dir / EARLIER_FOLDER).glob("eval-*.json")), run_dir / EVAL_FILE]:
         try:
@@ -53,7 +53,7 @@ def read_evaluations(run_dir: Path) -> list[Evaluation]:
 
 
 def factor_in(evaluation: Evaluation, policy: str) -> float:
-    """What the policy's hosts spent, as a multiple of what their twins did."""
+    """Return the compute that a policy's hosts spent, as a multiple of their twins'."""
     policies = evaluation["policies"]
     return float(policies[policy]["train_flops"] / policies["never"]["train_flops"])
 

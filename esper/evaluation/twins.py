@@ -16,14 +16,16 @@ from esper.tamiyo.baselines import NeverTamiyo
 from esper.tasks.default_optimizer import DefaultOptimizer
 from esper.tolaria.training_run import RunPlan, TrainingRun
 
-# From a name for its checkpoint, some words for the user, and a plan: the finished run.
+# Takes a checkpoint's name, a description to print and a plan, and returns the finished run.
 Train = Callable[[str, str, RunPlan], TrainingRun]
 RATE_FACTORS = 1, 1 / 3, 3  # the twin's learning rates, in multiples of the grown model's
-MORE_TWINS = 2  # whose scores show how much of one pair's difference may be luck
-MOST_SKIPPED = 100  # batches
+MORE_TWINS = 2  # extra runs of the twin, which estimate the variance between random seeds
+MOST_SKIPPED = 100  # the most batches that a repeated run skips at its start
 
 
 class _Scores(NamedTuple):
+    """Holds one pair's scores, and how many steps diverged on each side."""
+
     paired: PairedScores
     diverged: tuple[int, int]
 
@@ -74,7 +76,7 @@ def _best_twin(grown: TrainingRun, train: Train) -> TrainingRun:
         train(f"twin_rate_{number}", f"the ungrown twin, with {each.optimizer}", each)
         for number, each in enumerate(plans, 1)
     )
-    return max(twins, key=lambda twin: twin.best_merit)
+    return max(twins, key=lambda twin: twin.best_signed_score)
 
 
 def _twin_plan(grown: TrainingRun) -> RunPlan:
@@ -95,7 +97,7 @@ def _twin_plan(grown: TrainingRun) -> RunPlan:
 
 
 def _redrawn(plan: RunPlan, rng_seeds: RngSeeds) -> RunPlan:
-    """Return the plan with other luck. It starts at another batch, in case none are shuffled."""
+    """Return the plan with other random seeds, and another first batch for unshuffled data."""
     most = min(MOST_SKIPPED, int(plan.length.epoch or MOST_SKIPPED))
     start = 0, random.Random(rng_seeds.batches).randrange(max(most, 1))
     return replace(plan, spec=replace(plan.spec, rng_seeds=rng_seeds), start=start)

@@ -1,4 +1,4 @@
-"""Works out a verdict's 95% interval, from the luck of the examples and of the random seeds."""
+"""Computes a verdict's 95% interval, from the variance over examples and over random seeds."""
 
 import math
 from collections.abc import Sequence
@@ -14,12 +14,12 @@ from esper.evaluation.paired_scores import PairedScores
 
 @dataclass(frozen=True)
 class Spread:
-    """How far a difference may lie from the true one.
+    """Describes how far a measured difference may lie from the true one.
 
     Attributes:
         margin: Half of its 95% interval.
         over: What that interval is taken over, in words.
-        covers_seeds: Whether that includes the luck of the random seeds.
+        covers_seeds: Whether that includes the variance between random seeds.
     """
 
     margin: float
@@ -28,12 +28,14 @@ class Spread:
 
 
 class _Variance(NamedTuple):
+    """Holds an estimate of a variance, and its degrees of freedom."""
+
     value: float
     degrees_of_freedom: float
 
 
 def over_examples(pair: PairedScores) -> Spread:
-    """Return the spread of the difference between two models, which are taken as they are."""
+    """Return the spread of the difference between two fixed models, over the examples alone."""
     return Spread(_margin(_of_examples([pair])), pair.over, covers_seeds=False)
 
 

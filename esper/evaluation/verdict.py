@@ -1,4 +1,4 @@
-"""Whether growing was worth it: a grown model beside its ungrown twin."""
+"""Defines the verdict, which compares a grown model with its ungrown twin."""
 
 import math
 import time
@@ -26,16 +26,16 @@ WARM_CALLS, TIMED_CALLS = 3, 15
 
 @dataclass(frozen=True)
 class Contender:
-    """One side of a `Comparison`.
+    """Holds one model of a `Comparison`, with its score and its costs.
 
     Attributes:
-        score: By the comparison's `measure`; of several pairs of runs, the mean.
-        model: That of the first pair, as are its costs.
-        params: Its parameters.
-        train_flops: What its training cost, if that is known.
-        flops: Of a forward pass, for one example.
+        score: Its score by the comparison's `measure`, averaged over the pairs of runs.
+        model: The model from the first pair of runs, which the costs below describe.
+        params: Its number of parameters.
+        train_flops: The FLOPs that its training took, if that is known.
+        flops: The FLOPs of a forward pass, for one example.
         latency: The seconds that a forward pass took here, on a batch of two.
-        diverged: The steps that were rolled back, in all its runs.
+        diverged: The number of steps that were rolled back, in all its runs.
         seconds: The wall time of its training, with its validations, if that is known.
         loss: Its loss function, with the weights that this side trained if it has any.
     """
@@ -58,13 +58,13 @@ class Contender:
 
 @dataclass(frozen=True)
 class Comparison:
-    """A grown model beside an ungrown one. As a string, it is the verdict, in three lines.
+    """Compares a grown model with an ungrown one. As a string, it is the verdict in three lines.
 
     Attributes:
         grown: The grown model, its score and its costs.
         ungrown: The same, for the twin.
         measure: What the scores are: `accuracy`, from 0 to 100, `loss`, or a metric's name.
-        higher_is_better: Their direction.
+        higher_is_better: Whether a higher score is better.
         split: The data that they were taken on.
         diff: The grown model's score, less the ungrown one's.
         ci: The 95% interval of `diff`.
@@ -88,18 +88,18 @@ class Comparison:
 
     @property
     def winner(self) -> Literal["grown", "ungrown"] | None:
-        """None if the interval includes 0."""
+        """Return the better side, or None if the interval includes 0."""
         if not (self.ci[0] > 0 or self.ci[1] < 0):
             return None
         return "grown" if (self.diff > 0) == self.higher_is_better else "ungrown"
 
     @property
     def keep(self) -> Literal["grown", "ungrown"]:
-        """The winner or, without one, the ungrown model, which costs no more."""
+        """Return the side to keep: the winner, or else the ungrown model, which costs no more."""
         return self.winner or "ungrown"
 
     def to_dict(self) -> dict[str, Any]:
-        """All but the models.
+        """Return the comparison without its models.
 
         Returns:
             Plain values, for JSON. Where there is no interval, `ci` is None.
@@ -156,6 +156,8 @@ class Comparison:
 
 
 class Trained(NamedTuple):
+    """Holds a trained model and what its training cost, as one side of a comparison."""
+
     model: nn.Module
     train_flops: float | None
     diverged: int = 0
@@ -173,7 +175,7 @@ def comparison_of(
 ) -> Comparison:
     """Return the verdict on the pairs' scores. In `sides` and each pair, the grown one is first.
 
-    `example` has `EXAMPLES` examples: of a single one, a model may squeeze the batch away.
+    `example` has `EXAMPLES` examples, since a model may squeeze away a batch axis of length 1.
     """
     diffs = tuple(pair.diff for pair in pairs)
     diff, margin, over = fmean(diffs), spread.margin, spread.over
@@ -198,7 +200,7 @@ def _contender(example: Inputs, side: Trained, score: float, latency: float) -> 
 
 @torch.no_grad()
 def _latencies(models: Sequence[nn.Module], example: Inputs) -> list[float]:
-    """They take turns, so that a busy spell of the machine slows both."""
+    """Time each model's forward pass. They take turns, so that a busy machine slows both."""
 
     def seconds(model: nn.Module) -> float:
         device, started = next(model.parameters()).device, time.perf_counter()
@@ -217,7 +219,7 @@ def _duration(seconds: float) -> str:
 
 
 def _decimals(*scores: float) -> int:
-    """For four significant digits of the largest."""
+    """Return how many decimals show the largest score to four significant digits."""
     largest = max(map(abs, scores))
     return max(0, 3 - math.floor(math.log10(largest))) if 0 < largest < math.inf else 3
 

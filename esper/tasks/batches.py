@@ -1,4 +1,4 @@
-"""One stream of training batches, gathered once for all the hosts that share it."""
+"""Yields shuffled training batches, which are gathered once for all the hosts that share them."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy, deepcopy
@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 B = TypeVar("B")
-MOST_TO_SHUFFLE = 2**22  # examples; from more, each is drawn on its own
+MOST_TO_SHUFFLE = 2**22  # examples; a larger set is sampled with replacement
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Without waiting, but where the copy could still be read, or its source freed, too soon."""
+    """Move a tensor to a device, asynchronously wherever that is safe."""
     return tensor.to(device, non_blocking=device.type not in ("cpu", "mps"))
 
 
@@ -55,11 +55,11 @@ class OneByOne(Iterator[B]):
 
     @property
     def position(self) -> tuple[int, int]:
-        """The position is 0, since these batches run on across epochs, and their number so far."""
+        """Return the epoch, which is always 0 here, and the number of batches given so far."""
         return 0, self._given
 
     def seek(self, position: Sequence[int]) -> None:
-        """Draw batches until it stands at that position."""
+        """Skip batches until the stream has reached that position."""
         while self._given < position[1]:
             next(self)
 

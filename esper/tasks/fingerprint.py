@@ -1,4 +1,4 @@
-"""A hash of a task's examples, which tells whether two runs had the same data."""
+"""Hashes a task's examples, to tell whether two runs had the same data."""
 
 import hashlib
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from esper.tasks.text.windows import Tokens
 
 
 def fingerprint(task: StoredTask[Any]) -> str:
-    """Of the splits as they are held, so it does not depend on the files' names or place."""
+    """Return a hash of the loaded splits, which does not depend on their files' names or place."""
     digest = hashlib.sha256()
     for piece in _pieces([task.train, task.validation, task.test]):
         digest.update(piece)

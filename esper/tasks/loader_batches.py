@@ -1,4 +1,4 @@
-"""This module reads a user's loader as batches of inputs and targets, once or without end."""
+"""Reads a user's loader as batches of inputs and targets, for one pass or without end."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import nullcontext, suppress
@@ -23,7 +23,10 @@ from esper.tasks.task import Batch
 
 @dataclass(frozen=True)
 class Batches:
-    """On the model's device. A batch without a single label is left out: its mean loss is NaN."""
+    """Iterates over a loader's batches as `(inputs, targets)`, on the model's device.
+
+    A batch without any label is skipped, since its mean loss would be NaN.
+    """
 
     loader: Iterable[Any]
     name: str
@@ -58,7 +61,7 @@ class Batches:
 
     @property
     def batch_size(self) -> int | None:
-        """If that can be told without starting the loader."""
+        """Return the loader's batch size, or None if that cannot be told without starting it."""
         if isinstance(self.loader, Sequence):
             return len(next(self.unmoved())[1])
         samplers = (getattr(self.loader, name, None) for name in ("batch_sampler", "sampler"))
@@ -83,9 +86,10 @@ class Batches:
         return None if counted == limit else counted
 
     def afresh(self) -> Self:
-        """With persistent workers, a loader has one iterator, which every new pass resets.
+        """Return these batches with their own iterator, if the loader has persistent workers.
 
-        A copy has its own, whose workers are seeded when it starts, as ordinary ones are.
+        Such a loader has one iterator, which every new pass resets. A copy has its own, whose
+        workers are seeded when it starts, as ordinary ones are.
         """
         if not (isinstance(self.loader, DataLoader) and self.loader.persistent_workers):
             return self
@@ -105,13 +109,13 @@ class Batches:
 
 
 class BatchStream(Iterator[Batch]):
-    """This yields training batches without end, starting the loader again for each epoch.
+    """Yields training batches without end, starting the loader again for each epoch.
 
     An epoch's order and augmentation depend only on `rng_seed` and the epoch's number, so two
     streams over one loader give the same batches, if one is used after the other.
     """
 
-    _rest: Iterator[Batch]  # of the present epoch
+    _rest: Iterator[Batch]  # what is left of the current epoch
 
     def __init__(self, batches: Batches, rng_seed: int) -> None:
         self._batches, self._rng_seed = batches, rng_seed
@@ -119,7 +123,7 @@ class BatchStream(Iterator[Batch]):
 
     @property
     def position(self) -> tuple[int, int]:
-        """The position is the epoch's number, from 0, and the batches that it has given so far."""
+        """Return the epoch's number, from 0, and how many of its batches have been given."""
         return self._number, self._given
 
     def __next__(self) -> Batch:
@@ -153,7 +157,7 @@ class BatchStream(Iterator[Batch]):
 
 
 def _epoch(batches: Batches, rng_seed: int, number: int) -> Iterator[Batch]:
-    """Yield an epoch's batches, but for a lone leftover example, which would fail a batch norm."""
+    """Yield an epoch's batches, except a last one of one example, which batch norm refuses."""
     batches = batches.afresh()  # workers that stayed would never hear of the new epoch
     parts = parts_of(batches.loader)
     streams = RandomStreams(derive(rng_seed, Stream.BATCHES, number), parts, batches.device)

@@ -1,4 +1,4 @@
-"""This module finds the samplers, datasets and random generators inside a user's loader."""
+"""Finds the samplers, datasets and random generators inside a user's loader."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -36,7 +36,7 @@ def parts_of(loader: object) -> list[Any]:
 
 
 class RandomStreams:
-    """These stand in for the generators that a loader draws from, while it makes a batch.
+    """Replaces the random generators that a loader uses, while it makes a batch.
 
     They are the global ones of PyTorch, NumPy and Python, and any `generator` of its parts. So the
     batches do not depend on what the model draws, and the caller's generators are left as they are.
@@ -58,7 +58,7 @@ class RandomStreams:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Put the streams in place for a while. The next use goes on from where this one ends."""
+        """Swap these random states in for a block of code. The next use continues from its end."""
         # Exchanging NumPy's bit generator is quick, but forgets a normal number drawn in advance.
         callers: Any = np.random.get_state(legacy=False)
         self._exchange()

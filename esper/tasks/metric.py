@@ -1,4 +1,4 @@
-"""A score of the user's own, which is always taken over a whole split at once."""
+"""Wraps a user's metric, which is always computed over a whole split at once."""
 
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -10,22 +10,26 @@ from torch import Tensor
 
 from esper.errors import ConfigError, users_code
 
-MetricFunction = Callable[[Tensor, Tensor], Any]  # of predictions and targets; or torchmetrics'
+# A function of the predictions and the targets, or a torchmetrics metric.
+MetricFunction = Callable[[Tensor, Tensor], Any]
 Predicted = tuple[Tensor, Tensor]  # predictions, targets
 
 
 @dataclass(frozen=True)
 class Metric:
+    """Holds a user's metric function, and whether a higher value is better."""
+
     function: MetricFunction
     higher_is_better: bool
 
     @property
     def name(self) -> str:
+        """Return the name under which the metric is reported."""
         named = getattr(self.function, "func", self.function)  # inside a partial
         return getattr(named, "__name__", type(named).__name__).replace("<lambda>", "metric")
 
     def __call__(self, batches: Sequence[Predicted]) -> float:
-        """A mean over batches would be wrong for F1, AUROC and their like."""
+        """Compute the metric on all the batches together, as F1 and AUROC require."""
         advice = "It gets the model's predictions and the targets, and must give one number."
         with users_code(f"The metric {self.name} fails", advice):
             metric: Any = self.function
@@ -38,6 +42,7 @@ class Metric:
 
 
 def users_metric(function: MetricFunction | None, higher_is_better: bool | None) -> Metric | None:
+    """Check the `metric` and `higher_is_better` that a user gave, and combine them."""
     if function is None:
         if higher_is_better is not None:
             raise ConfigError("higher_is_better is the direction of a metric=, and none is given.")
@@ -51,13 +56,13 @@ def users_metric(function: MetricFunction | None, higher_is_better: bool | None)
         higher_is_better = getattr(function, "higher_is_better", None)
     if higher_is_better is None:
         raise ConfigError("Say which way the metric points, with higher_is_better=True or False.")
-    if _accumulates(function):  # its owner's keeps its state, and its device
+    if _accumulates(function):  # leave the user's object with its state and device
         function = deepcopy(function).cpu()  # type: ignore[attr-defined]
     return Metric(function, higher_is_better)
 
 
 def for_metric(prediction: Tensor, targets: Tensor) -> Predicted:
-    """On the CPU and not in half precision, so that NumPy and scikit-learn can read them."""
+    """Return predictions and targets that NumPy can read: on the CPU, in full precision."""
     if prediction.is_floating_point():
         prediction = prediction.to(torch.promote_types(prediction.dtype, torch.float32))
     if prediction.shape == (*targets.shape, 1):  # or a difference of the two would broadcast

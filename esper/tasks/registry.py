@@ -1,4 +1,4 @@
-"""Tasks by name: the built-in ones, and those that users add."""
+"""Loads tasks by name, both the built-in ones and those that users register."""
 
 from collections.abc import Callable
 from typing import Any
@@ -46,6 +46,7 @@ def register_task(name: str) -> Callable[[Maker], Maker]:
 
 
 def load_task(config: TaskConfig) -> StoredTask[Any]:
+    """Load the data of the task that the settings name, and give it its host."""
     config.host.builder()  # a `_target_` that cannot be imported is refused before data is read
     if config.dataset in BUILT_IN:
         refuse_kwargs("task", config.kwargs, config.dataset)

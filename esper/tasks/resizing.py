@@ -1,4 +1,4 @@
-"""A task's built-in host at another width and depth, as someone without Esper would try it."""
+"""Rebuilds a task's built-in host at another width and depth, for the `plain` baseline."""
 
 from dataclasses import dataclass, replace
 
@@ -11,22 +11,26 @@ from esper.tasks.task import StoredTask, Task
 
 @dataclass(frozen=True)
 class Resize:
+    """Describes a change of size: a factor on the width, and blocks to append."""
+
     widening: float = 1.0
     more_blocks: tuple[int, ...] = ()  # in a CNN, their widths, in multiples of the last block's
 
 
 def can_resize(task: Task) -> bool:
+    """Tell whether the task has a built-in host, which is the only kind that can be resized."""
     is_built_in = isinstance(task, StoredTask) and not isinstance(task, TensorTask)
     return is_built_in and task.config.host.is_built_in
 
 
 def resized(task: Task, size: Resize) -> Task:
+    """Return the task with its host at another size."""
     host = _cnn(task, size) if isinstance(task, ImageTask) else _of_one_width(task, size)
     return replace(task, config=replace(task.config, host=host))
 
 
 def _cnn(task: ImageTask, size: Resize) -> HostConfig:
-    """New blocks have the last one's kernel, and do not pool."""
+    """Return a resized CNN's settings. New blocks have the last one's kernel, and do not pool."""
     blocks = [block for block in task.builtin_host().blocks if isinstance(block, ConvBlock)]
     channels = [block.conv.out_channels for block in blocks]
     kernels = [block.conv.kernel_size[0] for block in blocks]

@@ -51,7 +51,7 @@ def _rows_of(batch: Batch, rows: Tensor) -> Batch:
 
 
 def _can_be_cut(batch: Batch, model: nn.Module) -> bool:
-    """Tell whether the model answers for a batch's later rows alone as it does within the batch."""
+    """Tell whether the model gives the same outputs for half a batch as for the whole one."""
     rows = torch.arange(len(batch[1]) // 2, len(batch[1]))
     with suppress(Exception):  # the user's model, on a batch that may make no sense
         whole, part = (prediction_of(probe(model, x)) for x, _ in (batch, _rows_of(batch, rows)))

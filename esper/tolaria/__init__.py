@@ -1,1 +1,1 @@
-"""Tolaria, the academy: the whole inner loop, in which one host trains and grows."""
+"""Tolaria is the inner loop, in which one model trains while a policy grows seeds in it."""

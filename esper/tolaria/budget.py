@@ -1,4 +1,4 @@
-"""What an episode may spend on training, and what it has spent."""
+"""Keeps count of the FLOPs that an episode may spend on training, and of those it has spent."""
 
 from dataclasses import dataclass
 
@@ -7,9 +7,10 @@ MOST_UNSPENT = 0.005  # of the budget; more than this goes on a last, short batc
 
 @dataclass
 class Budget:
-    """In FLOPs. Each example of a step's batches adds `allowance`, whether it is trained on or not.
+    """Tracks an episode's training compute, in FLOPs.
 
-    If the budget `binds`, a host passes over a batch until it can pay for it.
+    Each example that is offered adds `allowance` to what is `granted`, whether or not it is trained
+    on. If the budget `binds`, the model skips batches until it can pay for one.
     """
 
     binds: bool
@@ -19,19 +20,19 @@ class Budget:
     spent: float = 0.0
 
     def take(self, examples: float) -> bool:
-        """Offer a batch. If the host is to train on it, it has been paid for."""
+        """Offer a batch, and return whether the model is to train on it. If so, it is paid for."""
         self.granted += self.allowance * examples
         if affords := not self.binds or self.spent + self.cost * examples <= self.granted:
             self.spent += self.cost * examples
         return affords
 
     def charge(self, examples: float) -> None:
-        """Record a batch of a run that paces itself, and so never has to pass over one."""
+        """Pay for a batch in a run that sets its own pace, and so never has to skip one."""
         self.spent += self.cost * examples
         self.granted += (self.cost if self.binds else self.allowance) * examples
 
     def take_remainder(self) -> int:
-        """How many examples the last batch has, or 0 if the remainder is not worth one."""
+        """Pay for a last, short batch and return its size, or 0 if too little is left."""
         left = self.granted - self.spent
         if not self.binds or left <= max(MOST_UNSPENT * self.granted, self.cost):
             return 0

@@ -1,4 +1,4 @@
-"""Keeps the state of a call of `grow` in a folder, and defers the signals that would end it."""
+"""Saves checkpoints for `grow`, and defers Ctrl-C and SIGTERM until a batch has ended."""
 
 import json
 import signal
@@ -20,7 +20,7 @@ LONGEST_GAP = 300.0  # seconds without a checkpoint, within a long step
 
 
 class Checkpoints:
-    """A folder with a file for each run of one call, and `call.json`, which describes that call."""
+    """Manages a folder with a checkpoint for each run of one call, and the call's settings."""
 
     def __init__(
         self,
@@ -28,7 +28,7 @@ class Checkpoints:
         call: Mapping[str, Any],
         on_failure: Callable[[EsperError], None] | None = None,
     ) -> None:
-        """Refuse a folder that another call wrote.
+        """Open the folder, and refuse it if a call with other settings wrote it.
 
         A write that fails is raised or, if there is an `on_failure`, handed to that.
         """

@@ -1,4 +1,7 @@
-"""The step of the inner loop. A training run, `grow` and `attach` differ only in who trains."""
+"""Defines one step of growth: observe, decide, act, train and validate.
+
+Policy training, `grow` and `attach` all use this step, and differ only in who runs the batches.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -26,12 +29,12 @@ from esper.tolaria.rollback import Rollback
 from esper.tolaria.seed_trainer import Gradients, SeedTrainer
 from esper.tolaria.settings import EpisodeSettings
 
-# The model's score, and then its score without each of these slots' seeds.
+# Takes some slots, and returns the model's score, then its score without each one's seed.
 Validate = Callable[[Sequence[str]], list[Metrics]]
 
 
 def lr_factor(step: int, episode_length: int) -> float:
-    """Flat for the first half of an episode, then falling in a line towards 0."""
+    """Return the learning rate's factor: 1 for half of an episode, then falling linearly to 0."""
     return min(1.0, 2 * (episode_length - step - 0.5) / episode_length)
 
 
@@ -64,25 +67,28 @@ class GrowthController:
         self.measured: dict[str, SeedMetrics] = {}  # by seed id
         self.states: list[HostState] = []  # before the first step, then after each
         self.steps: list[Step] = []
-        self.planned_flops = 0.0  # if the caller can tell; otherwise the first step does
-        self.flops_before = 0.0  # of the budget, spent before the first step
-        self.decision: TamiyoDecision | None = None  # of the step that is under way
+        self.planned_flops = 0.0  # set by the caller, or else estimated after the first step
+        self.flops_before = 0.0  # the part of the budget that was spent before the first step
+        self.decision: TamiyoDecision | None = None  # set while a step is under way
 
     @property
     def done(self) -> bool:
+        """Tell whether all the steps have been taken."""
         return len(self.steps) == self.settings.length
 
     @property
     def is_in_last_step(self) -> bool:
+        """Tell whether the current step is the episode's last."""
         return len(self.steps) == self.settings.length - 1
 
     @property
     def lr_factor(self) -> float:
+        """Return the factor on the learning rate for the current step."""
         return lr_factor(len(self.steps), self.settings.length)
 
     def start(self, score: Metrics, units: Units) -> None:
-        """`score` is the host's before its first step."""
-        self.budget.granted = self.budget.spent = self.flops_before  # and nothing else counts
+        """Record the first state, from the model's validation `score` before any training."""
+        self.budget.granted = self.budget.spent = self.flops_before
         self._record_state(score.loss, score, units)
 
     def step(
@@ -91,9 +97,9 @@ class GrowthController:
         action: FactoredAction | None = None,
         rollback: Rollback | None = None,
     ) -> Iterator[None]:
-        """One step, with `action` in place of the policy's. It pauses once, for training.
+        """Take one step, as a generator that yields once so that the caller can train.
 
-        A step that was left at that pause goes on from there at the next call.
+        An `action` replaces the policy's. A step that was left paused is resumed by the next call.
         """
         if self.decision is None:
             # Observe.
@@ -115,7 +121,7 @@ class GrowthController:
         score, ablated = self._validate(validate)
         train_loss = self.states[-1].signals.metrics.train_loss
         gradients: dict[str, Gradients] = {}
-        if self.seed_trainer.losses:  # a dear model may have to save up for its next batch
+        if self.seed_trainer.losses:  # a costly model may get no batch in a step
             train_loss, gradients = self.seed_trainer.end_step()
         rolled_back = rollback is not None and rollback.if_diverged(train_loss, score.loss)
         if rolled_back:
@@ -131,6 +137,7 @@ class GrowthController:
         self.decision = None
 
     def masks(self, state: HostState) -> ActionMasks:
+        """Return the actions that are legal in a state, within `max_params` and `max_flops`."""
         fits = self.model.within_limits(state.reports, self.costs)
         return action_masks(state.reports, self.model.lifecycle.max_seeds, fits)
 
@@ -146,7 +153,10 @@ class GrowthController:
         self.decision = decision
 
     def _validate(self, validate: Validate) -> tuple[Metrics, dict[str, Metrics]]:
-        """Only live seeds that the host can see are ablated. A fossil keeps its contribution."""
+        """Score the model, whole and without each live seed that affects its output.
+
+        A fossilized seed is not ablated, and keeps the contribution that was last measured.
+        """
         seeds = self.model.seeds
         slots = [slot for slot, seed in seeds.items() if seed.stage.is_live and seed.alpha > 0]
         score, *ablated = validate(slots)

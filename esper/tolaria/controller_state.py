@@ -1,4 +1,4 @@
-"""A controller as tensors and plain values, so that a user's own loop can stop and go on."""
+"""Saves a growth controller as tensors and plain values, and restores it from them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -21,13 +21,15 @@ from esper.tolaria.budget import Budget
 from esper.tolaria.controller import GrowthController
 
 CONTROLLER_FORMAT = 3
-OLDEST_FORMAT = 2  # its rules may lack the unseen rate, and it met another default policy
+OLDEST_FORMAT = 2  # its rules may lack `unseen_rate`, and its default policy was another
 
 store_under(SlotProfile, backprop_flops="way_back")
 
 
 @dataclass(frozen=True)
 class _Record:
+    """Holds the part of a controller's state that is stored as plain values."""
+
     sites: Sites
     episode_length: int
     policy_rng_seed: int
@@ -42,6 +44,7 @@ class _Record:
 
 
 def save_controller(controller: GrowthController) -> dict[str, Any]:
+    """Return a controller's state, with that of its seeds and their optimizers."""
     model = controller.model
     record = _Record(
         model.sites,
@@ -65,7 +68,7 @@ def save_controller(controller: GrowthController) -> dict[str, Any]:
 
 
 def load_controller(controller: GrowthController, state: Mapping[str, Any]) -> None:
-    """Nothing changes if the state is refused."""
+    """Restore what `save_controller` returned. If the state is refused, nothing changes."""
     if not isinstance(state, Mapping) or "seed_trainer" not in state:
         raise ConfigError("This is not what a controller's state_dict() gave.")
     if state["format"] > CONTROLLER_FORMAT:
@@ -109,14 +112,17 @@ def load_controller(controller: GrowthController, state: Mapping[str, Any]) -> N
 
 
 def lengthened(state: Mapping[str, Any], length: int) -> tuple[dict[str, Any], int]:
-    """For a run that goes on to another length. The steps that have begun still count."""
+    """Return the state with a new episode length, and that length.
+
+    The length is never less than the number of steps that have already begun.
+    """
     record = state["record"]
     length = max(length, len(record["steps"]) + bool(record["decision"]))
     return {**state, "record": record | {"episode_length": length}}, length
 
 
 def first_seed_number(state: Mapping[str, Any]) -> int:
-    """Seeds with lower numbers were there before the controller."""
+    """Return the number of the controller's first seed. Lower numbers were grown earlier."""
     return int(state["model"]["first_number"])
 
 
@@ -124,7 +130,7 @@ def first_seed_number(state: Mapping[str, Any]) -> int:
 def _replayed_policy(
     controller: GrowthController, record: _Record, must_agree: bool
 ) -> TamiyoPolicy:
-    """Shown the same states again, any policy regains its memory and its random state."""
+    """Rebuild the policy's memory and random state, by showing it the saved states again."""
     policy = controller.new_policy(record.policy_rng_seed)
     decisions = [*(step.decision for step in record.steps), *filter(None, [record.decision])]
     for step, (state, saved) in enumerate(zip(record.states, decisions, strict=False)):

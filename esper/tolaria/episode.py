@@ -1,24 +1,28 @@
-"""One host's life on a task. It is stepped from outside, and can be forked between steps."""
+"""Defines an episode, in which one model trains and grows on a task, a step at a time."""
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
 from functools import partial
 from itertools import islice
+from types import MethodType
 
 import torch
+from torch import nn
 
 from esper.kasmina.calls import evaluating, with_batch_size
 from esper.kasmina.copies import copy_with
+from esper.kasmina.hosts import SegmentedHost
 from esper.leyline.actions import FactoredAction
 from esper.leyline.reports import Metrics
+from esper.leyline.slots import Sites
 from esper.leyline.stages import InvalidStateMachineError
 from esper.leyline.traces import EpisodeTrace, HostState
+from esper.patches import allow_recompilations
 from esper.seeding import seeded
 from esper.tamiyo.masks import ActionMasks
 from esper.tasks.optimizers import NewOptimizer
 from esper.tasks.task import Batch
-from esper.tolaria.compilation import compile_blocks
 from esper.tolaria.controller import GrowthController
 from esper.tolaria.cuda_graphs import CudaGraphs, can_capture
 from esper.tolaria.isolation import Isolation
@@ -32,6 +36,8 @@ GRAPHED_BATCHES = 32  # gathered ahead, so that an episode enters its stream onc
 
 
 class Episode:
+    """Holds a model, its controller and its trainer. It can be forked between two steps."""
+
     def __init__(
         self,
         setup: EpisodeSetup,
@@ -92,35 +98,38 @@ class Episode:
 
     @property
     def done(self) -> bool:
+        """Tell whether all the steps have been taken."""
         return self.controller.done
 
     @property
     def state(self) -> HostState:
-        """What the next decision is made from."""
+        """Return the latest state, from which the next decision is made."""
         return self.controller.states[-1]
 
     @property
     def masks(self) -> ActionMasks:
+        """Return the actions that are legal now."""
         return self.controller.masks(self.state)
 
     def step(self, action: FactoredAction | None = None) -> HostState:
-        """Take `action`, or else the policy's; then train and validate."""
+        """Take `action`, or else the policy's, then train, validate and return the new state."""
         step_group([self], [action])
         return self.state
 
     def fork(self) -> "Episode":
-        """A copy that goes on, bit for bit, as this one would. Neither affects the other."""
+        """Return an independent copy, which continues bit for bit as this episode would."""
         setup, past = self.setup, (*self.controller.states, *self.controller.steps)
         shared = setup, setup.costs, setup.blueprints, self.spec, self.trainer.objective
         self.isolated.wait()
         return copy_with(self, self.model.host, (*shared, self.spec.policy, *past))
 
     def score(self, batches: Iterable[Batch]) -> Metrics:
+        """Return the model's score on some batches."""
         with self.isolated():
             return self._scores(batches, ())[0]
 
     def trace(self) -> EpisodeTrace:
-        """Its record, with its scores on the whole validation split and perhaps the test split."""
+        """Return the episode's record, with final validation scores and, if asked, test scores."""
         task, spec, states = self.setup.task, self.spec, self.controller.states
         validation = self.score(task.scoring("validation"))
         test = self.score(task.scoring("test")) if spec.score_test else None
@@ -140,6 +149,7 @@ class Episode:
         )
 
     def train(self, batch: Batch) -> None:
+        """Train on one batch."""
         with self.isolated(batch):
             self.trainer.train_batch(batch)
 
@@ -153,6 +163,7 @@ class Episode:
                 self.train(batch)
 
     def validate(self, ablate: Sequence[str]) -> list[Metrics]:
+        """Return the validation score, then the score without the seed of each of these slots."""
         return self._scores(self.setup.step_validation, ablate, self.graphs)
 
     def _scores(
@@ -167,7 +178,7 @@ class Episode:
 
 
 def step_group(episodes: Sequence[Episode], actions: Sequence[FactoredAction | None]) -> None:
-    """One step of episodes that have the same batches. Each is gathered once, by the first."""
+    """Advance episodes that share their batches by one step, loading each batch only once."""
     if episodes[0].done:
         raise InvalidStateMachineError("The episode is over.")
     steps = [
@@ -194,3 +205,20 @@ def step_group(episodes: Sequence[Episode], actions: Sequence[FactoredAction | N
         episode.host_seconds += seconds
         with episode.isolated():
             next(step, None)
+
+
+def compile_blocks(host: nn.Module, sites: Sites) -> None:
+    """Apply `torch.compile` to a built-in host's blocks, or to the sites of any other model.
+
+    Slots hook onto their outputs and stay eager, so a seed that germinates later takes effect,
+    and neither a new seed nor a new alpha causes a recompilation.
+    """
+    if isinstance(host, SegmentedHost):
+        blocks = list(host.blocks)
+    else:
+        blocks = [host.get_submodule(site.submodule) for site in sites.values()]
+    # Blocks share one `forward`, and each needs graphs for training and for scoring.
+    allow_recompilations(8 * len(blocks))
+    for block in blocks:
+        if isinstance(block.forward, MethodType):  # it stays one, so a copy runs its own weights
+            block.forward = MethodType(torch.compile(block.forward.__func__, dynamic=False), block)

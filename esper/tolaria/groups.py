@@ -1,4 +1,4 @@
-"""Runs many episodes to their end, side by side."""
+"""Runs many episodes to their end, sharing the work that they have in common."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +11,8 @@ from esper.tolaria.episode import Episode, step_group
 from esper.tolaria.isolation import Isolation
 from esper.tolaria.setup import EpisodeSetup, EpisodeSpec
 
-Move = tuple[FactoredAction, int] | None  # with the rng seed of the weights it draws; None waits
+# An action and the random seed for any weights that it creates, or None for WAIT.
+Move = tuple[FactoredAction, int] | None
 
 
 def run_episodes(
@@ -19,7 +20,7 @@ def run_episodes(
     specs: Sequence[EpisodeSpec],
     on_step: Callable[[], None] = lambda: None,
 ) -> list[EpisodeTrace]:
-    """On a GPU they are spread over CUDA streams."""
+    """Run an episode for each spec and return their traces. On a GPU they use CUDA streams."""
     members: dict[object, dict[int, EpisodeSpec]] = {}
     for number, spec in enumerate(specs):
         members.setdefault((spec.rng_seeds.group, spec.stand_in), {})[number] = spec
@@ -33,7 +34,7 @@ def run_episodes(
 
 
 class _Player:
-    """A policy, on a host that it may share with others."""
+    """Holds one episode's policy and decisions. Its model may be shared with other players."""
 
     def __init__(self, spec: EpisodeSpec) -> None:
         self.spec, self.policy = spec, spec.policy(spec.rng_seeds.policy)
@@ -42,6 +43,7 @@ class _Player:
         self._isolated = Isolation(CPU, spec.rng_seeds.policy, deterministic=False)
 
     def move(self, episode: Episode) -> Move:
+        """Ask the policy for its next action, and record the decision."""
         state = episode.state
         with self._isolated():
             self.decisions.append(self.policy.decide(state.signals, state.reports, episode.masks))
@@ -51,7 +53,7 @@ class _Player:
 
 @dataclass
 class _Branch:
-    """One host for all the players that have made the same moves."""
+    """Holds the one model that serves all the players who have made the same moves so far."""
 
     episode: Episode
     players: dict[int, _Player]
@@ -60,10 +62,11 @@ class _Branch:
 
     @property
     def action(self) -> FactoredAction:
+        """Return the action of the latest move."""
         return move[0] if (move := self.moves[-1]) else FactoredAction()
 
     def split(self) -> Iterator["_Branch"]:
-        """By each player's next move."""
+        """Ask each player for a move, and yield a branch for each distinct move."""
         agreed: dict[Move, dict[int, _Player]] = {}
         for number, player in self.players.items():
             agreed.setdefault(player.move(self.episode), {})[number] = player
@@ -74,10 +77,11 @@ class _Branch:
             yield _Branch(episode, players, (*self.moves, move), self.samples)
 
     def count_samples(self) -> None:
+        """Record how many examples the latest step trained on."""
         self.samples += (self.episode.trainer.samples - sum(self.samples),)
 
     def traces(self) -> Iterator[tuple[int, EpisodeTrace]]:
-        """The host is scored once for all the players that ask for the same scores."""
+        """Yield each player's number and trace. Players that want the same scores share them."""
         specs = {player.asks_for: player.spec for player in self.players.values()}
         group, finished = self.episode.spec.rng_seeds.group, {}
         for (asked, spec), episode in zip(specs.items(), self._copies(len(specs)), strict=True):
@@ -96,37 +100,43 @@ class _Branch:
 
 
 class _Group:
-    """Episodes with the same weights and batches. Under a compute budget they begin as one."""
+    """Runs episodes that have the same initial weights and batches.
+
+    Under a compute budget they share one model until their actions differ.
+    """
 
     def __init__(self, setup: EpisodeSetup, specs: dict[int, EpisodeSpec]) -> None:
         first = next(iter(specs.values()))
         setup = setup.for_group(first)
         shares = setup.settings.budget == "compute"
         players = {n: _Player(s) for n, s in specs.items() if shares and not s.pregrown}
-        self._apart = {n: Episode(setup, s) for n, s in specs.items() if n not in players}
-        for number, episode in self._apart.items():
+        self._unshared = {n: Episode(setup, s) for n, s in specs.items() if n not in players}
+        for number, episode in self._unshared.items():
             episode.isolated.stream_number = number
         ungrown = replace(first, policy=NeverTamiyo, pregrown=())
         self._branches = [_Branch(Episode(setup, ungrown), players)] if players else []
 
     @property
     def done(self) -> bool:
+        """Tell whether the episodes are over."""
         return self._episodes[0].done
 
     def step(self) -> None:
+        """Advance every episode by one step."""
         self._branches = [each for branch in self._branches for each in branch.split()]
         actions = [branch.action for branch in self._branches]
-        step_group(self._episodes, [*actions, *(None for _ in self._apart)])
+        step_group(self._episodes, [*actions, *(None for _ in self._unshared)])
         for branch in self._branches:
             branch.count_samples()
 
     def traces(self) -> dict[int, EpisodeTrace]:
+        """Return each episode's trace, by its number."""
         shared = dict(each for branch in self._branches for each in branch.traces())
-        return shared | {number: _finish(episode) for number, episode in self._apart.items()}
+        return shared | {number: _finish(episode) for number, episode in self._unshared.items()}
 
     @property
     def _episodes(self) -> list[Episode]:
-        return [*(branch.episode for branch in self._branches), *self._apart.values()]
+        return [*(branch.episode for branch in self._branches), *self._unshared.values()]
 
 
 def _finish(episode: Episode) -> EpisodeTrace:

@@ -1,4 +1,4 @@
-"""Keeps an episode from depending on those beside it, or on its caller."""
+"""Makes an episode's results independent of other episodes and of its caller."""
 
 import os
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ STREAMS = 8  # PyTorch has 32 for each GPU, and each one holds on to memory of i
 
 
 class Isolation:
-    """A global random state of its own, for dropout and the like, and on a GPU perhaps a stream."""
+    """Gives an episode its own global random state and, on a GPU, optionally a CUDA stream."""
 
     def __init__(self, device: torch.device, rng_seed: int, deterministic: bool) -> None:
         self.stream_number: int | None = None
@@ -27,7 +27,7 @@ class Isolation:
 
     @contextmanager
     def __call__(self, shared: Any = ()) -> Iterator[None]:
-        """`shared` holds tensors that the caller has made and may free, such as a batch."""
+        """Enter that state. `shared` holds tensors that the caller may free, such as a batch."""
         callers = self._swap_random(self._random)
         try:
             if self._device.type != "cpu":
@@ -40,11 +40,11 @@ class Isolation:
 
     @property
     def random_states(self) -> list[Tensor]:
-        """The states of the CPU's generator and, on an accelerator, of that one's."""
+        """Return the states of the CPU's random generator and of the accelerator's, if any."""
         return self._random
 
     def wait(self) -> None:
-        """Until its stream is idle, so that its tensors can be read on another."""
+        """Wait until the device is idle, so that its tensors can be read on another stream."""
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
 
@@ -72,9 +72,9 @@ class Isolation:
 
 @contextmanager
 def deterministic_kernels() -> Iterator[None]:
-    """Without them a twin differs from its host by rounding, which grows to half a point.
+    """Use only GPU kernels that give the same result each time, and warn where there is none.
 
-    An operator that has no such kernel runs with a warning.
+    Otherwise a model and its twin differ by rounding, which grows to half a point of accuracy.
     """
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     mode, benchmark = torch.get_deterministic_debug_mode(), torch.backends.cudnn.benchmark
@@ -84,7 +84,7 @@ def deterministic_kernels() -> Iterator[None]:
     filling: Any = torch.utils.deterministic
     fills, filling.fill_uninitialized_memory = filling.fill_uninitialized_memory, False
     try:
-        with sdpa_kernel(SDPBackend.MATH):  # the fused kinds would only warn
+        with sdpa_kernel(SDPBackend.MATH):  # the fused attention kernels would only warn
             yield
     finally:
         torch.set_deterministic_debug_mode(mode)

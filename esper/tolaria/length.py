@@ -12,7 +12,7 @@ VALIDATING = 0.2  # the largest share of a budget in minutes that is planned for
 
 @dataclass(frozen=True)
 class Length:
-    """A run's budget. If it has both batches and seconds, the run ends when either is spent.
+    """Describes a run's budget in batches, in seconds or in both, when the first one spent ends it.
 
     Attributes:
         steps: How many decisions and validations the budget is divided among.

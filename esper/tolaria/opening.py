@@ -1,4 +1,4 @@
-"""Makes the choices that come before a run's first step: its learning rate, and its pace."""
+"""Chooses a run's learning rate, and fits its steps to a time limit, before training begins."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -23,15 +23,15 @@ from esper.tolaria.setup import EpisodeSetup, EpisodeSpec
 from esper.tolaria.trainer import training_mode
 
 TIMED_BATCHES = 3  # the quickest counts, since the first one warms up
-BESIDES_GRADIENTS = 1.5  # a batch with its loading and its update, over its two passes alone
+BESIDES_GRADIENTS = 1.5  # a whole batch's time, over that of its forward and backward passes
 
 
 @dataclass(frozen=True)
 class Opening:
-    """What was chosen before the first step. A run that is resumed does not choose again.
+    """Records what was chosen before the first step, so that a resumed run need not choose again.
 
     Attributes:
-        optimizer: The default optimizer at the rate that the trial found, if there was a trial.
+        optimizer: The default optimizer with the trial's learning rate, if there was a trial.
         trial: What that trial cost, in batches.
         trial_seconds: How long it took.
         start: The position in the training data at which the run begins.
@@ -46,12 +46,12 @@ class Opening:
     closing_seconds: float
 
     def state(self) -> dict[str, Any]:
-        """Return it as plain values."""
+        """Return these choices as plain values, for a checkpoint."""
         return {"opening": PLAIN.unstructure(self)}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Self:
-        """Rebuild it from what `state` returned."""
+        """Rebuild the choices from what `state` returned."""
         return PLAIN.structure(state["opening"], cls)
 
 
@@ -63,7 +63,7 @@ def opening_of(
     elapsed: float,
     chooses_optimizer: bool,
 ) -> Opening:
-    """Time the model if its budget is in minutes, and try learning rates on it if asked to.
+    """Time the model if its budget is in minutes, and run the learning rate trial if asked to.
 
     `elapsed` seconds of that budget are gone already. The model is left as it was.
     """

@@ -1,4 +1,4 @@
-"""An optimizer for each part, so that a part can come and go without touching the others."""
+"""Keeps one optimizer for each part of a model, so that parts can be added and removed."""
 
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
@@ -10,10 +10,12 @@ from torch.optim import Optimizer
 from esper.errors import ConfigError
 from esper.tasks.optimizers import NewOptimizer, Parameters
 
-Parts = Mapping[str, dict[str, nn.Parameter]]  # each with its parameters by name
+Parts = Mapping[str, dict[str, nn.Parameter]]  # by part, then by the parameter's name
 
 
 class Optimizers:
+    """Holds an optimizer for each part that has trainable parameters."""
+
     def __init__(self, new_optimizer: NewOptimizer) -> None:
         self.new_optimizer = new_optimizer
         self.by_part: dict[str, Optimizer] = {}
@@ -32,23 +34,26 @@ class Optimizers:
         self.by_part, self._parts = kept, parts
 
     def set_rates(self, lr_factor: float) -> None:
+        """Set every learning rate to its initial value times `lr_factor`."""
         for optimizer in self.by_part.values():
             scale_rate(optimizer, lr_factor)
 
     def with_gradients(self) -> list[Optimizer]:
-        """A seed that is only GERMINATED has taken no part."""
+        """Return the optimizers that have a gradient. A seed that has not run yet has none."""
         optimizers = self.by_part.values()
         return [each for each in optimizers if any(p.grad is not None for p in parameters_of(each))]
 
     def state_tensors(self) -> list[Tensor]:
+        """Return every tensor of the optimizers' state, such as their momenta."""
         states = (state for each in self.by_part.values() for state in each.state.values())
         return [each for state in states for each in state.values() if isinstance(each, Tensor)]
 
     def state_dict(self) -> dict[str, Any]:
+        """Return each optimizer's state, by part."""
         return {name: optimizer.state_dict() for name, optimizer in self.by_part.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """PyTorch casts the state to each parameter's device and precision."""
+        """Restore each optimizer's state, on its parameters' device and in their precision."""
         for name in state.keys() & self.by_part.keys():
             self.by_part[name].load_state_dict(deepcopy(state[name]))
 
@@ -67,15 +72,17 @@ def _checked(optimizer: object, handed: Mapping[str, nn.Parameter]) -> Optimizer
 
 
 def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
+    """Yield every parameter that an optimizer updates."""
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
 def scale_rate(optimizer: Optimizer, factor: float) -> None:
+    """Set an optimizer's learning rates to their initial values times `factor`."""
     for group in optimizer.param_groups:
         group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor
 
 
 def clear_gradients(optimizer: Optimizer) -> None:
-    """Several times quicker than `zero_grad`, which matters with a batch this short."""
+    """Set an optimizer's gradients to None. This is several times quicker than `zero_grad`."""
     for parameter in parameters_of(optimizer):
         parameter.grad = None

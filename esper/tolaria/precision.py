@@ -1,4 +1,4 @@
-"""Mixed precision for hosts and their seeds."""
+"""Provides mixed-precision training for a model and its seeds."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -10,7 +10,10 @@ from esper.kasmina.seed import Seed
 
 
 def amp_dtype(name: str | None, device: torch.device) -> torch.dtype | None:
-    """`auto` is bfloat16, which needs no scaling, unless a GPU would only emulate it."""
+    """Return the dtype that a setting of mixed precision names, or None for full precision.
+
+    `auto` is bfloat16, which needs no gradient scaling, unless the GPU would only emulate it.
+    """
     if name == "auto":
         too_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
         return torch.float16 if too_old else torch.bfloat16
@@ -31,9 +34,10 @@ def autocast(device: torch.device, dtype: torch.dtype | None) -> Iterator[None]:
 
 
 class SeedUnscaler:
-    """Takes float16's scale off the seeds' gradients, and zeroes those that have overflowed.
+    """Removes float16's loss scale from the seeds' gradients, and zeroes any that overflowed.
 
-    The scaler hears only of seeds that the host can see, so an unseen one cannot move its scale.
+    Only a seed that affects the model's output reports its overflow to the scaler, so that a seed
+    in TRAINING cannot change how the model trains.
     """
 
     def __init__(self, scaler: torch.amp.GradScaler) -> None:
@@ -41,9 +45,10 @@ class SeedUnscaler:
         self._unscaled: dict[int, Tensor] = {}  # this batch's gradients, by id
         self._overflows: list[Tensor] = []
         # A scaler learns of an overflow only from an optimizer's gradients.
-        self._messenger = torch.optim.SGD([torch.zeros(())], lr=0.0)
+        self._dummy_optimizer = torch.optim.SGD([torch.zeros(())], lr=0.0)
 
     def unscale(self, seeds: Iterable[Seed]) -> None:
+        """Unscale these seeds' gradients, each at most once in a batch."""
         for seed in seeds:
             present = (each.grad for each in seed.parameters() if each.grad is not None)
             if not (gradients := [each for each in present if id(each) not in self._unscaled]):
@@ -55,11 +60,11 @@ class SeedUnscaler:
             self._overflows.append(~finite & (seed.alpha > 0))
 
     def report_overflow(self) -> None:
-        """Once a batch, before the scaler's `update`."""
+        """Tell the scaler of any overflow. Call it once a batch, before the scaler's `update`."""
         overflows, self._overflows, self._unscaled = self._overflows, [], {}
         if overflows:
             gradient = torch.where(torch.stack(overflows).any(), torch.inf, 0.0)
             flag = torch.zeros_like(gradient)
             flag.grad = gradient
-            self._messenger.param_groups[0]["params"] = [flag]
-            self._scaler.unscale_(self._messenger)
+            self._dummy_optimizer.param_groups[0]["params"] = [flag]
+            self._scaler.unscale_(self._dummy_optimizer)

@@ -1,4 +1,8 @@
-"""One growth in several processes. `DistributedDataParallel` knows nothing of later parameters."""
+"""Keeps growth in step across the processes of a distributed run.
+
+`DistributedDataParallel` ignores parameters that are added after it wraps a model, so the seeds'
+gradients are averaged here.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
@@ -17,7 +21,7 @@ IGNORED = "_ddp_params_and_buffers_to_ignore"
 
 
 class Ranks:
-    """Every rank of the group must make the same calls."""
+    """Synchronises seeds across a process group. Every rank must make the same calls."""
 
     def __init__(self, host: nn.Module, group: "dist.ProcessGroup | None") -> None:
         self._host, self._group = host, group
@@ -27,19 +31,22 @@ class Ranks:
         self._users_ignored = list(getattr(host, IGNORED, []))
 
     def gather(self, value: T) -> list[T]:
+        """Return every rank's value, in the order of the ranks."""
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, self._group)
         return values
 
     def mean(self, *values: float) -> list[float]:
+        """Return the mean of each value over the ranks."""
         return [sum(column) / self.size for column in zip(*self.gather(values), strict=True)]
 
     def share_statistics(self, seeds: Iterable[Seed]) -> None:
-        """The first rank's, as PyTorch does for the host's."""
+        """Broadcast the seeds' buffers from the first rank, as PyTorch does for the model's."""
         for buffer in (buffer for seed in seeds for buffer in seed.buffers()):
             dist.broadcast(buffer, group=self._group, group_src=0)
 
     def check_same_host(self) -> None:
+        """Raise an error if the ranks hold different weights."""
         weight = next((each for each in self._host.parameters() if each.requires_grad), None)
         if weight is not None and len(set(self.gather(repr(weight.sum().item())))) > 1:
             raise ConfigError(
@@ -48,6 +55,7 @@ class Ranks:
             )
 
     def check_same_action(self, action: object) -> None:
+        """Raise an error if the policy chose different actions on different ranks."""
         if len(set(actions := self.gather(repr(action)))) > 1:
             raise ConfigError(
                 f"The policy chose differently on the ranks: {actions}. "
@@ -55,7 +63,10 @@ class Ranks:
             )
 
     def average_gradients_of(self, seeds: Sequence[Seed]) -> None:
-        """From now on, and of no others. It is done as `backward` ends, and so before clipping."""
+        """Average these seeds' gradients over the ranks from now on, and no other seeds'.
+
+        That happens as `backward` ends, and so before any clipping.
+        """
         for hook in self._hooks.values():
             hook.remove()
         grown = dict.fromkeys(each for seed in seeds for each in seed.parameters())
@@ -88,7 +99,7 @@ class Ranks:
 
 
 def ranks_of(model: nn.Module, host: nn.Module, group: "dist.ProcessGroup | None") -> Ranks | None:
-    """`host` is `model` without its wrappers. None, if it trains in one process."""
+    """Return the model's `Ranks`, or None in one process. `host` is `model` without wrappers."""
     if not (dist.is_available() and dist.is_initialized()):
         return None
     wrappers = (each for each in model.modules() if isinstance(each, DistributedDataParallel))

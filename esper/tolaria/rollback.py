@@ -1,4 +1,4 @@
-"""Takes a host that has diverged back to its last healthy step."""
+"""Restores a model that has diverged to its last healthy step."""
 
 import math
 
@@ -14,7 +14,7 @@ LEAST_INITIAL_LOSS = 0.5  # nats; a host that is already trained may start near 
 
 
 class Rollback:
-    """Keeps the weights, norm statistics, optimizers' state and loss scale of that step."""
+    """Keeps a copy of the weights, buffers, optimizer state and loss scale of the last step."""
 
     def __init__(self, trainer: HostTrainer, initial_loss: float) -> None:
         self._trainer = trainer
@@ -23,7 +23,10 @@ class Rollback:
         self._keep()
 
     def if_diverged(self, *losses: float) -> bool:
-        """Restore the host and its fossils, and prune every other seed at once."""
+        """Roll back if any loss is too large or not finite, and return whether it did.
+
+        The host and its fossilized seeds are restored, and every other seed is pruned at once.
+        """
         diverged = not all(math.isfinite(loss) and loss <= self._limit for loss in losses)
         if diverged:
             self._trainer.seed_trainer.model.prune_all_but_fossils()
@@ -52,6 +55,9 @@ class Rollback:
 
 
 def check_twin(twin: EpisodeTrace, lr: float, is_drawn: bool) -> None:
-    """A drawn host has a rate of its own, which its user cannot lower, so it is let be."""
+    """Raise an error if a host diverged without any seeds, which means `task.lr` is too high.
+
+    A randomly drawn host is exempt, since it has its own learning rate, which a user cannot lower.
+    """
     if not is_drawn and any(step.rolled_back for step in twin.steps):
         raise ConfigError(f"The host diverges even without seeds. Lower task.lr, which is {lr:g}.")

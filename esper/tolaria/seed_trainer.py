@@ -1,4 +1,4 @@
-"""Trains a model's seeds from the gradients that its host's training leaves."""
+"""Updates a model's seeds from the gradients of its backward pass, and measures those."""
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -18,7 +18,7 @@ from esper.tolaria.settings import EpisodeSettings
 
 @dataclass(frozen=True)
 class Gradients:
-    """A seed's, as a mean over the batches of a step that were measured."""
+    """Holds a seed's gradient and weight norms, with the former averaged over a step's batches."""
 
     norm: float
     over_hosts: float
@@ -35,6 +35,8 @@ class BatchRecord:
 
 
 class SeedTrainer:
+    """Steps the seeds' optimizers, and collects each step's losses and gradient norms."""
+
     def __init__(
         self,
         model: MorphogeneticModel,
@@ -46,7 +48,7 @@ class SeedTrainer:
         self._lr_factor = 1.0
         self._updates = 0  # in the step so far; several batches may make one
         self._reached: set[str] = set()  # the parts that had a gradient in any of them
-        self.losses: list[Tensor] = []  # of the step so far
+        self.losses: list[Tensor] = []  # one for each batch of the step so far
         self._norms: list[Tensor] = []  # each (1 + slots,): the host's gradient, then the seeds'
         self._telemetry_stride = settings.telemetry_stride
         self._unseen_rate = settings.rate_while_unseen
@@ -54,17 +56,21 @@ class SeedTrainer:
 
     @property
     def measures_next_batch(self) -> bool:
+        """Tell whether gradient norms are to be recorded in the next batch."""
         return bool(self.optimizers.by_part) and self._updates % self._telemetry_stride == 0
 
     def begin_step(self, lr_factor: float) -> None:
+        """Give any new seed its optimizers, and set the learning rates for a step."""
         self._keep_optimizers()
         self.set_rates(lr_factor)
 
     def set_rates(self, lr_factor: float) -> None:
+        """Set the seeds' learning rates to their initial values times `lr_factor`."""
         self._lr_factor = lr_factor
         self.limit_rates(lr_factor)
 
     def limit_rates(self, lr_factor: float) -> None:
+        """Cap the factor on the learning rates. A seed in TRAINING has a further factor."""
         factor = min(lr_factor, self._lr_factor)
         for part, optimizer in self.optimizers.by_part.items():
             seed = self.model.seeds.get(part.rpartition(".")[0])
@@ -72,25 +78,31 @@ class SeedTrainer:
             scale_rate(optimizer, factor * self._unseen_rate if is_unseen else factor)
 
     def unscale(self) -> None:
+        """Remove float16's loss scale from the seeds' gradients, if there is one."""
         if self._unscaler:
             self._unscaler.unscale(self.model.seeds.values())
 
     def report_overflow(self) -> None:
+        """Tell the gradient scaler, if there is one, whether a seed's gradient overflowed."""
         if self._unscaler:
             self._unscaler.report_overflow()
 
     def clear_gradients(self) -> None:
+        """Set the seeds' gradients to None."""
         for optimizer in self.optimizers.by_part.values():
             clear_gradients(optimizer)
 
     def after_backward(self, loss: Tensor) -> None:
-        """For a batch that is an update by itself."""
+        """Update the seeds and record the loss, where gradients are not accumulated."""
         self.update()
         self.report_overflow()
         self.losses.append(loss.detach())
 
     def update(self) -> None:
-        """It never waits for the device. The host's gradients are read as they are: unscaled."""
+        """Step the seeds' optimizers, without waiting for the device.
+
+        The host's gradients must already be unscaled, since their norm is recorded.
+        """
         self.unscale()
         if self.measures_next_batch:
             seeds = (self.model.seeds.get(slot) for slot in self.model.lifecycle.slots)
@@ -122,7 +134,7 @@ class SeedTrainer:
         self._updates += 1
 
     def end_step(self) -> tuple[float, dict[str, Gradients]]:
-        """The step's mean training loss and, by slot, what was measured of the gradients."""
+        """Return the step's mean training loss and each slot's gradient norms, and start afresh."""
         norms = torch.stack(self._norms).cpu() if self._norms else torch.empty(0, 1)
         norms = norms[norms.isfinite().all(1)]  # float16 overflows until its scale has settled
         gradients, seeds = {}, self.model.seeds
@@ -139,9 +151,11 @@ class SeedTrainer:
         return loss, gradients
 
     def forget_batches(self) -> None:
+        """Discard the losses and norms that this step has collected."""
         self.losses, self._norms, self._updates, self._reached = [], [], 0, set()
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the optimizers' state and what this step has collected so far."""
         return {
             "optimizers": self.optimizers.state_dict(),
             "lr_factor": self._lr_factor,
@@ -152,7 +166,7 @@ class SeedTrainer:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Onto the seeds as they are now, wherever those have moved."""
+        """Restore what `state_dict` returned, onto the seeds' current parameters and device."""
         self.optimizers.keep({})
         self._keep_optimizers()
         self.optimizers.load_state_dict(state["optimizers"])

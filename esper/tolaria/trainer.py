@@ -17,7 +17,7 @@ from esper.tolaria.seed_trainer import BatchRecord, SeedTrainer
 
 
 class HostTrainer:
-    """The part of the work that a user with a loop of their own does for themselves."""
+    """Runs the forward pass, backward pass and update that a user's own loop would run."""
 
     def __init__(
         self,
@@ -29,7 +29,7 @@ class HostTrainer:
         loss_parts: nn.Module,
         clip_grad_norm: float | None,
     ) -> None:
-        """`loss_parts` holds the loss's own weights, which train with the host's."""
+        """Build the optimizer. `loss_parts` holds the loss's own weights, which train too."""
         self.loss_parts, self._clip_grad_norm = loss_parts, clip_grad_norm
         self.objective, self.seed_trainer, self.scaler = objective, seed_trainer, scaler
         self.host, self._autocast = seed_trainer.model.host, autocast
@@ -43,10 +43,12 @@ class HostTrainer:
         self.samples = self.batches = 0
 
     def begin_step(self, lr_factor: float) -> None:
+        """Set the learning rates, and put the model in training mode."""
         self.optimizers.set_rates(lr_factor)
         self._enter_training_mode()
 
     def train_batch(self, batch: Batch) -> None:
+        """Update the model and its seeds on one batch."""
         (inputs, targets), scaler = batch, self.scaler
         with self._autocast():
             loss = self.objective.loss(call(self.host, inputs), targets)
@@ -81,7 +83,7 @@ class HostTrainer:
         self.batches += 1
 
     def _clip(self, largest: float) -> None:
-        """Clip the model's gradient. Unseen seeds are clipped apart, to leave the host alone."""
+        """Clip the gradient. Seeds with alpha 0 are clipped apart, so as not to affect the rest."""
         self.seed_trainer.unscale()
         model = list(self._parameters)
         for seed in self.seed_trainer.model.seeds.values():
@@ -93,7 +95,7 @@ class HostTrainer:
 
 
 def clip_gradients(parameters: Sequence[nn.Parameter], largest: float) -> None:
-    """Scale gradients down to a total norm of `largest`. Unlike PyTorch's, it takes sparse ones."""
+    """Scale gradients down to a total norm of `largest`. Sparse gradients are accepted too."""
     gradients = [each.grad for each in parameters if each.grad is not None]
     values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
     nn.utils.clip_grads_with_norm_(parameters, largest, nn.utils.get_total_norm(values))
@@ -111,7 +113,7 @@ def _train_all_but(host: nn.Module, frozen: Sequence[nn.Module]) -> None:
 
 
 def _frozen_norms(module: nn.Module, in_frozen: bool = False) -> Iterator[nn.Module]:
-    """One that has no parameters is frozen if the module around it is."""
+    """Yield the frozen norm layers. One without parameters is frozen if its parent is."""
     is_norm = hasattr(module, "running_mean")  # it may keep seeds, which are not its own
     learns = [each.requires_grad for each in module.parameters(recurse=not is_norm)]
     is_frozen = not any(learns) if learns else in_frozen

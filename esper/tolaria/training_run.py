@@ -26,14 +26,14 @@ from esper.tolaria.length import Length
 from esper.tolaria.rollback import Rollback
 from esper.tolaria.setup import EpisodeSetup, EpisodeSpec
 
-Schedule = Callable[[float], float]  # from the share of the budget that is spent, a factor
+Schedule = Callable[[float], float]  # maps the share of the budget spent to a learning rate factor
 ROUNDING = 1e-6  # of a batch
 MOST_FROZEN_BYTES = 2**28  # a snapshot copies the frozen weights too, unless they take more
 
 
 @dataclass(frozen=True)
 class RunPlan:
-    """Everything that fixes a training run.
+    """Holds all the settings that determine a training run.
 
     Attributes:
         start: The position in the training data of its first batch.
@@ -63,18 +63,18 @@ class RunPlan:
 
 @dataclass
 class Progress:
-    """How far a run has come. What it has `paid` is in batches of the ungrown model."""
+    """Records how far a run has come. `paid` is its cost, in batches of the ungrown model."""
 
     paid: float
     setup_seconds: float
     seconds: float  # so far, with the set-up
-    validation_seconds: float  # of the latest one
+    validation_seconds: float  # how long the latest validation took
     position: tuple[int, ...]  # in the training data
     best_step: int | None = None  # None while the first weights are the best
 
 
 class TrainingRun:
-    """A model in training. Iterate over it to train; between two batches it can be saved."""
+    """Trains a model as it is iterated over, and can be checkpointed between any two batches."""
 
     def __init__(
         self, plan: RunPlan, started: float, batches: TrainingBatches | None = None
@@ -95,38 +95,38 @@ class TrainingRun:
         self._trained = nn.ModuleList([self.host, episode.trainer.loss_parts])
         self._best = self._snapshot() if plan.restore_best else None
         self._drawn: Batch | None = None  # a batch that the last step could not pay for
-        self._is_whole = True
+        self._is_consistent = True
         self._optimizer = re.sub(r"0x\w+|\s+", " ", repr(episode.trainer.optimizers.by_part))
         seconds = time.perf_counter() - started
         self.progress = Progress(plan.trial, seconds, seconds, episode.host_seconds, plan.start)
 
     @property
     def done(self) -> bool:
-        """Whether it has taken all its steps, or has no time for another."""
+        """Tell whether the run has taken all its steps, or has no time for another."""
         is_between_steps = bool(self.controller.steps) and self.controller.decision is None
         is_late = self._share_of_time(self.progress.seconds) >= 1
         return self.controller.done or (is_between_steps and is_late)
 
     @property
     def share(self) -> float:
-        """The share of the budget for training that is spent, from 0 to 1."""
+        """Return the share of the training budget that is spent, from 0 to 1."""
         return self._share(self.progress.paid)
 
     @property
     def seconds(self) -> float:
-        """The wall time of its trial, its training and its validations, without the set-up."""
+        """Return the wall time of the trial, the training and the validations, without set-up."""
         return self.plan.trial_seconds + self.progress.seconds - self.progress.setup_seconds
 
     @property
     def history(self) -> list[StepRecord]:
-        """A record of each step that is over."""
+        """Return a record of each finished step."""
         return list(map(step_record, self.controller.steps, self.controller.states[1:]))
 
     @property
     def can_be_saved(self) -> bool:
-        """Whether it stands between two batches, of a step that has not diverged so far."""
+        """Tell whether the run is between two batches, and its latest loss is finite."""
         latest = self.controller.seed_trainer.losses[-1:]
-        return self._is_whole and all(each.isfinite() for each in latest)
+        return self._is_consistent and all(each.isfinite() for each in latest)
 
     def __iter__(self) -> Iterator[StepRecord | None]:
         """Train, and yield None after each batch and a record after each step."""
@@ -148,17 +148,17 @@ class TrainingRun:
 
     def finish(self) -> None:
         """End the growth, and give the model its best weights."""
-        self._is_whole = False
+        self._is_consistent = False
         self.episode.model.stop_growing()
-        if self._best and self.controller.steps and not self._ends_as_it_is:
+        if self._best and self.controller.steps and not self._current_is_best:
             self.host.eval()  # as it was when they were copied
             load_state_dict(self.host, self._best["host"])
             self.episode.trainer.loss_parts.load_state_dict(self._best["loss"])
         self._best = None
 
     @property
-    def _ends_as_it_is(self) -> bool:
-        """Whether the weights that the model has now are the best."""
+    def _current_is_best(self) -> bool:
+        """Tell whether the model's current weights are its best."""
         is_last = self.progress.best_step == len(self.controller.steps) - 1
         return is_last and self.controller.decision is None
 
@@ -168,18 +168,18 @@ class TrainingRun:
         return Metrics(metrics.val_loss, metrics.val_quality, metrics.val_metric)
 
     @property
-    def best_merit(self) -> float:
-        """The validation score of the weights that it ends with, signed so that more is better."""
-        return self._merit(self.score_after(self.progress.best_step))
+    def best_signed_score(self) -> float:
+        """Return the validation score of the best weights, signed so that higher is better."""
+        return self._signed_score(self.score_after(self.progress.best_step))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return all that it takes to go on from here, as tensors and plain values."""
+        """Return everything needed to resume the run, as tensors and plain values."""
         trainer = self.episode.trainer
         return {
             "progress": asdict(self.progress),
             "is_training": self.controller.decision is not None,
             "weights": self._weights(),
-            "best": None if self._ends_as_it_is else self._best,
+            "best": None if self._current_is_best else self._best,
             "controller": save_controller(self.controller),
             "optimizers": {} if self.done else trainer.optimizers.state_dict(),
             "optimizer": self._optimizer,
@@ -188,7 +188,7 @@ class TrainingRun:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from what `state_dict` returned, in a run that has the same plan."""
+        """Resume from what `state_dict` returned in a run with the same plan."""
         episode, trainer = self.episode, self.episode.trainer
         if state["optimizer"] != self._optimizer:
             raise ConfigError(
@@ -210,9 +210,9 @@ class TrainingRun:
     @contextmanager
     def _changing(self) -> Iterator[None]:
         """Mark the run as half changed, which it stays if an exception cuts the change short."""
-        self._is_whole = False
+        self._is_consistent = False
         yield
-        self._is_whole = True
+        self._is_consistent = True
 
     def _affordable_batch(self) -> tuple[Batch, float] | None:
         """Return the next batch and its price, if this step can pay. The last may be cut to fit."""
@@ -293,7 +293,7 @@ class TrainingRun:
         """
         step, best = len(self.controller.steps) - 1, self.progress.best_step
         score = self.score_after(step)
-        is_better = self._merit(score) >= self.best_merit
+        is_better = self._signed_score(score) >= self.best_signed_score
         is_better |= best is None and score.loss <= self.score_after(None).loss
         if is_better or not self.plan.restore_best:
             self.progress.best_step = step
@@ -301,11 +301,11 @@ class TrainingRun:
                 self._snapshot() if self.plan.restore_best and not self.controller.done else None
             )
 
-    def _merit(self, score: Metrics) -> float:
-        merit = score.quality
+    def _signed_score(self, score: Metrics) -> float:
+        signed = score.quality
         if (metric := self.plan.setup.task.objective.metric) and score.metric is not None:
-            merit = score.metric if metric.higher_is_better else -score.metric
-        return -math.inf if math.isnan(merit) else merit
+            signed = score.metric if metric.higher_is_better else -score.metric
+        return -math.inf if math.isnan(signed) else signed
 
     def _weights(self) -> dict[str, dict[str, Any]]:
         parts = {"host": bare_host(self.host), "loss": self.episode.trainer.loss_parts}

@@ -1,4 +1,4 @@
-"""Scores a model, whole and without each of some seeds."""
+"""Scores a model on validation batches, with all its seeds and with single seeds ablated."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -21,7 +21,10 @@ def validate(
     batches: Iterable[Batch],
     ablate: Sequence[str] = (),
 ) -> list[Metrics]:
-    """The model's score, then its score without each of `ablate`. The first has the metric."""
+    """Return the model's score, then its score without the seed of each slot in `ablate`.
+
+    Only the first score includes the user's metric.
+    """
     sums, predicted = tally(model, objective, batches, ablate)
     scores = mean_scores(sums)
     if objective.metric:  # a metric may refuse what a host that has diverged predicts
@@ -42,7 +45,10 @@ def tally(
     batches: Iterable[Batch],
     ablate: Sequence[str] = (),
 ) -> tuple[Tensor, list[Predicted]]:
-    """Sums of the shape (1 + ablations, 3), on the device; and what a metric needs, if any."""
+    """Sum the loss, quality and count over batches, and collect what a metric needs, if any.
+
+    The sums stay on the device, with the shape (1 + ablations, 3).
+    """
     model.host.eval()
     sums, predicted = [], []
     for inputs, targets in batches:

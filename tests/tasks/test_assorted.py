@@ -7,7 +7,7 @@ import torch
 
 import esper
 from esper.config import preset
-from esper.evaluation.rivals import HeavyTamiyo
+from esper.evaluation.baselines import HeavyTamiyo
 from esper.seeding import RngSeeds, seeded
 from esper.simic.fork_files import forked_hosts, read_forks
 from esper.simic.scenario import load_scenario

@@ -4,8 +4,7 @@ from functools import partial
 import pytest
 
 from esper.evaluation import plain
-from esper.evaluation.baselines import fresh_hosts, play_all
-from esper.evaluation.rivals import HeavyTamiyo, usual_recipe
+from esper.evaluation.baselines import HeavyTamiyo, fresh_hosts, play_all, usual_recipe
 from esper.leyline.traces import PairedEpisode
 from esper.tamiyo.baselines import NeverTamiyo
 from esper.tamiyo.plans import PlannedTamiyo
