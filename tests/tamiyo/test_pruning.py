@@ -9,7 +9,7 @@ from torch import nn
 import esper
 from esper.leyline.actions import LifecycleOp, TamiyoDecision
 from esper.leyline.measures import Measure
-from esper.leyline.reports import Candidate, Metrics, SeedMetrics, SeedStateReport, Stretch
+from esper.leyline.reports import Candidate, Metrics, PathSummary, SeedMetrics, SeedStateReport
 from esper.leyline.signals import StepMetrics
 from esper.leyline.stages import SeedStage
 from esper.tamiyo.masks import action_masks
@@ -17,14 +17,14 @@ from esper.tamiyo.plans import quick_germination
 from esper.tamiyo.slotwise.fit import SlotwiseFit
 from esper.tamiyo.slotwise.pruning import HarmWatch
 
-JOLTS = {"norm": Candidate(8, Stretch(), 1.5), "mlp": Candidate(8, Stretch(), 0.0)}
+CANDIDATES = {"norm": Candidate(8, PathSummary(), 1.5), "mlp": Candidate(8, PathSummary(), 0.0)}
 
 
 def pruned_slots(losses, blueprints=("norm",), watch=None):
     """Blend seeds in over these (training loss, validation loss, loss added by ablation)."""
     watch, found = watch or HarmWatch(), []
     for step, (train, validation, added) in enumerate(losses):
-        seed = SeedStateReport("", SeedStage.BLENDING, alpha=step / 3, candidates=JOLTS)
+        seed = SeedStateReport("", SeedStage.BLENDING, alpha=step / 3, candidates=CANDIDATES)
         seed = replace(seed, metrics=SeedMetrics(loss_contribution=added))
         reports = {
             name: replace(seed, slot=name, seed_id=name, blueprint=name)
