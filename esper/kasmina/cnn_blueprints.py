@@ -54,6 +54,8 @@ class SampleNorm(nn.GroupNorm):
         super().__init__(1, channels)
 
     def forward(self, h: Tensor) -> Tensor:
+        if torch.is_grad_enabled() and not h.requires_grad and not is_fused(h):
+            h = h.contiguous()  # with channels last, PyTorch 2.9 would crash in the backward pass
         return (
             group_norm(h, self.weight, self.bias, self.eps) if is_fused(h) else super().forward(h)
         )
