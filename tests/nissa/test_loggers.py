@@ -30,7 +30,7 @@ def _nothing_dials_out(monkeypatch, tmp_path):
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("WANDB_DIR", raising=False)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("esper.nissa.tensorboard._sample_episode", lambda event: [])
+    monkeypatch.setattr("esper.nissa.tensorboard._add_sample_episode", lambda *_: None)
 
 
 class Breaking:
