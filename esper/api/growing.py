@@ -156,7 +156,11 @@ def grow(
         )
     listeners = Callbacks(config.callbacks, callbacks)
     is_autocast = _callers_precision(device) != "32"  # then only training runs in that precision
-    with torch.autocast(device.type, enabled=False) if is_autocast else nullcontext():
+    with (
+        torch.autocast(device.type, enabled=False) if is_autocast else nullcontext(),
+        torch.inference_mode(False),
+        torch.enable_grad(),  # under a caller's `no_grad`, the model would learn nothing
+    ):
         task = loader_task(
             model,
             train_loader,

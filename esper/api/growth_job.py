@@ -33,6 +33,7 @@ from esper.nissa.growth import described, say_outcome, say_slots, watching_growt
 from esper.nissa.timeline import timeline_from
 from esper.seeding import RngSeeds, seeded
 from esper.tamiyo.policy import PolicyFactory
+from esper.tasks.loader_batches import OutOfBatchesError
 from esper.tasks.loaders import LoaderTask, adamw, usual_rate
 from esper.tasks.optimizers import NewOptimizer
 from esper.tasks.task import Task, TrainingBatches
@@ -106,10 +107,13 @@ class GrowthJob:
             except BaseException as error:  # the signal may have ended a loader's workers too
                 if isinstance(error, WriteError) and folder and read_call(folder):
                     raise EsperError(f"{error} Then {how_to_go_on(folder)}") from None
+                spare = cache_folder() / "interrupted" / fresh_folder_name()
+                ran_out = isinstance(error, OutOfBatchesError) and GROWN in self._runs
+                if ran_out and (best := self._save_best(folder or spare)):
+                    raise ConfigError(f"{error} The best model so far is {best}.") from None
                 if not (self._signals or isinstance(error, KeyboardInterrupt)):
                     raise
                 if self._runs:
-                    spare = cache_folder() / "interrupted" / fresh_folder_name()
                     self._rescue(Checkpoints(folder or spare, call, _train_on), how_to_go_on)
                 if signal.SIGTERM in self._signals:
                     raise SystemExit(128 + signal.SIGTERM) from None
@@ -255,11 +259,18 @@ class GrowthJob:
         states = {name: run.state_dict() for name, run in self._runs.items() if run.can_be_saved}
         for name, state in (self._unsaved | states).items():
             checkpoints.write(name, state)
-        self._runs[GROWN].finish()
-        with suppress(EsperError):  # the checkpoints have already warned of the disk
-            save_grown(as_grown(self._runs[GROWN].host), best := checkpoints.folder / RESCUED_FILE)
+        if best := self._save_best(checkpoints.folder):
             print(f"Interrupted. The best model so far is {best}.", file=sys.stderr)
             print(f"To finish it, {how_to_go_on(checkpoints.folder)}", file=sys.stderr)
+
+    def _save_best(self, folder: Path) -> Path | None:
+        """End the grown model's run and save its best weights. Return None if the disk refuses."""
+        self._runs[GROWN].finish()
+        with suppress(EsperError, OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            save_grown(as_grown(self._runs[GROWN].host), folder / RESCUED_FILE)
+            return folder / RESCUED_FILE
+        return None
 
     def _whole_validation(self, run: TrainingRun) -> Metrics:
         """Return the model's score now. A task's steps score only a part of its validation data."""

@@ -21,6 +21,10 @@ from esper.tasks.placement import moved
 from esper.tasks.task import Batch
 
 
+class OutOfBatchesError(ConfigError):
+    """Says that a loader which cannot start again ended before the run did."""
+
+
 @dataclass(frozen=True)
 class Batches:
     """On the model's device. A batch without a single label is left out: its mean loss is NaN."""
@@ -47,7 +51,7 @@ class Batches:
                 usable = True
                 yield batch
         if not found and passes_before:
-            raise ConfigError(
+            raise OutOfBatchesError(
                 f"{self.name} ran out after {passes_before} pass(es), and the run needs more "
                 "batches. Give one that can start again, such as a DataLoader or a list."
             )

@@ -35,6 +35,20 @@ def parts_of(loader: object) -> list[Any]:
     return list(parts.values())
 
 
+@contextmanager
+def own_generators_reset(loader: object) -> Iterator[None]:
+    """Make a loader that has its own `generator` give the same order each time this is entered."""
+    found = (getattr(part, "generator", None) for part in parts_of(loader))
+    states = [(each, each.get_state()) for each in found if isinstance(each, torch.Generator)]
+    for generator, _ in states:
+        generator.manual_seed(0)
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
+
+
 class RandomStreams:
     """These stand in for the generators that a loader draws from, while it makes a batch.
 

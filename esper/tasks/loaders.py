@@ -22,7 +22,7 @@ from esper.kasmina.sites import find_sites
 from esper.leyline.slots import Sites
 from esper.seeding import seeded
 from esper.tasks.loader_batches import Batches, BatchStream
-from esper.tasks.loader_parts import parts_of
+from esper.tasks.loader_parts import own_generators_reset, parts_of
 from esper.tasks.losses import CHOSEN, Loss
 from esper.tasks.metric import Metric
 from esper.tasks.objective import Objective, infer_objective, labelled
@@ -155,7 +155,7 @@ def loader_task(
     if val_loader is train_loader and not isinstance(val_loader, DataLoader | Sequence):
         with seeded(0):  # a pass for validation might reset the one for training
             val_loader = list(val_loader)
-    with evaluating(loss_weights):
+    with evaluating(loss_weights), own_generators_reset(val_loader):
         validation, example, objective = scoring_on(model, val_loader, loss, metric)
     train, test = replace(validation, loader=train_loader, name="train_loader"), None
     if test_loader is not None:
@@ -166,7 +166,8 @@ def loader_task(
             with users_code("The model fails on a batch of test_loader"):
                 call(model, inputs)
     elif holds_back:
-        validation, test = halves(validation, model)
+        with own_generators_reset(val_loader):  # a resumed run must hold back the same half
+            validation, test = halves(validation, model)
     return LoaderTask(
         config=TaskConfig(),
         objective=objective,

@@ -164,3 +164,12 @@ def test_both_sides_keep_their_first_weights_if_it_was_killed_in_its_first_step(
     with pytest.raises(Killed):
         grow(raising(Killed), at=2, checkpoint=tmp_path / "run", **options)
     assert_alike(grow(weights=1, checkpoint=tmp_path / "run", **options), grow(**options))
+
+
+def test_validation_data_that_shuffles_with_its_own_generator_is_still_the_same(grow, tmp_path):
+    shuffled = DataLoader(VALIDATION.dataset, 16, shuffle=True, generator=torch.Generator())
+    options = {"compare": True, "optimizer": partial(torch.optim.AdamW, lr=0.01)}
+    options |= {"validation": shuffled, "checkpoint": tmp_path / "run"}
+    first = grow(**options)
+    torch.rand(1, generator=shuffled.generator)
+    assert_alike(grow(**options), first)

@@ -261,6 +261,23 @@ def test_the_best_weights_include_frozen_ones_that_the_model_updates_itself():
     assert result.model.host[1].bias[0] < model[1].bias[0] + 7
 
 
+@pytest.mark.parametrize("without_gradients", [torch.no_grad, torch.inference_mode])
+def test_it_trains_even_where_its_caller_has_turned_gradients_off(without_gradients):
+    model = mlp()
+    expected = grow(model, epochs=1, episode_length=2)
+    with without_gradients():
+        found = grow(model, epochs=1, episode_length=2)
+    assert found.history == expected.history
+
+
+def test_a_stream_that_runs_out_loses_no_training(tmp_path):
+    model, batches = mlp(), list(loader(96))
+    with pytest.raises(esper.ConfigError, match=r"ran out.*best\.pt"):
+        grow(model, iter(batches), batches_per_step=4, episode_length=5, checkpoint=tmp_path)
+    saved = esper.restore(tmp_path / "best.pt", model)
+    assert F.cross_entropy(saved(X), Y) < F.cross_entropy(model(X), Y)
+
+
 def test_a_model_returns_to_training_through_its_own_train():
     class Merging(nn.Linear):
         """It does work when its mode changes, as a LoRA layer does."""
