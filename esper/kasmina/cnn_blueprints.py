@@ -44,6 +44,12 @@ class SampleNorm(nn.GroupNorm):
     def __init__(self, channels: int) -> None:
         super().__init__(1, channels)
 
+    def forward(self, h: Tensor) -> Tensor:
+        """Normalise each example."""
+        if torch.is_grad_enabled() and not h.requires_grad:
+            h = h.contiguous()  # with channels last, PyTorch 2.9 would crash in the backward pass
+        return super().forward(h)
+
 
 class ConvResidual(Residual):
     """This residual branch is made of triples: a convolution, a batch norm and a ReLU."""
