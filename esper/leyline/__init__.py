@@ -1,1 +1,1 @@
-"""Leyline, the lines that join everything: the contracts that the other packages share."""
+"""Leyline holds the plain data types that the other packages share, and imports none of them."""

@@ -1,11 +1,14 @@
-"""What a policy can ask for."""
+"""This module defines the actions that a policy can choose, and the values of their arguments."""
 
 from dataclasses import dataclass
 from enum import StrEnum
 
 
 class LifecycleOp(StrEnum):
-    """What an action does: WAIT, GERMINATE, ADVANCE, SET_ALPHA_TARGET, FOSSILIZE or PRUNE."""
+    """An op says what an action does to a slot.
+
+    It is WAIT, GERMINATE, ADVANCE, SET_ALPHA_TARGET, FOSSILIZE or PRUNE.
+    """
 
     WAIT = "WAIT"
     GERMINATE = "GERMINATE"
@@ -16,6 +19,8 @@ class LifecycleOp(StrEnum):
 
 
 class BlendStyle(StrEnum):
+    """A blend style says how a seed's output is combined with the host's features."""
+
     LINEAR_ADD = "LINEAR_ADD"
     SIGMOID_ADD = "SIGMOID_ADD"
     LINEAR_MULTIPLY = "LINEAR_MULTIPLY"
@@ -23,6 +28,8 @@ class BlendStyle(StrEnum):
 
 
 class AlphaCurve(StrEnum):
+    """A curve is the shape of the schedule on which a seed's blend weight, alpha, changes."""
+
     LINEAR = "linear"
     COSINE = "cosine"
     SIGMOID = "sigmoid"
@@ -32,7 +39,7 @@ TEMPOS = (3, 5, 8)
 ALPHA_TARGETS = (0.5, 0.7, 1.0)
 ALPHA_SPEEDS = (0, 3, 5, 8)
 
-# The parts of an action that each op reads. The others keep their defaults.
+# These are the fields of an action that each op reads. The others keep their defaults.
 ARGUMENTS: dict[LifecycleOp, tuple[str, ...]] = {
     LifecycleOp.WAIT: (),
     LifecycleOp.GERMINATE: ("slot", "blueprint", "style", "tempo", "alpha_target"),
@@ -45,17 +52,19 @@ ARGUMENTS: dict[LifecycleOp, tuple[str, ...]] = {
 
 @dataclass(frozen=True, slots=True)
 class FactoredAction:
-    """A policy's move. Each op reads only some heads, and a name may be given as text.
+    """An action is what a policy does in one step: an op, and the arguments of that op.
+
+    Each op reads only some of the fields. An enum's value may be given as text.
 
     Attributes:
         op: What to do.
-        slot: Where, unless the op is WAIT.
-        blueprint: What to germinate.
+        slot: The slot to act on. WAIT needs none.
+        blueprint: The kind of seed to germinate.
         style: How the seed joins the host: LINEAR_ADD, SIGMOID_ADD, LINEAR_MULTIPLY or GATED_GATE.
         tempo: Steps to blend a new seed in: 3, 5 or 8.
         alpha_target: The seed's weight once it has settled: 0.5, 0.7 or 1.0.
         alpha_speed: Steps to a new target, or to fade out in: 0, 3, 5 or 8.
-        alpha_curve: The shape of that move: linear, cosine or sigmoid.
+        alpha_curve: The shape of that change in alpha: linear, cosine or sigmoid.
     """
 
     op: LifecycleOp = LifecycleOp.WAIT
@@ -68,20 +77,20 @@ class FactoredAction:
     alpha_curve: AlphaCurve = AlphaCurve.LINEAR
 
     def to_dict(self) -> dict[str, str | float]:
-        """The op and the parts that it reads, as plain values."""
+        """Return the op and the arguments that it reads, as strings and numbers."""
         values = {name: getattr(self, name) for name in ("op", *ARGUMENTS[self.op])}
         return {k: v.value if isinstance(v, StrEnum) else v for k, v in values.items()}
 
 
 @dataclass(frozen=True, slots=True)
 class TamiyoDecision:
-    """An action, with what the run's log says about it.
+    """A decision is the action that a policy chose, with its reason and its probability.
 
     Attributes:
-        action: The move.
-        reason: Why, in a few words.
-        confidence: The chance that the policy gave its op.
-        log_prob: Of the whole action; 0 for a policy that leaves nothing to chance.
+        action: The action to take.
+        reason: Why the policy chose it, in a few words.
+        confidence: The probability that the policy gave its op.
+        log_prob: The log-probability of the whole action; 0 for a deterministic policy.
     """
 
     action: FactoredAction

@@ -1,4 +1,4 @@
-"""The one stream of events that the console, TensorBoard and any other sink read."""
+"""This module defines the events that a run sends to the console, TensorBoard and callbacks."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,10 @@ from esper.leyline.traces import PairedEpisode
 
 @dataclass(frozen=True)
 class RoundRecord:
-    """One entry of a run's history. Gain, quality, params and FLOPs are means over episodes."""
+    """This summarises one round of a run, as an entry of its history.
+
+    Gain, quality, params and FLOPs are means over the round's episodes.
+    """
 
     round: int
     gain: float
@@ -27,7 +30,9 @@ class RoundRecord:
 
 @dataclass(frozen=True)
 class RanOn:
-    device: str | None  # its kind; None if that was not recorded
+    """This records the device and the kernels that a run used, which decide its rounding."""
+
+    device: str | None  # such as cpu or cuda; None if that was not recorded
     kernels: str  # torch, or the instruction set of the fused ones
 
     def __str__(self) -> str:
@@ -35,22 +40,25 @@ class RanOn:
 
 
 def last_rounds(history: Sequence[RoundRecord]) -> Sequence[RoundRecord]:
-    """The rounds that a run is judged by: the last 10, or the second half of a shorter run."""
+    """Return the rounds that a run is judged by: its last 10, or the last half if that is fewer."""
     return history[max(len(history) - 10, len(history) // 2) :]
 
 
 def final_gain(history: Sequence[RoundRecord]) -> float:
+    """Return the mean gain over a run's last rounds."""
     return fmean(record.gain for record in last_rounds(history))
 
 
 def compute_factor(records: Sequence[RoundRecord]) -> float | None:
-    """What the hosts of these rounds spent, as a multiple of what their twins did."""
+    """Return the hosts' training FLOPs divided by their ungrown twins', or None if unknown."""
     twins = sum(record.twin_flops or 0 for record in records)
     return sum(record.train_flops or 0 for record in records) / twins if twins else None
 
 
 @dataclass(frozen=True)
 class Transition:
+    """This records one action's log-probability before and after a PPO update."""
+
     env: int
     step: int
     action: FactoredAction
@@ -60,12 +68,14 @@ class Transition:
 
 @dataclass(frozen=True)
 class RatioExplosionDiagnostic:
-    worst: tuple[Transition, ...] = ()  # those whose probability moved the most, worst first
+    """This lists the actions whose probability changed most in a PPO update."""
+
+    worst: tuple[Transition, ...] = ()  # the largest change comes first
 
 
 @dataclass(frozen=True)
 class Update:
-    """What PPO did with a round. Empty for a policy that does not learn."""
+    """This holds the statistics of one PPO update. It is empty for a policy that does not learn."""
 
     stats: Mapping[str, float] = field(default_factory=dict)
     diagnostic: RatioExplosionDiagnostic = field(default_factory=RatioExplosionDiagnostic)
@@ -73,29 +83,29 @@ class Update:
 
 @dataclass(frozen=True)
 class RunStarted:
-    """The first event of a run, and of each resume.
+    """This event is sent when a run starts, and each time that it resumes.
 
     Attributes:
-        settings: Under their command-line names.
+        settings: The run's settings, under their command-line names.
         run_dir: The run's folder.
         history: A record of each round so far.
     """
 
     settings: Mapping[str, Any]
     run_dir: Path
-    data: str  # what was found
+    data: str  # a description of the data set
     placement: str
     history: Sequence[RoundRecord]
 
 
 @dataclass(frozen=True)
 class RoundFinished:
-    """The event after a round's update, before its checkpoint.
+    """This event is sent after a round's policy update, and before its checkpoint.
 
     Attributes:
-        record: Its entry in the history: `round`, `gain`, `quality`, `params` and more.
-        rewards: By environment, part and step.
-        stats: The learner's figures.
+        record: The round's entry in the history: `round`, `gain`, `quality`, `params` and more.
+        rewards: The rewards, indexed by environment, reward component and step.
+        stats: The statistics of the policy update.
     """
 
     record: RoundRecord
@@ -106,10 +116,10 @@ class RoundFinished:
 
 @dataclass(frozen=True)
 class Anomaly:
-    """The event for an update of PPO's that looks wrong.
+    """This event is sent when the statistics of a PPO update look wrong.
 
     Attributes:
-        round: Its round.
+        round: The round of the update.
         kind: `ratio`, `not_finite`, `entropy` or `explained_variance`.
         message: What was seen.
     """
@@ -122,21 +132,21 @@ class Anomaly:
 
 @dataclass(frozen=True)
 class Notice:
-    """The event for a warning, such as a lost worker. It has a `message`."""
+    """This event carries a warning, such as the loss of a worker, in its `message`."""
 
     message: str
 
 
 @dataclass(frozen=True)
 class Progress:
-    """How a warm start is going. It is for the console, and no callback gets it."""
+    """This event tells the console how far a warm start has got. Callbacks do not receive it."""
 
     message: str
 
 
 @dataclass(frozen=True)
 class RunFinished:
-    """The last event of a run that did not fail. It has `history` and `run_dir`."""
+    """This event is sent when a run ends without an error. It has `history` and `run_dir`."""
 
     history: Sequence[RoundRecord]
     run_dir: Path

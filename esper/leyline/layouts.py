@@ -1,23 +1,24 @@
-"""Layouts: what each axis of a slot's features means, and so which blueprints fit there."""
+"""This module names the tensor layouts that a slot can have, which decide what can grow there."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Layout:
-    """`axes` has B for the batch, C for the channels, and other letters for the extent."""
+    """A layout says what each axis of the features at a slot means."""
 
-    topology: str  # whose blueprints it takes
-    axes: str
+    topology: str  # the family of blueprints that fit it
+    axes: str  # B is the batch, C the channels, and any other letter an axis of positions
     causal: bool = False  # no position may see a later one
 
     @property
     def is_sequence(self) -> bool:
+        """This tells whether the features have exactly one axis of positions."""
         return len(self.axes) == 3
 
     @property
     def order(self) -> tuple[int, ...]:
-        """The permutation that gives the axes as its blueprints take them."""
+        """This is the permutation that puts the axes in the order that blueprints expect."""
         return tuple(map(self.axes.index, TOPOLOGIES[self.topology]))
 
 

@@ -1,4 +1,7 @@
-"""A slot's lifecycle, as plain data. The model's seeds follow it, and a recipe is tried on it."""
+"""This module is the state machine that takes a seed from germination to its end.
+
+It is plain data, so a model's seeds can follow it and a recipe can be checked without a model.
+"""
 
 import math
 from collections.abc import Mapping
@@ -18,7 +21,10 @@ STRICT_GRADIENT_RATIO = 0.1
 def gate_is_open(
     stage: SeedStage, steps_in_stage: int, alpha_settled: bool, metrics: SeedMetrics, strict: bool
 ) -> bool:
-    """Whether a seed may leave `stage` for the next."""
+    """Tell whether a seed meets the conditions to leave `stage` for the next one.
+
+    The gates are G1 into TRAINING, G2 into BLENDING, G3 into HOLDING and G5 into FOSSILIZED.
+    """
     waited = steps_in_stage >= STRICT_STEPS
     match stage:
         case SeedStage.GERMINATED:
@@ -36,11 +42,14 @@ def gate_is_open(
 
 
 def first_curve(style: BlendStyle) -> AlphaCurve:
+    """Return the curve on which a new seed of this style is blended in."""
     return AlphaCurve.SIGMOID if style is BlendStyle.SIGMOID_ADD else AlphaCurve.LINEAR
 
 
 @dataclass
 class AlphaRamp:
+    """A ramp moves a seed's blend weight, alpha, from `start` to `target` over some steps."""
+
     start: float = 0.0
     target: float = 0.0
     steps: int = 0
@@ -49,10 +58,12 @@ class AlphaRamp:
 
     @property
     def settled(self) -> bool:
+        """This tells whether alpha has reached its target."""
         return self.elapsed >= self.steps
 
     @property
     def alpha(self) -> float:
+        """This is the blend weight at the current step."""
         if self.settled:
             return self.target
         return self.start + (self.target - self.start) * _ease(
@@ -68,17 +79,17 @@ def _ease(curve: AlphaCurve, progress: float) -> float:
     return progress
 
 
-Measured = Mapping[str, SeedMetrics]  # by seed id; strict gates open on these
+Measured = Mapping[str, SeedMetrics]  # by seed id; strict gates depend on these measurements
 UNMEASURED: Measured = {}
 
 
 @dataclass
 class Slot:
-    """A place in a host where one seed at a time lives out its life."""
+    """A slot is a place in a host that holds one seed at a time, and tracks that seed's stage."""
 
     name: str
     width: int
-    barred: tuple[str, ...] = ()  # blueprints
+    barred: tuple[str, ...] = ()  # the blueprints that may not grow here
     stage: SeedStage = SeedStage.DORMANT
     steps_in_stage: int = 0
     germinations: int = 0
@@ -90,47 +101,53 @@ class Slot:
 
     @property
     def seed_id(self) -> str:
+        """This identifies the slot's latest seed among all the seeds of an episode."""
         return f"{self.name}-{self.germinations}"
 
     @property
     def alpha(self) -> float:
+        """This is the seed's current blend weight."""
         return self.ramp.alpha
 
     def germinate(self, plan: FactoredAction) -> None:
+        """Start a new seed, as the GERMINATE action `plan` describes it."""
         self.germinations += 1
         self.plan, self.style, self.ramp, self.age = plan, plan.style, AlphaRamp(), 0
         self._move_to(SeedStage.GERMINATED)
 
     def advance(self) -> None:
-        """Go on to the next stage; out of HOLDING, that fossilizes the seed."""
+        """Move the seed to its next stage. From HOLDING, that fossilizes it."""
         self._move_to(SeedStage(self.stage + 1))
         if self.stage is SeedStage.BLENDING:
             self._ramp_to(self.plan.alpha_target, self.plan.tempo, first_curve(self.plan.style))
 
     def fossilize_at_once(self) -> None:
-        """Skip every gate and ramp, as if the seed had been part of the host from the start."""
+        """Make the seed permanent at its target alpha, skipping every gate and ramp."""
         while self.stage < SeedStage.FOSSILIZED:
             self.advance()
         self._ramp_to(self.plan.alpha_target, 0, AlphaCurve.LINEAR)
 
     def set_alpha_target(self, action: FactoredAction) -> None:
+        """Change the seed's blend style, and start moving its alpha to a new target."""
         self.style, moving = action.style, action.alpha_target != self.alpha
         self._ramp_to(action.alpha_target, action.alpha_speed if moving else 0, action.alpha_curve)
         if moving and self.stage is SeedStage.HOLDING:
             self._move_to(SeedStage.BLENDING)
 
     def prune(self, steps: int = 0, curve: AlphaCurve = AlphaCurve.LINEAR) -> None:
+        """Fade the seed out over `steps` steps, after which the slot is embargoed."""
         if self.stage is not SeedStage.PRUNED:  # a fade already under way may be cut short
             self._move_to(SeedStage.PRUNED)
         self._ramp_to(0.0, steps if self.alpha > 0 else 0, curve)
         self._free_if_faded()
 
     def begin_step(self) -> None:
-        """Move alpha, so that a step trains and validates at the same weight."""
+        """Move alpha along its ramp, so that the step trains and validates at one value."""
         self.ramp.elapsed += 1
         self._free_if_faded()
 
     def end_step(self) -> None:
+        """Count the finished step, and make the slot dormant again if its embargo is over."""
         self.steps_in_stage += 1
         self.age += 1
         if self.stage is SeedStage.EMBARGOED and self.steps_in_stage >= EMBARGO_STEPS:
@@ -138,6 +155,7 @@ class Slot:
             self._move_to(SeedStage.DORMANT)
 
     def report(self, measured: Measured, strict_gates: bool) -> SeedStateReport:
+        """Return a snapshot of the slot and of its seed, for a policy to read."""
         stage, steps = self.stage, self.steps_in_stage
         empty = SeedStateReport(
             self.name, stage, self.width, steps_in_stage=steps, barred=self.barred
@@ -177,28 +195,33 @@ class Slot:
 
 @dataclass
 class Lifecycle:
-    """All of a host's slots, under one set of rules."""
+    """A lifecycle holds all of a host's slots, and applies actions to them under its rules."""
 
     slots: dict[str, Slot]
     rules: LifecycleRules
 
     @classmethod
     def dormant(cls, sites: Sites, rules: LifecycleRules) -> Self:
+        """Create a lifecycle with an empty slot at each site."""
         slots = (Slot(name, sites[name].width, sites[name].barred) for name in ordered_slots(sites))
         return cls({slot.name: slot for slot in slots}, rules)
 
     @property
     def max_seeds(self) -> int:
+        """This is how many seeds the host may hold at once; by default, one in each slot."""
         return self.rules.max_seeds or len(self.slots)
 
     def reports(self, measured: Measured = UNMEASURED) -> dict[str, SeedStateReport]:
+        """Return a snapshot of every slot, by name."""
         strict = self.rules.strict_gates
         return {name: slot.report(measured, strict) for name, slot in self.slots.items()}
 
     def refusal(self, action: FactoredAction, measured: Measured = UNMEASURED) -> str | None:
+        """Return the reason that an action is illegal now, or None if it is legal."""
         return action_refusal(action, self.reports(measured), self.max_seeds)
 
     def act(self, action: FactoredAction, measured: Measured = UNMEASURED) -> None:
+        """Apply an action, or raise `InvalidStateMachineError` if it is illegal."""
         if reason := self.refusal(action, measured):
             raise InvalidStateMachineError(f"Cannot {action.op}: {reason}.")
         match action.op:
@@ -213,16 +236,18 @@ class Lifecycle:
         self._pass_open_gates(measured)
 
     def begin_step(self) -> None:
+        """Update every seed's alpha for the step that is about to train."""
         for slot in self.slots.values():
             slot.begin_step()
 
     def end_step(self, measured: Measured = UNMEASURED) -> None:
+        """Count the finished step and, with `auto_advance`, move seeds through open gates."""
         for slot in self.slots.values():
             slot.end_step()
         self._pass_open_gates(measured)
 
     def take_stage_changes(self) -> tuple[StageChange, ...]:
-        """The stage changes since the last call."""
+        """Return the stage changes since the last call, and forget them."""
         changes = tuple(change for slot in self.slots.values() for change in slot.stage_changes)
         for slot in self.slots.values():
             slot.stage_changes.clear()

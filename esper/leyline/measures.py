@@ -1,4 +1,4 @@
-"""What a task's quality is, and how people read it."""
+"""This module defines how quality is measured, and how quality and FLOPs are printed."""
 
 import math
 from dataclasses import dataclass
@@ -7,19 +7,22 @@ from enum import StrEnum
 from esper.leyline.reports import Metrics
 
 POINTS_PER_NAT = 100
-UNTRAINED_NATS = math.log(10)  # a blind guess among ten classes
-POINTS_PER_LOG_LOSS = 10  # a point is a tenth of the loss, as it is of the errors at 90% accuracy
+UNTRAINED_NATS = math.log(10)  # the cross-entropy of a uniform guess among ten classes
+POINTS_PER_LOG_LOSS = 10  # a point is 10% of the loss, as it is 10% of the errors at 90% accuracy
 
 
 def loss_unit(first_loss: float, nats: float = UNTRAINED_NATS) -> float:
-    """The loss that a policy takes for one nat, if it is to take `first_loss` for `nats`."""
+    """Return the loss that counts as one nat, given that the initial loss counts as `nats`.
+
+    This puts a loss in any units on the scale of a cross-entropy, which policies are trained on.
+    """
     unit = abs(first_loss) / nats
     return unit if 0 < unit < math.inf else 1.0
 
 
 @dataclass(frozen=True, slots=True)
 class Units:
-    """What a policy takes for one nat of loss, and for one point of quality."""
+    """These are the amounts of a task's loss and quality that count as one nat and one point."""
 
     loss: float = 1.0
     quality: float = 1.0
@@ -37,7 +40,10 @@ class Units:
 
 
 class Measure(StrEnum):
-    """Quality is accuracy in points. Without one, it is 100 times the negative loss."""
+    """A measure says what a task's quality stands for: accuracy, perplexity or a plain loss.
+
+    Quality is the accuracy in percent or, on a task without one, 100 times the negative loss.
+    """
 
     ACCURACY = "accuracy"
     PERPLEXITY = "perplexity"  # the loss is in nats a token
@@ -45,7 +51,7 @@ class Measure(StrEnum):
 
     @property
     def loss_scale(self) -> float:
-        """The points of quality that go with a nat of loss; for accuracy, roughly."""
+        """This is the points of quality that one nat of loss is worth; for accuracy, roughly."""
         return 35.0 if self is Measure.ACCURACY else POINTS_PER_NAT
 
     def units(self, loss: float) -> Units:
@@ -54,46 +60,51 @@ class Measure(StrEnum):
 
     @property
     def heading(self) -> str:
+        """This is the heading of a table's column of qualities."""
         return "loss (perplexity)" if self is Measure.PERPLEXITY else self.value
 
     @property
     def axis(self) -> str:
-        """The label for what `plotted` gives."""
+        """This is the label of a plot's axis of qualities."""
         units = {Measure.ACCURACY: "accuracy (%)", Measure.PERPLEXITY: "loss (nats a token)"}
         return units.get(self, "loss")
 
     def plotted(self, quality: float) -> float:
+        """Convert a quality to the accuracy or the loss that a plot shows."""
         return quality if self is Measure.ACCURACY else -quality / POINTS_PER_NAT
 
     def readings(self, quality: float) -> dict[str, float]:
+        """Convert a quality to its named values: accuracy, loss, or loss and perplexity."""
         value = self.plotted(quality)
         if self is Measure.PERPLEXITY:
             return {"loss": value, "perplexity": math.exp(min(value, 700))}
         return {self.value: value}
 
     def cell(self, quality: float) -> str:
-        """As it stands under `heading`."""
+        """Format a quality for a table's cell, such as `2.303 (10.0)`."""
         first, *others = self._texts(quality).values()
         return " ".join([first, *(f"({other})" for other in others)])
 
     def describe(self, quality: float) -> str:
+        """Format a quality for a sentence, such as `loss 2.303, perplexity 10.0`."""
         return ", ".join(f"{name} {text}" for name, text in self._texts(quality).items())
 
     def _texts(self, quality: float) -> dict[str, str]:
-        loss = "{:.4g}" if self is Measure.LOSS else "{:.3f}"  # the first may be in any units
+        loss = "{:.4g}" if self is Measure.LOSS else "{:.3f}"  # a plain loss has any scale
         formats = {"accuracy": "{:.1f}%", "loss": loss, "perplexity": "{:.1f}"}
         return {name: formats[name].format(v) for name, v in self.readings(quality).items()}
 
 
-SAME_WITHIN = 0.01
+SAME_WITHIN = 0.01  # two amounts of compute this close, relatively, count as equal
 
 
 def in_flops(flops: float) -> str:
+    """Format a number of FLOPs with a metric prefix, such as `1.5 TFLOP`."""
     units = (("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6))
     prefix, size = next((unit for unit in units if flops >= unit[1]), ("k", 1e3))
     return f"{flops / size:.3g} {prefix}FLOP".replace("1e+03", "1000")
 
 
 def extra_compute(factor: float | None) -> str:
-    """What stands beside a gain that was made with more compute than the twin had."""
+    """Return a note such as ` at 1.20× the compute`, or "" if no more than the twin's was used."""
     return f" at {factor:.2f}× the compute" if factor and factor > 1 + SAME_WITHIN else ""

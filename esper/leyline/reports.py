@@ -1,4 +1,4 @@
-"""What a slot tells the outside about itself."""
+"""This module defines the reports on slots and seeds that policies and rewards read."""
 
 import math
 from collections.abc import Mapping
@@ -45,35 +45,37 @@ class Candidate:
 
 @dataclass(frozen=True, slots=True)
 class Metrics:
+    """These are the results of evaluating a model on one split of the data."""
+
     loss: float
     quality: float  # in points; see Measure
-    metric: float | None = None  # the user's own
+    metric: float | None = None  # the value of the user's `metric` function
 
 
 @dataclass(frozen=True, slots=True)
 class SeedMetrics:
-    """None means not measured yet."""
+    """These are the measurements of one seed. A value is None until it has been measured."""
 
     host_param_count: int = 0
     seed_param_count: int = 0
     counterfactual_contribution: float | None = None  # quality lost when alpha is forced to 0
-    loss_contribution: float | None = None  # loss added by the same
+    loss_contribution: float | None = None  # loss added when alpha is forced to 0
     contribution_change: float = 0.0
     quality_since_germination: float = 0.0
     seed_gradient_norm: float | None = None
-    seed_gradient_norm_ratio: float | None = None  # over the host's
+    seed_gradient_norm_ratio: float | None = None  # divided by the host's gradient norm
     seed_weight_norm: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class SeedStateReport:
-    """What a slot tells of itself, and of its seed if it has one.
+    """This is a snapshot of one slot, and of its seed if it has one.
 
     Attributes:
-        slot: Its name.
-        stage: Where it is in a seed's life.
-        width: Its channels.
-        blueprint: The seed's, or None. So is `style`.
+        slot: The slot's name.
+        stage: Its stage in the lifecycle.
+        width: The number of channels at the slot.
+        blueprint: The seed's blueprint. Like `style`, it is None in an empty slot.
         alpha: The seed's weight, which moves towards `alpha_target`.
         age: Steps since germination.
         steps_in_stage: Steps since the stage began.
@@ -81,7 +83,7 @@ class SeedStateReport:
             `counterfactual_contribution`, `loss_contribution`, `seed_gradient_norm` and
             `seed_weight_norm`.
         cost: What the seed adds to training, as a share of the ungrown host's compute.
-        prices: What a new one would add, by blueprint.
+        prices: What a new seed would add to that compute, by blueprint.
         barred: The blueprints that may never grow here.
         surroundings: The model around it: `topology`, `positions`, `compression`, `is_frozen`,
             `is_bypassed`, and the paths `before` and `after` it. A path has `layers`,
@@ -99,7 +101,7 @@ class SeedStateReport:
     alpha_target: float = 0.0
     age: int = 0
     steps_in_stage: int = 0
-    gate_open: bool = False  # the gate that leads on from this stage
+    gate_open: bool = False  # whether the seed may move on to its next stage
     metrics: SeedMetrics = field(default_factory=SeedMetrics)
     cost: float = 0.0
     prices: Mapping[str, float] = field(default_factory=dict)
@@ -113,6 +115,8 @@ Reports = Mapping[str, SeedStateReport]  # by slot
 
 @dataclass(frozen=True, slots=True)
 class StageChange:
+    """This records that a seed moved from one stage to another."""
+
     slot: str
     seed_id: str
     blueprint: str
@@ -121,5 +125,5 @@ class StageChange:
 
 
 def rent(params: int, host_params: int, weight: float) -> float:
-    """What growth costs, in points of quality."""
+    """Return the parameter penalty, or rent: `weight` points of quality per doubling of size."""
     return weight * math.log2(params / host_params)

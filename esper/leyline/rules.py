@@ -1,4 +1,4 @@
-"""Which op is possible in which slot. The masks and the model both ask here."""
+"""This module decides which actions are legal, for both the action masks and the model."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,28 +18,30 @@ _STAGES_FOR = {
 
 @dataclass(frozen=True)
 class LifecycleRules:
+    """These rules limit what may grow, and say how seeds move from stage to stage."""
+
     max_seeds: int | None = None
     auto_advance: bool = True
     strict_gates: bool = False
-    max_params: int | None = None  # the host's and every seed's together
-    max_flops: float | None = None  # theirs too, for one example at inference
+    max_params: int | None = None  # of the host and all its seeds together
+    max_flops: float | None = None  # of the host and all its seeds, for one example at inference
     blueprint_kwargs: dict[str, dict[str, Any]] = field(default_factory=dict)  # by blueprint
-    unseen_rate: float | None = None  # a share of the host's; None goes by the budget
+    unseen_rate: float | None = None  # a factor on the learning rate; see unseen_rate_under
 
 
 def unseen_rate_under(budget: str, chosen: float | None = None) -> float:
-    """Return the factor on an unseen seed's learning rate: `chosen`, or else the budget's own.
+    """Return the factor on a seed's learning rate in TRAINING: `chosen`, or the budget's default.
 
-    An unseen seed never sees its own effect, so it repeats one correction at every batch. At the
-    full rate it overshoots, and the host spends compute on recovering. The policies that were
-    trained under `batches` are used to that.
+    In that stage the seed is unseen: its output does not reach the loss, so it repeats the same
+    correction at every batch. At the full learning rate it overshoots, and the host spends compute
+    on recovering. Policies trained under `budget=batches` expect the full learning rate.
     """
     usual = 0.02 if budget == "compute" else 1.0
     return usual if chosen is None else chosen
 
 
 def refusal(op: LifecycleOp, slot: str, reports: Reports, max_seeds: int) -> str | None:
-    """Why `op` cannot be carried out in `slot`, or None if it can."""
+    """Return the reason that `op` is illegal in `slot`, or None if it is legal."""
     if op is LifecycleOp.WAIT:
         return None
     if slot not in reports:
@@ -52,14 +54,14 @@ def refusal(op: LifecycleOp, slot: str, reports: Reports, max_seeds: int) -> str
         return f"the host has reached max_seeds={max_seeds}"
     # With advance=auto a seed has already gone through any open gate, so ADVANCE is never legal.
     if op in (LifecycleOp.ADVANCE, LifecycleOp.FOSSILIZE) and not report.gate_open:
-        return f"the gate out of {report.stage.name} in slot {slot} is shut"
+        return f"the gate out of {report.stage.name} in slot {slot} is closed"
     if op is LifecycleOp.PRUNE and report.age < MIN_PRUNE_AGE:
         return f"the seed in slot {slot} is too young to prune"
     return None
 
 
 def action_refusal(action: FactoredAction, reports: Reports, max_seeds: int) -> str | None:
-    """The same for a whole action, whose blueprint may be barred from its slot."""
+    """Return the reason that an action's op or blueprint is illegal, or None if both are legal."""
     if reason := refusal(action.op, action.slot, reports, max_seeds):
         return reason
     barred = reports[action.slot].barred if action.op is LifecycleOp.GERMINATE else ()
@@ -67,9 +69,10 @@ def action_refusal(action: FactoredAction, reports: Reports, max_seeds: int) -> 
         return None
     return (
         f"{action.blueprint} is for another layout than slot {action.slot}'s, or would read across "
-        f"padding or a cache that it is not shown there. That slot bars {', '.join(barred)}"
+        f"padding or a cache that it has no access to. That slot bars {', '.join(barred)}"
     )
 
 
 def seed_count(reports: Reports) -> int:
+    """Count the slots that hold a seed."""
     return sum(report.stage.has_seed for report in reports.values())

@@ -1,4 +1,4 @@
-"""How a host's training is going, as a policy sees it."""
+"""This module defines the measurements of a host's training that a policy observes."""
 
 from dataclasses import dataclass, field
 
@@ -7,7 +7,7 @@ from esper.leyline.measures import Units
 
 @dataclass(frozen=True, slots=True)
 class StepMetrics:
-    """Raw measurements after `step` steps of training; step 0 is the untrained host."""
+    """These are the raw measurements after `step` steps of training; step 0 is before any."""
 
     step: int
     episode_length: int
@@ -19,27 +19,27 @@ class StepMetrics:
     max_seeds: int
     train_flops: float = 0.0  # spent on training so far
     twin_flops: float = 0.0  # what the ungrown host spends on as many steps
-    planned_flops: float = 0.0  # and on the whole episode; 0 until that is known
+    planned_flops: float = 0.0  # what it spends on the whole episode; 0 until that is known
     host_flops: float = 1.0  # to train the ungrown host on one example
     flops: float = 1.0  # the same, with every seed that runs
-    val_metric: float | None = None  # the user's own; it is recorded, and no policy goes by it
+    val_metric: float | None = None  # the user's `metric`; it is recorded, but no policy uses it
     units: Units = field(default_factory=Units)
 
 
 @dataclass(frozen=True, slots=True)
 class TrainingSignals:
-    """How a host's training is going.
+    """These signals tell a policy how training is going: the latest metrics and their trend.
 
     Attributes:
         metrics: The latest `step`, `episode_length`, `train_loss`, `val_loss`, `val_quality`,
             `params`, `host_params`, `max_seeds`, `train_flops` and `twin_flops`.
-        loss_history: The last few validations, ending with this one.
-        quality_history: The same, in points.
-        initial_loss: On validation, before any training.
-        best_quality: So far.
-        plateau_steps: Steps in a row that have added little.
+        loss_history: The last few validation losses, ending with the latest.
+        quality_history: The validation quality at the same steps, in points.
+        initial_loss: The validation loss before any training.
+        best_quality: The best validation quality so far.
+        plateau_steps: The number of steps in a row in which quality has barely improved.
         is_stable: Whether the loss has stopped falling fast. Once true, it stays so.
-        live_slots: Those with a seed that is neither a fossil nor pruned, the most advanced first.
+        live_slots: The slots whose seed is neither fossilized nor pruned, most advanced first.
     """
 
     metrics: StepMetrics

@@ -1,4 +1,4 @@
-"""Where slots sit, and their one order, for features, masks and reports alike."""
+"""This module says where slots sit in a model, and fixes the order in which they are listed."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,15 +10,16 @@ SLOT_ORDER = ("early", "mid", "late")
 
 @dataclass(frozen=True)
 class SlotSite:
-    """Where a slot sits: on the output of this submodule, which has this many channels."""
+    """A site is where a slot sits: on the output of `submodule`, which has `width` channels."""
 
     submodule: str
     width: int
     layout: str = "2d"
-    barred: tuple[str, ...] = ()  # those of the model's blueprints that may not grow here
+    barred: tuple[str, ...] = ()  # the blueprints that may not grow here
 
     @property
     def topology(self) -> str:
+        """This is the family of blueprints that fit the site, such as `cnn`."""
         return LAYOUTS[self.layout].topology
 
 
@@ -26,15 +27,16 @@ Sites = dict[str, SlotSite]  # by slot
 
 
 def topologies_of(sites: Sites) -> tuple[str, ...]:
+    """Return the distinct topologies of the sites, in order."""
     return tuple(dict.fromkeys(site.topology for site in sites.values()))
 
 
 def topology_of(sites: Sites) -> str:
-    """Such as `cnn` or, for a model that mixes them, `cnn+mlp`."""
+    """Return one name for the sites' topologies, such as `cnn` or `cnn+mlp`."""
     return "+".join(topologies_of(sites))
 
 
 def ordered_slots(names: Iterable[str]) -> tuple[str, ...]:
-    """Early, mid, late, then any other names as they are given: in the order in which they run."""
+    """Sort slot names: early, mid and late come first, and any others keep their order."""
     given = list(names)
     return tuple(dict.fromkeys([*(name for name in SLOT_ORDER if name in given), *given]))

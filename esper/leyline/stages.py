@@ -1,17 +1,17 @@
-"""The stages of a seed's life, and the moves between them."""
+"""This module defines the stages of a seed's lifecycle, and the transitions between them."""
 
 from enum import IntEnum
 
 
 class InvalidStateMachineError(RuntimeError):
-    """A move was asked for, or a state was reached, that the lifecycle does not allow."""
+    """This error reports a transition or a state that the lifecycle does not allow."""
 
 
 class SeedStage(IntEnum):
-    """Where a slot is in a seed's life.
+    """A stage says how far a slot's seed has come in its lifecycle.
 
-    In order: DORMANT, GERMINATED, TRAINING, BLENDING, HOLDING, FOSSILIZED, PRUNED, EMBARGOED and
-    RESETTING. `is_live` is true from GERMINATED to HOLDING.
+    In order, the stages are DORMANT, GERMINATED, TRAINING, BLENDING, HOLDING, FOSSILIZED, PRUNED,
+    EMBARGOED and RESETTING.
     """
 
     DORMANT = 0
@@ -26,10 +26,12 @@ class SeedStage(IntEnum):
 
     @property
     def is_live(self) -> bool:
+        """This is true from GERMINATED to HOLDING, while the seed can still be pruned."""
         return SeedStage.GERMINATED <= self <= SeedStage.HOLDING
 
     @property
     def has_seed(self) -> bool:
+        """This is true from GERMINATED to PRUNED, while the slot holds a module."""
         return SeedStage.GERMINATED <= self <= SeedStage.PRUNED
 
 

@@ -1,4 +1,4 @@
-"""The record of one episode: all that rewards, PPO and reports are made from."""
+"""This module defines the records of an episode, which rewards, PPO and reports are made from."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,12 +12,16 @@ from esper.leyline.signals import TrainingSignals
 
 @dataclass(frozen=True, slots=True)
 class HostState:
+    """This is what a policy observes between two steps: training signals and slot reports."""
+
     signals: TrainingSignals
     reports: Reports
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
+    """This records one step's decision, its stage changes, and whether the step was undone."""
+
     decision: TamiyoDecision
     stage_changes: tuple[StageChange, ...]
     rolled_back: bool
@@ -25,6 +29,8 @@ class Step:
 
 @dataclass(frozen=True)
 class EpisodeTrace:
+    """A trace records one host's episode: every state, every decision and the final metrics."""
+
     states: list[HostState]  # before the first step, then after each
     steps: list[Step]
     validation: Metrics  # at the end, on the whole validation split
@@ -32,38 +38,41 @@ class EpisodeTrace:
     measure: Measure
     train_samples: int
     device: str
-    stable_at: int | None  # the step at which the stabilisation latch closed
+    stable_at: int | None  # the first step at which `is_stable` was true
     host_seconds: float = field(compare=False)  # spent on batches, training and validation
     sample: str | None = field(default=None, compare=False)  # what a language model wrote
-    # The samples of each step that episodes with the same host and moves need train on only once.
+    # Episodes with the same host and actions train a step once. This counts its examples, by key.
     shared_steps: Mapping[tuple[object, ...], int] = field(default_factory=dict, compare=False)
 
     @property
     def is_over(self) -> bool:
+        """This tells whether the episode has run all of its steps."""
         return len(self.steps) == self.states[-1].signals.metrics.episode_length
 
     @property
     def params(self) -> int:
+        """This is the latest parameter count, of the host and its seeds with alpha above 0."""
         return self.states[-1].signals.metrics.params
 
     @property
     def train_flops(self) -> float:
+        """This is the number of FLOPs spent on training so far."""
         return self.states[-1].signals.metrics.train_flops
 
     @property
     def grown(self) -> list[SeedStateReport]:
-        """The seeds that are part of the final model."""
+        """These are the reports of the seeds that are part of the final model."""
         return [report for report in self.states[-1].reports.values() if report.alpha > 0]
 
 
 def of_usual_measure(traces: Sequence[EpisodeTrace]) -> list[EpisodeTrace]:
-    """Assorted hosts differ even in that, and an accuracy cannot be averaged with a loss."""
+    """Keep the traces with the most common measure, as accuracies and losses cannot be averaged."""
     usual = mode(trace.measure for trace in traces)
     return [trace for trace in traces if trace.measure is usual]
 
 
 def samples_trained(traces: Sequence[EpisodeTrace]) -> int:
-    """Shared steps count once."""
+    """Count the examples that the episodes trained on. A step that several share counts once."""
     shared = {step: count for trace in traces for step, count in trace.shared_steps.items()}
     apart = sum(trace.train_samples for trace in traces if not trace.shared_steps)
     return apart + sum(shared.values())
@@ -71,7 +80,10 @@ def samples_trained(traces: Sequence[EpisodeTrace]) -> int:
 
 @dataclass(frozen=True)
 class PairedEpisode:
-    """An episode beside its twin: the same weights and batches, never grown."""
+    """This pairs an episode with its twin, a baseline that never grows.
+
+    The twin starts from the same weights and trains on the same batches.
+    """
 
     trace: EpisodeTrace
     twin: EpisodeTrace
@@ -80,23 +92,24 @@ class PairedEpisode:
 
     @property
     def rent(self) -> float:
+        """This is the parameter penalty for what the episode grew, in points of quality."""
         return rent(self.trace.params, self.twin.params, self.rent_weight)
 
     @property
     def gain(self) -> float:
-        """On the validation split."""
+        """This is the lead over the twin in validation quality, less the parameter penalty."""
         return self.trace.validation.quality - self.twin.validation.quality - self.rent
 
 
 @dataclass(frozen=True)
 class StepRecord:
-    """A step's decision, and how things stood when the step was over.
+    """This records one step of a model's growth: the decision, and the metrics after it.
 
     Attributes:
-        step: From 0, as in a recipe.
-        action: The op, and the heads that count for it.
+        step: The step's number, counted from 0 as in a recipe.
+        action: The op, and the arguments that it reads.
         reason: Why the policy chose it.
-        confidence: The chance that the policy gave its op.
+        confidence: The probability that the policy gave its op.
         train_loss: The mean over the step's batches.
         val_loss: The mean over the validation data.
         val_quality: Accuracy from 0 to 100, or else 100 times the negative loss.
@@ -124,6 +137,7 @@ class StepRecord:
 
 
 def step_record(step: Step, after: HostState) -> StepRecord:
+    """Build the record that users see from a step and the state after it."""
     decision, metrics = step.decision, after.signals.metrics
     return StepRecord(
         step=metrics.step - 1,

@@ -1,1 +1,1 @@
-"""Tamiyo, the strategist: what a policy sees, what it may do, and the policies themselves."""
+"""Tamiyo holds the policies that decide what grows, with their observations and action masks."""

@@ -1,4 +1,7 @@
-"""The observation: named features that mean the same on any task. See docs/features.md."""
+"""This module computes the features that a policy observes, scaled to suit any task.
+
+docs/features.md lists them.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -14,14 +17,14 @@ from esper.leyline.slots import SLOT_ORDER, ordered_slots
 from esper.leyline.stages import SeedStage
 
 Feature = Callable[[TrainingSignals, Reports], float]
-Features = Sequence[str | Feature]  # the built-in ones go by name
+Features = Sequence[str | Feature]  # a built-in feature is given by its name
 SlotFeatures = dict[str, Callable[[SeedStateReport], float]]
 
 _SLOTS = ordered_slots(SLOT_ORDER)  # all three, enabled or not, in the order of the masks
 
 
 def _squash(value: float | None) -> float:
-    """Near the identity around 0, and logarithmic far from it. Unknown reads as 0."""
+    """Compress a value with asinh, which is linear near 0 and logarithmic beyond. None gives 0."""
     return math.asinh(value or 0.0)
 
 
@@ -29,35 +32,37 @@ def _log(value: float | None) -> float:
     return 0.0 if value is None else math.log10(max(value, 1e-6))
 
 
-def _change(history: Sequence[float], steps: int) -> float:
-    """The mean change a step over the last `steps`, or as many as there are."""
+def _mean_change(history: Sequence[float], steps: int) -> float:
+    """Return the mean change per step over the last `steps` steps, or as many as there are."""
     steps = min(steps, len(history) - 1)
     return (history[-1] - history[-1 - steps]) / steps if steps else 0.0
 
 
-def _share_right(quality: float) -> float:
-    """From 0 to 1: the accuracy or, where quality is a loss, the right token's typical chance."""
+def _quality_as_probability(quality: float) -> float:
+    """Map a quality to 0..1: the accuracy or, for a loss, the probability exp(-loss)."""
     return quality / 100 if quality >= 0 else math.exp(quality / POINTS_PER_NAT)
 
 
-def _of_first_loss(value: float, signals: TrainingSignals) -> float:
+def _relative_to_initial_loss(value: float, signals: TrainingSignals) -> float:
     return value / max(abs(signals.initial_loss), 1e-8)
 
 
-def _examples(signals: TrainingSignals) -> float:
-    """That the ungrown host trains on in the whole episode."""
+def _planned_examples(signals: TrainingSignals) -> float:
+    """Return the number of examples that the ungrown host trains on in the whole episode."""
     return signals.metrics.planned_flops / signals.metrics.host_flops
 
 
 HOST_FEATURES: dict[str, Feature] = {
     "progress": lambda s, _: s.metrics.step / s.metrics.episode_length,
     "steps_left": lambda s, _: math.log1p(s.metrics.episode_length - s.metrics.step),
-    "train_loss": lambda s, _: _squash(_of_first_loss(s.metrics.train_loss, s)),
-    "val_loss": lambda s, _: _squash(_of_first_loss(s.metrics.val_loss, s)),
-    "loss_trend": lambda s, _: _squash(10 * _of_first_loss(_change(s.loss_history, 5), s)),
-    "quality": lambda s, _: _share_right(s.metrics.val_quality),
-    "quality_change": lambda s, _: _squash(_change(s.quality_history, 1)),
-    "quality_trend": lambda s, _: _squash(_change(s.quality_history, 5)),
+    "train_loss": lambda s, _: _squash(_relative_to_initial_loss(s.metrics.train_loss, s)),
+    "val_loss": lambda s, _: _squash(_relative_to_initial_loss(s.metrics.val_loss, s)),
+    "loss_trend": lambda s, _: _squash(
+        10 * _relative_to_initial_loss(_mean_change(s.loss_history, 5), s)
+    ),
+    "quality": lambda s, _: _quality_as_probability(s.metrics.val_quality),
+    "quality_change": lambda s, _: _squash(_mean_change(s.quality_history, 1)),
+    "quality_trend": lambda s, _: _squash(_mean_change(s.quality_history, 5)),
     "below_best": lambda s, _: _squash(s.best_quality - s.metrics.val_quality),
     "plateau_steps": lambda s, _: math.log1p(s.plateau_steps),
     "stable": lambda s, _: s.is_stable,
@@ -95,17 +100,20 @@ TELEMETRY_FEATURES: SlotFeatures = {
 }
 
 
-# Under a compute budget she also sees these, and in each slot `cost` and a `price` by blueprint.
+# A compute budget adds these features and, for each slot, `cost` and each blueprint's `price`.
 BUDGET_FEATURES: dict[str, Feature] = {
     "budget": lambda s, _: math.log1p(s.metrics.planned_flops / 1e9) / 5,
-    "budget_in_examples": lambda s, _: math.log1p(_examples(s) / 1e3) / 5,
-    "examples_per_parameter": lambda s, _: math.log1p(_examples(s) / s.metrics.host_params),
+    "budget_in_examples": lambda s, _: math.log1p(_planned_examples(s) / 1e3) / 5,
+    "examples_per_parameter": lambda s, _: math.log1p(_planned_examples(s) / s.metrics.host_params),
     "slowdown": lambda s, _: math.log2(s.metrics.flops / s.metrics.host_flops),
 }
 
 
 def feature_names(use_telemetry: bool = True, priced: Sequence[str] = ()) -> list[str]:
-    """`priced` are the blueprints of a policy that is trained under a compute budget."""
+    """List the built-in features of `policy=lstm`, in the order of its observation.
+
+    Under a compute budget, `priced` names the blueprints whose costs the policy also observes.
+    """
     tables = (SLOT_FEATURES, TELEMETRY_FEATURES) if use_telemetry else (SLOT_FEATURES,)
     names = [*HOST_FEATURES, *(f"{s}.{name}" for table in tables for s in _SLOTS for name in table)]
     if priced:
@@ -115,20 +123,20 @@ def feature_names(use_telemetry: bool = True, priced: Sequence[str] = ()) -> lis
 
 
 def without_costs(names: Sequence[str]) -> list[str]:
-    """A policy keeps the features that it was made with, under either budget."""
+    """Drop the features that exist only under a compute budget from a list of names."""
     of_slots = tuple(f"{slot}.{name}" for slot in _SLOTS for name in ("cost", "price."))
     return [name for name in names if name not in BUDGET_FEATURES and not name.startswith(of_slots)]
 
 
 def observe(signals: TrainingSignals, reports: Reports, features: Features) -> list[float]:
-    """The values of those features. A disabled slot is all zeros."""
+    """Compute the values of the given features. Those of a disabled slot are all 0."""
     signals, reports = in_nats(signals, reports)
     readers = (_feature(each) if isinstance(each, str) else each for each in features)
     return finite(read(signals, reports) for read in readers)
 
 
 def finite(values: Iterable[float]) -> list[float]:
-    """A seed can overflow while still unseen, with its host in good health."""
+    """Replace NaN and infinity by 0, since an unblended seed can overflow in a healthy host."""
     return [value if math.isfinite(value) else 0.0 for value in map(float, values)]
 
 
@@ -152,6 +160,7 @@ def _slot_feature(name: str) -> Callable[[SeedStateReport], float]:
 
 
 def in_nats(signals: TrainingSignals, reports: Reports) -> tuple[TrainingSignals, Reports]:
+    """Rescale every loss and quality to the scale of a cross-entropy, which policies expect."""
     metrics, units = signals.metrics, signals.metrics.units
     if units == Units():
         return signals, reports
@@ -171,12 +180,12 @@ def in_nats(signals: TrainingSignals, reports: Reports) -> tuple[TrainingSignals
         best_quality=signals.best_quality / units.quality,
     )
     return signals, {
-        slot: replace(report, metrics=_seeds(report.metrics, units))
+        slot: replace(report, metrics=_rescaled_seed_metrics(report.metrics, units))
         for slot, report in reports.items()
     }
 
 
-def _seeds(seed: SeedMetrics, units: Units) -> SeedMetrics:
+def _rescaled_seed_metrics(seed: SeedMetrics, units: Units) -> SeedMetrics:
     def per(value: float | None, unit: float) -> float | None:
         return None if value is None else value / unit
 

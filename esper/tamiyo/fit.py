@@ -1,4 +1,4 @@
-"""What a network of `policy=lstm` is made to read and choose."""
+"""This module describes the inputs and outputs that a network of `policy=lstm` is built for."""
 
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -22,26 +22,29 @@ from esper.tamiyo.users import users_features
 
 @dataclass(frozen=True)
 class FixedView:
-    """The same features, slots and blueprints on every host."""
+    """This view gives a network the same features, slots and blueprints on every host."""
 
     features: Features
     choices: ActionSpace
 
     def observe(self, signals: TrainingSignals, reports: Reports) -> list[float]:
+        """Compute the observation vector."""
         return observe(signals, reports, self.features)
 
     def space(self, reports: Reports) -> ActionSpace:
+        """Return the action space, which is the same on every host."""
         return self.choices
 
     def offered(
         self, masks: ActionMasks, signals: TrainingSignals, reports: Reports
     ) -> ActionMasks:
+        """Return the masks unchanged, since this network may take any legal action."""
         return masks
 
 
 @dataclass(frozen=True)
 class PolicyFit:
-    """What a network is built for."""
+    """This specifies an LSTM policy's features, actions and network, as its file stores them."""
 
     topology: str
     slots: list[str]
@@ -53,16 +56,18 @@ class PolicyFit:
     # The settings of users' parts, by name.
     users_features: dict[str, dict[str, Any]] = field(default_factory=dict)
     blueprint_kwargs: dict[str, dict[str, Any]] = field(default_factory=dict)
-    unseen_rate: float | None = None  # that it trained with; files before format 3 lack it
+    unseen_rate: float | None = None  # the value it was trained with; None before format 3
     kind: str = "lstm"
 
     @property
     def view(self) -> FixedView:
+        """This is the view through which the network observes a host, with users' features."""
         features: Features = [*self.features, *users_features(self.users_features)]
         return FixedView(features, ActionSpace(tuple(self.slots), tuple(self.blueprints)))
 
     @single_thread()  # orthogonal weights round differently with each number of threads
     def new_network(self, rng_seed: int = 0) -> ActorCritic:
+        """Build an untrained network, with weights drawn from the random seed `rng_seed`."""
         view, part = self.view, NetworkConfig.build(self.network)
         with seeded(rng_seed), users_code(f"{part} cannot be built"):
             network = part.builder()(view.choices, len(view.features), self.memory_size)
@@ -71,14 +76,18 @@ class PolicyFit:
         return network
 
     def player(self, network: PolicyNetwork, deterministic: bool = False) -> PolicyFactory:
+        """Return a factory of policies that act with `network`."""
         return partial(LearnedTamiyo, network, self.view, deterministic=deterministic)
 
     def check(self, source: str, host: HostSpec, to_train_as: Any = None) -> None:
-        """To play, it needs only its blueprints and one of its slots. To learn, it must match."""
-        if misfit := next(iter(self._misfits(host, to_train_as)), None):
-            raise ConfigError(f"The policy in {source} {misfit}")
+        """Raise `ConfigError` if the policy cannot act on this host, or train as `to_train_as`.
 
-    def _misfits(self, host: HostSpec, other: "PolicyFit | None") -> list[str]:
+        To act, it needs only its blueprints and one of its slots. To train, the two must match.
+        """
+        if mismatch := next(iter(self._mismatches(host, to_train_as)), None):
+            raise ConfigError(f"The policy in {source} {mismatch}")
+
+    def _mismatches(self, host: HostSpec, other: "PolicyFit | None") -> list[str]:
         found = []
         if self.topology != host.topology:
             found.append(f"grows a {self.topology}, and this is a {host.topology}.")
@@ -86,7 +95,7 @@ class PolicyFit:
             found.append(f"needs the blueprint {name!r}. Register it, or name it in plugins=.")
         if not set(host.sites) <= set(SLOT_ORDER):
             found.append(
-                f"tends three slots at most; got {len(host.sites)}. "
+                f"handles at most three slots; got {len(host.sites)}. "
                 'Name fewer, or use policy="pretrained".'
             )
         if not set(host.sites) & set(self.slots):

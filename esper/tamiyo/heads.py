@@ -1,4 +1,4 @@
-"""From logits to an action of eight heads, under the masks. Every network chooses this way."""
+"""This module turns a policy network's logits into a legal action, one head at a time."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -15,8 +15,10 @@ MASKED_LOGIT = -1e4  # still finite in float16
 
 
 class MaskedCategorical:
+    """This is a categorical distribution that gives illegal values zero probability."""
+
     def __init__(self, logits: Tensor, mask: Tensor | None = None, check: bool = True) -> None:
-        """`logits` and `mask` are (..., values). No mask means that every value is legal."""
+        """Take `logits` and `mask` of shape (..., values). Without a mask, all are legal."""
         if mask is None:
             mask = torch.ones_like(logits, dtype=torch.bool)
         elif check and not mask.any(-1).all():
@@ -25,46 +27,57 @@ class MaskedCategorical:
         self.log_probs = logits.masked_fill(~mask, MASKED_LOGIT).log_softmax(-1)
 
     def sample(self, stream: torch.Generator | None = None) -> Tensor:
+        """Draw the index of a legal value, using the random generator `stream`."""
         probs = self.log_probs.exp() * self.mask
         drawn = torch.multinomial(probs.reshape(-1, probs.size(-1)), 1, generator=stream)
         return drawn.view(probs.shape[:-1])
 
     def mode(self) -> Tensor:
+        """Return the index of the most probable value."""
         return self.log_probs.argmax(-1)
 
     def log_prob(self, value: Tensor) -> Tensor:
+        """Return the log-probability of each index in `value`."""
         return self.log_probs.gather(-1, value[..., None]).squeeze(-1)
 
     def entropy(self) -> Tensor:
-        """As a share of the most that the legal values allow: 1 if uniform, 0 if there is one."""
+        """Return the normalised entropy: 1 if uniform over the legal values, 0 if certain."""
         entropy = -(self.log_probs.exp() * self.log_probs * self.mask).sum(-1)
         return entropy / self.mask.sum(-1).clamp(min=2).log()
 
 
 Memory = tuple[Tensor, Tensor]
-Pick = Callable[[int, MaskedCategorical], Tensor]  # from a head's number and its distribution
-PRIVILEGED_FEATURES = 3  # what the value head alone is told; see esper.simic.buffer
+Pick = Callable[[int, MaskedCategorical], Tensor]  # picks an index, given a head's number
+PRIVILEGED_FEATURES = 3  # inputs that only the critic sees; see esper.simic.buffer
 
 
 @dataclass(frozen=True)
 class Choice:
-    """Each is (..., heads). A head that does not count has log-probability and entropy 0."""
+    """This holds a chosen action as tensors of shape (..., heads).
+
+    A head that the chosen op does not read has a log-probability and an entropy of 0.
+    """
 
     indices: Tensor
     log_probs: Tensor
     entropies: Tensor
-    free: Tensor  # whether the head counted and had more than one legal value
+    free: Tensor  # whether the op read the head, and it had more than one legal value
 
 
 @dataclass(frozen=True)
 class Logits:
+    """These are the logits of an action's heads, some of which depend on earlier choices."""
+
     op: Tensor
     slot: Callable[[Tensor], Tensor]  # given the op
     details: Callable[[Tensor], Sequence[Tensor]]  # of the other six heads, given the slot
 
 
 class PolicyNetwork(nn.Module, ABC):
-    """What PPO trains. Its `forward` turns observations and a memory into features and a memory."""
+    """This is the base class of the actor-critic networks that PPO trains.
+
+    Its `forward` takes observations and a recurrent state, and returns features and the new state.
+    """
 
     head_counts: Tensor
     value_head: nn.Module
@@ -74,25 +87,28 @@ class PolicyNetwork(nn.Module, ABC):
         self.register_buffer("head_counts", torch.tensor(HEAD_COUNTS), persistent=False)
 
     @abstractmethod
-    def logits(self, features: Any, legal: Tensor, affordable: Tensor | None) -> Logits: ...
+    def logits(self, features: Any, legal: Tensor, affordable: Tensor | None) -> Logits:
+        """Compute the logits of every action head from the features that `forward` gave."""
 
     @abstractmethod
-    def policy_biases(self) -> list[Tensor]: ...
+    def policy_biases(self) -> list[Tensor]:
+        """Return the biases of the action heads, which do not depend on the state."""
 
     @abstractmethod
     def adjust_scale(self, observations: Tensor) -> None:
-        """Take in states that she has met, one to a row, to normalise later ones by."""
+        """Update the observation normaliser's statistics from observations, one to a row."""
 
     def value(self, features: Any, privileged: Tensor) -> Tensor:
+        """Estimate the return from the features, and from inputs that only the critic sees."""
         value: Tensor = self.value_head(torch.cat([features, privileged], -1))
         return value.squeeze(-1)
 
     def choose(
         self, features: Any, legal: Tensor, pick: Pick, affordable: Tensor | None = None
     ) -> Choice:
-        """Op, then a slot where that op is legal, then the rest for that slot.
+        """Choose an op, then a slot where that op is legal, then the other heads for that slot.
 
-        `legal` is (..., ops, slots), and `affordable`, if any is not, (..., slots, blueprints).
+        `legal` is (..., ops, slots). `affordable` is (..., slots, blueprints), or None if all are.
         `pick` samples, takes the mode, or replays recorded indices, so acting and learning cannot
         disagree about an action's probability.
         """
@@ -116,9 +132,10 @@ class PolicyNetwork(nn.Module, ABC):
     def replay(
         self, features: Any, legal: Tensor, indices: Tensor, affordable: Tensor | None = None
     ) -> Choice:
+        """Compute the log-probabilities and entropies of recorded actions, given as `indices`."""
         return self.choose(features, legal, lambda head, _: indices[..., head], affordable)
 
 
 def row(table: Tensor, index: Tensor) -> Tensor:
-    """From (..., rows, n) and (...,) to (..., n)."""
+    """Select one row of each table: (..., rows, n) indexed by (...,) gives (..., n)."""
     return table.take_along_dim(index[..., None, None], dim=-2).squeeze(-2)

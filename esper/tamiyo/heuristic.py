@@ -1,4 +1,4 @@
-"""A policy of fixed rules: grow on a plateau, then keep what earns its place."""
+"""This module has the rule-based policy: grow on a plateau, and keep the seeds that help."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -17,20 +17,21 @@ from esper.tamiyo.masks import ActionMasks
 from esper.tamiyo.policy import HostSpec, PolicyFactory
 from esper.tamiyo.tracker import SignalTracker
 
-# Among several seeds, harm is stopped first. Ties go by the order of `signals.live_slots`.
+# When several seeds need an action, pruning comes first. Ties follow `signals.live_slots`.
 URGENCY = (LifecycleOp.PRUNE, LifecycleOp.ADVANCE, LifecycleOp.FOSSILIZE)
 PRUNE_SPEED = 3
-FOR_MAPS = ["conv_light", "conv_heavy", "attention", "norm", "depthwise"]
+CONV_ROTATION = ["conv_light", "conv_heavy", "attention", "norm", "depthwise"]
 ROTATIONS = {  # by topology, unless the settings give one
-    "cnn": FOR_MAPS,
-    "cnn1d": FOR_MAPS,
-    "cnn3d": FOR_MAPS,
+    "cnn": CONV_ROTATION,
+    "cnn1d": CONV_ROTATION,
+    "cnn3d": CONV_ROTATION,
     "mlp": ["mlp_small", "mlp", "bottleneck", "norm"],
     "transformer": ["mlp", "attention", "mlp_small", "lora_large", "norm"],
 }
 
 
 def build(host: HostSpec, settings: PolicyConfig) -> PolicyFactory:
+    """Return the factory for `policy=heuristic`, after checking its list of blueprints."""
     rotation = settings.heuristic.blueprints or _default_rotation(host)
     if unknown := [name for name in rotation if name not in host.blueprints]:
         raise ConfigError(
@@ -41,11 +42,11 @@ def build(host: HostSpec, settings: PolicyConfig) -> PolicyFactory:
 
 
 def _default_rotation(host: HostSpec) -> list[str]:
-    """With several topologies, the first choice of each, then the second, and so on."""
+    """List the blueprints to try in turn, interleaving those of the host's topologies."""
     sites = host.sites
     turns = zip_longest(*(ROTATIONS[each] for each in host.topologies or topologies_of(sites)))
     rotation = list(dict.fromkeys(name for turn in turns for name in turn if name))
-    # Over padding that it is not shown, this is all the convolution that a slot can take.
+    # conv_small is the only convolution allowed in a slot that has padding but no padding mask.
     is_padded = any(s.topology == "cnn1d" and "conv_light" in s.barred for s in sites.values())
     return ["conv_small", *rotation] if is_padded else rotation
 
@@ -55,14 +56,16 @@ class _Trend:
     quality: float
     slope: float  # points a step
 
-    def promise(self, steps: int, decay: float) -> float:
-        """The quality to expect after `steps` more, if each adds `decay` times the last."""
+    def extrapolate(self, steps: int, decay: float) -> float:
+        """Extrapolate the quality `steps` ahead, if each step adds `decay` times the last."""
         return self.quality + self.slope * sum(decay**step for step in range(1, steps + 1))
 
 
 class HeuristicTamiyo:
+    """This policy germinates when training plateaus, and keeps or prunes seeds by ablation."""
+
     def __init__(self, config: HeuristicConfig, rng_seed: int = 0) -> None:
-        self._rotation = list(config.blueprints or FOR_MAPS)
+        self._rotation = list(config.blueprints or CONV_ROTATION)
         self._config = config
         self._tracker = SignalTracker(
             config.plateau_threshold, config.stable_threshold, config.stable_steps
@@ -75,6 +78,7 @@ class HeuristicTamiyo:
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
     ) -> TamiyoDecision:
+        """Prune, advance or fossilize a live seed if one is due; otherwise consider growing."""
         signals, reports = in_nats(signals, reports)
         signals = self._tracker.update(signals.metrics, reports)  # by this policy's own thresholds
         self._note_prunes(signals.metrics.step, reports)
@@ -87,7 +91,10 @@ class HeuristicTamiyo:
         return min(possible, key=lambda verdict: URGENCY.index(verdict.action.op))
 
     def _note_prunes(self, step: int, reports: Reports) -> None:
-        """Read from the reports, so that a prune counts whoever ordered it."""
+        """Start an embargo, and penalise the blueprint, for each seed that was just pruned.
+
+        Prunes are read from the reports, so that those of a rollback count too.
+        """
         for slot, blueprint in self._live.items():
             if reports[slot].stage >= SeedStage.PRUNED:
                 self._embargo_until = step + self._config.embargo_steps
@@ -104,6 +111,7 @@ class HeuristicTamiyo:
                 self._trends[slot] = trend
 
     def _judge(self, seed: SeedStateReport, signals: TrainingSignals) -> Iterator[TamiyoDecision]:
+        """Yield the decision that a live seed calls for, if there is one."""
         config, contribution = self._config, seed.metrics.counterfactual_contribution
         prune = FactoredAction(LifecycleOp.PRUNE, seed.slot, alpha_speed=PRUNE_SPEED)
         if seed.stage is not SeedStage.HOLDING:
@@ -111,9 +119,10 @@ class HeuristicTamiyo:
             return
         if contribution is None:
             return
-        promised = self._trends[seed.slot].promise(seed.age, config.trend_decay)
-        if contribution > 0 and signals.metrics.val_quality <= promised - config.ransomware_margin:
-            yield TamiyoDecision(prune, f"ransomware: leaned on, yet short of {promised:.1f}")
+        expected = self._trends[seed.slot].extrapolate(seed.age, config.trend_decay)
+        if contribution > 0 and signals.metrics.val_quality <= expected - config.ransomware_margin:
+            reason = f"ransomware: the host relies on it, but is below the expected {expected:.1f}"
+            yield TamiyoDecision(prune, reason)
         elif contribution >= config.min_contribution:
             fossilize = FactoredAction(LifecycleOp.FOSSILIZE, seed.slot)
             yield TamiyoDecision(fossilize, f"contributes {contribution:.1f} points")
@@ -145,7 +154,7 @@ class HeuristicTamiyo:
         return TamiyoDecision(action, f"stable, and on a plateau for {signals.plateau_steps} steps")
 
     def _next_blueprint(self, affords: Callable[[str], bool]) -> str:
-        """The next affordable one in turn that is not penalised; if all are, simply the next."""
+        """Take the next affordable blueprint in the rotation, preferring an unpenalised one."""
         limit = self._config.penalty_limit
         turns = [n for n, blueprint in enumerate(self._rotation) if affords(blueprint)]
         turn = next((n for n in turns if self._penalties[self._rotation[n]] < limit), turns[0])

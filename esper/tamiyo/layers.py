@@ -1,4 +1,4 @@
-"""Layers with the initial weights that PPO does best from."""
+"""This module has the layers that both policy networks use, initialised as is usual for PPO."""
 
 import math
 
@@ -9,6 +9,7 @@ from esper.tamiyo.heads import PRIVILEGED_FEATURES
 
 
 def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
+    """Build a linear layer with orthogonal weights and a zero bias."""
     layer = nn.Linear(inputs, outputs)
     nn.init.orthogonal_(layer.weight, gain)
     nn.init.zeros_(layer.bias)
@@ -16,6 +17,7 @@ def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
 
 
 def lstm(size: int) -> nn.LSTM:
+    """Build an LSTM with orthogonal weights and a forget-gate bias of 1."""
     layer = nn.LSTM(size, size, batch_first=True)
     weights = dict(layer.named_parameters())
     for name, weight in weights.items():
@@ -25,6 +27,7 @@ def lstm(size: int) -> nn.LSTM:
 
 
 def value_head(size: int) -> nn.Sequential:
+    """Build the critic's MLP, which reads `size` features and the privileged inputs."""
     return nn.Sequential(linear(size + PRIVILEGED_FEATURES, size), nn.Tanh(), linear(size, 1, 1.0))
 
 
@@ -33,6 +36,8 @@ MIN_VARIANCE = 0.01  # so that a feature that has hardly varied is not blown up 
 
 
 class RunningMeanStd(nn.Module):
+    """This layer standardises each feature by its running mean and variance, and clips it."""
+
     mean: Tensor
     var: Tensor
     count: Tensor
@@ -45,13 +50,14 @@ class RunningMeanStd(nn.Module):
 
     @property
     def spread(self) -> Tensor:
+        """This is the standard deviation by which each feature is divided."""
         return (self.var + MIN_VARIANCE).sqrt()
 
     def forward(self, x: Tensor) -> Tensor:
         return ((x - self.mean) * (self.var + MIN_VARIANCE).rsqrt()).clamp(-CLIP, CLIP)
 
     def update(self, batch: Tensor) -> None:
-        """Take in `batch`, (N, size)."""
+        """Add a batch of shape (N, size) to the running statistics."""
         self.count += len(batch)
         share = len(batch) / self.count
         shift = batch.mean(0) - self.mean

@@ -1,4 +1,4 @@
-"""The learned policy: the network, acting one step at a time."""
+"""This module runs a trained network as a policy, one step at a time."""
 
 import math
 from typing import Any, Protocol
@@ -15,19 +15,23 @@ from esper.tamiyo.space import ActionSpace
 
 
 class View(Protocol):
-    """How a network sees a host, and what it chooses among there."""
+    """A view adapts a host's state and legal actions to the inputs of one kind of network."""
 
-    def observe(self, signals: TrainingSignals, reports: Reports) -> list[Any]: ...
+    def observe(self, signals: TrainingSignals, reports: Reports) -> list[Any]:
+        """Compute the network's observation, as nested lists of numbers."""
 
-    def space(self, reports: Reports) -> ActionSpace: ...
+    def space(self, reports: Reports) -> ActionSpace:
+        """Return the slots and blueprints that the network's outputs stand for."""
 
     def offered(
         self, masks: ActionMasks, signals: TrainingSignals, reports: Reports
     ) -> ActionMasks:
-        """Those of the legal actions that it chooses among."""
+        """Narrow the legal actions to those that the network may choose among."""
 
 
 class LearnedTamiyo:
+    """This policy samples its actions from a recurrent network, or takes the most probable."""
+
     def __init__(
         self, network: PolicyNetwork, view: View, rng_seed: int, deterministic: bool = False
     ) -> None:
@@ -39,6 +43,7 @@ class LearnedTamiyo:
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
     ) -> TamiyoDecision:
+        """Run the network on this step's observation, and choose a legal action."""
         space, masks = self._view.space(reports), self._view.offered(masks, signals, reports)
         observation = torch.tensor([[self._view.observe(signals, reports)]])
         features, self._memory = self._network(observation, self._memory)

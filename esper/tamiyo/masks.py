@@ -1,4 +1,4 @@
-"""Which actions are possible now."""
+"""This module computes the action masks, which tell a policy which actions are legal now."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from esper.leyline.slots import ordered_slots
 
 @dataclass(frozen=True)
 class ActionMasks:
-    """What a policy may do now. `allows(action)` answers for a whole action.
+    """These masks tell a policy which actions are legal at this step.
 
     Attributes:
         slots_for: For each op, the slots where it is legal.
@@ -25,6 +25,7 @@ class ActionMasks:
     barred: frozenset[tuple[str, str]] = frozenset()
 
     def allows(self, action: FactoredAction) -> bool:
+        """Tell whether an action is legal."""
         if action.op == LifecycleOp.WAIT:
             return True
         return action.slot in self.slots_for[action.op] and self.affords(
@@ -32,13 +33,17 @@ class ActionMasks:
         )
 
     def affords(self, slot: str, blueprint: str) -> bool:
+        """Tell whether a blueprint suits a slot, and keeps the model within its size limits."""
         return (slot, blueprint) not in self.over_budget and (slot, blueprint) not in self.barred
 
 
 def action_masks(
     reports: Reports, max_seeds: int, fits: Mapping[str, Mapping[str, bool]] | None = None
 ) -> ActionMasks:
-    """With a parameter budget, `fits` says by slot and blueprint whether a seed is within it."""
+    """Compute the masks from the slots' reports.
+
+    Under a limit on size, `fits` says by slot and blueprint whether a new seed stays within it.
+    """
     slots, fits = ordered_slots(reports), fits or {}
     slots_for = {
         op: tuple(slot for slot in slots if refusal(op, slot, reports, max_seeds) is None)
@@ -54,6 +59,7 @@ def action_masks(
 def why_illegal(
     action: FactoredAction, signals: TrainingSignals, reports: Reports, masks: ActionMasks
 ) -> str | None:
+    """Return the reason that the masks forbid an action, or None if they allow it."""
     if masks.allows(action):
         return None
     by_rule = action_refusal(action, reports, signals.metrics.max_seeds)

@@ -1,4 +1,4 @@
-"""The network of `policy=lstm`: one memory, eight policy heads and a value."""
+"""This module has the network of `policy=lstm`: an LSTM, eight action heads and a value head."""
 
 from functools import partial
 
@@ -10,13 +10,13 @@ from esper.tamiyo.heads import Logits, Memory, PolicyNetwork, row
 from esper.tamiyo.layers import RunningMeanStd, linear, lstm, value_head
 from esper.tamiyo.space import HEADS, ActionSpace
 
-# Initial logits. Drawing ops evenly, she would undo nearly every seed before it could show its
-# worth, and spend her first twenty rounds learning not to.
+# These are the ops' initial logits. With uniform ones, the policy would prune nearly every seed
+# before it could help, and spend its first twenty rounds learning not to.
 OP_PRIOR = {LifecycleOp.GERMINATE: 1.0, LifecycleOp.SET_ALPHA_TARGET: -2.5, LifecycleOp.PRUNE: -2.5}
 
 
-class _Head(nn.Module):
-    """Logits that depend on an earlier choice: a shared part, plus one for each such choice."""
+class _ConditionalHead(nn.Module):
+    """This head adds shared logits to logits that depend on an earlier head's choice."""
 
     def __init__(self, inputs: int, values: int, conditions: int) -> None:
         super().__init__()
@@ -29,10 +29,12 @@ class _Head(nn.Module):
 
 
 class ActorCritic(PolicyNetwork):
-    """Tamiyo's network. A subclass can stand in for it, as `policy.network._target_`.
+    """This is the LSTM policy's actor-critic network.
+
+    To replace it, name a subclass in `policy.network._target_`.
 
     Args:
-        space: The slots and blueprints that she chooses among.
+        space: The slots and blueprints that the policy chooses among.
         observation_size: Features in an observation.
         memory_size: The width of `feature_net`'s output, and of the LSTM.
     """
@@ -50,16 +52,19 @@ class ActorCritic(PolicyNetwork):
         ops, slots, *details = sizes
         self.op_head = linear(memory_size, ops, gain=0.01)
         self.op_head.bias.data = torch.tensor([OP_PRIOR.get(op, 0.0) for op in LifecycleOp])
-        self.slot_head = _Head(memory_size, slots, conditions=ops)
-        self.detail_heads = nn.ModuleList(_Head(memory_size, size, slots) for size in details)
+        self.slot_head = _ConditionalHead(memory_size, slots, conditions=ops)
+        self.detail_heads = nn.ModuleList(
+            _ConditionalHead(memory_size, size, slots) for size in details
+        )
         self.value_head = value_head(memory_size)
 
     def forward(self, observations: Tensor, memory: Memory | None = None) -> tuple[Tensor, Memory]:
-        """From raw observations, (episodes, steps, size), to features of `memory_size`."""
+        """Turn observations, (episodes, steps, size), into features and the LSTM's new state."""
         output, new_memory = self.lstm(self.feature_net(self.normalizer(observations)), memory)
         return self.memory_norm(output), new_memory
 
     def logits(self, features: Tensor, legal: Tensor, affordable: Tensor | None) -> Logits:
+        """Compute the logits of every action head from the features that `forward` gave."""
         return Logits(
             self.op_head(features),
             partial(self.slot_head, features),
@@ -67,9 +72,10 @@ class ActorCritic(PolicyNetwork):
         )
 
     def policy_biases(self) -> list[Tensor]:
-        """The part of her logits that is the same in every state."""
-        heads = (each for each in self.modules() if isinstance(each, _Head))
+        """Return the biases of the action heads, which do not depend on the state."""
+        heads = (each for each in self.modules() if isinstance(each, _ConditionalHead))
         return [*(head.logits.bias for head in heads), self.op_head.bias]
 
     def adjust_scale(self, observations: Tensor) -> None:
+        """Update the observation normaliser's statistics from observations, one to a row."""
         self.normalizer.update(observations)

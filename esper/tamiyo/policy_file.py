@@ -1,4 +1,4 @@
-"""A learned policy on disk: its weights and normaliser, and what it was made to read and choose."""
+"""This module saves and loads a learned policy: its weights, and what they were built for."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, replace
@@ -21,12 +21,15 @@ POLICY_FORMAT = 3  # before it, only a slotwise fit could have an `unseen_rate`
 
 @dataclass(frozen=True)
 class SavedPolicy:
+    """This is a policy that was read from a file: its network, its specification and the path."""
+
     network: PolicyNetwork
     fit: Fit
     path: Path
 
 
 def fit_from(values: Mapping[str, Any]) -> Fit:
+    """Rebuild a policy's specification from the dictionary that was saved with its weights."""
     if values.get("kind") != SlotwiseFit.kind:
         return PolicyFit(**values)
     # Files of version 0.2.0 have this feature's old name.
@@ -35,19 +38,20 @@ def fit_from(values: Mapping[str, Any]) -> Fit:
 
 
 def save_policy(network: PolicyNetwork, fit: Fit, run_dir: Path) -> None:
+    """Write a network's weights and its specification to a run's folder."""
     saved = {"format": POLICY_FORMAT, "fit": asdict(fit), "network": network.state_dict()}
     save_tensors(saved, run_dir / POLICY_FILE)
 
 
 def read_policy(source: Path, trust: Collection[str] = ()) -> SavedPolicy:
-    """From a run's folder, or from a policy or checkpoint file."""
+    """Load a learned policy from a run's folder, a policy file or a checkpoint."""
     path = source if source.is_file() or source.suffix == ".pt" else source / POLICY_FILE
     if not path.is_file():
         raise ConfigError(
             f"There is no {path}. Name the folder of a run with policy=lstm or policy=slotwise "
             "that finished a round."
         )
-    saved = _read_or_stand_in(path)
+    saved = _read_with_fallback(path)
     policy = saved.get("learner", saved)
     try:
         if isinstance(fit := fit_from(policy["fit"]), PolicyFit):
@@ -57,15 +61,15 @@ def read_policy(source: Path, trust: Collection[str] = ()) -> SavedPolicy:
     except (AttributeError, KeyError, TypeError, RuntimeError):
         raise ConfigError(f"{path} holds no learned policy.") from None
     if fit.unseen_rate is None:
-        fit = replace(fit, unseen_rate=_unrecorded_rate(saved, fit, path))
+        fit = replace(fit, unseen_rate=_inferred_unseen_rate(saved, fit, path))
     return SavedPolicy(network, fit, path)
 
 
-def _unrecorded_rate(saved: Mapping[str, Any], fit: Fit, path: Path) -> float:
-    """Work out the unseen rate that a policy trained with, if its fit does not say.
+def _inferred_unseen_rate(saved: Mapping[str, Any], fit: Fit, path: Path) -> float:
+    """Work out the `unseen_rate` that a policy was trained with, for a file that lacks it.
 
-    A checkpoint or the run's folder has the settings. Of a lone file only the budget can be told:
-    a network reads costs if it was made under `compute`.
+    A checkpoint or the run's folder has the settings. For a lone file, use its budget's default: a
+    network observes costs only if it was made under `budget=compute`.
     """
     if "config" in saved:
         run = TrainingConfig.from_dict(saved["config"])
@@ -77,8 +81,8 @@ def _unrecorded_rate(saved: Mapping[str, Any], fit: Fit, path: Path) -> float:
     return unseen_rate_under(run.budget, run.unseen_rate)
 
 
-def _read_or_stand_in(path: Path) -> dict[str, Any]:
-    """A run's checkpoint holds its policy too."""
+def _read_with_fallback(path: Path) -> dict[str, Any]:
+    """Read a policy file or, if it is damaged, the run's newest checkpoint, which has a copy."""
     try:
         return load_tensors(path, POLICY_FORMAT)
     except DamagedFileError:

@@ -1,4 +1,4 @@
-"""Recipes: at this step, this action. They are YAML files."""
+"""This module reads, writes and plays recipes: YAML files that list an action for each step."""
 
 import reprlib
 from collections.abc import Mapping
@@ -20,12 +20,13 @@ from esper.tamiyo.masks import ActionMasks
 from esper.tamiyo.policy import HostSpec, PolicyFactory
 from esper.tamiyo.space import ActionSpace
 
-RECIPE_FORMAT = 2  # 1 has no `unseen_rate`
+RECIPE_FORMAT = 2  # format 1 has no `unseen_rate`
 
 Recipe = Mapping[int, FactoredAction]  # by step, counted from 0; any other step waits
 
 
 def recipe_of(trace: EpisodeTrace) -> Recipe:
+    """Return the recipe that repeats an episode's actions."""
     actions = (step.decision.action for step in trace.steps)
     return {
         step: action for step, action in enumerate(actions) if action.op is not LifecycleOp.WAIT
@@ -33,11 +34,12 @@ def recipe_of(trace: EpisodeTrace) -> Recipe:
 
 
 def recipe_entries(recipe: Recipe) -> list[dict[str, Any]]:
+    """Convert a recipe to the list of dictionaries that its file holds."""
     return [{"step": step, **action.to_dict()} for step, action in sorted(recipe.items())]
 
 
 def save_recipe(recipe: Recipe, path: Path, unseen_rate: float | None = None) -> None:
-    """Write a recipe, with the unseen rate that it was found with."""
+    """Write a recipe to a YAML file, with the `unseen_rate` that it was found with."""
     content = {
         "format": RECIPE_FORMAT,
         "unseen_rate": unseen_rate,
@@ -47,10 +49,13 @@ def save_recipe(recipe: Recipe, path: Path, unseen_rate: float | None = None) ->
 
 
 def load_recipe(path: Path, space: ActionSpace, aliases: Mapping[str, str] | None = None) -> Recipe:
-    """`aliases` are other names for the slots: those of their submodules."""
+    """Read a recipe from a YAML file, and check its actions against an action space.
+
+    `aliases` maps the names of submodules to their slots, so that a recipe may use either.
+    """
     content = read_yaml(path)
     if not isinstance(content, dict) or not isinstance(content.get("actions"), list):
-        raise ConfigError(f"{path} is no recipe: it needs a list under `actions`.")
+        raise ConfigError(f"{path} is not a recipe: it needs a list under `actions`.")
     check_format(content.get("format", RECIPE_FORMAT), RECIPE_FORMAT, path)
     if unknown := content.keys() - {"format", "unseen_rate", "actions"}:
         raise ConfigError(f"{path}: unknown key {unknown.pop()!r}. Use `format` and `actions`.")
@@ -73,6 +78,7 @@ def recorded_rate(path: Path) -> float | None:
 
 
 def parse_recipe(entries: list[Any], space: ActionSpace) -> Recipe:
+    """Convert a list of dictionaries to a recipe, or raise `ValueError` naming the bad entry."""
     recipe: dict[int, FactoredAction] = {}
     for number, entry in enumerate(entries, start=1):
         step = entry.get("step") if isinstance(entry, dict) else None
@@ -88,6 +94,7 @@ def parse_recipe(entries: list[Any], space: ActionSpace) -> Recipe:
 
 
 def parse_action(entry: dict[Any, Any], space: ActionSpace) -> FactoredAction:
+    """Convert a dictionary to an action, or raise `ValueError` for an unknown key or value."""
     op = _parse_value("op", entry.get("op"), space)
     known = ("step", "op", *ARGUMENTS[op])
     for key in entry:
@@ -111,36 +118,42 @@ def _parse_value(head: str, value: Any, space: ActionSpace) -> Any:
 
 
 def build(host: HostSpec, settings: PolicyConfig) -> PolicyFactory:
+    """Return the factory for `policy=scripted`."""
     assert settings.recipe
     return partial(ScriptedTamiyo, recipe_for(host, Path(settings.recipe)), lenient=host.varies)
 
 
 def recipe_for(host: HostSpec, path: Path) -> Recipe:
-    """Read one, and refuse it if this host cannot carry it out."""
+    """Read a recipe, and raise `ConfigError` if this host cannot carry it out."""
     aliases = {site.submodule: slot for slot, site in host.sites.items()}
     recipe = load_recipe(path, host.space, aliases)
     try:
-        _rehearse(recipe, host)
+        _dry_run(recipe, host)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
     return recipe
 
 
 class ScriptedTamiyo:
+    """This policy follows a recipe.
+
+    If `lenient`, it skips the actions that a host cannot take, such as those for a missing slot.
+    """
+
     def __init__(self, recipe: Recipe, rng_seed: int = 0, lenient: bool = False) -> None:
-        """If `lenient`, it passes over what a host cannot do, as on hosts with fewer slots."""
         self._recipe, self._lenient = recipe, lenient
-        self._sown: set[str] = set()  # slots whose seed the recipe has not pruned
+        self._germinated: set[str] = set()  # slots whose seed the recipe has not pruned
         self._rolled_back = False
 
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
     ) -> TamiyoDecision:
+        """Return the recipe's action for this step, or wait if it has none."""
         step = signals.metrics.step
         action = self._recipe.get(step, FactoredAction())
-        self._rolled_back |= any(not reports[slot].stage.has_seed for slot in self._sown)
+        self._rolled_back |= any(not reports[slot].stage.has_seed for slot in self._germinated)
         if reason := action_refusal(action, reports, signals.metrics.max_seeds):
-            if self._rolled_back or self._lenient:  # no fault of the recipe's
+            if self._rolled_back or self._lenient:  # the recipe is not at fault
                 why = "after a rollback" if self._rolled_back else "on this host"
                 return TamiyoDecision(FactoredAction(), f"{why}, {reason}")
             raise _impossible_step(step, reason)
@@ -149,9 +162,9 @@ class ScriptedTamiyo:
                 step, f"{action.blueprint} there would exceed max_params or max_flops"
             )
         if action.op is LifecycleOp.GERMINATE:
-            self._sown.add(action.slot)
+            self._germinated.add(action.slot)
         elif action.op is LifecycleOp.PRUNE:
-            self._sown.discard(action.slot)
+            self._germinated.discard(action.slot)
         return TamiyoDecision(action, "by the recipe")
 
 
@@ -159,13 +172,14 @@ def _impossible_step(step: int, reason: str) -> ConfigError:
     return ConfigError(f"The recipe cannot be carried out at step {step}: {reason}.")
 
 
-def _rehearse(recipe: Recipe, host: HostSpec) -> None:
+def _dry_run(recipe: Recipe, host: HostSpec) -> None:
+    """Run a recipe on the lifecycle alone, to find an illegal action before any training."""
     length = host.episode_length
     if max(recipe, default=0) >= length:
         last = f"with episode_length={length} the last is {length - 1}"
         raise _impossible_step(max(recipe), last)
     if host.rules.strict_gates:
-        return  # these gates open on measurements, so only an episode can tell
+        return  # strict gates depend on measurements, which only training gives
     lifecycle = Lifecycle.dormant(host.sites, host.rules)
     for step in range(length):
         action = recipe.get(step, FactoredAction())

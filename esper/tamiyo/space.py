@@ -1,4 +1,4 @@
-"""The eight heads of an action, and the passage between actions and tensors."""
+"""This module defines the eight heads of an action, and converts actions to and from indices."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,17 +27,20 @@ HEADS = (
     "alpha_speed",
     "alpha_curve",
 )
-# Whether a head counts, by op and then by head.
+# This says whether an op reads a head, indexed by op and then by head.
 HEAD_COUNTS = [[head in ("op", *ARGUMENTS[op]) for head in HEADS] for op in LifecycleOp]
 
 
 @dataclass(frozen=True)
 class ActionSpace:
+    """An action space lists the values that each head can take, given slots and blueprints."""
+
     slots: tuple[str, ...]
     blueprints: tuple[str, ...]
 
     @cached_property
     def values(self) -> dict[str, tuple[Any, ...]]:
+        """These are the values of each head, in the order of its logits."""
         return {
             "op": tuple(LifecycleOp),
             "slot": self.slots,
@@ -50,21 +53,22 @@ class ActionSpace:
         }
 
     def decode(self, indices: Sequence[int]) -> FactoredAction:
-        """Heads that do not count are ignored, and their parts keep the action's defaults."""
+        """Build an action from one index per head, ignoring the heads that its op does not read."""
         heads = zip(HEADS, indices, HEAD_COUNTS[indices[0]], strict=True)
         return FactoredAction(**{head: self.values[head][i] for head, i, counts in heads if counts})
 
     def encode(self, action: FactoredAction) -> list[int]:
+        """Convert an action to one index per head, with 0 for heads that its op does not read."""
         parts = action.to_dict()
         return [self.values[head].index(parts[head]) if head in parts else 0 for head in HEADS]
 
     def legal(self, masks: ActionMasks) -> list[list[bool]]:
-        """The masks as a table, (ops, slots)."""
+        """Return a table, (ops, slots), of whether each op is legal in each slot."""
         table = {op: [slot in masks.slots_for[op] for slot in self.slots] for op in LifecycleOp}
         pairs = zip(table[LifecycleOp.GERMINATE], self.affordable(masks), strict=True)
         table[LifecycleOp.GERMINATE] = [free and any(fits) for free, fits in pairs]
         return list(table.values())
 
     def affordable(self, masks: ActionMasks) -> list[list[bool]]:
-        """(slots, blueprints)."""
+        """Return a table, (slots, blueprints), of whether each blueprint may grow in each slot."""
         return [[masks.affords(slot, name) for name in self.blueprints] for slot in self.slots]

@@ -1,4 +1,4 @@
-"""Turns each step's raw measurements into signals: history, plateau and stability."""
+"""This module turns each step's raw metrics into signals: history, plateau and stability."""
 
 from dataclasses import dataclass, field
 
@@ -12,20 +12,23 @@ HISTORY = 6
 
 @dataclass
 class SignalTracker:
+    """A tracker follows one host's metrics, and detects when its training plateaus or is stable."""
+
     plateau_threshold: float = 0.5  # a step that adds fewer points than this is on a plateau
     stable_threshold: float = 0.03  # a step that cuts the loss by less than this share is calm
-    stable_steps: int = 2  # calm steps in a row that close the latch, for good
+    stable_steps: int = 2  # after this many calm steps in a row, `is_stable` stays true
     _last: TrainingSignals | None = field(default=None, init=False)
     _calm_steps: int = field(default=0, init=False)
 
     def update(self, metrics: StepMetrics, reports: Reports) -> TrainingSignals:
+        """Record a step's metrics, and return the signals after it."""
         signals = self.peek(metrics, reports)
         self._calm_steps = self._calm_steps_after(metrics)
         self._last = signals
         return signals
 
     def peek(self, metrics: StepMetrics, reports: Reports) -> TrainingSignals:
-        """What `update` would return, with nothing changed."""
+        """Return the signals that `update` would, without recording the step."""
         loss, quality, last = metrics.val_loss, metrics.val_quality, self._last
         live = rank_live_slots(reports)
         if last is None:
@@ -51,7 +54,7 @@ class SignalTracker:
 
 
 def rank_live_slots(reports: Reports) -> tuple[str, ...]:
-    """The latest stage first, then the highest alpha, the lowest contribution, and slot order."""
+    """Sort the slots with live seeds by latest stage, highest alpha, then lowest contribution."""
     ids = [report.seed_id for report in reports.values() if report.seed_id is not None]
     if len(set(ids)) < len(ids):
         raise InvalidStateMachineError(f"Duplicate seed id among {ids}.")

@@ -1,4 +1,4 @@
-"""Policies that users write, and the check of what they decide."""
+"""This module registers the policies and features that users write, and checks their output."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -22,7 +22,7 @@ from esper.tamiyo.space import ActionSpace
 
 
 def register_policy(name: str) -> Callable[[Maker], Maker]:
-    """Add a policy of your own.
+    """Register a policy of your own under a name.
 
     Args:
         name: What `policy=` calls it.
@@ -35,28 +35,34 @@ def register_policy(name: str) -> Callable[[Maker], Maker]:
 
 
 def build(host: HostSpec, settings: PolicyConfig) -> PolicyFactory:
+    """Return the factory for a policy that a user has registered."""
     new = POLICIES.configured(settings.name, settings.kwargs, POLICY_KINDS)
-    factory = partial(_built, new, settings.name, host.space)
+    factory = partial(_build_checked, new, settings.name, host.space)
     factory(0)  # so that a mistake shows before anything is written
     return factory
 
 
 def copies_of(policy: TamiyoPolicy, host: HostSpec) -> PolicyFactory:
-    """Each episode gets its own, since a policy remembers."""
-    return partial(_built, partial(deepcopy, policy), type(policy).__name__, host.space)
+    """Return a factory that gives each episode its own copy of a policy, which may hold state."""
+    return partial(_build_checked, partial(deepcopy, policy), type(policy).__name__, host.space)
 
 
-def _built(new: "partial[Any]", name: str, space: ActionSpace, rng_seed: int) -> TamiyoPolicy:
+def _build_checked(
+    new: "partial[Any]", name: str, space: ActionSpace, rng_seed: int
+) -> TamiyoPolicy:
+    """Build a user's policy, and wrap it so that its decisions are checked."""
     offered = named_by(new, {"rng_seed": rng_seed, "blueprints": space.blueprints})
     with users_code(f"The policy {name} cannot be built"):
         policy = new(**offered | new.keywords)
     if not isinstance(policy, TamiyoPolicy):
         raise ConfigError(f"The policy {name} needs a method decide(signals, reports, masks).")
-    return _Checked(policy, name, space)
+    return _CheckedPolicy(policy, name, space)
 
 
 @dataclass
-class _Checked:
+class _CheckedPolicy:
+    """This wraps a user's policy, and raises `ConfigError` for a malformed or illegal action."""
+
     policy: TamiyoPolicy
     name: str
     space: ActionSpace
@@ -82,7 +88,7 @@ class _Checked:
 
 
 def register_feature(name: str, *, per_slot: bool = False) -> Callable[[Maker], Maker]:
-    """Add a feature of your own, for Tamiyo's network to read.
+    """Register a feature of your own, for the LSTM policy to observe.
 
     Args:
         name: What `features.names` calls it.
@@ -100,7 +106,10 @@ def register_feature(name: str, *, per_slot: bool = False) -> Callable[[Maker], 
 
 @dataclass(frozen=True)
 class UsersFeature:
-    """It carries its function, since a worker may not have imported what registers that."""
+    """This computes one user's feature, and checks that it depends on its arguments alone.
+
+    It holds the function itself, since a worker may not have imported the module that registers it.
+    """
 
     name: str
     read: Callable[[TrainingSignals, Any], float]
@@ -112,7 +121,7 @@ class UsersFeature:
         with users_code(f"The feature {self.name} fails at step {signals.metrics.step}"):
             seen = reports[self.slot] if self.slot else reports
             value, again = (float(self.read(signals, seen)) for _ in range(2))
-        # It is read once to act and again to learn, so one with a memory would teach falsehoods.
+        # A feature is computed once to act and again to learn, and PPO needs the two to agree.
         if math.isfinite(value) and value != again:
             raise ConfigError(
                 f"The feature {self.name} gave {value:g} and then {again:g} for the same step. "
@@ -125,7 +134,7 @@ class UsersFeature:
 
 
 def users_features(chosen: Mapping[str, Mapping[str, Any]]) -> list[UsersFeature]:
-    """From the settings of each, by its name."""
+    """Build the registered features that `chosen` names, each with its keyword arguments."""
     found = []
     for name, kwargs in chosen.items():
         if name in SLOT_FEATURES:

@@ -1,4 +1,4 @@
-"""Settles `hardware=auto` and `hardware.kernels=auto`, and says why."""
+"""This module chooses the device and the kernels for a run whose settings say `auto`."""
 
 import gc
 import math
@@ -20,17 +20,20 @@ from esper.tolaria.episode import Episode
 from esper.tolaria.setup import EpisodeSetup, EpisodeSpec
 from esper.workers.placement import place
 
-TIMED_SECONDS, TIMED_BATCHES, TIMED_HOSTS = 0.5, 20, 4  # at most
+TIMED_SECONDS, TIMED_BATCHES, TIMED_HOSTS = 0.5, 20, 4  # upper limits on the timing run
 
 
 @dataclass(frozen=True)
 class Choice:
-    hardware: HardwareConfig  # with `auto` settled
+    """This holds the chosen hardware settings, and the reasons to show the user."""
+
+    hardware: HardwareConfig  # with `auto` resolved
     ran_on: RanOn
     reasons: tuple[str, ...] = ()
 
     @property
     def fused(self) -> bool:
+        """This tells whether the run uses the fused CPU kernels."""
         return self.ran_on.kernels != "torch"
 
 
@@ -45,7 +48,7 @@ def check_hardware(hardware: HardwareConfig, envs: int) -> str:
             raise ConfigError(f"hardware.kernels=fused is for a CPU, and this run is on {device}.")
         if hardware.amp or hardware.compile:
             raise ConfigError(
-                "hardware.kernels=fused goes with neither hardware.amp nor hardware.compile."
+                "hardware.kernels=fused cannot be combined with hardware.amp or hardware.compile."
             )
     return device
 
@@ -53,16 +56,19 @@ def check_hardware(hardware: HardwareConfig, envs: int) -> str:
 def choose(
     setup: EpisodeSetup, hardware: HardwareConfig, envs: int, earlier: RanOn | None = None
 ) -> Choice:
-    """A run that is resumed keeps its `earlier` choices where it can, and so its rounding."""
+    """Choose the device and the kernels for a run, timing the CPU against the GPU if need be.
+
+    A resumed run keeps its `earlier` choices where it can, so that its rounding does not change.
+    """
     reasons = []
     device = check_hardware(hardware, envs)
-    is_open = hardware.backend == "auto" and not hardware.devices and device != "cpu"
+    device_is_auto = hardware.backend == "auto" and not hardware.devices and device != "cpu"
     kernels = "torch"
-    if device == "cpu" or is_open:
+    if device == "cpu" or device_is_auto:
         kernels, why = _cpu_kernels(setup, hardware, earlier)
         reasons += why
 
-    if is_open:
+    if device_is_auto:
         on_cpu = replace(hardware, backend="cpu")
         if hardware.kernels == "fused":
             device = "cpu"
@@ -70,39 +76,44 @@ def choose(
             device = earlier.device
         else:
             workers = place(on_cpu, envs).workers
-            device, reason = _faster(setup, kernels != "torch", device, envs, workers)
+            device, reason = _faster_device(setup, kernels != "torch", device, envs, workers)
             reasons.append(reason)
         hardware, kernels = (on_cpu, kernels) if device == "cpu" else (hardware, "torch")
 
     ran_on = RanOn(device, kernels)
     if earlier and earlier.device and earlier != ran_on:
-        reasons.append(f"The run began on {earlier}, and goes on with other rounding, on {ran_on}.")
+        reasons.append(
+            f"The run began on {earlier}, and continues on {ran_on}, so rounding differs."
+        )
     return Choice(hardware, ran_on, tuple(reasons))
 
 
 def _cpu_kernels(
     setup: EpisodeSetup, hardware: HardwareConfig, earlier: RanOn | None
 ) -> tuple[str, list[str]]:
+    """Return the kernels to use on a CPU, and any notes on the choice for the user."""
     demanded = hardware.kernels == "fused"
     began_on_torch = earlier in (RanOn("cpu", "torch"), RanOn(None, "torch"))
     unwanted = hardware.kernels == "torch" or hardware.amp or hardware.compile or began_on_torch
     if unwanted and not demanded:
         return "torch", []
     if not can_fuse(setup.task):
-        unserved = "The fused kernels do not serve this host, so it runs on PyTorch."
-        return "torch", [unserved] if demanded else []
+        unsupported = "The fused kernels do not support this host, so it runs on PyTorch."
+        return "torch", [unsupported] if demanded else []
     if not (reason := why_unavailable()):
         return instruction_set(), []
     if demanded:
         raise ConfigError(
-            f"hardware.kernels=fused cannot be had: {reason}. Use hardware.kernels=torch."
+            f"hardware.kernels=fused is unavailable: {reason}. Use hardware.kernels=torch."
         )
     return "torch", [f"Running on PyTorch, without the faster fused kernels: {reason}."]
 
 
-def _faster(setup: EpisodeSetup, fused: bool, gpu: str, envs: int, workers: int) -> tuple[str, str]:
-    """By the time for one batch of every host in a round, which the CPU's workers share."""
-    hosts = envs + 1  # and a twin
+def _faster_device(
+    setup: EpisodeSetup, fused: bool, gpu: str, envs: int, workers: int
+) -> tuple[str, str]:
+    """Return the device that trains one batch of all a round's hosts sooner, and the timings."""
+    hosts = envs + 1  # one more for the ungrown twin
     for_cpu = replace(setup, task=with_kernels(setup.task, fused))
     on_cpu = seconds_per_batch(for_cpu, "cpu", 1) * math.ceil(hosts / workers)
     try:
@@ -122,7 +133,7 @@ def _faster(setup: EpisodeSetup, fused: bool, gpu: str, envs: int, workers: int)
 
 @single_thread()
 def seconds_per_batch(setup: EpisodeSetup, device: str, hosts: int) -> float:
-    """Time a batch of each of that many ungrown hosts, which train side by side as in a run.
+    """Measure the seconds per batch of one ungrown host, while `hosts` of them train together.
 
     Hosts that replay CUDA graphs pay for one capture in each step, as they do while seeds grow.
     """
@@ -140,7 +151,7 @@ def seconds_per_batch(setup: EpisodeSetup, device: str, hosts: int) -> float:
     counts: list[int] = []
     for batch in islice(cycle(next(episodes[0].batches)), TIMED_BATCHES):
         count = 1
-        if episodes[0].graphs:  # a fork has none yet; the count doubles up to a whole step
+        if episodes[0].graphs:  # a fork must capture its graph again; double up to a whole step
             episodes = [episode.fork() for episode in episodes]
             count = min(2 ** len(times), task.batches_per_step)
         counts.append(count)
@@ -149,6 +160,6 @@ def seconds_per_batch(setup: EpisodeSetup, device: str, hosts: int) -> float:
             episode.train_on([batch] * count)
         torch.get_device_module(device).synchronize()
         times.append(time.perf_counter() - started)
-        if sum(times[1:]) > TIMED_SECONDS:  # the first loads the kernels
+        if sum(times[1:]) > TIMED_SECONDS:  # the first batch is a warm-up
             break
     return min(seconds / count for seconds, count in zip(times, counts, strict=True)) / hosts

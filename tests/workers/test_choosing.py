@@ -52,7 +52,7 @@ def test_a_run_is_fused_by_default_records_it_and_keeps_its_kernels_when_resumed
 
 def test_a_change_of_kernels_in_mid_run_is_announced(train, capsys):
     esper.resume(run_dir := train().run_dir, rounds=3, hardware={"kernels": "torch"})
-    assert "other rounding, on cpu with torch kernels" in capsys.readouterr().out
+    assert "continues on cpu with torch kernels, so rounding differs" in capsys.readouterr().out
     assert ran_on(run_dir).kernels == "torch"
 
 
@@ -70,8 +70,8 @@ def test_what_the_kernels_do_not_serve_needs_no_compiler(no_compiler, corpus):
     for changes in ({"task": own}, {"task": text_task(corpus)}, {"hardware": {"amp": True}}):
         choice = loaded(changes)
         assert (choice.ran_on.kernels, choice.reasons) == ("torch", ())
-    assert "do not serve" in loaded({"task": own, "hardware": {"kernels": "fused"}}).reasons[0]
-    with pytest.raises(ConfigError, match=r"neither hardware\.amp"):
+    assert "do not support" in loaded({"task": own, "hardware": {"kernels": "fused"}}).reasons[0]
+    with pytest.raises(ConfigError, match=r"combined with hardware\.amp"):
         tiny_scenario(hardware={"kernels": "fused", "amp": True})
 
 

@@ -1,1 +1,4 @@
-"""`policy=slotwise`: one network for any slots and blueprints, known by what they are."""
+"""This package has `policy=slotwise`, one network that works with any slots and blueprints.
+
+It observes their measured properties, and never their names.
+"""

@@ -1,6 +1,7 @@
-"""What she sees of each pair of a slot and a blueprint. See docs/features.md.
+"""This module computes the slotwise policy's features for each slot and blueprint.
 
-No feature has a unit, and counts level off, so that no model is far out of range.
+Features have no units and counts saturate, so no model is far out of range. docs/features.md lists
+them.
 """
 
 import math
@@ -23,55 +24,61 @@ from esper.tamiyo.features import (
 )
 from esper.tamiyo.space import ActionSpace
 
-MARKS = 2  # a row begins with whether there is such a slot, and such a pair; padding has neither
+# Each row begins with two flags: its slot exists, and its pair exists. Both are 0 in padding.
+MARKS = 2
 
 
 class Pair(NamedTuple):
+    """A pair is one blueprint in one slot, with everything that its features are computed from."""
+
     signals: TrainingSignals
     slot: SeedStateReport
     seed: Candidate
     price: float
 
 
-def _level(count: float, half: float) -> float:
-    """From 0 towards 1, and halfway at `half`."""
+def _saturate(count: float, half: float) -> float:
+    """Map a count to the range 0..1, reaching 0.5 at `half`."""
     return count / (count + half)
 
 
-def _ratio(first: float, second: float) -> float:
-    """Its logarithm, from -1 to 1."""
+def _log_ratio(first: float, second: float) -> float:
+    """Return the logarithm of `first / second`, squashed to the range -1..1."""
     return math.tanh((math.log(max(first, 1e-9)) - math.log(max(second, 1e-9))) / 4)
 
 
 def _examples_left(signals: TrainingSignals, per: float) -> float:
-    """In a user's own loop, the budget is not known before the first step."""
+    """Compare the number of examples that the remaining budget buys with `per`.
+
+    It is 0 while the budget is unknown, as it is before the first step of a user's own loop.
+    """
     metrics = signals.metrics
     left = (metrics.planned_flops - metrics.twin_flops) / metrics.flops
-    return _ratio(left, per) if metrics.planned_flops else 0.0
+    return _log_ratio(left, per) if metrics.planned_flops else 0.0
 
 
-def _gap(signals: TrainingSignals, _reports: Reports) -> float:
-    return _ratio(signals.metrics.val_loss, signals.metrics.train_loss)
+def _generalisation_gap(signals: TrainingSignals, _reports: Reports) -> float:
+    return _log_ratio(signals.metrics.val_loss, signals.metrics.train_loss)
 
 
 def _worth_of_compute(signals: TrainingSignals, reports: Reports) -> float:
-    """What training for twice as long would add, at the latest pace."""
+    """Estimate the quality that training for twice as long would add, at the latest pace."""
     trend = math.sinh(HOST_FEATURES["quality_trend"](signals, reports))
     return math.asinh(trend * signals.metrics.step)
 
 
-def _shared(table: dict[str, Callable[..., float]], names: str) -> dict[str, Callable[..., float]]:
+def _select(table: dict[str, Callable[..., float]], names: str) -> dict[str, Callable[..., float]]:
     return {name: table[name] for name in names.split()}
 
 
-def _path(name: str, of: Callable[..., PathSummary]) -> dict[str, Callable[..., float]]:
+def _path_features(name: str, of: Callable[..., PathSummary]) -> dict[str, Callable[..., float]]:
     return {
-        f"{name}.layers": lambda x: _level(of(x).layers, 4),
+        f"{name}.layers": lambda x: _saturate(of(x).layers, 4),
         f"{name}.unskipped": lambda x: of(x).unskipped / max(of(x).layers, 1),
-        f"{name}.norms": lambda x: _level(of(x).norms, max(of(x).layers, 1)),
-        f"{name}.activations": lambda x: _level(of(x).activations, max(of(x).layers, 1)),
-        f"{name}.reach": lambda x: _level(of(x).reach, 0.5),
-        f"{name}.pooled": lambda x: _level(of(x).pooled, 4),
+        f"{name}.norms": lambda x: _saturate(of(x).norms, max(of(x).layers, 1)),
+        f"{name}.activations": lambda x: _saturate(of(x).activations, max(of(x).layers, 1)),
+        f"{name}.reach": lambda x: _saturate(of(x).reach, 0.5),
+        f"{name}.pooled": lambda x: _saturate(of(x).pooled, 4),
     }
 
 
@@ -85,44 +92,45 @@ def _is_topology(name: str) -> Callable[[SeedStateReport], float]:
 
 
 HOST: dict[str, Feature] = {
-    **_shared(HOST_FEATURES, "progress train_loss val_loss loss_trend quality growth"),
-    **_shared(HOST_FEATURES, "quality_change quality_trend below_best seeds_used"),
-    **_shared(BUDGET_FEATURES, "slowdown"),
-    "gap": _gap,
+    **_select(HOST_FEATURES, "progress train_loss val_loss loss_trend quality growth"),
+    **_select(HOST_FEATURES, "quality_change quality_trend below_best seeds_used"),
+    **_select(BUDGET_FEATURES, "slowdown"),
+    "gap": _generalisation_gap,
     "plain_loss": lambda s, _: s.metrics.units.is_plain_loss,
-    "loss_left": lambda s, _: _ratio(s.metrics.val_loss, s.initial_loss),
-    "loss_pace": lambda s, _: _ratio(s.metrics.val_loss, s.loss_history[-3:][0]),
+    "loss_left": lambda s, _: _log_ratio(s.metrics.val_loss, s.initial_loss),
+    "loss_pace": lambda s, _: _log_ratio(s.metrics.val_loss, s.loss_history[-3:][0]),
     "worth_of_compute": _worth_of_compute,
     "examples_left": lambda s, _: _examples_left(s, 30_000),
     "examples_left_per_parameter": lambda s, _: _examples_left(s, s.metrics.params),
 }
 SLOT: SlotFeatures = {
-    **_shared(SLOT_FEATURES, "dormant training blending holding fossilized clearing"),
-    **_shared(SLOT_FEATURES, "alpha contribution"),
-    **_shared(TELEMETRY_FEATURES, "loss_contribution"),
-    "cost": lambda r: _level(r.cost, 0.5),
+    **_select(SLOT_FEATURES, "dormant training blending holding fossilized clearing"),
+    **_select(SLOT_FEATURES, "alpha contribution"),
+    **_select(TELEMETRY_FEATURES, "loss_contribution"),
+    "cost": lambda r: _saturate(r.cost, 0.5),
     **{name: _is_topology(name) for name in TOPOLOGIES},
     "depth": _depth,
-    "channels": lambda r: _level(r.width, 32),
-    "channels_per_output": lambda r: _ratio(r.width, r.surroundings.after.width or r.width),
-    "positions": lambda r: _level(math.log2(r.surroundings.positions), 4),
-    "compression": lambda r: _ratio(r.surroundings.compression, 1),
+    "channels": lambda r: _saturate(r.width, 32),
+    "channels_per_output": lambda r: _log_ratio(r.width, r.surroundings.after.width or r.width),
+    "positions": lambda r: _saturate(math.log2(r.surroundings.positions), 4),
+    "compression": lambda r: _log_ratio(r.surroundings.compression, 1),
     "frozen": lambda r: r.surroundings.is_frozen,
     "bypassed": lambda r: r.surroundings.is_bypassed,
-    **_path("before", lambda r: r.surroundings.before),
-    **_path("after", lambda r: r.surroundings.after),
+    **_path_features("before", lambda r: r.surroundings.before),
+    **_path_features("after", lambda r: r.surroundings.after),
 }
 PAIR: dict[str, Callable[[Pair], float]] = {
-    "price": lambda p: _level(p.price, 0.5),
-    "size": lambda p: _level(p.seed.params, p.signals.metrics.params),
-    "density": lambda p: _ratio(p.seed.params, p.slot.width**2),
-    "initial_change": lambda p: _level(p.seed.initial_change, 0.5),
-    **_path("seed", lambda p: p.seed.body),
+    "price": lambda p: _saturate(p.price, 0.5),
+    "size": lambda p: _saturate(p.seed.params, p.signals.metrics.params),
+    "density": lambda p: _log_ratio(p.seed.params, p.slot.width**2),
+    "initial_change": lambda p: _saturate(p.seed.initial_change, 0.5),
+    **_path_features("seed", lambda p: p.seed.body),
 }
 FEATURES = (*HOST, *SLOT, *PAIR)
 
 
 def space_of(reports: Reports) -> ActionSpace:
+    """Return the action space of a host: its slots, and every blueprint that suits any of them."""
     names = dict.fromkeys(name for report in reports.values() for name in report.candidates)
     return ActionSpace(ordered_slots(reports), tuple(names))
 
@@ -130,7 +138,10 @@ def space_of(reports: Reports) -> ActionSpace:
 def observe(
     signals: TrainingSignals, reports: Reports, names: Sequence[str]
 ) -> list[list[list[float]]]:
-    """(slots, blueprints, MARKS + features). The host's come first, and the pair's last."""
+    """Compute the observation, of shape (slots, blueprints, MARKS + features).
+
+    The host's features come first, then the slot's, then the pair's.
+    """
     signals, reports = in_nats(signals, reports)
     host = [HOST[name](signals, reports) for name in names if name in HOST]
     of_pairs, space = [PAIR[name] for name in names if name in PAIR], space_of(reports)

@@ -1,4 +1,4 @@
-"""What a slotwise network is built for. It names no slot and no blueprint."""
+"""This module describes the inputs that a slotwise network is built for."""
 
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -21,26 +21,31 @@ from esper.tamiyo.space import ActionSpace
 
 @dataclass(frozen=True)
 class SlotwiseFit:
+    """This specifies a slotwise policy's features and size. It is saved with the weights."""
+
     memory_size: int
     blueprint_kwargs: dict[str, dict[str, Any]] = field(default_factory=dict)
-    unseen_rate: float | None = None  # the gains that she expects hold at this rate
+    unseen_rate: float | None = None  # the value that its predicted gains were measured with
     features: list[str] = field(default_factory=lambda: list(FEATURES))
     kind: str = "slotwise"
 
     @property
     def view(self) -> Self:
+        """This is the view through which the network observes a host: the object itself."""
         return self
 
     def observe(self, signals: TrainingSignals, reports: Reports) -> list[list[list[float]]]:
+        """Compute the features of every pair of a slot and a blueprint."""
         return observe(signals, reports, self.features)
 
     def space(self, reports: Reports) -> ActionSpace:
+        """Return the action space of the host that gave these reports."""
         return space_of(reports)
 
     def offered(
         self, masks: ActionMasks, signals: TrainingSignals, reports: Reports
     ) -> ActionMasks:
-        """No seed that could not be measured, or that would be paid for and never blended in."""
+        """Mask out seeds that could not be measured, and all seeds once too few steps are left."""
         pairs = product(reports, space_of(reports).blueprints)
         unmeasured = {(slot, name) for slot, name in pairs if name not in reports[slot].candidates}
         if is_too_late(signals):
@@ -49,14 +54,19 @@ class SlotwiseFit:
 
     @single_thread()  # orthogonal weights round differently with each number of threads
     def new_network(self, rng_seed: int = 0) -> SlotwiseNetwork:
+        """Build an untrained network, with weights drawn from the random seed `rng_seed`."""
         with seeded(rng_seed):
             return SlotwiseNetwork(self.features, self.memory_size)
 
     def player(self, network: PolicyNetwork, deterministic: bool = False) -> PolicyFactory:
+        """Return a factory of policies that act with `network`."""
         return partial(SlotwiseTamiyo, network, self, deterministic=deterministic)
 
     def check(self, source: str, host: HostSpec, to_train_as: Any = None) -> None:
-        """It plays on any host."""
+        """Raise `ConfigError` if a feature is unknown, or `to_train_as` has other settings.
+
+        The host is not checked, since this policy can act on any.
+        """
         if unknown := [name for name in self.features if name not in FEATURES]:
             raise ConfigError(f"The policy in {source} reads {unknown[0]!r}; upgrade Esper.")
         for key in ("memory_size", "blueprint_kwargs") if to_train_as else ():

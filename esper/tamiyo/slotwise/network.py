@@ -1,4 +1,7 @@
-"""A token for each slot, attention among them, memory over steps, and a score for each pair."""
+"""This module has the slotwise network, which scores every blueprint in every slot.
+
+Each slot is a token. Attention mixes the tokens, and an LSTM carries their mean across steps.
+"""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +19,8 @@ from esper.tamiyo.slotwise.features import MARKS, PAIR
 from esper.tamiyo.space import HEADS, ActionSpace
 
 GERMINATE = list(LifecycleOp).index(LifecycleOp.GERMINATE)
-# Initial logits: she treats a seed as the forks did, so that it gains what they promise.
+# These initial logits make the policy handle a seed as the forked episodes that it is fitted to
+# did, so that the predicted gains apply.
 OP_PRIOR = {
     LifecycleOp.GERMINATE: -3.0,
     LifecycleOp.ADVANCE: 3.0,
@@ -24,28 +28,35 @@ OP_PRIOR = {
     LifecycleOp.SET_ALPHA_TARGET: -6.0,
     LifecycleOp.PRUNE: -6.0,
 }
-USUAL = quick_germination("", "").to_dict()
-USUAL_LOGIT = 4.0
+DEFAULT_DETAILS = quick_germination("", "").to_dict()
+DEFAULT_LOGIT = 4.0
 LOGITS_PER_POINT = 10.0
-# The expected gain, squashed, at which growing is as likely as waiting.
+# This is the predicted gain, after asinh, at which growing is as likely as waiting.
 BREAK_EVEN = -OP_PRIOR[LifecycleOp.GERMINATE] / LOGITS_PER_POINT
 
 
 @dataclass(frozen=True)
-class Reading:
-    """Its leading axes are episodes and steps, and it is indexed by them as a tensor is."""
+class Encoding:
+    """This holds the network's embeddings of the host, its slots and its pairs, and their gains.
+
+    Its leading axes are episodes and steps, and it can be indexed by them like a tensor.
+    """
 
     whole: Tensor  # (..., size)
     slots: Tensor  # (..., slots, size)
     pairs: Tensor  # (..., slots, blueprints, size)
-    gains: Tensor  # (..., slots, blueprints): asinh of the points that each should add, after rent
+    gains: Tensor  # (..., slots, blueprints): asinh of predicted points, less the parameter penalty
 
-    def __getitem__(self, index: Any) -> "Reading":
-        return Reading(*(part[index] for part in vars(self).values()))
+    def __getitem__(self, index: Any) -> "Encoding":
+        return Encoding(*(part[index] for part in vars(self).values()))
 
 
 class SlotwiseNetwork(PolicyNetwork):
-    """Once it is fitted to forks, only its heads learn, so that its gains stay what they say."""
+    """This network predicts the gain of each blueprint in each slot, and acts on it.
+
+    After the supervised fit to forked episodes, only the action and value heads are trained, so
+    that the predicted gains stay calibrated.
+    """
 
     is_fitted: Tensor
 
@@ -69,13 +80,17 @@ class SlotwiseNetwork(PolicyNetwork):
         self.pair_head = _head(size, [0.0])
         values = ActionSpace((), ()).values
         self.detail_heads = nn.ModuleList(
-            _head(size, [USUAL_LOGIT * (each == USUAL.get(head)) for each in values[head]])
+            _head(
+                size, [DEFAULT_LOGIT * (each == DEFAULT_DETAILS.get(head)) for each in values[head]]
+            )
             for head in HEADS[3:]
         )
         self.value_head = value_head(size)
 
-    def forward(self, observations: Tensor, memory: Memory | None = None) -> tuple[Reading, Memory]:
-        """`observations` are (episodes, steps, slots, blueprints, MARKS + features)."""
+    def forward(
+        self, observations: Tensor, memory: Memory | None = None
+    ) -> tuple[Encoding, Memory]:
+        """Encode observations of shape (episodes, steps, slots, blueprints, MARKS + features)."""
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.is_fitted):
             around, seeds = self.normalizer(observations[..., MARKS:]).split(self.parts, -1)
             absent = observations[..., 0, 0] == 0  # (E, T, slots)
@@ -87,10 +102,14 @@ class SlotwiseNetwork(PolicyNetwork):
             whole, memory = self.lstm((tokens * present).sum(-2) / present.sum(-2), memory)
             slots = tokens + whole[..., None, :]
             pairs = self.pair(slots[..., None, :] + self.seed(seeds))
-            return Reading(whole, slots, pairs, self.gain(pairs).squeeze(-1)), memory
+            return Encoding(whole, slots, pairs, self.gain(pairs).squeeze(-1)), memory
 
-    def logits(self, features: Reading, legal: Tensor, affordable: Tensor | None) -> Logits:
-        """Germinating is as likely as its best pair makes it, however many others there are."""
+    def logits(self, features: Encoding, legal: Tensor, affordable: Tensor | None) -> Logits:
+        """Compute the logits of every action head.
+
+        GERMINATE is scored by its best legal pair alone, so more pairs do not make it more
+        probable.
+        """
         assert affordable is not None
         pairs = LOGITS_PER_POINT * features.gains.detach() + self.pair_head(features.pairs)[..., 0]
         is_open = affordable & legal[..., GERMINATE, :, None]
@@ -105,13 +124,16 @@ class SlotwiseNetwork(PolicyNetwork):
         ops = self.op_head(features.whole) + grows * best.amax(-1, keepdim=True)
         return Logits(ops, lambda op: row(slots, op), details)
 
-    def value(self, features: Reading, privileged: Tensor) -> Tensor:
+    def value(self, features: Encoding, privileged: Tensor) -> Tensor:
+        """Estimate the return from the host's embedding and the privileged inputs."""
         return super().value(features.whole, privileged)
 
     def policy_biases(self) -> list[Tensor]:
+        """Return the biases of the op's head and of the heads for its details."""
         return [head.get_parameter("bias") for head in (self.op_head, *self.detail_heads)]
 
     def adjust_scale(self, observations: Tensor) -> None:
+        """Update the normaliser from the pairs that exist, unless the network is already fitted."""
         if not self.is_fitted:
             self.normalizer.update(observations[observations[..., 1] > 0][:, MARKS:])
 

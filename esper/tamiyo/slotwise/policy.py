@@ -1,4 +1,4 @@
-"""The slotwise network, acting one step at a time and saying why."""
+"""This module runs a slotwise network as a policy, and explains each of its decisions."""
 
 import math
 
@@ -9,17 +9,17 @@ from esper.tamiyo.heads import PolicyNetwork
 from esper.tamiyo.learned import LearnedTamiyo, View
 from esper.tamiyo.masks import ActionMasks
 from esper.tamiyo.slotwise.features import space_of
-from esper.tamiyo.slotwise.network import Reading
+from esper.tamiyo.slotwise.network import Encoding
 from esper.tamiyo.slotwise.pruning import HarmWatch
 
 
 def is_too_late(signals: TrainingSignals) -> bool:
-    """To train a seed unseen for a step, and then blend it in."""
+    """Tell whether too few steps are left to train a new seed for one step and blend it in."""
     return signals.metrics.episode_length - signals.metrics.step <= min(TEMPOS)
 
 
 class SlotwiseTamiyo(LearnedTamiyo):
-    """Plays a slotwise network and, when it takes its likeliest actions, prunes harmful seeds.
+    """This policy acts with a slotwise network and, if deterministic, prunes harmful seeds.
 
     Sampled actions are left alone, since PPO needs them to be the network's own.
     """
@@ -41,7 +41,7 @@ class SlotwiseTamiyo(LearnedTamiyo):
     def _reason(
         self,
         action: FactoredAction,
-        features: Reading,
+        features: Encoding,
         signals: TrainingSignals,
         reports: Reports,
         masks: ActionMasks,
@@ -56,12 +56,12 @@ class SlotwiseTamiyo(LearnedTamiyo):
 
         def offer(slot: str, name: str) -> str:
             gain = gains[slot, name] if self._network.is_fitted else None
-            return _offer(reports[slot], name, gain)
+            return _describe_candidate(reports[slot], name, gain)
 
         if action.op is LifecycleOp.GERMINATE:
             return offer(action.slot, action.blueprint)
         if action.op is not LifecycleOp.WAIT:
-            return _standing(reports[action.slot], signals.metrics)
+            return _describe_seed(reports[action.slot], signals.metrics)
         if is_too_late(signals):
             return "too few steps are left to blend a seed in"
         if gains and self._network.is_fitted:
@@ -69,14 +69,16 @@ class SlotwiseTamiyo(LearnedTamiyo):
         return "the policy prefers to wait" if gains else "no slot is free for a seed"
 
 
-def _offer(report: SeedStateReport, name: str, gain: float | None) -> str:
+def _describe_candidate(report: SeedStateReport, name: str, gain: float | None) -> str:
+    """Describe what a new seed would cost and, if it is known, its predicted gain."""
     cost = f"{report.prices[name]:.0%} more compute an example"
     cost += f" and {report.candidates[name].params:,} parameters"
     promise = "takes" if gain is None else f"should bring {gain:+.1f} points, after paying for"
     return f"{name} in {report.slot} {promise} {cost}"
 
 
-def _standing(report: SeedStateReport, now: StepMetrics) -> str:
+def _describe_seed(report: SeedStateReport, now: StepMetrics) -> str:
+    """Describe what a live seed contributes and what it costs."""
     quality, loss = report.metrics.counterfactual_contribution, report.metrics.loss_contribution
     worth = "has not been seen yet"
     if quality is not None and loss is not None:

@@ -1,7 +1,8 @@
-"""Prunes a seed that proves harmful while it blends in.
+"""This module has the rule that prunes a seed which raises the loss while it blends in.
 
-Forks never prune, so the network cannot learn this. Ablation alone does not show harm either: a
-host that has adapted to a seed does worse without it, however much the seed has cost.
+The forked episodes that the network is fitted to never prune, so it cannot learn this. Ablation
+alone does not show harm either: a host that has adapted to a seed does worse without it, however
+much the seed has cost.
 """
 
 from dataclasses import replace
@@ -11,20 +12,20 @@ from esper.leyline.reports import Reports, SeedStateReport
 from esper.leyline.signals import StepMetrics
 from esper.tamiyo.masks import ActionMasks
 
-HARMFUL_RISE = 0.05  # of the training and the validation loss, since before the seed was seen
+HARMFUL_RISE = 0.05  # the relative rise in both losses since the seed's alpha was last 0
 HARMFUL_COST = 0.03  # the share of the validation loss that ablation removes, in two steps in a row
 
 
 class HarmWatch:
-    """Follows the live seeds of one episode. It must be shown every state, in order."""
+    """This detects harmful seeds in one episode. It must be shown every state, in order."""
 
     def __init__(self) -> None:
         self._before: dict[str | None, StepMetrics] = {}  # by seed id
         self._costly: set[str | None] = set()  # the seeds whose ablation helped in the last step
-        self._pruned: set[str | None] = set()  # blueprints
+        self._pruned: set[str | None] = set()  # the blueprints of the pruned seeds
 
     def narrowed(self, masks: ActionMasks, reports: Reports) -> ActionMasks:
-        """Bar the blueprints that have harmed this host, or the policy would grow them again."""
+        """Mask out the blueprints that have harmed this host, so that they are not grown again."""
         pairs = {(slot, name) for slot in reports for name in self._pruned if name}
         return replace(masks, barred=masks.barred | pairs)
 
@@ -52,7 +53,10 @@ class HarmWatch:
 
 
 def _has_risen(before: StepMetrics, now: StepMetrics) -> bool:
-    """Require both losses, since lagging batch norm statistics raise the validation loss alone."""
+    """Tell whether both the training and the validation loss have risen by a harmful amount.
+
+    Both must rise, since lagging batch norm statistics raise the validation loss alone.
+    """
     pairs = (before.train_loss, now.train_loss), (before.val_loss, now.val_loss)
     return all(new - old > HARMFUL_RISE * abs(old) for old, new in pairs)
 
