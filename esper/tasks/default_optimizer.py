@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -15,6 +16,7 @@ RATE_TIMES_FAN_IN, EXTRA_FAN_IN, HIGHEST_START = 4.0, 100, 0.03
 MUON_RATE_FACTOR, SMALL_MODELS_RATE = 3.0, 1e-3  # the factor is measured on small models alone
 MUON_MOST_COST, MUON_MOST_COST_WITH_ATTENTION = 0.2, 0.6  # shares of a training batch's FLOPs
 ATTENTION_HIGHEST_RATE = 1e-3  # above it, AdamW can leave a GPT-2 predicting token frequencies
+ADAPTERS_SHARE, ADAPTERS_RATE_FACTOR = 0.05, 15.0  # of the whole model's weights, and its rate
 LONGEST_KERNEL = 31  # a 3-D weight with a longer last axis is a stack of matrices
 
 
@@ -62,10 +64,14 @@ def starting_optimizer(model: nn.Module, batch_flops: float) -> DefaultOptimizer
 
     A step of Adam changes a layer's output in proportion to its fan-in, and the layers' changes
     add up, so the learning rate is inverse to the sum of the fan-ins. Only shapes are read, never
-    values. Muon is used if it adds little work; with narrow batches it costs more than it gains.
+    values. A few weights in a frozen model, such as LoRA's, need a much higher rate than the whole
+    would. Muon is used if it adds little work; with narrow batches it costs more than it gains.
     """
-    fan_in = sum(map(_fan_in, _matrices(model).values()))
-    lr, muon = RATE_TIMES_FAN_IN / (fan_in + EXTRA_FAN_IN), muon_matrices(model)
+    every = list(_matrices(model).values())
+    trained = [each for each in every if each.requires_grad]
+    if sum(map(torch.numel, trained)) < ADAPTERS_SHARE * sum(map(torch.numel, every)):
+        return DefaultOptimizer(min(ADAPTERS_RATE_FACTOR * _rate_for(every), HIGHEST_START))
+    lr, muon = _rate_for(trained), muon_matrices(model)
     attends = has_attention(model)
     most_cost = MUON_MOST_COST_WITH_ATTENTION if attends else MUON_MOST_COST
     if 0 < sum(muon_flops(each.shape) for each in muon.values()) <= most_cost * batch_flops:
@@ -86,7 +92,7 @@ def muon_matrices(model: nn.Module) -> dict[str, Tensor]:
     return {
         name: each
         for name, each in _matrices(model).items()
-        if name not in head and each.is_floating_point()
+        if each.requires_grad and name not in head and each.is_floating_point()
         if min(len(each), each[0].numel()) > 1 and not _is_stack(each)
     }
 
@@ -95,21 +101,26 @@ def head_of(model: nn.Module) -> tuple[str, ...]:
     """Name the last layer's parameters, or none if it is frozen or is tied to an embedding."""
     owned = (list(module.parameters(recurse=False)) for module in model.modules())
     layers = [set(each) for each in owned if any(weight.dim() > 1 for weight in each)]
-    if not layers or layers[-1].isdisjoint(_matrices(model).values()):
+    trained = (each for each in _matrices(model).values() if each.requires_grad)
+    if not layers or layers[-1].isdisjoint(trained):
         return ()
     return tuple(name for name, each in model.named_parameters() if each in layers[-1])
 
 
 def _matrices(model: nn.Module) -> dict[str, Tensor]:
-    """Return the trainable weights that multiply their inputs, and so no tables of embeddings."""
+    """Return the weights that multiply their inputs, and so no tables of embeddings."""
     kinds = nn.Embedding | nn.EmbeddingBag
     tables = {w for each in model.modules() if isinstance(each, kinds) for w in each.parameters()}
     return {
         name: each
         for name, each in model.named_parameters()
-        if each.requires_grad and each.numel() and each not in tables
+        if each.numel() and each not in tables
         if each.dim() == 2 or (each.dim() > 2 and len(each) > 1)  # else added, as positions are
     }
+
+
+def _rate_for(matrices: list[Tensor]) -> float:
+    return RATE_TIMES_FAN_IN / (sum(map(_fan_in, matrices)) + EXTRA_FAN_IN)
 
 
 def _fan_in(weight: Tensor) -> int:

@@ -151,3 +151,12 @@ def test_a_small_transformer_gets_muon_or_else_a_rate_that_adamw_does_not_stall_
     cost = sum(muon_flops(each.shape) for each in muon_matrices(model).values())
     assert starting_optimizer(model, batch_flops=2 * cost).muon
     assert starting_optimizer(model, batch_flops=cost) == DefaultOptimizer(1e-3)
+
+
+def test_adapters_in_a_frozen_transformer_start_at_ten_times_its_rate_or_more():
+    with torch.device("meta"):
+        model = nn.Sequential(*(nn.TransformerEncoderLayer(384, 12, 1536) for _ in range(6)))
+        whole = starting_optimizer(model, 0)
+        for layer in model.requires_grad_(False):
+            layer.down, layer.up = nn.Linear(384, 8), nn.Linear(8, 384)
+    assert 10 * whole.lr < starting_optimizer(model, 0).lr < 0.005
