@@ -11,7 +11,7 @@ from joblib import Parallel, delayed
 from esper.files import write_json
 from esper.runs.folder import POLICY_FILE
 from esper.seeding import single_thread
-from esper.tamiyo.shipped import shipped_policy
+from esper.tamiyo.shipped import SHIPPED
 
 
 def read_kept(path: Path) -> dict[str, Any]:
@@ -35,7 +35,7 @@ def kept(path: Path, jobs: Mapping[str, Callable[[], Any]]) -> dict[str, Any]:
 
 def version_of(policy: str) -> str:
     """A policy that is trained again under the same path is scored again."""
-    path = shipped_policy(policy, "") if policy == "pretrained" else Path(policy)
+    path = SHIPPED.get(policy, Path(policy))
     path = path / POLICY_FILE if path.is_dir() else path
     return f"policy {zlib.crc32(path.read_bytes()):x}" if path.is_file() else policy
 

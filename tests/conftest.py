@@ -15,6 +15,7 @@ from esper.config.registry import REGISTRIES
 from esper.evaluation import plain
 from esper.nissa.figures import new_figure
 from tests.support import marked, stories, tiny_config
+from tests.tasks.digits_mix import DigitsMix
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -82,6 +83,13 @@ def corpus(tmp_path_factory):
     path = tmp_path_factory.mktemp("corpus") / "stories.txt"
     path.write_text(marked(stories()), "utf-8")
     return path
+
+
+@pytest.fixture
+def varied_digits(monkeypatch):
+    """Let `vary_hosts` draw its hosts for the digits."""
+    monkeypatch.setattr("esper.simic.scenario._VARIED_TASK", "digits")
+    monkeypatch.setattr("esper.simic.scenario.mix_of", DigitsMix)
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from functools import cache, partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -30,7 +31,6 @@ from esper.simic.rewards import episode_rewards
 from esper.simic.scenario import scenario_on
 from esper.tamiyo.baselines import NeverTamiyo
 from esper.tamiyo.fit import FixedView
-from esper.tamiyo.policy import under_any_budget
 from esper.tamiyo.recipes import ScriptedTamiyo, save_recipe
 from esper.tamiyo.space import ActionSpace
 from esper.tasks.loaders import adamw, loader_task
@@ -39,7 +39,8 @@ from esper.tolaria.episode import Episode
 from esper.tolaria.groups import run_episodes
 from esper.tolaria.setup import EpisodeSetup, EpisodeSpec
 
-SPACE = ActionSpace(("early", "mid", "late"), under_any_budget(tuple(CNN_BLUEPRINTS)))
+SPACE = ActionSpace(("early", "mid", "late"), tuple(CNN_BLUEPRINTS))
+STORED_LSTM = Path(__file__).parent / "release/stored/policy.pt"  # a trained policy for CNNs
 TINY = {
     "budget": "compute",
     "rounds": 2,
@@ -206,7 +207,7 @@ def play(scenario, *policies, host=0):
 
 
 def view_of(scenario):
-    return FixedView(scenario.features, scenario.host.choices)
+    return FixedView(scenario.features, scenario.host.space)
 
 
 def step_metrics(step=0, loss=1.0, quality=50.0):

@@ -28,6 +28,7 @@ from esper.leyline.measures import Measure
 from esper.leyline.reports import Metrics
 from esper.leyline.traces import EpisodeTrace, HostState, PairedEpisode, Step
 from esper.simic.buffer import Trajectory
+from esper.simic.fork_files import forked_hosts
 from esper.simic.learners import make_learner
 from esper.simic.race import race_for
 from esper.simic.rounds import RoundRunner
@@ -36,6 +37,7 @@ from esper.tamiyo.baselines import NeverTamiyo
 from esper.tamiyo.heuristic import HeuristicTamiyo
 from esper.tamiyo.masks import action_masks
 from esper.tamiyo.tracker import SignalTracker
+from esper.tasks.assorted.regressions import RegressionMix
 from esper.tasks.registry import load_task
 from esper.workers.placement import place
 from esper.workers.pool import open_pool
@@ -385,6 +387,14 @@ def decisions_cloned_before_the_first_round(config):
     return int(learner.network.normalizer.count)
 
 
+ASSORTED = {"task.dataset": "assorted", "vary_hosts": True, "policy.name": "slotwise"}
+
+
+@effect("policy.regression_hosts", (0, 0), (3, 3), given=ASSORTED)
+def regression_hosts_that_are_forked(config):
+    return sum(isinstance(host.mix, RegressionMix) for host in forked_hosts(config).values())
+
+
 @effect("ppo.race_episodes", (0, 0), (40, 5), (72, 9), given={"rounds": 100, "envs": 8})
 def rounds_of_the_race(config):
     race = race_for(scenario := load_scenario(config))
@@ -716,7 +726,6 @@ ELSEWHERE = {
     "policy.kwargs": "a_policy_has_its_settings_in_a_run_a_resume_and_grow",
     "policy.init_from": "init_from_restores_the_weights_and_the_normaliser",
     "policy.forks": "forks_are_kept_and_never_played_again",
-    "policy.regression_hosts": "the_preset_trains_a_policy_that_grows_a_users_model",
     "policy.network._target_": "all_three_stand_in_and_are_run_again_only_if_trusted",
     "policy.network.kwargs": "all_three_stand_in_and_are_run_again_only_if_trusted",
     "trainer._target_": "all_three_stand_in_and_are_run_again_only_if_trusted",

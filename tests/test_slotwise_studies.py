@@ -7,7 +7,7 @@ import torch
 
 import esper
 from esper.simic.fitting import examples_of
-from esper.simic.warm_start import hosts_for_plans
+from esper.simic.fork_files import forked_hosts
 from esper.tamiyo.policy_file import read_policy
 from experiments.kept import read_kept
 from experiments.slotwise import features, probes, runs, showcase, stages
@@ -49,7 +49,7 @@ def test_probes_are_taken_in_the_very_states_that_were_forked(run, monkeypatch):
     monkeypatch.setattr(probes, "_tapped", lambda own: seen.append(own.state) or tapped(own))
     scenario, forks = runs.scenario_of(run), runs.forks_of(run)[0]
     steps = [len(fork.states) - 1 for fork in forks]
-    list(probes.probes_at(scenario.setup, hosts_for_plans(scenario.config)[0], steps))
+    list(probes.probes_at(scenario.setup, forked_hosts(scenario.config)["host_0"], steps))
     assert len(forks) == 2
     assert [each.signals for each in seen] == [fork.states[-1].signals for fork in forks]
 

@@ -21,6 +21,9 @@ from esper.nissa.console import plain_console, progress_bar
 from esper.nissa.report.printing import print_runs
 from esper.runs.folder import read_result
 from esper.simic.scenario import Scenario, check_scenario, load_scenario, scenario_on
+from esper.tamiyo.baselines import RandomTamiyo
+from esper.tamiyo.fit import PolicyFit
+from esper.tamiyo.policy import PolicyFactory
 from esper.tamiyo.policy_file import read_policy
 from esper.tamiyo.recipes import ScriptedTamiyo, recipe_entries, recipe_for
 from esper.tamiyo.resolver import BASELINES, resolve_policy
@@ -122,6 +125,17 @@ def _check_run(
         read_yaml(Path(options.recipe))
 
 
+def _random_with_fewer_blueprints(
+    run_dir: Path, scenario: Scenario, trust: Sequence[str]
+) -> dict[str, PolicyFactory]:
+    """If the run's policy lacks some blueprints, return a random baseline that lacks them too."""
+    fit = None if scenario.config.policy.is_users else read_policy(run_dir, trust).fit
+    space = scenario.host.space
+    if not isinstance(fit, PolicyFit) or len(fit.blueprints) == len(space.blueprints):
+        return {}
+    return {"random": partial(RandomTamiyo, replace(space, blueprints=tuple(fit.blueprints)))}
+
+
 def evaluate_run(
     run_dir: Path,
     scenario: Scenario,
@@ -146,13 +160,14 @@ def evaluate_run(
 
     console, hosts = plain_console(quiet), fresh_hosts(options.episodes, options.seed)
     console.print(scenario.summary, *scenario.choice.reasons, sep="\n")
-    unplayed = {name: policy for name, policy in policies.items() if name not in baselines}
+    own = {"learned": learned, **_random_with_fewer_blueprints(run_dir, scenario, trust)}
+    unplayed = {name: each for name, each in policies.items() if name not in {*baselines, *own}}
     with (
         open_pool(setup, scenario.hardware, placement, console.print) as pool,
         progress_bar(console) as bar,
     ):
         advance = partial(bar.advance, bar.add_task("hosts", total=options.episodes))
-        played = play_all({"learned": learned, **unplayed}, pool, hosts, advance)
+        played = play_all(own | unplayed, pool, hosts, advance)
         baselines |= {name: played[name] for name in unplayed}
         traces = {"learned": played["learned"], **baselines} | played
         if can_resize(scenario.task) and "plain" not in traces:

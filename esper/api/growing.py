@@ -80,7 +80,7 @@ def grow(
             length is given, it is three epochs or 800 batches, whichever is more.
         minutes: The budget as wall time, with set-up and validation. Beside another length, it is
             a limit. With `compare`, each twin gets as much again.
-        policy: `"pretrained"`, `"pretrained-0.1"`, `"heuristic"`, `"random"`, `"never"`, a recipe's
+        policy: `"pretrained"`, `"heuristic"`, `"random"`, `"never"`, a recipe's
             or a policy's file, a run's folder, or an object with a `decide` method.
         slots: Names of submodules to grow on; by default an early, a mid and a late one.
         episode_length: The steps, and so the decisions and validations, among which the budget is
@@ -230,7 +230,7 @@ def policy_and_settings(
     rules = LifecycleRules(max_params=config.max_params, max_flops=config.max_flops)
     resolved = resolve_policy(
         policy,
-        HostSpec(sites, blueprints, config.episode_length, rules, budget=config.budget),
+        HostSpec(sites, blueprints, config.episode_length, rules),
         trust,
     )
     brought = resolved.rules.blueprint_kwargs

@@ -149,6 +149,11 @@ def _check_settings(config: TrainingConfig, callbacks: Sequence[Callback]) -> No
 
     Most parts can only be built once the data has been read, which may mean a long download.
     """
+    if config.policy.warm_start == "plans":
+        raise ConfigError(
+            "policy.warm_start=plans was last in Esper 0.2.0, so only that version can resume a "
+            "run that has it. A new run can take the run's policy, with policy.init_from."
+        )
     check_plugins(config)
     check_reward(config.rewards)
     users_features(config.features.chosen)

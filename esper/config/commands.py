@@ -37,7 +37,7 @@ class GrowConfig(Settings):
 
     policy: str = setting(
         "pretrained",
-        "pretrained, pretrained-0.1, heuristic, random, never, a recipe or a run's folder.",
+        "pretrained, heuristic, random, never, a recipe or a run's folder.",
     )
     episode_length: int = setting(
         25, "The number of steps, each with one decision by the policy.", within=(1, 10_000)

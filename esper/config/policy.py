@@ -117,8 +117,9 @@ class PolicyConfig(Settings):
     init_from: str | None = setting(None, "Start from this run's learned policy.", path=True)
     warm_start: str | None = setting(
         None,
-        "First clone the heuristic or the best simple plans; or, for slotwise, fit to forks.",
-        choices=("heuristic", "plans", "forks"),
+        "First clone the heuristic; or, for slotwise, fit to forks.",
+        choices=("heuristic", "forks"),
+        retired=("plans",),
     )
     warm_start_rounds: int = setting(2, "Rounds of hosts for that warm start.", within=(1, 1000))
     kwargs: dict[str, Any] = setting({}, "Keyword arguments for a policy of your own.")

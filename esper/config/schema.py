@@ -29,6 +29,7 @@ class Spec:
     help: str
     within: tuple[float, float] | None = None
     choices: Sequence[Any] = ()
+    retired: Sequence[Any] = ()  # former choices, which stored runs may hold
     path: bool = False
     relative: bool = False  # keep a path as given, for its section to resolve
     may_be_empty: bool = False  # accept an empty list
@@ -156,7 +157,8 @@ def _convert(kind: Any, value: Any, spec: Spec) -> Any:
         value = str(value)
     if kind in (int, float):
         value = _convert_number(kind, value, spec)
-    if not isinstance(value, kind) or value == "" or (spec.choices and value not in spec.choices):
+    choices = (*spec.choices, *spec.retired)
+    if not isinstance(value, kind) or value == "" or (choices and value not in choices):
         raise ValueError
     return value
 

@@ -95,7 +95,7 @@ class TrainingConfig(Settings):
     share_seed_weights: bool = setting(
         False, "In a group, a slot's first seeds start alike if their blueprint is the same."
     )
-    vary_hosts: bool = setting(False, "Draw another host and task for each group.")
+    vary_hosts: bool = setting(False, "task=assorted: draw a host and a task for each group.")
     slots: list[str] = setting(list(SLOT_ORDER), "Where seeds may grow.", choices=SLOT_ORDER)
     max_seeds: int | None = setting(
         None,
@@ -298,24 +298,6 @@ class TrainingConfig(Settings):
             What `esper-train preset=tinystories` runs.
         """
         return cls.from_dict(read_option("preset", "tinystories"))
-
-    @classmethod
-    def for_generalist(cls) -> Self:
-        """Another CNN and task for each group.
-
-        Returns:
-            What `esper-train preset=generalist` runs.
-        """
-        return cls.from_dict(read_option("preset", "generalist"))
-
-    @classmethod
-    def for_generalist_transformer(cls) -> Self:
-        """Another transformer and text for each group.
-
-        Returns:
-            What `esper-train preset=generalist_transformer` runs.
-        """
-        return cls.from_dict(read_option("preset", "generalist_transformer"))
 
     @classmethod
     def for_slotwise(cls) -> Self:

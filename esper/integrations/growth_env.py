@@ -112,7 +112,7 @@ class GrowthEnv(gymnasium.Env[Observation, Indices]):
         scenario = load_scenario(config, hosts=1)
         self._setup = scenario.setup.to(torch.device(place(scenario.hardware, 1).devices[0]))
         self.feature_names = list(map(str, scenario.features))
-        self._codec = Codec(scenario.host.choices, scenario.features)
+        self._codec = Codec(scenario.host.space, scenario.features)
         self.action_heads = self._codec.heads
         self.observation_space = gymnasium.spaces.Box(-LIMIT, LIMIT, (len(self.feature_names),))
         self.action_space = gymnasium.spaces.MultiDiscrete([*map(len, self.action_heads.values())])

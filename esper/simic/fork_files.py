@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 import zlib
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -17,7 +18,6 @@ from esper.leyline.plain_values import PLAIN
 from esper.seeding import RngSeeds, Stream, derive
 from esper.simic.forks import Fork, forking_policies, forks_in
 from esper.simic.scenario import Scenario
-from esper.simic.warm_start import hosts_for_plans
 from esper.tamiyo.baselines import NeverTamiyo
 from esper.tasks.assorted.regressions import RegressionMix
 from esper.tasks.fingerprint import fingerprint
@@ -38,7 +38,11 @@ REPORTS = 20  # of progress
 
 def forked_hosts(config: TrainingConfig) -> dict[str, EpisodeSpec]:
     """Return the hosts that a run forks, by name: the task's own, and then the regressions."""
-    hosts = {f"host_{number}": host for number, host in enumerate(hosts_for_plans(config))}
+    count = config.policy.warm_start_rounds * math.ceil(config.envs / config.group_size)
+    hosts = {
+        f"host_{number}": EpisodeSpec(RngSeeds.for_plans(config.seed, number), NeverTamiyo)
+        for number in range(count)
+    }
     rng_seed, mix = derive(config.seed, Stream.VARIANTS), RegressionMix(config.task)
     for number in range(config.policy.regression_hosts if config.task.dataset == "assorted" else 0):
         rng_seeds = RngSeeds.for_plans(rng_seed, number)

@@ -77,7 +77,7 @@ class Race:
 
 
 def race_for(scenario: Scenario) -> Race | None:
-    config, choices = scenario.config, scenario.host.choices
+    config, choices = scenario.config, scenario.host.space
     has_a_start = config.policy.init_from or config.policy.warm_start
     if not config.ppo.race_episodes or has_a_start or not config.learner.is_built_in:
         return None

@@ -16,8 +16,7 @@ from esper.tamiyo.policy import HostSpec, PolicyFactory
 from esper.tamiyo.resolver import PolicyChoice, resolve_policy, rules_of
 from esper.tamiyo.users import users_features
 from esper.tasks.fusing import with_kernels
-from esper.tasks.mix import Mix, mix_around
-from esper.tasks.registry import BUILT_IN as TASKS
+from esper.tasks.mix import Mix, mix_of
 from esper.tasks.registry import load_task
 from esper.tasks.task import Task
 from esper.tolaria.settings import EpisodeSettings
@@ -25,7 +24,7 @@ from esper.tolaria.setup import EpisodeSetup
 from esper.workers.choosing import Choice, check_hardware, choose
 from esper.workers.memory import check_memory, workload_of
 
-_VARIED_TASKS = TASKS.keys() - {"table"}
+_VARIED_TASK = "assorted"
 
 
 @dataclass(frozen=True)
@@ -49,9 +48,7 @@ class Scenario:
         setup, length = self.setup, self.config.episode_length
         blueprints, varies = tuple(self.blueprints), self.mix is not None
         rules, topologies = setup.settings.rules, self.task.topologies
-        return HostSpec(
-            setup.sites, blueprints, length, rules, varies, self.config.budget, topologies
-        )
+        return HostSpec(setup.sites, blueprints, length, rules, varies, topologies)
 
     @property
     def features(self) -> Features:
@@ -82,11 +79,12 @@ def check_scenario(config: TrainingConfig, hosts: int | None = None) -> None:
     """
     check_hardware(config.hardware, _hosts_at_once(config, hosts))
     check_blueprint_settings(config.blueprints.kwargs)
-    task = config.task
-    if config.vary_hosts and not (task.host.is_built_in and task.dataset in _VARIED_TASKS):
+    if config.vary_hosts and not config.task.host.is_built_in:
+        raise ConfigError("vary_hosts draws built-in hosts, so it takes no host of your own.")
+    if config.vary_hosts and config.task.dataset != _VARIED_TASK:
         raise ConfigError(
-            "vary_hosts draws built-in hosts, so it takes no table, and no host or task of "
-            "your own."
+            "vary_hosts needs task=assorted. Only Esper 0.2.0 can resume a run that varied "
+            "another task's hosts. To evaluate that run on one host, name a task with task=."
         )
 
 
@@ -112,7 +110,7 @@ def load_scenario(
 def scenario_on(
     task: Task, config: TrainingConfig, hosts: int | None = None, earlier: RanOn | None = None
 ) -> Scenario:
-    mix = mix_around(task) if config.vary_hosts else None
+    mix = mix_of(task) if config.vary_hosts else None
     setup = _setup(config, task, blueprints_of(task.topologies), mix)
     configured(setup.blueprints, config.blueprints.kwargs)  # to refuse a mistake at once
     if not setup.sites:

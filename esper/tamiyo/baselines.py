@@ -18,7 +18,7 @@ def build_never(host: HostSpec, settings: PolicyConfig) -> PolicyFactory:
 
 
 def build_random(host: HostSpec, settings: PolicyConfig) -> PolicyFactory:
-    return partial(RandomTamiyo, host.choices)
+    return partial(RandomTamiyo, host.space)
 
 
 class NeverTamiyo:

@@ -15,7 +15,7 @@ from esper.tamiyo.heads import PolicyNetwork
 from esper.tamiyo.learned import LearnedTamiyo
 from esper.tamiyo.masks import ActionMasks
 from esper.tamiyo.network import ActorCritic
-from esper.tamiyo.policy import HostSpec, PolicyFactory, under_any_budget
+from esper.tamiyo.policy import HostSpec, PolicyFactory
 from esper.tamiyo.space import ActionSpace
 from esper.tamiyo.users import users_features
 
@@ -107,8 +107,9 @@ class PolicyFit:
             )
         for key, needed in asdict(other).items() if other else ():
             own = getattr(self, key)
-            if key == "blueprints":  # she keeps those that she was made with, under either budget
-                own, needed = list(under_any_budget(own)), list(under_any_budget(needed))
+            if key == "blueprints" and "grid_dense" not in own:
+                # Files of 0.1.0 lack this blueprint, as do those of 0.2.0 under budget=batches.
+                needed = [name for name in needed if name != "grid_dense"]
             if key not in ("features", "unseen_rate") and own != needed:
                 found.append(
                     f"was trained with {key}={own}, and this run has {needed}. Make them the same."

@@ -48,13 +48,6 @@ class SeedsInTurn(NamedTuple):
         return {step: replace(quick_germination(*seed), style=style) for step, seed in numbered}
 
 
-def simple_plans(space: ActionSpace) -> list[Plan]:
-    """For each blueprint: grow it in every slot at once, from the last to the first."""
-    slots = space.slots[::-1]
-    everywhere = (tuple((slot, name) for slot in slots) for name in space.blueprints)
-    return [SeedsInTurn(0, seeds).plan(BlendStyle.SIGMOID_ADD) for seeds in everywhere]
-
-
 class PlannedTamiyo:
     """Germinates as planned, and moves each seed on as soon as it can."""
 

@@ -1,6 +1,6 @@
 """The one interface of every policy, and what a policy is made for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -34,7 +34,6 @@ class HostSpec:
     episode_length: int
     rules: LifecycleRules
     varies: bool = False  # some hosts have fewer slots, or shorter episodes
-    budget: str = "batches"
     topologies: tuple[str, ...] = ()  # of all the hosts, where they vary in that
 
     @property
@@ -44,13 +43,3 @@ class HostSpec:
     @property
     def space(self) -> ActionSpace:
         return ActionSpace(ordered_slots(self.sites), self.blueprints)
-
-    @property
-    def choices(self) -> ActionSpace:
-        """What a policy explores. Under `batches`, stored runs go on drawing what they drew."""
-        names = self.blueprints if self.budget == "compute" else under_any_budget(self.blueprints)
-        return ActionSpace(ordered_slots(self.sites), names)
-
-
-def under_any_budget(blueprints: Sequence[str]) -> tuple[str, ...]:
-    return tuple(name for name in blueprints if name != "grid_dense")

@@ -15,7 +15,7 @@ from esper.runs.folder import POLICY_FILE, RECIPE_FILE, holds_run, read_result
 from esper.tamiyo.policy import HostSpec, PolicyFactory, TamiyoPolicy
 from esper.tamiyo.policy_file import read_policy
 from esper.tamiyo.recipes import recorded_rate
-from esper.tamiyo.shipped import SHIPPED, shipped_policy
+from esper.tamiyo.shipped import SHIPPED
 from esper.tamiyo.users import copies_of
 
 PolicyChoice = str | os.PathLike[str] | PolicyConfig | TamiyoPolicy
@@ -44,7 +44,12 @@ def resolve_policy(
         host = _under(getattr(choice, "lifecycle_rules", host.rules), host)
         return ResolvedPolicy(copies_of(choice, host), host.rules)
     if isinstance(choice, str) and choice in SHIPPED:
-        choice = shipped_policy(choice, host.topology)
+        choice = SHIPPED[choice]
+    if choice == "pretrained-0.1":  # a stored, unfinished `esper-grow` may name it
+        raise ConfigError(
+            'The policy pretrained-0.1 last came with Esper 0.2.0. Use policy="pretrained", or '
+            "resume a run that began with it under that version."
+        )
     if not isinstance(choice, str | os.PathLike) or not (choice and full_path(choice).exists()):
         raise ConfigError(
             f"policy must be {', '.join([*SHIPPED, *BASELINES, *POLICIES])}, a recipe's file, "

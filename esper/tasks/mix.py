@@ -6,13 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from esper.config import HostConfig
-from esper.errors import ConfigError
 from esper.tasks.assorted.mix import AssortedTask, Host
-from esper.tasks.images.mix import ImageMix
-from esper.tasks.images.task import ImageTask
 from esper.tasks.task import StoredTask, Task
-from esper.tasks.text.mix import TextMix
-from esper.tasks.text.task import TextTask
 
 LARGE_SHARE = 1 / 3
 FEWER_SLOTS_SHARE = 0.1  # a user's model may have only one or two
@@ -33,14 +28,10 @@ class Variant:
     slots: int  # how many of the enabled ones it has, counted from the last
 
 
-def mix_around(task: Task) -> Mix:
-    if isinstance(task, AssortedTask) and not task.own_host:
-        return task.mix
-    if isinstance(task, ImageTask) and not task.own_host:
-        return ImageMix.around(task)
-    if isinstance(task, TextTask) and not task.own_host:
-        return TextMix(task)
-    raise ConfigError("vary_hosts draws built-in hosts, so it takes no host or task of your own.")
+def mix_of(task: Task) -> Mix:
+    """Return the mix that `task=assorted` draws its hosts from."""
+    assert isinstance(task, AssortedTask)
+    return task.mix
 
 
 def draw_variant(mix: Mix, rng_seed: int, longest_episode: int, held_out: bool) -> Variant:

@@ -11,6 +11,7 @@ import torch
 
 from esper import TrainingConfig
 from esper.config import PolicyConfig, TaskConfig
+from esper.leyline.actions import BlendStyle
 from esper.leyline.events import Event, RoundFinished
 from esper.nissa.event_log import EventLog
 from esper.nissa.figures import new_figure, to_png
@@ -21,7 +22,7 @@ from esper.simic.scenario import Scenario, load_scenario
 from esper.simic.trainer import Trainer
 from esper.simic.vectorized import train_ppo_vectorized
 from esper.tamiyo.baselines import NeverTamiyo
-from esper.tamiyo.plans import simple_plans
+from esper.tamiyo.plans import SeedsInTurn
 from esper.tamiyo.recipes import recipe_for
 from esper.tolaria.episode import Episode
 from esper.tolaria.setup import EpisodeSpec
@@ -107,11 +108,11 @@ def at_equal_count(kernels: str, steps: int) -> dict[str, float]:
     config = TrainingConfig.for_cifar10()
     config.hardware = replace(config.hardware, backend="cpu", kernels=kernels)
     scenario = load_scenario(config)
-    space, ungrown = scenario.host.choices, EpisodeSpec(RngSeeds(0, 0), NeverTamiyo)
-    specs = {"ungrown": ungrown} | {
-        name: replace(ungrown, pregrown=tuple(plan.values()))
-        for name, plan in zip(space.blueprints, simple_plans(space), strict=True)
-    }
+    space, ungrown = scenario.host.space, EpisodeSpec(RngSeeds(0, 0), NeverTamiyo)
+    specs = {"ungrown": ungrown}
+    for name in space.blueprints:
+        seeds = SeedsInTurn(0, tuple((slot, name) for slot in space.slots[::-1]))
+        specs[name] = replace(ungrown, pregrown=tuple(seeds.plan(BlendStyle.SIGMOID_ADD).values()))
     return steps_in_turn({name: Episode(scenario.setup, s) for name, s in specs.items()}, steps)
 
 

@@ -10,7 +10,7 @@ import torch
 import esper
 from esper import ConfigError
 from esper.tamiyo.policy_file import read_policy, save_policy
-from esper.tamiyo.shipped import shipped_policy
+from esper.tamiyo.shipped import SHIPPED
 from tests.api.own_loop import IMAGES, Loop, stack, three_seeds
 from tests.support import germinate, same_state, write_recipe
 
@@ -23,7 +23,7 @@ def checkpoint(loop):
 
 def eager_pretrained(folder):
     """As she ships, she sees nothing worth growing in so short a loop."""
-    saved = read_policy(shipped_policy("pretrained", "cnn"))
+    saved = read_policy(SHIPPED["pretrained"])
     saved.network.gain.bias.data += 1
     save_policy(saved.network, saved.fit, folder)
     return folder / "policy.pt"

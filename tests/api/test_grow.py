@@ -11,8 +11,9 @@ import esper
 from esper import ConfigError
 from esper.kasmina.model import count_params
 from esper.leyline.actions import BlendStyle
-from esper.tamiyo.shipped import FOLDER
+from esper.tamiyo.shipped import SHIPPED
 from tests.support import (
+    STORED_LSTM,
     UsersNet,
     act,
     digit_loaders,
@@ -77,7 +78,6 @@ def test_a_seed_fixes_the_result_and_every_policy_gets_the_same_batches(recipe):
 def test_every_kind_of_policy(train):
     run, search = train(advance="manual").run_dir, train(policy={"name": "search"}).run_dir
     reasons = {
-        "pretrained-0.1": "the network's likeliest",
         "heuristic": "the host is not stable yet",
         "random": "by chance",
         "never": "never grows",
@@ -89,7 +89,7 @@ def test_every_kind_of_policy(train):
     assert grow(policy=run).history[0].seeds.popitem()[1]["stage"] == "GERMINATED"
 
 
-@pytest.mark.parametrize("policy", ["pretrained-0.1", "heuristic", "random"])
+@pytest.mark.parametrize("policy", [STORED_LSTM, "heuristic", "random"], ids=["lstm", None, None])
 def test_the_budget_is_never_passed(policy):
     model, blind = UsersNet(), partial(torch.optim.SGD, lr=0.01)
     budget, options = count_params(model) + 150, {"episode_length": 12, "optimizer": blind}
@@ -160,10 +160,9 @@ def test_by_default_she_says_what_a_seed_should_bring_and_cost(capsys):
     assert grew.reason in " ".join(capsys.readouterr().out.split())
 
 
-def test_the_shipped_policies_are_small():
-    sizes = {path.name: path.stat().st_size for path in FOLDER.iterdir()}
-    assert sizes.keys() == {"cnn.pt", "transformer.pt", "slotwise.pt"}
-    assert max(sizes.values()) < 2_000_000
+def test_one_small_policy_is_shipped():
+    (path,) = SHIPPED["pretrained"].parent.iterdir()
+    assert path.stat().st_size < 2_000_000
 
 
 def test_a_loss_and_optimizers_of_ones_own_in_double_precision(recipe):
@@ -192,7 +191,8 @@ def test_batches_of_one_and_whole_epochs(recipe):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"policy": "clever"}, "policy must be pretrained, pretrained-0.1, heuristic"),
+        ({"policy": "clever"}, "policy must be pretrained, heuristic"),
+        ({"policy": "pretrained-0.1"}, r'came with Esper 0\.2\.0. Use policy="pretrained"'),
         ({"episode_length": 0}, "episode_length must be"),
         ({"epochs": 2}, "Both epochs and batches_per_step"),
         ({"minutes": -1}, "minutes must be"),
@@ -203,7 +203,7 @@ def test_batches_of_one_and_whole_epochs(recipe):
         ({"test_loader": [(IMAGES[..., :4], torch.arange(5))]}, "fails on a batch of test_loader"),
         ({"loaders": map(iter, digit_loaders()), "batches_per_step": None}, "has no epochs"),
         ({"max_params": 10}, "already has 1,456"),
-        ({"slots": ["stem", "body.*"], "policy": "pretrained-0.1"}, "three slots at most"),
+        ({"slots": ["stem", "body.*"], "policy": STORED_LSTM}, "three slots at most"),
         ({"optimizer": torch.optim.SGD([torch.zeros(1)])}, "a function of the parameters"),
         ({"optimizer": partial(torch.optim.SGD, lr=1e9)}, "diverged in every step"),
         ({"model": UsersNet(num_classes=3)}, "has 3 outputs"),

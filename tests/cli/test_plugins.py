@@ -113,7 +113,7 @@ def test_built_in_names_are_taken_and_unknown_ones_refused(command):
     for register, name in (
         (esper.register_task, "digits"),
         (esper.register_reward, "gain_in_quality"),
-        (esper.register_policy, "lstm_from_plans"),
+        (esper.register_policy, "slotwise_from_forks"),
     ):
         with pytest.raises(ConfigError, match="built-in"):
             register(name)(print)

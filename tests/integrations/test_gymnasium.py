@@ -37,6 +37,7 @@ def test_gymnasiums_checker_has_nothing_to_say():
         {"rewards": {"family": "lead", "kwargs": {"scale": 3}}, "vary_hosts": True},
     ],
 )
+@pytest.mark.usefixtures("varied_digits")
 def test_a_runs_actions_earn_what_they_earned_in_the_run(train, changes):
     esper.register_reward("lead")(lambda host, twin, scale: scale * (twin.val_loss - host.val_loss))
     run, env = train(seed=5, **changes), esper.make_env(tiny_config(**changes))

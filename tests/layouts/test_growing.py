@@ -28,7 +28,7 @@ from tests.layouts.models import (
     pixels,
     tokens,
 )
-from tests.support import same_state
+from tests.support import STORED_LSTM, same_state
 
 ATTENDS_FIRST = replace(EAGER, heuristic=replace(EAGER.heuristic, blueprints=["attention", "mlp"]))
 LENGTHS = torch.tensor([6, 6, 5, 4, 2, 2])
@@ -80,8 +80,8 @@ def test_each_slot_of_a_mixed_model_has_its_own_blueprints(tmp_path):
 
 
 def test_a_stored_policy_is_refused_a_layout_that_it_never_saw():
-    with pytest.raises(ConfigError, match=r'only cnn and transformer.* mlp.*policy="pretrained"'):
-        grow(mlp(), examples(5), "pretrained-0.1")
+    with pytest.raises(ConfigError, match="grows a cnn, and this is a mlp"):
+        grow(mlp(), examples(5), STORED_LSTM)
     assert "should bring" in grow(mlp(), examples(5), "pretrained").history[0].reason
 
 

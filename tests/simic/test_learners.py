@@ -7,12 +7,9 @@ from esper import ConfigError
 from esper.simic.buffer import RolloutBuffer, to_trajectory
 from esper.simic.learners.lstm import PPOLearner
 from esper.simic.learners.search import RecipeSearch
-from esper.simic.warm_start import PlanTeacher, best_for_similar
 from esper.tamiyo.policy_file import read_policy
 from esper.tamiyo.recipes import recipe_of
-from esper.workers.placement import place
-from esper.workers.pool import open_pool
-from tests.support import learn, play, saved_weights, tiny_scenario, view_of
+from tests.support import SPACE, learn, play, saved_weights, tiny_scenario, view_of
 
 
 @pytest.mark.slow
@@ -31,25 +28,6 @@ def test_a_warm_start_makes_the_network_decide_like_the_heuristic(train):
 
     cloned, untaught = chance_of_acting_alike(warm_start="heuristic"), chance_of_acting_alike()
     assert cloned > 0.5 and cloned > 2 * untaught
-
-
-def test_the_plan_to_clone_follows_the_kind_of_host_and_not_its_luck():
-    observations = [[0.0]] * 20 + [[1.0]] * 20
-    earned = [[0, 5, 1]] * 19 + [[0, 5, 9]] + [[0, 0.1, -2]] * 20
-    assert best_for_similar(observations, earned) == [1] * 20 + [0] * 20
-
-
-def test_the_demonstrations_of_plans_are_one_plan_on_each_host_beside_its_twin():
-    policy = {"warm_start": "plans", "warm_start_rounds": 2}
-    scenario = tiny_scenario(policy=policy, task={"batches_per_step": 8})
-    with open_pool(
-        scenario.setup, scenario.config.hardware, place(scenario.config.hardware, 1), print
-    ) as pool:
-        first, second = PlanTeacher(scenario).demonstrations(pool)
-    assert first.twin.validation != second.twin.validation
-    for episode in (first, second):
-        assert len({seed.blueprint for seed in episode.trace.grown}) == 1
-        assert not episode.twin.grown and episode.gain > 0
 
 
 def test_init_from_restores_the_weights_and_the_normaliser(train):
@@ -96,8 +74,19 @@ def test_search_retries_its_best_plans_and_keeps_the_best_mean():
 
 
 @pytest.mark.parametrize(("first", "then"), [("batches", "compute"), ("compute", "batches")])
-def test_a_policy_keeps_its_blueprints_under_the_other_budget(train, first, then):
+def test_a_policy_has_every_blueprint_and_trains_on_under_the_other_budget(train, first, then):
     short = {"n_episodes": 1, "max_epochs": 2}
     earlier = train(budget=first, **short).run_dir
     later = train(budget=then, policy={"init_from": earlier}, **short).run_dir
-    assert ("grid_dense" in read_policy(later).fit.blueprints) == (first == "compute")
+    assert read_policy(later).fit.blueprints == list(SPACE.blueprints)
+
+
+@pytest.mark.parametrize(("budget", "has_it"), [("batches", False), ("compute", True)])
+def test_a_search_from_an_older_checkpoint_draws_from_the_blueprints_that_it_had(budget, has_it):
+    scenario = tiny_scenario(envs=40, budget=budget, policy={"name": "search"})
+    state = {"best": []}
+    for _resume in range(2):
+        (search := RecipeSearch(scenario)).load_state_dict(state)
+        drawn = {seed.blueprint for each in search.policies(1) for seed in each.args[0].values()}
+        assert ("grid_dense" in drawn) == has_it
+        state = search.state_dict()

@@ -11,7 +11,7 @@ from esper.simic.scenario import load_scenario
 from esper.tamiyo.network import ActorCritic
 from tests.support import SPACE, germinate, learn, play, tiny_config, tiny_scenario, view_of
 
-AFFORDABLE = torch.ones(3, 7, dtype=torch.bool)
+AFFORDABLE = torch.ones(3, len(SPACE.blueprints), dtype=torch.bool)
 
 
 def trajectory(rewards, **fields):

@@ -46,7 +46,7 @@ def test_one_lucky_episode_does_not_win():
         ({"n_episodes": 30}, 9),
         ({"n_episodes": 10}, 5),
         ({"n_episodes": 5}, None),
-        ({"n_episodes": 30, "policy": {"warm_start": "plans"}}, None),
+        ({"n_episodes": 30, "policy": {"warm_start": "heuristic"}}, None),
     ],
 )
 def test_a_race_takes_half_of_a_run_at_most_and_tries_every_seed(changes, rounds):

@@ -63,7 +63,7 @@ def test_a_policy_that_is_trained_further_takes_the_later_rate(train):
 
 def test_shipped_policies_keep_their_rates_and_untrained_ones_go_by_the_budget(tmp_path):
     (recipe := tmp_path / "mine.yaml").write_text("actions: []")
-    assert (rates("pretrained"), rates("pretrained-0.1")) == ({0.02}, {1})
+    assert rates("pretrained") == {0.02}
     assert rates("heuristic") == rates(recipe) == {0.02, 1}
     recipe.write_text("{actions: [], unseen_rate: fast}")
     with pytest.raises(ConfigError, match="unseen_rate must be a number"):

@@ -5,11 +5,11 @@ from esper.seeding import RngSeeds
 from esper.simic.scenario import load_scenario
 from esper.tolaria.groups import run_episodes
 from esper.tolaria.setup import EpisodeSpec
-from tests.support import text_task, tiny_config, untimed
+from tests.support import tiny_config, untimed
 
 
-@pytest.fixture(scope="module")
-def scenario():
+@pytest.fixture
+def scenario(varied_digits):
     return load_scenario(tiny_config(vary_hosts=True, max_epochs=5))
 
 
@@ -27,16 +27,8 @@ def test_hosts_and_tasks_vary_and_held_out_architectures_are_never_trained_on(sc
         for variants in (training, held_out)
     ]
     assert len(shapes[0]) > 100 and len(shapes[1]) > 20 and not shapes[0] & shapes[1]
-    for trait in (
-        lambda each: each.large,
-        lambda each: each.episode_length,
-        lambda each: each.slots,
-        lambda each: each.task.config.host.blocks,
-        lambda each: each.task.config.host.norm,
-        lambda each: len(each.task.train),
-        lambda each: len(each.task.classes),
-    ):
-        assert len(set(map(trait, training))) > 1
+    for trait in ("large", "episode_length", "slots"):
+        assert len({getattr(each, trait) for each in training}) > 1
 
 
 def test_an_episode_does_not_depend_on_the_other_hosts_beside_it(scenario):
@@ -49,13 +41,11 @@ def test_an_episode_does_not_depend_on_the_other_hosts_beside_it(scenario):
     assert len({len(trace.steps) for trace in together}) > 1
 
 
-@pytest.mark.parametrize("kind", ["images", "text"])
-def test_a_run_trains_on_them(train, corpus, kind):
-    shape = {"n_envs": 4, "group_size": 2, "max_epochs": 3, "n_episodes": 1}
-    shape["task"] = text_task(corpus) if kind == "text" else {}
+def test_a_run_trains_on_them(train, varied_digits):
+    shape = {"envs": 4, "group_size": 2, "episode_length": 3, "rounds": 1}
     assert untimed(train(vary_hosts=True, **shape).history) != untimed(train(**shape).history)
 
 
-def test_a_users_host_cannot_be_varied(train):
-    with pytest.raises(ConfigError, match="vary_hosts"):
-        train(vary_hosts=True, task={"host": {"_target_": "tests.support.UsersNet"}})
+def test_only_the_assorted_task_can_be_varied(train):
+    with pytest.raises(ConfigError, match=r"needs task=assorted\. Only Esper 0\.2\.0 can resume"):
+        train(vary_hosts=True)

@@ -10,8 +10,8 @@ from esper import EsperError
 from esper.leyline.stages import SeedStage
 from esper.simic.buffer import to_trajectory
 from esper.simic.rewards import episode_rewards
-from esper.tasks.images.mix import ImageMix
 from tests.support import act, germinate, new_episode, play, scores_of, tiny_scenario, view_of
+from tests.tasks.digits_mix import DigitsMix
 
 
 class Poison(nn.Module):
@@ -92,13 +92,14 @@ def test_a_blended_seed_that_overflows_lowers_the_scale_even_on_a_frozen_host():
     assert scaler.get_scale() == 2.0**28 and weight.isfinite().all()
 
 
+@pytest.mark.usefixtures("varied_digits")
 def test_a_drawn_host_that_diverges_stops_neither_a_run_nor_its_evaluation(train, monkeypatch):
     def too_fast(*given):
         task = draw_task(*given)
         return replace(task, config=replace(task.config, optimizer="sgd", lr=1e6))
 
-    draw_task = ImageMix.draw_task
-    monkeypatch.setattr(ImageMix, "draw_task", too_fast)
+    draw_task = DigitsMix.draw_task
+    monkeypatch.setattr(DigitsMix, "draw_task", too_fast)
     run = train(vary_hosts=True)
     assert '"rollback"' in (run.run_dir / "events.jsonl").read_text()
     evaluation = esper.evaluate(run.run_dir, episodes=2, hardware={"workers": 1}, quiet=True)

@@ -109,6 +109,7 @@ def test_nothing_is_timed_when_the_run_or_its_user_has_chosen(gpu):
         chosen(backend="cuda", kernels="fused")
 
 
+@pytest.mark.usefixtures("varied_digits")
 def test_timing_trains_real_batches_and_moves_no_random_stream():
     state = torch.get_rng_state()
     assert seconds_per_batch(tiny_scenario(vary_hosts=True).setup, "cpu", hosts=2) > 0

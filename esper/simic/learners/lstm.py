@@ -11,14 +11,13 @@ from esper.leyline.events import Update
 from esper.leyline.traces import PairedEpisode
 from esper.seeding import Stream, derive
 from esper.simic.buffer import RolloutBuffer, Trajectory, to_trajectory
-from esper.simic.cloning import clone_decisions
 from esper.simic.learners.base import Learner, Rewards
 from esper.simic.learners.users import UsersAgent
 from esper.simic.ppo import PPOAgent
 from esper.simic.race import Race, race_for
 from esper.simic.rewards import episode_rewards
 from esper.simic.scenario import Scenario
-from esper.simic.warm_start import TEACHERS
+from esper.simic.warm_start import clone_decisions, heuristic_episodes
 from esper.tamiyo.fit import PolicyFit
 from esper.tamiyo.heads import PolicyNetwork
 from esper.tamiyo.plans import PlannedTamiyo
@@ -31,8 +30,6 @@ class PPOLearner(Learner):
     def __init__(self, scenario: Scenario, fresh: bool = True) -> None:
         self._config, self._host = config, host = scenario.config, scenario.host
         self._scenario, settings = scenario, config.policy
-        teacher = TEACHERS.get(settings.warm_start or "")
-        self._teacher = teacher(scenario) if teacher else None
         self._race = race_for(scenario)
         fit = self._new_fit()
         if fresh and settings.init_from:
@@ -47,8 +44,8 @@ class PPOLearner(Learner):
             self._train(fit.new_network(derive(config.seed, Stream.NETWORK)), fit)
 
     def prepare(self, pool: Pool, run_dir: Path, say: Callable[[str], None]) -> None:
-        if self._teacher:
-            episodes = self._teacher.demonstrations(pool)
+        if self._config.policy.warm_start == "heuristic":
+            episodes = heuristic_episodes(self._scenario, pool)
             rewards = [episode_rewards(each, self._config.rewards) for each in episodes]
             shown = RolloutBuffer(self._trajectories(episodes, rewards))
             clone_decisions(self.network, shown, seen=shown)
@@ -101,7 +98,7 @@ class PPOLearner(Learner):
         return PolicyFit(
             host.topology,
             list(host.space.slots),
-            list(host.choices.blueprints),
+            list(host.space.blueprints),
             self._scenario.built_in_features,
             config.memory_size,
             asdict(config.policy.network),

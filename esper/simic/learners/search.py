@@ -14,6 +14,7 @@ from esper.simic.scenario import Scenario
 from esper.tamiyo.plans import Plan, PlannedTamiyo, random_plan
 from esper.tamiyo.policy import PolicyFactory
 from esper.tamiyo.recipes import Recipe, parse_recipe, recipe_entries, recipe_of
+from esper.tamiyo.space import ActionSpace
 
 FINALS_SHARE = 0.2
 
@@ -34,7 +35,7 @@ class RecipeSearch(Learner):
     """
 
     def __init__(self, scenario: Scenario, fresh: bool = True) -> None:
-        self._config, self._space = scenario.config, scenario.host.choices
+        self._config, self._space = scenario.config, scenario.host.space
         rounds = self._config.rounds
         self._first_final = rounds - int(FINALS_SHARE * rounds) + 1
         self._round = 0
@@ -68,10 +69,16 @@ class RecipeSearch(Learner):
         return parse_recipe(winner.recipe, self._space)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": [asdict(candidate) for candidate in self._best]}
+        best = [asdict(candidate) for candidate in self._best]
+        return {"best": best, "blueprints": list(self._space.blueprints)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._best = [_Candidate(**candidate) for candidate in state["best"]]
+        # The finals draw each plan again, so they need the blueprints that it was drawn from.
+        # Checkpoints before format 3 do not list them; under budget=batches they lacked one.
+        lacked = "grid_dense" if self._config.budget == "batches" else None
+        names = state.get("blueprints", [each for each in self._space.blueprints if each != lacked])
+        self._space = ActionSpace(self._space.slots, tuple(names))
 
     def _plan(self, number: int, env: int) -> Plan:
         draw = random.Random(derive(self._config.seed, Stream.SEARCH, number, env))

@@ -15,14 +15,14 @@ from esper.tasks.assorted import data
 from esper.tasks.assorted.convnets import Backbone, ConvNet
 from esper.tasks.assorted.models import Encoder, Model, Perceptron, Recurrent
 from esper.tasks.assorted.task import DrawnTask, TrainedBody
+from esper.tasks.assorted.text import TextMix
 from esper.tasks.hosts import first_output
-from esper.tasks.images.loading import cifar10
-from esper.tasks.images.mix import ImageMix
-from esper.tasks.images.task import ImageTask
+from esper.tasks.images.data import resized
+from esper.tasks.images.loading import cifar10, digits
+from esper.tasks.images.task import ImageTask, image_task
 from esper.tasks.objective import infer_objective
 from esper.tasks.task import StoredTask
 from esper.tasks.text.loading import tinystories
-from esper.tasks.text.mix import TextMix
 
 # Each with how often it is drawn.
 KINDS = {
@@ -47,6 +47,7 @@ EVERY_BLOCK_SHARE = 0.3  # of the hosts have a slot on each, and not only the us
 INNER_SHARE = 0.5  # of the encoders have slots inside their blocks
 BUDGETS = (0.35, 2.8)  # times task.batches_per_step
 PHOTO = (32, 32)
+SMALL_SIDES = (8, 16)
 MOST_FLOPS = 8e9  # in a step, or a few large hosts would take most of the time
 
 
@@ -58,7 +59,7 @@ class Host(NamedTuple):
 @dataclass(frozen=True)
 class AssortedMix:
     config: TaskConfig
-    images: ImageMix
+    small_images: tuple[ImageTask, ...]  # the digits, then the photos at each of SMALL_SIDES
     photos: ImageTask  # at their full size
     text: TextMix
 
@@ -96,13 +97,13 @@ class AssortedMix:
     def _data(self, draw: random.Random, kind: str) -> tuple[data.Splits, data.Splits | None]:
         """And, for a body that is already trained, what it was trained on."""
         size = draw.choice(data.TRAINING_SIZES)
-        digits, small, medium = self.images.sources
+        handwritten, small, medium = self.small_images
         if kind == "backbone":  # too many to learn by heart
             return data.pictures(self.photos, torch.arange(10), max(data.TRAINING_SIZES)), None
         if kind == "pictures":  # on smaller ones, nearly every CNN sees the whole picture
-            (source,) = draw.choices((digits, self.photos, medium), (1, 4, 2))
+            (source,) = draw.choices((handwritten, self.photos, medium), (1, 4, 2))
         else:
-            (source,) = draw.choices((digits, small, medium), (2, 2, 3))
+            (source,) = draw.choices((handwritten, small, medium), (2, 2, 3))
         order = torch.randperm(len(source.classes))
         if kind == "fine_tuning":
             own, others = (half.sort().values for half in order.chunk(2))
@@ -144,10 +145,20 @@ class AssortedTask(DrawnTask):
         return "cnn", "cnn1d", "mlp", "transformer"
 
 
+def _small_images(photos: ImageTask) -> tuple[ImageTask, ...]:
+    sources = [digits(TaskConfig("digits", val_size=360, flip=False, shift=0))]
+    for side in SMALL_SIDES:
+        splits = photos.train[:20_000], photos.validation, photos.test
+        train, validation, test = resized(splits, side)
+        config = replace(photos.config, shift=0)
+        sources.append(image_task(config, train, validation, test, photos.classes))
+    return tuple(sources)
+
+
 def assorted(config: TaskConfig) -> AssortedTask:
     stories = TaskConfig("tinystories", data_dir=config.data_dir, vocab_size=320, context=16)
     photos = cifar10(TaskConfig("cifar10", data_dir=config.data_dir))
-    mix = AssortedMix(config, ImageMix.around(photos), photos, TextMix(tinystories(stories)))
+    mix = AssortedMix(config, _small_images(photos), photos, TextMix(tinystories(stories)))
     usual = Host("pictures", ConvNet.drawn(draw := random.Random(0), sound=True))
     summary = "the digits, CIFAR-10 and TinyStories, and made-up signals and tables"
     first = replace(mix.draw_task(draw, usual, True), config=config, summary=summary)

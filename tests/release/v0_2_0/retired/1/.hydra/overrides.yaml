@@ -1,0 +1,10 @@
+- preset=generalist
+- task=digits
+- rounds=1
+- envs=2
+- episode_length=4
+- memory_size=4
+- policy.warm_start_rounds=1
+- hardware=cpu
+- hardware.workers=1
+- seed=1
