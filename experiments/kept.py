@@ -11,7 +11,7 @@ from joblib import Parallel, delayed
 from esper.files import write_json
 from esper.runs.folder import POLICY_FILE
 from esper.seeding import single_thread
-from esper.tamiyo.shipped import SHIPPED
+from esper.tamiyo.policy import SHIPPED
 
 
 def read_kept(path: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The two policies that need no thought."""
+"""This module has two baseline policies: one that never grows, and one that acts at random."""
 
 import random
 from functools import partial
@@ -14,25 +14,30 @@ from esper.tamiyo.space import ActionSpace
 
 
 def build_never(host: HostSpec, settings: PolicyConfig) -> PolicyFactory:
+    """Return the factory for `policy=never`."""
     return NeverTamiyo
 
 
 def build_random(host: HostSpec, settings: PolicyConfig) -> PolicyFactory:
+    """Return the factory for `policy=random`."""
     return partial(RandomTamiyo, host.space)
 
 
 class NeverTamiyo:
+    """This policy always waits, so its host trains without growing."""
+
     def __init__(self, rng_seed: int = 0) -> None:
         pass
 
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
     ) -> TamiyoDecision:
+        """Return the decision to wait."""
         return TamiyoDecision(FactoredAction(), "never grows")
 
 
 class RandomTamiyo:
-    """Draws evenly among the legal ops, then among that op's slots, then for each other head."""
+    """This policy takes a random legal action at every step."""
 
     def __init__(self, space: ActionSpace, rng_seed: int) -> None:
         self._space, self._random = space, random.Random(rng_seed)
@@ -40,6 +45,7 @@ class RandomTamiyo:
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
     ) -> TamiyoDecision:
+        """Draw a legal op uniformly, then a slot for it, then each of its other arguments."""
         ops = [op for op in LifecycleOp if masks.slots_for[op]]
         op = self._random.choice(ops)
         values = {**self._space.values, "slot": masks.slots_for[op]}

@@ -53,6 +53,8 @@ def _default_rotation(host: HostSpec) -> list[str]:
 
 @dataclass(frozen=True)
 class _Trend:
+    """This is the host's quality, and its slope, just before a seed germinated."""
+
     quality: float
     slope: float  # points a step
 

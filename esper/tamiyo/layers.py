@@ -54,6 +54,7 @@ class RunningMeanStd(nn.Module):
         return (self.var + MIN_VARIANCE).sqrt()
 
     def forward(self, x: Tensor) -> Tensor:
+        """Standardise and clip `x`, without updating the statistics."""
         return ((x - self.mean) * (self.var + MIN_VARIANCE).rsqrt()).clamp(-CLIP, CLIP)
 
     def update(self, batch: Tensor) -> None:

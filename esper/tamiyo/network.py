@@ -24,6 +24,7 @@ class _ConditionalHead(nn.Module):
         self.logits = linear(inputs, (1 + conditions) * values, gain=0.01)
 
     def forward(self, features: Tensor, condition: Tensor) -> Tensor:
+        """Return the logits, given the index that the earlier head chose."""
         logits: Tensor = self.logits(features).unflatten(-1, (-1, self.values))
         return logits[..., 0, :] + row(logits, condition + 1)
 

@@ -1,4 +1,4 @@
-"""Plans: what to grow and when. They are what random search draws, and they replay as recipes."""
+"""This module defines plans, which say what to germinate and when, for searches to try out."""
 
 import random
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ Plan = Mapping[int, FactoredAction]  # germinations, by step
 
 
 def random_plan(space: ActionSpace, episode_length: int, draw: random.Random) -> Plan:
-    """One seed or more, each of any kind, and mostly early, as a researcher would try them."""
+    """Draw a plan of one or more random seeds, most of them early in the episode."""
     plan, step = {}, -1
     for slot in draw.sample(space.slots, draw.randint(1, len(space.slots))):
         step += 1 + int(draw.expovariate(12 / episode_length))
@@ -32,24 +32,28 @@ def random_plan(space: ActionSpace, episode_length: int, draw: random.Random) ->
 
 
 def quick_germination(slot: str, blueprint: str) -> FactoredAction:
-    """A sigmoid starts slowly, and a seed is charged in full however little of it shows."""
+    """Return the action that germinates a seed and blends it in linearly, as fast as allowed.
+
+    A sigmoid starts slowly, and a seed costs its full compute however small its alpha is.
+    """
     style = BlendStyle.LINEAR_ADD
     return FactoredAction(LifecycleOp.GERMINATE, slot, blueprint, style, min(TEMPOS))
 
 
 class SeedsInTurn(NamedTuple):
-    """A plain plan: from `start` on, a seed at each step, blended in as fast as can be."""
+    """This describes a plan that germinates one seed per step, beginning at step `start`."""
 
     start: int
     seeds: tuple[tuple[str, str], ...]  # each a slot and a blueprint
 
     def plan(self, style: BlendStyle = BlendStyle.LINEAR_ADD) -> Plan:
+        """Return the plan, with every seed blended in as fast as allowed."""
         numbered = enumerate(self.seeds, self.start)
         return {step: replace(quick_germination(*seed), style=style) for step, seed in numbered}
 
 
 class PlannedTamiyo:
-    """Germinates as planned, and moves each seed on as soon as it can."""
+    """This policy germinates as a plan says, and advances each seed as soon as it may."""
 
     def __init__(self, plan: Plan, rng_seed: int = 0) -> None:
         self._plan = plan
@@ -57,6 +61,7 @@ class PlannedTamiyo:
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
     ) -> TamiyoDecision:
+        """Take this step's planned action if it is legal, or else advance a seed, or wait."""
         planned = self._plan.get(signals.metrics.step)
         if planned and masks.allows(planned):
             return TamiyoDecision(planned, "as planned")

@@ -1,7 +1,8 @@
-"""The one interface of every policy, and what a policy is made for."""
+"""This module defines the interface of every policy, and names the one that comes trained."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 from esper.leyline.actions import TamiyoDecision
@@ -15,31 +16,38 @@ from esper.tamiyo.space import ActionSpace
 
 @runtime_checkable
 class TamiyoPolicy(Protocol):
-    """Decides for one host through one episode, so it may remember what it has seen."""
+    """A policy chooses one host's actions for one episode, so it may keep state between steps."""
 
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
-    ) -> TamiyoDecision: ...
+    ) -> TamiyoDecision:
+        """Choose the action for this step, among those that the masks allow."""
 
 
-PolicyFactory = Callable[[int], TamiyoPolicy]  # from the `rng_seed` of the episode's draws
+PolicyFactory = Callable[[int], TamiyoPolicy]  # builds a policy from an episode's random seed
 
 
 @dataclass(frozen=True)
 class HostSpec:
-    """What a policy's builder is told of the hosts that it will grow."""
+    """This tells a policy's builder about the hosts that the policy will grow."""
 
     sites: Sites
     blueprints: tuple[str, ...]
     episode_length: int
     rules: LifecycleRules
     varies: bool = False  # some hosts have fewer slots, or shorter episodes
-    topologies: tuple[str, ...] = ()  # of all the hosts, where they vary in that
+    topologies: tuple[str, ...] = ()  # of all the hosts together, if they differ
 
     @property
     def topology(self) -> str:
+        """This names the topologies of the host's slots, such as `cnn` or `cnn+mlp`."""
         return topology_of(self.sites)
 
     @property
     def space(self) -> ActionSpace:
+        """This is the action space of the host's slots and blueprints."""
         return ActionSpace(ordered_slots(self.sites), self.blueprints)
+
+
+# These are the files of the trained policies that come with Esper, by name.
+SHIPPED = {"pretrained": Path(__file__).parents[1] / "pretrained" / "slotwise.pt"}

@@ -1,4 +1,4 @@
-"""From whatever names a policy to the policy, for every command and function."""
+"""This module turns a user's choice of policy, such as a name or a path, into that policy."""
 
 import os
 import pkgutil
@@ -12,36 +12,38 @@ from esper.errors import ConfigError
 from esper.files import full_path
 from esper.leyline.rules import LifecycleRules, unseen_rate_under
 from esper.runs.folder import POLICY_FILE, RECIPE_FILE, holds_run, read_result
-from esper.tamiyo.policy import HostSpec, PolicyFactory, TamiyoPolicy
+from esper.tamiyo.policy import SHIPPED, HostSpec, PolicyFactory, TamiyoPolicy
 from esper.tamiyo.policy_file import read_policy
 from esper.tamiyo.recipes import recorded_rate
-from esper.tamiyo.shipped import SHIPPED
 from esper.tamiyo.users import copies_of
 
 PolicyChoice = str | os.PathLike[str] | PolicyConfig | TamiyoPolicy
-# The kinds that a name alone is enough for.
+# These policies need neither training nor a file, so a name is enough to build them.
 BASELINES = [name for name, kind in POLICY_KINDS.items() if not kind.learns and not kind.needs]
 
 
 @dataclass(frozen=True)
 class ResolvedPolicy:
+    """This holds a policy's factory, and the lifecycle rules that the policy must run under."""
+
     factory: PolicyFactory
-    rules: LifecycleRules  # to play it under: a run's policy keeps those of its run
+    rules: LifecycleRules  # a policy from a run keeps that run's rules
 
 
 def resolve_policy(
     choice: PolicyChoice, host: HostSpec, trust: Collection[str] = (), deterministic: bool = True
 ) -> ResolvedPolicy:
-    """`choice` is a name, a recipe's or a policy's file, a run's folder, settings, or an object.
+    """Build the policy that `choice` names, and find the rules that it must run under.
 
-    A learned policy is frozen and, if `deterministic`, takes its likeliest actions.
+    `choice` is a name, a recipe's or a policy's file, a run's folder, settings, or an object. A
+    learned policy is frozen and, if `deterministic`, takes its most probable actions.
     """
     if isinstance(choice, str) and choice in (*BASELINES, *POLICIES):
         choice = PolicyConfig(choice)
     if isinstance(choice, PolicyConfig) and not choice.kind.learns:
         return ResolvedPolicy(pkgutil.resolve_name(choice.kind.builder)(host, choice), host.rules)
     if isinstance(choice, TamiyoPolicy) and not isinstance(choice, type):
-        host = _under(getattr(choice, "lifecycle_rules", host.rules), host)
+        host = _with_rules(getattr(choice, "lifecycle_rules", host.rules), host)
         return ResolvedPolicy(copies_of(choice, host), host.rules)
     if isinstance(choice, str) and choice in SHIPPED:
         choice = SHIPPED[choice]
@@ -59,12 +61,14 @@ def resolve_policy(
     path = full_path(choice)
     if holds_run(path):
         run = read_result(path)[0]
-        host = _under(rules_of(run), host)
+        host = _with_rules(rules_of(run), host)
         if run.policy.is_users:
             return resolve_policy(run.policy, host)
         path /= POLICY_FILE if run.policy.kind.rewarded else RECIPE_FILE
     if not path.is_dir() and path.suffix != ".pt":
-        host = replace(host, rules=replace(host.rules, unseen_rate=_rate_of_recipe(path, host)))
+        host = replace(
+            host, rules=replace(host.rules, unseen_rate=_unseen_rate_of_recipe(path, host))
+        )
         return resolve_policy(PolicyConfig("scripted", str(path)), host)
     saved = read_policy(path, trust)
     saved.fit.check(str(saved.path), host)
@@ -74,8 +78,8 @@ def resolve_policy(
     return ResolvedPolicy(policy, rules)
 
 
-def _rate_of_recipe(path: Path, host: HostSpec) -> float | None:
-    """Return the unseen rate that a recipe was found with. One written by hand may have none."""
+def _unseen_rate_of_recipe(path: Path, host: HostSpec) -> float | None:
+    """Return the `unseen_rate` that a recipe was found with, or else the host's own."""
     if (rate := recorded_rate(path)) is not None:
         return rate
     if path.name == RECIPE_FILE and holds_run(path.parent):
@@ -83,14 +87,14 @@ def _rate_of_recipe(path: Path, host: HostSpec) -> float | None:
     return host.rules.unseen_rate
 
 
-def _under(rules: LifecycleRules, host: HostSpec) -> HostSpec:
-    """A policy brings the rules that it learned under. The limits on size stay the caller's."""
+def _with_rules(rules: LifecycleRules, host: HostSpec) -> HostSpec:
+    """Give the host the rules that a policy was trained under, but keep its limits on size."""
     limited = replace(rules, max_params=host.rules.max_params, max_flops=host.rules.max_flops)
     return replace(host, rules=limited)
 
 
 def rules_of(config: TrainingConfig) -> LifecycleRules:
-    """Return a run's rules, with the unseen rate spelled out so that no other budget changes it."""
+    """Return a run's lifecycle rules, with `unseen_rate` resolved so that no budget changes it."""
     return LifecycleRules(
         config.max_seeds,
         config.advance == "auto",

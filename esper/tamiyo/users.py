@@ -15,9 +15,8 @@ from esper.leyline.reports import Reports
 from esper.leyline.signals import TrainingSignals
 from esper.leyline.slots import SLOT_ORDER
 from esper.tamiyo.masks import ActionMasks, why_illegal
-from esper.tamiyo.policy import HostSpec, PolicyFactory, TamiyoPolicy
+from esper.tamiyo.policy import SHIPPED, HostSpec, PolicyFactory, TamiyoPolicy
 from esper.tamiyo.recipes import parse_action
-from esper.tamiyo.shipped import SHIPPED
 from esper.tamiyo.space import ActionSpace
 
 
@@ -70,6 +69,7 @@ class _CheckedPolicy:
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
     ) -> TamiyoDecision:
+        """Ask the user's policy for a decision, and check it before returning it."""
         decision: object = self.policy.decide(signals, reports, masks)
         if isinstance(decision, FactoredAction):
             decision = TamiyoDecision(decision, f"by {self.name}")

@@ -9,8 +9,8 @@ import torch
 
 import esper
 from esper import ConfigError
+from esper.tamiyo.policy import SHIPPED
 from esper.tamiyo.policy_file import read_policy, save_policy
-from esper.tamiyo.shipped import SHIPPED
 from tests.api.own_loop import IMAGES, Loop, stack, three_seeds
 from tests.support import germinate, same_state, write_recipe
 

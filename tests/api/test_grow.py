@@ -11,7 +11,7 @@ import esper
 from esper import ConfigError
 from esper.kasmina.model import count_params
 from esper.leyline.actions import BlendStyle
-from esper.tamiyo.shipped import SHIPPED
+from esper.tamiyo.policy import SHIPPED
 from tests.support import (
     STORED_LSTM,
     UsersNet,
