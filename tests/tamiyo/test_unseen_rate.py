@@ -23,9 +23,7 @@ def rates(*policies):
     """Return every rate at which these policies play, under both budgets."""
     host = replace(tiny_scenario().host, rules=LifecycleRules())
     return {
-        unseen_rate_under(
-            budget, resolve_policy(each, replace(host, budget=budget)).rules.unseen_rate
-        )
+        unseen_rate_under(budget, resolve_policy(each, host).rules.unseen_rate)
         for each in policies
         for budget in ("batches", "compute")
     }
