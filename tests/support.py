@@ -16,9 +16,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from esper import TrainingConfig
 from esper.api.growing import policy_and_settings
 from esper.config import GrowConfig, RewardConfig, overlay
-from esper.kasmina.cnn_blueprints import CNN_BLUEPRINTS
 from esper.kasmina.model import MorphogeneticModel
-from esper.kasmina.registry import blueprints_for
+from esper.kasmina.seeds.cnn_blueprints import CNN_BLUEPRINTS
+from esper.kasmina.seeds.registry import blueprints_for
 from esper.leyline.actions import FactoredAction, LifecycleOp
 from esper.leyline.reports import SeedMetrics, SeedStateReport
 from esper.leyline.rules import LifecycleRules

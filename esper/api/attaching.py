@@ -16,15 +16,15 @@ from esper.api.growing import check_new_optimizer, policy_and_settings
 from esper.api.grown import GrowthResult, growth_result
 from esper.config import GrowConfig
 from esper.errors import ConfigError
-from esper.kasmina.analysis import analyse
-from esper.kasmina.averages import match_seeds
+from esper.kasmina.analysis.record import analyse
 from esper.kasmina.calls import Inputs, evaluating, with_batch_size
 from esper.kasmina.copies import copy_of
-from esper.kasmina.grown import bare_host
-from esper.kasmina.loading import accept_any_seeds, load_state_dict, seeds_entries
 from esper.kasmina.model import check_host, load_seeds, save_seeds
-from esper.kasmina.registry import blueprints_for, configured
-from esper.kasmina.seed import Seed
+from esper.kasmina.saving.averages import match_seeds
+from esper.kasmina.saving.grown import bare_host
+from esper.kasmina.saving.loading import accept_any_seeds, load_state_dict, seeds_entries
+from esper.kasmina.seeds.registry import blueprints_for, configured
+from esper.kasmina.seeds.seed import Seed
 from esper.kasmina.wrappers import check_wrappers
 from esper.leyline.measures import POINTS_PER_NAT, Measure, loss_unit
 from esper.leyline.reports import Metrics

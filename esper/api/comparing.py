@@ -9,12 +9,12 @@ from esper.errors import ConfigError
 from esper.evaluation.paired_scores import paired_scores
 from esper.evaluation.uncertainty import over_examples
 from esper.evaluation.verdict import Comparison, Trained, comparison_of
-from esper.kasmina.analysis import batch_axis_of
+from esper.kasmina.analysis.flops import EXAMPLES
+from esper.kasmina.analysis.record import batch_axis_of
 from esper.kasmina.calls import with_batch_size
-from esper.kasmina.flops import EXAMPLES
-from esper.kasmina.grown import bare_host
 from esper.kasmina.model import check_host
-from esper.kasmina.ownership import numbered_seeds
+from esper.kasmina.saving.grown import bare_host
+from esper.kasmina.seeds.ownership import numbered_seeds
 from esper.tasks.loaders import scoring_on
 from esper.tasks.losses import Loss
 from esper.tasks.metric import MetricFunction, users_metric

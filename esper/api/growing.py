@@ -18,7 +18,7 @@ from esper.config.commands import PRECISIONS
 from esper.errors import ConfigError
 from esper.files import full_path
 from esper.kasmina.model import check_host
-from esper.kasmina.registry import blueprints_for
+from esper.kasmina.seeds.registry import blueprints_for
 from esper.leyline.rules import LifecycleRules
 from esper.leyline.slots import Sites
 from esper.nissa.callbacks import Callback, Callbacks

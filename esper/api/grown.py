@@ -15,10 +15,10 @@ from esper.errors import ConfigError, EsperError
 from esper.evaluation.verdict import Comparison
 from esper.files import cannot_write, full_path, write_atomically
 from esper.kasmina.calls import Inputs, map_tensors
-from esper.kasmina.export import exported, exported_to_onnx
-from esper.kasmina.grown import GrownModel, as_grown
-from esper.kasmina.grown_file import load_grown, save_grown
 from esper.kasmina.model import check_host
+from esper.kasmina.saving.export import exported, exported_to_onnx
+from esper.kasmina.saving.grown import GrownModel, as_grown
+from esper.kasmina.saving.loading import load_grown, save_grown
 from esper.leyline.measures import Measure
 from esper.leyline.reports import Metrics
 from esper.leyline.traces import StepRecord, step_record

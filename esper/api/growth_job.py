@@ -23,9 +23,9 @@ from esper.errors import ConfigError, EsperError
 from esper.evaluation.twins import against_twins
 from esper.files import WriteError, cache_folder, fresh_folder_name
 from esper.kasmina.calls import map_tensors
-from esper.kasmina.grown import as_grown
-from esper.kasmina.grown_file import save_grown
-from esper.kasmina.registry import blueprints_for
+from esper.kasmina.saving.grown import as_grown
+from esper.kasmina.saving.loading import save_grown
+from esper.kasmina.seeds.registry import blueprints_for
 from esper.leyline.reports import Metrics
 from esper.leyline.traces import StepRecord
 from esper.nissa.callbacks import Callbacks

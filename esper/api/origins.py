@@ -16,7 +16,7 @@ import torch
 from esper.config import flattened
 from esper.config.registry import REGISTRIES
 from esper.errors import ConfigError
-from esper.kasmina.registry import BlueprintRegistry
+from esper.kasmina.seeds.registry import BlueprintRegistry
 from esper.leyline.slots import topologies_of
 from esper.runs.folder import holds_run
 from esper.runs.provenance import (

@@ -9,7 +9,7 @@ from esper.evaluation.paired_scores import PairedScores, paired_scores
 from esper.evaluation.uncertainty import over_examples, over_pairs, over_twins
 from esper.evaluation.verdict import Comparison, Trained, comparison_of
 from esper.kasmina.calls import evaluating
-from esper.kasmina.grown import as_grown
+from esper.kasmina.saving.grown import as_grown
 from esper.leyline.actions import LifecycleOp
 from esper.seeding import RngSeeds
 from esper.tamiyo.baselines import NeverTamiyo

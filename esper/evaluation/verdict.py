@@ -13,8 +13,8 @@ from torch import nn
 
 from esper.evaluation.paired_scores import PairedScores
 from esper.evaluation.uncertainty import Spread
+from esper.kasmina.analysis.flops import EXAMPLES, count_flops
 from esper.kasmina.calls import Inputs, call, evaluating
-from esper.kasmina.flops import EXAMPLES, count_flops
 from esper.kasmina.model import count_params
 from esper.leyline.measures import SAME_WITHIN, Measure
 from esper.seeding import seeded

@@ -12,7 +12,7 @@ from esper.api.grown import GrowthResult
 from esper.config import GrowConfig
 from esper.errors import ConfigError
 from esper.kasmina.calls import Inputs
-from esper.kasmina.grown import bare_host, drop_unused_seeds
+from esper.kasmina.saving.grown import bare_host, drop_unused_seeds
 from esper.tamiyo.resolver import PolicyChoice
 from esper.tolaria.controller_state import lengthened
 

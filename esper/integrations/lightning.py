@@ -16,9 +16,9 @@ from esper.config import GrowConfig
 from esper.errors import ConfigError
 from esper.integrations.growth import TrainersGrowth
 from esper.integrations.lightning_validation import Validation
-from esper.kasmina.averages import match_seeds
-from esper.kasmina.loading import accept_any_seeds, drop_seeds
-from esper.kasmina.ownership import numbered_seeds
+from esper.kasmina.saving.averages import match_seeds
+from esper.kasmina.saving.loading import accept_any_seeds, drop_seeds
+from esper.kasmina.seeds.ownership import numbered_seeds
 from esper.kasmina.wrappers import cannot_spread
 from esper.tamiyo.resolver import PolicyChoice
 from esper.tolaria.controller_state import first_seed_number

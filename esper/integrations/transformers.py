@@ -21,8 +21,8 @@ from transformers.utils.hub import cached_file
 from esper.config import GrowConfig
 from esper.errors import ConfigError
 from esper.integrations.growth import TrainersGrowth
-from esper.kasmina.loading import is_seed_key, load_state_dict
-from esper.kasmina.ownership import NAME
+from esper.kasmina.saving.loading import is_seed_key, load_state_dict
+from esper.kasmina.seeds.ownership import NAME
 from esper.kasmina.wrappers import cannot_spread
 from esper.patches import callers_locals, patch_from_pretrained
 from esper.tensor_files import load_tensors, save_tensors

@@ -10,20 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from esper.errors import ConfigError
+from esper.kasmina.analysis.costs import Costs
 from esper.kasmina.calls import Inputs, call
-from esper.kasmina.costs import Costs
-from esper.kasmina.grown import bare_host
 from esper.kasmina.hosts import SegmentedHost
-from esper.kasmina.layers import Blueprint
-from esper.kasmina.loading import new_seed, replace_seeds
-from esper.kasmina.matching import match_host
-from esper.kasmina.ownership import (
+from esper.kasmina.hosts.layers import Blueprint
+from esper.kasmina.parts import GrowablePart, Limit, SeedSlot
+from esper.kasmina.saving.grown import bare_host
+from esper.kasmina.saving.loading import match_host, new_seed, replace_seeds
+from esper.kasmina.seeds.ownership import (
     ATTACHED,
     numbered_seeds,
     sites_in,
 )
-from esper.kasmina.parts import GrowablePart, Limit, SeedSlot
-from esper.kasmina.seed import DESCRIPTION_KEY, Seed, read_description
+from esper.kasmina.seeds.seed import DESCRIPTION_KEY, Seed, read_description
 from esper.kasmina.wrappers import check_wrappers
 from esper.leyline.actions import FactoredAction, LifecycleOp
 from esper.leyline.lifecycle import UNMEASURED, Lifecycle, Measured

@@ -5,10 +5,10 @@ from typing import Literal, NamedTuple, Protocol, cast
 
 from torch import nn
 
-from esper.kasmina.costs import Costs
-from esper.kasmina.flops import Flops
-from esper.kasmina.layers import Blueprint
-from esper.kasmina.ownership import (
+from esper.kasmina.analysis.costs import Costs
+from esper.kasmina.analysis.flops import Flops
+from esper.kasmina.hosts.layers import Blueprint
+from esper.kasmina.seeds.ownership import (
     ATTACHED,
     Seeds,
     close_if_empty,
@@ -16,7 +16,7 @@ from esper.kasmina.ownership import (
     put_seeds,
     seeds_at,
 )
-from esper.kasmina.seed import Seed
+from esper.kasmina.seeds.seed import Seed
 from esper.leyline.actions import BlendStyle
 from esper.leyline.lifecycle import Slot
 from esper.leyline.reports import SeedStateReport

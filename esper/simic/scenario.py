@@ -7,9 +7,9 @@ from typing import Any
 
 from esper.config import HardwareConfig, PolicyConfig, TrainingConfig
 from esper.errors import ConfigError
-from esper.kasmina.layers import Blueprint
-from esper.kasmina.registry import BUILT_IN as TOPOLOGIES
-from esper.kasmina.registry import BlueprintRegistry, blueprints_of, configured
+from esper.kasmina.hosts.layers import Blueprint
+from esper.kasmina.seeds.registry import BUILT_IN as TOPOLOGIES
+from esper.kasmina.seeds.registry import BlueprintRegistry, blueprints_of, configured
 from esper.leyline.events import RanOn
 from esper.tamiyo.features import Features, feature_names
 from esper.tamiyo.policy import HostSpec, PolicyFactory

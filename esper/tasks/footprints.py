@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from esper.kasmina.analysis.footprints import SMALL, host_footprint, seed_footprint, size_of
 from esper.kasmina.calls import Inputs, map_tensors, tensors_in
-from esper.kasmina.footprints import SMALL, host_footprint, seed_footprint, size_of
-from esper.kasmina.registry import blueprints_for
+from esper.kasmina.seeds.registry import blueprints_for
 from esper.leyline.slots import SLOT_ORDER
 from esper.seeding import seeded
 from esper.tasks.custom import TensorTask

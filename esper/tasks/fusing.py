@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from esper.kasmina.kernels import loss
+from esper.kasmina.kernels import classifier
 from esper.kasmina.kernels.layout import SMALLEST_BATCH
 from esper.leyline.measures import Measure
 from esper.tasks.images.task import ImageTask
@@ -16,10 +16,10 @@ class _FusedAccuracy(Objective):
     """This objective computes the cross-entropy and the accuracy with the fused kernels."""
 
     def loss(self, output: Tensor, targets: Tensor) -> Tensor:
-        return loss.cross_entropy(output, targets)
+        return classifier.cross_entropy(output, targets)
 
     def tally(self, output: Tensor, targets: Tensor) -> Tensor:
-        return loss.tally(output, targets)
+        return classifier.tally(output, targets)
 
 
 def can_fuse(task: Task) -> bool:

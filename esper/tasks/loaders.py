@@ -14,10 +14,10 @@ from torch.utils.data import DataLoader
 
 from esper.config import TaskConfig
 from esper.errors import users_code
-from esper.kasmina.analysis import ModelAnalysis, analyse
+from esper.kasmina.analysis.record import ModelAnalysis, analyse
 from esper.kasmina.calls import Inputs, call, evaluating
 from esper.kasmina.copies import copy_with_loss
-from esper.kasmina.grown import bare_host
+from esper.kasmina.saving.grown import bare_host
 from esper.seeding import seeded
 from esper.tasks.loader_batches import Batches, BatchStream
 from esper.tasks.loader_parts import own_generators_reset, parts_of

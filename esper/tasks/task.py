@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from esper.config import TaskConfig
-from esper.kasmina.analysis import ModelAnalysis, analyse, analyse_at
+from esper.kasmina.analysis.record import ModelAnalysis, analyse, analyse_at
 from esper.kasmina.calls import Inputs
-from esper.kasmina.grown import bare_host
 from esper.kasmina.hosts import SegmentedHost
+from esper.kasmina.saving.grown import bare_host
 from esper.leyline.slots import Sites, topologies_of, topology_of
 from esper.seeding import seeded
 from esper.tasks.batches import OneByOne, SharedBatchIterator

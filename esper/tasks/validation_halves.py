@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from esper.errors import ConfigError
+from esper.kasmina.analysis.survey import probe
 from esper.kasmina.calls import longest_example, map_tensors, prediction_of
-from esper.kasmina.survey import probe
 from esper.seeding import seeded
 from esper.tasks.loader_batches import Batches
 from esper.tasks.task import Batch

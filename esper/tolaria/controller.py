@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from esper.errors import ConfigError
-from esper.kasmina.costs import Costs
+from esper.kasmina.analysis.costs import Costs
 from esper.kasmina.model import MorphogeneticModel
 from esper.leyline.actions import FactoredAction, TamiyoDecision
 from esper.leyline.measures import Units

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from esper.errors import ConfigError
-from esper.kasmina.costs import SlotProfile
-from esper.kasmina.flops import Flops
+from esper.kasmina.analysis.costs import SlotProfile
+from esper.kasmina.analysis.flops import Flops
 from esper.leyline.actions import TamiyoDecision
 from esper.leyline.lifecycle import Lifecycle
 from esper.leyline.plain_values import PLAIN, store_under

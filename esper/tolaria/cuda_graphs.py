@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from esper.kasmina.registry import BUILT_IN
+from esper.kasmina.seeds.registry import BUILT_IN
 from esper.leyline.reports import Metrics
 from esper.leyline.stages import SeedStage
 from esper.tasks.custom import TensorTask

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from esper.kasmina.calls import call, evaluating
-from esper.kasmina.grown import bare_host
+from esper.kasmina.saving.grown import bare_host
 from esper.leyline.plain_values import PLAIN
 from esper.seeding import seeded
 from esper.tasks.default_optimizer import DefaultOptimizer

@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor
 
-from esper.kasmina.seed import Seed
+from esper.kasmina.seeds.seed import Seed
 
 
 def amp_dtype(name: str | None, device: torch.device) -> torch.dtype | None:

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from esper.errors import ConfigError
-from esper.kasmina.seed import Seed
+from esper.kasmina.seeds.seed import Seed
 
 T = TypeVar("T")
 IGNORED = "_ddp_params_and_buffers_to_ignore"

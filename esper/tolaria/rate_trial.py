@@ -18,8 +18,8 @@ import torch
 from torch import Tensor, nn
 
 from esper.errors import ConfigError, users_code
+from esper.kasmina.analysis.flops import count_batch
 from esper.kasmina.calls import evaluating
-from esper.kasmina.flops import count_batch
 from esper.seeding import seeded
 from esper.tasks.default_optimizer import (
     ATTENTION_HIGHEST_RATE,

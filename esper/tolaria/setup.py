@@ -9,9 +9,9 @@ from typing import Self
 
 import torch
 
-from esper.kasmina.costs import Costs
-from esper.kasmina.layers import Blueprint
-from esper.kasmina.registry import configured, with_bars
+from esper.kasmina.analysis.costs import Costs
+from esper.kasmina.hosts.layers import Blueprint
+from esper.kasmina.seeds.registry import configured, with_bars
 from esper.leyline.actions import FactoredAction
 from esper.leyline.slots import SLOT_ORDER, Sites, ordered_slots
 from esper.seeding import RngSeeds

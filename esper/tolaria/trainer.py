@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from esper.kasmina.calls import call
-from esper.kasmina.grown import bare_host
+from esper.kasmina.saving.grown import bare_host
 from esper.tasks.objective import Objective
 from esper.tasks.optimizers import NewOptimizer
 from esper.tasks.task import Batch

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from esper.errors import ConfigError, users_code
 from esper.kasmina.calls import with_batch_size
-from esper.kasmina.grown import bare_host
-from esper.kasmina.loading import load_state_dict
+from esper.kasmina.saving.grown import bare_host
+from esper.kasmina.saving.loading import load_state_dict
 from esper.leyline.reports import Metrics
 from esper.leyline.traces import StepRecord, step_record
 from esper.tasks.optimizers import NewOptimizer

@@ -16,8 +16,7 @@ import torch
 from torch import nn
 
 from esper.kasmina.kernels import instruction_set, why_unavailable
-from esper.kasmina.kernels.batch_norm import norm_inputs
-from esper.kasmina.kernels.convolution import conv_unit
+from esper.kasmina.kernels.convolution import conv_unit, norm_inputs
 from esper.kasmina.kernels.layout import in_lanes
 from esper.kasmina.kernels.operators import launch
 

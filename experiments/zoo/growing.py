@@ -8,9 +8,9 @@ from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 
 import esper
+from esper.kasmina.analysis.flops import count_flops
+from esper.kasmina.analysis.sites import find_sites
 from esper.kasmina.calls import evaluating, prediction_of
-from esper.kasmina.flops import count_flops
-from esper.kasmina.sites import find_sites
 from esper.leyline.slots import Sites
 from esper.seeding import seeded
 from esper.tamiyo.resolver import PolicyChoice

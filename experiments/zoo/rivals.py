@@ -8,7 +8,7 @@ from functools import cache, partial
 
 from esper.api.growing import policy_and_settings
 from esper.config import GrowConfig, HeuristicConfig, PolicyConfig
-from esper.kasmina.registry import blueprints_of
+from esper.kasmina.seeds.registry import blueprints_of
 from esper.leyline.actions import TamiyoDecision
 from esper.leyline.reports import Reports
 from esper.leyline.signals import TrainingSignals

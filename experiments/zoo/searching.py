@@ -6,7 +6,7 @@ and split.
 
 from dataclasses import replace
 
-from esper.kasmina.registry import blueprints_for, with_bars
+from esper.kasmina.seeds.registry import blueprints_for, with_bars
 from esper.tamiyo.plans import PlannedTamiyo, SeedsInTurn
 from experiments.zoo.board import UNGROWN, Board, Contestant, Player, always
 from experiments.zoo.entries import Entry

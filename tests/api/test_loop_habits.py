@@ -13,7 +13,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.checkpoint import checkpoint
 
 import esper
-from esper.kasmina.ownership import numbered_seeds
+from esper.kasmina.seeds.ownership import numbered_seeds
 from esper.leyline.actions import BlendStyle
 from esper.tolaria import following
 from tests.api.own_loop import IMAGES, LABELS, Loop, stack, three_seeds

@@ -12,8 +12,8 @@ from torch import nn
 
 import esper
 from esper import ConfigError
-from esper.kasmina.grown import as_grown
-from esper.kasmina.seed import Seed
+from esper.kasmina.saving.grown import as_grown
+from esper.kasmina.seeds.seed import Seed
 from tests.api.own_loop import IMAGES, LABELS, Loop, stack, three_seeds
 from tests.support import UsersNet, germinate, new_episode, same_state, tiny_scenario, write_recipe
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import esper
-from esper.kasmina.transformer_blueprints import TRANSFORMER_BLUEPRINTS
+from esper.kasmina.seeds.dense_blueprints import TRANSFORMER_BLUEPRINTS
 from esper.leyline.actions import BlendStyle
 from esper.simic.scenario import load_scenario
 from tests.support import (

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from esper.kasmina.cnn_blueprints import CNN_BLUEPRINTS
-from esper.kasmina.transformer_blueprints import TRANSFORMER_BLUEPRINTS
+from esper.kasmina.seeds.cnn_blueprints import CNN_BLUEPRINTS
+from esper.kasmina.seeds.dense_blueprints import TRANSFORMER_BLUEPRINTS
 from esper.leyline.actions import BlendStyle
 from esper.seeding import RngSeeds
 from esper.simic.scenario import load_scenario

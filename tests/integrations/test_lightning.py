@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import esper
 from esper import ConfigError
-from esper.kasmina.ownership import numbered_seeds
+from esper.kasmina.seeds.ownership import numbered_seeds
 from tests.api.own_loop import IMAGES, LABELS, stack, three_seeds
 from tests.support import germinate, same_state, write_recipe
 

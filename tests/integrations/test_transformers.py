@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from esper import ConfigError
-from esper.kasmina.ownership import numbered_seeds
+from esper.kasmina.seeds.ownership import numbered_seeds
 from tests.support import act, germinate, same_state, write_recipe
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:'pin_memory'")]

@@ -12,9 +12,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import esper
 from esper import BlueprintRegistry, ConfigError
-from esper.kasmina.analysis import analyse
-from esper.kasmina.flops import count_flops
-from esper.kasmina.registry import blueprints_for
+from esper.kasmina.analysis.flops import count_flops
+from esper.kasmina.analysis.record import analyse
+from esper.kasmina.seeds.registry import blueprints_for
 from esper.seeding import seeded
 from tests.support import germinate, write_recipe
 

@@ -12,8 +12,8 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from esper.kasmina import flops
-from esper.kasmina.flops import count_batch
+from esper.kasmina.analysis import flops
+from esper.kasmina.analysis.flops import count_batch
 
 
 class Applies(nn.Module):

@@ -4,10 +4,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from esper import BlueprintRegistry, ConfigError, TrainingConfig
-from esper.kasmina.blending import SampleGate, blend
-from esper.kasmina.cnn_blueprints import CNN_BLUEPRINTS
+from esper.kasmina.hosts.layers import max_pool
 from esper.kasmina.model import count_params
-from esper.kasmina.pooling import max_pool
+from esper.kasmina.seeds.cnn_blueprints import CNN_BLUEPRINTS
+from esper.kasmina.seeds.seed import SampleGate, blend
 from esper.leyline.actions import BlendStyle
 from esper.leyline.slots import SlotSite
 from esper.tasks.images.data import Images

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from esper.kasmina.export import exported, exported_to_onnx
+from esper.kasmina.saving.export import exported, exported_to_onnx
 from tests.support import run_python
 
 # A test of the sizes, then shapes that take the example's branch, and shapes that take the other.
@@ -107,7 +107,7 @@ def test_onnx_refuses_sizes_that_its_conversion_took_as_fixed(tmp_path):
 def test_onnxruntime_is_loaded_with_its_telemetry_off():
     program = """
 import os, sys, torch
-from esper.kasmina.export import exported_to_onnx
+from esper.kasmina.saving.export import exported_to_onnx
 
 def watch(event, arguments):
     if event == "import" and arguments[0] == "onnxruntime":

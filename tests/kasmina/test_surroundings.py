@@ -2,11 +2,11 @@ import pytest
 import torch
 from torch import nn
 
-from esper.kasmina.analysis import analyse
-from esper.kasmina.cnn_blueprints import CNN_BLUEPRINTS
-from esper.kasmina.layers import Residual
-from esper.kasmina.registry import blueprints_for
-from esper.kasmina.stretches import PathTracer
+from esper.kasmina.analysis.paths import PathTracer
+from esper.kasmina.analysis.record import analyse
+from esper.kasmina.hosts.layers import Residual
+from esper.kasmina.seeds.cnn_blueprints import CNN_BLUEPRINTS
+from esper.kasmina.seeds.registry import blueprints_for
 
 IMAGES = torch.zeros(2, 3, 16, 16)
 

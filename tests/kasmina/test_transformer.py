@@ -5,7 +5,7 @@ from torch import nn
 
 from esper import ConfigError, TrainingConfig
 from esper.kasmina.hosts import TransformerHost
-from esper.kasmina.transformer_blueprints import TRANSFORMER_BLUEPRINTS
+from esper.kasmina.seeds.dense_blueprints import TRANSFORMER_BLUEPRINTS
 from esper.leyline.actions import BlendStyle
 from esper.leyline.slots import SLOT_ORDER
 from esper.simic.scenario import load_scenario

@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from esper.kasmina.grown import as_grown
-from esper.kasmina.registry import BUILT_IN, blueprints_for
-from esper.kasmina.seed import Seed
-from esper.kasmina.sites import find_sites
+from esper.kasmina.analysis.sites import find_sites
+from esper.kasmina.saving.grown import as_grown
+from esper.kasmina.seeds.registry import BUILT_IN, blueprints_for
+from esper.kasmina.seeds.seed import Seed
 from esper.leyline.actions import BlendStyle
 from esper.leyline.layouts import LAYOUTS
 from esper.leyline.slots import SlotSite

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 from esper import ConfigError
-from esper.kasmina.sites import find_sites
+from esper.kasmina.analysis.sites import find_sites
 from tests.layouts.models import (
     WORDS,
     CausalConvs,

@@ -6,9 +6,9 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence, unpack_sequence
 
 import esper
-from esper.kasmina.analysis import batch_axis_of
+from esper.kasmina.analysis.record import batch_axis_of
+from esper.kasmina.analysis.sites import find_sites
 from esper.kasmina.calls import call, tensors_in, with_batch_size
-from esper.kasmina.sites import find_sites
 from esper.tasks.loader_batches import Batches
 from esper.tasks.placement import first_call
 from tests.sequence_models import (

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import esper
 from esper import ConfigError
-from esper.kasmina import costs, flops
+from esper.kasmina.analysis import costs, flops
 from esper.leyline.actions import BlendStyle
 from esper.leyline.traces import samples_trained
 from esper.seeding import RngSeeds

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from esper.kasmina.cnn_blueprints import CNN_BLUEPRINTS
+from esper.kasmina.seeds.cnn_blueprints import CNN_BLUEPRINTS
 from esper.leyline.actions import BlendStyle
 from esper.leyline.stages import SeedStage
 from esper.tolaria.controller import lr_factor

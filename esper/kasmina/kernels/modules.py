@@ -9,8 +9,13 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from esper.kasmina.blending import SampleGate, blend
-from esper.kasmina.cnn_blueprints import (
+from esper.kasmina.hosts import CNNHost, ConvBlock
+from esper.kasmina.hosts.attention import AttentionContext
+from esper.kasmina.kernels.classifier import head
+from esper.kasmina.kernels.convolution import BatchNorm, bias_inputs, conv_unit, norm_inputs, serves
+from esper.kasmina.kernels.layout import in_lanes, is_fused
+from esper.kasmina.kernels.seed_operators import gated_blend, grid_dense, group_norm, squeeze_excite
+from esper.kasmina.seeds.cnn_blueprints import (
     CNN_BLUEPRINTS,
     ConvResidual,
     Depthwise,
@@ -18,17 +23,7 @@ from esper.kasmina.cnn_blueprints import (
     SampleNorm,
     SqueezeExcite,
 )
-from esper.kasmina.hosts import CNNHost, ConvBlock
-from esper.kasmina.kernels.batch_norm import BatchNorm, bias_inputs, norm_inputs
-from esper.kasmina.kernels.convolution import conv_unit, serves
-from esper.kasmina.kernels.gated_blend import gated_blend
-from esper.kasmina.kernels.grid_dense import grid_dense
-from esper.kasmina.kernels.group_norm import group_norm
-from esper.kasmina.kernels.head import head
-from esper.kasmina.kernels.layout import in_lanes, is_fused
-from esper.kasmina.kernels.squeeze_excite import squeeze_excite
-from esper.kasmina.seed import Seed
-from esper.kasmina.sight import AttentionContext
+from esper.kasmina.seeds.seed import SampleGate, Seed, blend
 from esper.leyline.actions import BlendStyle
 
 M = TypeVar("M", bound=nn.Module)

@@ -9,7 +9,7 @@ from typing import Self
 import torch
 from torch import nn
 
-from esper.kasmina.layers import Residual
+from esper.kasmina.hosts.layers import Residual
 
 Shape = tuple[int, ...]  # of one example
 _CONVS = {1: nn.Conv1d, 2: nn.Conv2d}

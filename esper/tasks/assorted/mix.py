@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from esper.config import HostConfig, TaskConfig
-from esper.kasmina.flops import count_flops
+from esper.kasmina.analysis.flops import count_flops
 from esper.seeding import seeded
 from esper.tasks.assorted import data
 from esper.tasks.assorted.convnets import Backbone, ConvNet

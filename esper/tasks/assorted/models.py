@@ -9,7 +9,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from esper.kasmina.layers import Residual
+from esper.kasmina.hosts.layers import Residual
 from esper.tasks.assorted.convnets import Backbone, ConvNet, Shape
 
 

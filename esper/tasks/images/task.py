@@ -10,7 +10,7 @@ from torch import Tensor
 from esper.config import HostConfig, TaskConfig
 from esper.errors import ConfigError
 from esper.kasmina.hosts import CNNHost
-from esper.kasmina.kernels.gather import gather
+from esper.kasmina.kernels.classifier import gather
 from esper.kasmina.kernels.layout import FULL_BATCH, SMALLEST_BATCH
 from esper.kasmina.kernels.modules import fuse
 from esper.leyline.measures import Measure

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from esper.kasmina.kernels import layout, why_unavailable
-from esper.kasmina.kernels.build import COMPILERS
+from esper.kasmina.kernels.library import COMPILERS
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -4,13 +4,12 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from esper.kasmina.blending import SampleGate
-from esper.kasmina.cnn_blueprints import CNN_BLUEPRINTS
 from esper.kasmina.hosts import CNNHost, ConvBlock
-from esper.kasmina.kernels.gather import gather
+from esper.kasmina.kernels.classifier import cross_entropy, gather, tally
 from esper.kasmina.kernels.layout import in_lanes, is_fused
-from esper.kasmina.kernels.loss import cross_entropy, tally
 from esper.kasmina.kernels.modules import fuse, fused_blend
+from esper.kasmina.seeds.cnn_blueprints import CNN_BLUEPRINTS
+from esper.kasmina.seeds.seed import SampleGate
 from esper.leyline.actions import BlendStyle
 from esper.leyline.measures import Measure
 from esper.tasks.images.data import gather_augmented

@@ -11,8 +11,8 @@ import torch
 from esper.errors import ConfigError
 from esper.kasmina.hosts import ConvBlock
 from esper.kasmina.kernels import library, why_unavailable
-from esper.kasmina.kernels.build import built_library, instruction_set
 from esper.kasmina.kernels.layout import in_lanes
+from esper.kasmina.kernels.library import built_library, instruction_set
 from esper.kasmina.kernels.modules import fuse
 
 # It notes each build in a log, and writes its output in two parts, with `middle` between them.
@@ -24,7 +24,7 @@ printf half > "$output"
 {middle}
 printf whole > "$output"
 """
-BUILD = "from esper.kasmina.kernels.build import built_library; built_library()"
+BUILD = "from esper.kasmina.kernels.library import built_library; built_library()"
 NATIVE_LANES = {"avx512": 16, "avx2": 8}.get(instruction_set(), 4)  # as every other test has it
 
 

@@ -11,11 +11,11 @@ from torch.optim import SGD
 from torch.utils.flop_counter import FlopCounterMode
 
 from esper import TrainingConfig
-from esper.kasmina.blending import SampleGate, straight_through
-from esper.kasmina.cnn_blueprints import CNN_BLUEPRINTS
 from esper.kasmina.hosts import CNNHost, ConvBlock
 from esper.kasmina.kernels.layout import in_lanes, is_fused
 from esper.kasmina.kernels.modules import fuse, fused_blend
+from esper.kasmina.seeds.cnn_blueprints import CNN_BLUEPRINTS
+from esper.kasmina.seeds.seed import SampleGate, straight_through
 from esper.leyline.actions import BlendStyle
 from esper.tasks.optimizers import new_optimizer
 from esper.tasks.registry import load_task

@@ -5,14 +5,13 @@ from torch.profiler import profile
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from esper.kasmina.blending import SampleGate
-from esper.kasmina.cnn_blueprints import CNN_BLUEPRINTS
 from esper.kasmina.hosts import CNNHost, ConvBlock
 from esper.kasmina.kernels import operators
-from esper.kasmina.kernels.gather import gather
+from esper.kasmina.kernels.classifier import cross_entropy, gather, tally
 from esper.kasmina.kernels.layout import in_lanes
-from esper.kasmina.kernels.loss import cross_entropy, tally
 from esper.kasmina.kernels.modules import fuse, fused_blend
+from esper.kasmina.seeds.cnn_blueprints import CNN_BLUEPRINTS
+from esper.kasmina.seeds.seed import SampleGate
 from esper.leyline.actions import BlendStyle
 
 DIFFERENTIABLE = ["conv_unit", "group_norm", "squeeze_excite", "grid_dense", "gated_blend", "head"]

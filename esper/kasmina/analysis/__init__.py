@@ -1,0 +1,1 @@
+"""This package analyses a user's model: where seeds can grow, and what it and they cost."""

@@ -1,0 +1,317 @@
+"""This module chooses a model's slots, and finds out what a seed in each of them may see."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from esper.errors import ConfigError, users_code
+from esper.kasmina.analysis.survey import BATCH, Survey, is_used, probe, survey_of
+from esper.kasmina.calls import (
+    Inputs,
+    features_of,
+    map_tensors,
+    parameter_names,
+    tensors_in,
+    with_features,
+)
+from esper.kasmina.hosts.attention import CACHES, has_known_masks
+from esper.kasmina.seeds.ownership import own_modules
+from esper.kasmina.seeds.registry import BlueprintRegistry, blueprints_for, mixing_blueprints
+from esper.leyline.layouts import LAYOUTS, Layout
+from esper.leyline.slots import SLOT_ORDER, Sites, SlotSite
+
+# These are names or patterns of submodules. A layout follows a colon, or is a mapping's value.
+SlotNames = str | Sequence[str] | Mapping[str, str | None]
+PREFERRED = ("cnn", "transformer")  # these get the slots in a model with several topologies
+UNUSED = (
+    "returns features that the model never uses. Of a recurrent layer, a seed changes the outputs "
+    "and not the last state, so read the last output instead"
+)
+# These match the names of arguments that carry padding or a cache.
+_PADDING = re.compile(r"pad|length|^(attention_)?mask$")
+_CACHE = re.compile(r"cache|past|(start|input)_pos|offset|^(state|hx|hidden|mems|kv)s?$")
+_ROUNDING = 1e-5  # of the largest change
+
+Disturb = Callable[[Tensor], Tensor]
+
+
+def find_sites(host: nn.Module, example: Inputs, names: SlotNames | None = None) -> Sites:
+    """Return the slots of a model, each with its submodule, layout and barred blueprints.
+
+    Up to three slots take the last of the names early, mid and late, in the order in which they
+    run. More are named after their submodules.
+    """
+    with users_code("The model fails on the example", "Give its inputs alone, batch first."):
+        survey = _survey(host, example)
+    chosen = _choose(survey, names)
+    slots = SLOT_ORDER[-len(chosen) :] if len(chosen) <= len(SLOT_ORDER) else chosen
+    sites = {
+        slot: _site(survey, name, layout)
+        for slot, (name, layout) in zip(slots, chosen.items(), strict=True)
+    }
+    blueprints = list(blueprints_for(sites))
+    return {slot: _with_bars(survey, site, blueprints) for slot, site in sites.items()}
+
+
+def _survey(host: nn.Module, example: Inputs) -> Survey:
+    """Survey a model with its batch on the first axis or, if that mixes examples, on the second."""
+    if not mixes_examples(survey := survey_of(host, example)):
+        return survey
+    with suppress(Exception):  # the model's own code, on inputs that it may not take
+        if not mixes_examples(second := survey_of(host, example, batch_axis=1)):
+            return second
+    return replace(survey, is_entangled=True)
+
+
+def _choose(survey: Survey, names: SlotNames | None) -> dict[str, str | None]:
+    """Choose submodules for the slots, and choose again if the model ignores one's output."""
+    chosen = dict.fromkeys(_pick(survey)) if names is None else _named(survey, names)
+    if not (unused := {name: UNUSED for name in chosen if not is_used(survey, name)}):
+        return chosen
+    outputs = {name: output for name, output in survey.outputs.items() if name not in unused}
+    return _choose(replace(survey, outputs=outputs, unusable=survey.unusable | unused), names)
+
+
+def _site(survey: Survey, name: str, layout: str | None) -> SlotSite:
+    output = survey.outputs[name]
+    if layout is None:
+        assert output.layout
+        layout = output.layout
+        if LAYOUTS[layout].is_sequence and is_causal(survey, name, LAYOUTS[layout]):
+            layout += "_causal"
+    return SlotSite(name, output.shape[LAYOUTS[layout].axes.index("C")], layout)
+
+
+def _with_bars(survey: Survey, site: SlotSite, blueprints: list[str]) -> SlotSite:
+    legal = set(BlueprintRegistry.blueprints(site.topology))
+    layout = LAYOUTS[site.layout]
+    if layout.is_sequence and (
+        survey.is_entangled or hides_context(survey, site.submodule, layout)
+    ):
+        legal -= mixing_blueprints(site.topology)
+    return replace(site, barred=tuple(name for name in blueprints if name not in legal))
+
+
+def _named(survey: Survey, names: SlotNames) -> dict[str, str | None]:
+    """Return the named submodules in running order, each with the layout that was given for it."""
+    if isinstance(names, Mapping):
+        given = list(names.items())
+    else:
+        parts = (name.partition(":") for name in ([names] if isinstance(names, str) else names))
+        given = [(name, layout or None) for name, _, layout in parts]
+    if not given or len(dict(given)) < len(given):
+        raise _refusal(survey, f"slots must name one submodule or more, each once; got {names}")
+    chosen: dict[str, str | None] = {}
+    for pattern, layout in given:
+        chosen |= {name: layout or chosen.get(name) for name in _matches(survey, pattern)}
+    for name, layout in chosen.items():
+        _check(survey, name, layout)
+    return {name: chosen[name] for name in survey.outputs if name in chosen}
+
+
+def _matches(survey: Survey, pattern: str) -> list[str]:
+    """Return the submodules that match a name, in which `*` is any text without a dot."""
+    submodules = list(own_modules(survey.host))[1:]
+    matches = re.compile("[^.]*".join(map(re.escape, str(pattern).split("*")))).fullmatch
+    if not (found := list(filter(matches, submodules))):
+        raise _refusal(survey, f"The model has no submodule {pattern!r}")
+    return [name for name in found if name in survey.outputs] or found
+
+
+def _check(survey: Survey, name: str, layout: str | None) -> None:
+    if name not in survey.outputs:
+        reason = survey.unusable.get(name, "is never called in a forward pass")
+        raise _refusal(survey, f"The submodule {name!r} {reason}")
+    output = survey.outputs[name]
+    fitting = [
+        each
+        for each, known in LAYOUTS.items()
+        if (len(known.axes), known.axes.index("B")) == (len(output.shape), output.batch_axis)
+    ]
+    about = f"The submodule {name!r} returns the shape {output.shape} for a batch of {BATCH}"
+    if not fitting:
+        raise _refusal(survey, f"{about}, which is no layout")
+    if (layout or output.layout) not in fitting:
+        fault = f"which is not {layout!r}" if layout else "and nothing shows where its channels are"
+        raise ConfigError(
+            f"{about}, {fault}. Name its layout, one of {', '.join(fitting)}, "
+            f'as in slots=["{name}:{fitting[0]}"].'
+        )
+
+
+def _pick(survey: Survey) -> list[str]:
+    """Pick the first, the middle and the last of the outermost submodules that end a layer."""
+    outputs = {name: output for name, output in survey.outputs.items() if output.layout}
+    if not outputs:
+        for name in (*survey.outputs, *survey.unusable):
+            _check(survey, name, None)
+        raise _refusal(survey, "The model calls no submodule. Put its layers in an nn.Sequential")
+    layouts = {name: LAYOUTS[output.layout or ""] for name, output in outputs.items()}
+    # Leave out the raw input, and the logits after the last layer.
+    names = [name for name in outputs if 0 < outputs[name].layers_before < survey.layers]
+    names = names or list(outputs)
+    counts = Counter(layouts[name].topology for name in names)
+    topology = max(counts, key=lambda each: (each in PREFERRED, each != "mlp", counts[each]))
+    names = [name for name in names if layouts[name].topology == topology]
+    names = [
+        name for name in names if _has_extent(outputs[name].shape, layouts[name].axes)
+    ] or names
+    for nesting in range(max(name.count(".") for name in names) + 1):
+        stages: dict[int, str] = {}
+        for name in names:
+            # A layer's stage ends after its activation; a block's, before any final norm.
+            earlier = stages.get(outputs[name].layers_before)
+            is_end = topology != "transformer" or not earlier or _is_block_around(name, earlier)
+            if is_end and name.count(".") <= nesting:
+                stages[outputs[name].layers_before] = name
+        if len(stages) >= len(SLOT_ORDER):
+            break
+    names = list(stages.values())
+    return list(dict.fromkeys([names[0], names[len(names) // 2], names[-1]]))
+
+
+def _is_block_around(name: str, part: str) -> bool:
+    """Tell whether `name` is a numbered block around `part`, and so the one that gets the masks."""
+    return name[-1].isdigit() and part.startswith(f"{name}.")
+
+
+def _has_extent(shape: tuple[int, ...], axes: str) -> bool:
+    """Tell whether features have more than one pixel or token."""
+    return any(size > 1 for size, axis in zip(shape, axes, strict=True) if axis not in "BC")
+
+
+def _refusal(survey: Survey, problem: str) -> ConfigError:
+    return ConfigError(f"{problem}. The usable names are: {', '.join(survey.outputs) or 'none'}.")
+
+
+def is_causal(survey: Survey, name: str, layout: Layout) -> bool:
+    """Tell whether a submodule's positions must not see later ones. If in doubt, they must not."""
+    site, length = survey.host.get_submodule(name), layout.axes.find("L")
+    if length >= 0:
+        # Later layers decide it: do some of the model's answers not depend on the later half?
+        later = _noise_at({length: slice(survey.outputs[name].shape[length] // 2, None)})
+        last = survey.host.get_submodule(list(survey.outputs)[-1])  # for a model that gives a loss
+        changes = _changes(survey, later, site, []) or _changes(survey, later, site, [last])
+        return any(each.any() and not each[0].all() for each in changes)
+    # A decoder reads all of its encoder, so only the submodule itself can tell. One example is
+    # disturbed in all but its first token and one in its last, since either end may be padding.
+    batch, tokens = map(layout.axes.index, "BT")
+    but_first = _noise_at({batch: slice(0, 1), tokens: slice(1, None)})
+    only_last = _noise_at({batch: slice(1, 2), tokens: slice(-1, None)})
+    shape = survey.outputs[name].shape[:2]
+
+    def disturb(h: Tensor) -> Tensor:
+        return only_last(but_first(h)) if h.dim() == 3 and h.shape[:2] == shape else h
+
+    (changed,) = _changes(survey, disturb, site, [site], at_input=True)
+    by_token = changed.permute(layout.order).any(2)  # (B, T)
+    return shape[tokens] == 1 or not (by_token[0, 0] or by_token[1, :-1].any())
+
+
+def mixes_examples(survey: Survey) -> bool:
+    """Tell whether a batch's examples affect each other, as if its batch axis were the sequence."""
+    outputs = {n: p for n, p in survey.outputs.items() if "T" in LAYOUTS[p.layout or "2d"].axes}
+    if not outputs:
+        return False
+    sites = list(map(survey.host.get_submodule, outputs))
+    axes = [output.batch_axis for output in outputs.values()]
+    if any(map(_are_features, tensors_in(survey.inputs))):
+        noise = _noise_at({survey.batch_axis: slice(1, 2)})
+        inputs = map_tensors(lambda x: noise(x) if _are_features(x) else x, survey.inputs)
+        changes = _differences(
+            _outputs(survey, sites), _outputs(replace(survey, inputs=inputs), sites)
+        )
+    else:  # token ids cannot be perturbed, but their embeddings can
+        changes = _changes(survey, _noise_at({axes[0]: slice(1, 2)}), sites[0], sites)
+    return any(each.select(axis, 2).any() for each, axis in zip(changes, axes, strict=True))
+
+
+def hides_context(survey: Survey, name: str, layout: Layout) -> bool:
+    """Tell whether the model may have padding or a cache that a seed on `name` cannot read."""
+    modules, site = own_modules(survey.host).values(), survey.host.get_submodule(name)
+    shown = parameter_names(site) if has_known_masks(site) and "T" in layout.axes else ()
+    is_padded = (
+        survey.has_masks
+        or any(map(_PADDING.search, parameter_names(survey.host)))
+        or any(getattr(module, "padding_idx", None) is not None for module in modules)
+    )
+    own = (module for module in modules if not type(module).__module__.startswith("torch."))
+    is_cached = any(_CACHE.search(each) for module in own for each in parameter_names(module))
+    is_cached |= any(_CACHE.search(each) for each in parameter_names(survey.host))
+    sees_masks = "attention_mask" in shown or any(map(_is_torch_padding, shown))
+    return (is_padded and not sees_masks) or (is_cached and not set(CACHES) & set(shown))
+
+
+def _are_features(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.dim() > 2
+
+
+def _is_torch_padding(name: str) -> bool:
+    return name.endswith("_key_padding_mask")
+
+
+def _noise_at(where: dict[int, slice]) -> Disturb:
+    def disturb(h: Tensor) -> Tensor:
+        h = h.clone()
+        part = h[tuple(where.get(axis, slice(None)) for axis in range(h.dim()))]
+        noise = torch.randn(part.shape, generator=torch.Generator().manual_seed(0))
+        part += noise.to(h) * (1 + h.abs().max())
+        return h
+
+    return disturb
+
+
+def _changes(
+    survey: Survey,
+    disturb: Disturb,
+    site: nn.Module,
+    watched: list[nn.Module],
+    at_input: bool = False,
+) -> list[Tensor]:
+    """Return masks of where the outputs of `watched` change when the site is perturbed."""
+
+    def on_input(_site: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        key, h = (0, args[0]) if args else next(iter(kwargs.items()), (0, None))
+        if not (isinstance(h, Tensor) and h.is_floating_point()):
+            return None
+        return ((disturb(h), *args[1:]), kwargs) if args else (args, kwargs | {key: disturb(h)})
+
+    def on_output(_site: nn.Module, _args: Any, output: Any) -> Any:
+        return with_features(output, disturb(features_of(output)))
+
+    before = _outputs(survey, watched) if watched else [x for x in survey.answers if x.dim() > 1]
+    with (
+        site.register_forward_pre_hook(on_input, with_kwargs=True)
+        if at_input
+        else site.register_forward_hook(on_output)
+    ):
+        return _differences(before, _outputs(survey, watched))
+
+
+def _differences(before: list[Tensor], after: list[Tensor]) -> list[Tensor]:
+    changes = ((a - b).abs().nan_to_num() for a, b in zip(before, after, strict=True))
+    return [change > _ROUNDING * change.max() for change in changes]
+
+
+def _outputs(survey: Survey, watched: list[nn.Module]) -> list[Tensor]:
+    """Return each watched submodule's features or, if none is watched, the model's outputs."""
+    kept: dict[nn.Module, Tensor] = {}
+
+    def keep(module: nn.Module, _args: Any, output: Any) -> None:
+        kept[module] = features_of(output).clone()
+
+    hooks = [each.register_forward_hook(keep) for each in watched]
+    try:
+        output = probe(survey.host, survey.inputs)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    if not watched:
+        return [each for each in tensors_in(output) if each.is_floating_point() and each.dim() > 1]
+    return [kept[each] for each in watched]

@@ -1,0 +1,85 @@
+"""This module has the layers that the built-in networks and blueprints share."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from esper.kasmina.hosts.attention import CAUSAL, AttentionContext
+
+M = TypeVar("M", bound=nn.Module)
+Blueprint = Callable[[int], nn.Module]  # from a slot's width, a module that keeps its input's shape
+
+
+class Residual(nn.Sequential):
+    """This runs its layers in turn, and adds their result to its input."""
+
+    def forward(self, h: Tensor) -> Tensor:
+        added = h
+        for layer in self:
+            added = layer(added)
+        return h + added
+
+
+class MixesPositions(nn.Module):
+    """This marks a layer that mixes a sequence's positions, and so takes an `AttentionContext`."""
+
+
+class MixingResidual(Residual, MixesPositions):
+    """This residual branch passes an `AttentionContext` to those of its layers that take one."""
+
+    def forward(self, h: Tensor, context: AttentionContext = CAUSAL) -> Tensor:
+        added = h
+        for layer in self:
+            added = layer(added, context) if isinstance(layer, MixesPositions) else layer(added)
+        return h + added
+
+
+class Attention(MixesPositions):
+    """This is multi-head self-attention that follows the masks and the cache of its context."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
+
+    def forward(self, h: Tensor, context: AttentionContext = CAUSAL) -> Tensor:
+        qkv = self.qkv(h).unflatten(2, (3, self.heads, -1))  # (B, T, 3, heads, width / heads)
+        query, key, value = qkv.permute(2, 0, 3, 1, 4).unbind()
+        if context.masks or context.past:
+            key, value, visible = context.keys(key, value)
+            mixed = F.scaled_dot_product_attention(query, key, value, visible)
+        else:
+            mixed = F.scaled_dot_product_attention(query, key, value, is_causal=context.causal)
+        output: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
+        return output
+
+
+def mlp(width: int, hidden: int) -> list[nn.Module]:
+    """Return the layers of an MLP with one hidden layer."""
+    return [nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width)]
+
+
+def silent_at_first(branch: M) -> M:
+    """Zero a residual branch's last linear layer, so that the branch starts as the identity."""
+    *_, last = (module for module in branch.modules() if isinstance(module, nn.Linear))
+    for parameter in last.parameters():
+        nn.init.zeros_(parameter)
+    return branch
+
+
+def max_pool(h: Tensor) -> Tensor:
+    """Halve the height and the width of (B, C, H, W) by max pooling."""
+    if torch.is_grad_enabled() or torch.compiler.is_exporting() or h.size(2) % 2 or h.size(3) % 2:
+        return F.max_pool2d(h, 2)
+    # The same values several times faster, by not noting where each came from.
+    rows = torch.maximum(h[:, :, ::2], h[:, :, 1::2])
+    return torch.maximum(rows[..., ::2], rows[..., 1::2])
+
+
+def channel_means(h: Tensor) -> Tensor:
+    """Average (B, C, H, W) to (B, C), in a way that keeps the gradient channels-last."""
+    return h.permute(0, 2, 3, 1).mean((1, 2))

@@ -1,0 +1,1 @@
+"""This package saves, loads and exports grown models."""

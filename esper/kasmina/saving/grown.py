@@ -1,0 +1,159 @@
+"""This module has `GrownModel`, which wraps a model that has finished growing."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from esper.kasmina.hosts import CNNHost
+from esper.kasmina.seeds.ownership import close_if_empty, numbered_seeds, put_seeds, sites_in
+from esper.kasmina.seeds.seed import DESCRIPTION_KEY
+from esper.kasmina.wrappers import unwrapped
+
+OLD_PREFIX = "host."  # of every key in a `GrownModel`'s state, up to version 0.2.0
+
+
+def _the_hosts(name: str) -> Any:
+    """Return a property that reads the host's attribute, and ignores `nn.Module`'s first value."""
+    return property(lambda self: getattr(self.host, name), lambda self, value: None)
+
+
+class GrownModel(nn.Module):
+    """This wraps a grown model. It is called as its host is, and has its keys and attributes.
+
+    The host's layers are its own children, so `state_dict` and `named_parameters` give the names
+    that the model had before it grew, and the seeds' besides.
+
+    Args:
+        host: The model itself, as its own class. It owns the seeds.
+    """
+
+    host: nn.Module
+    # PyTorch's walks over a model read these directly.
+    _modules = _the_hosts("_modules")
+    _parameters = _the_hosts("_parameters")
+    _buffers = _the_hosts("_buffers")
+    _non_persistent_buffers_set = _the_hosts("_non_persistent_buffers_set")
+    _state_dict_hooks = _the_hosts("_state_dict_hooks")
+    _state_dict_pre_hooks = _the_hosts("_state_dict_pre_hooks")
+    _load_state_dict_pre_hooks = _the_hosts("_load_state_dict_pre_hooks")
+    _load_state_dict_post_hooks = _the_hosts("_load_state_dict_post_hooks")
+
+    def __init__(self, host: nn.Module) -> None:
+        super().__init__()
+        self.host = host
+        self.training = host.training
+
+    @property
+    def grafts(self) -> nn.ModuleList:
+        """These are the seeds, each with its `blueprint`, `style` and `alpha`."""
+        return nn.ModuleList(seed for _, seed in numbered_seeds(self.host))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.host(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "host" or name.startswith("__"):  # as while it is being copied or unpickled
+            raise AttributeError(name)
+        return getattr(self.host, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "host" or name in vars(self) or hasattr(type(self), name):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.host, name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "host" not in state:  # up to version 0.2.0 it was a child
+            state["host"] = state.pop("_modules")["host"]
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+
+    def train(self, mode: bool = True) -> Self:
+        self.host.train(mode)
+        self.training = mode
+        return self
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        self.host.apply(fn)
+        fn(self)
+        return self
+
+    def named_modules(
+        self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Module]]:
+        memo = set() if memo is None else memo
+        if self not in memo:
+            if remove_duplicate:
+                memo.add(self)
+            yield prefix, self
+            yield from self.host.named_modules(memo, prefix, remove_duplicate)
+
+    def get_submodule(self, target: str) -> nn.Module:
+        return self.host.get_submodule(target) if target else self  # a child may be named `host`
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.host.state_dict(*args, **kwargs)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
+        self.host._apply(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
+        return self
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+        rename_old_keys(self, state, prefix)
+        self.host._load_from_state_dict(state, prefix, *args)
+
+
+def bare_host(model: nn.Module) -> nn.Module:
+    """Return the user's own module, from inside any `GrownModel` or PyTorch wrapper."""
+    model = unwrapped(model)
+    return bare_host(model.host) if isinstance(model, GrownModel) else model
+
+
+def as_grown(model: nn.Module) -> GrownModel:
+    """Drop a model's unused seeds in place, and wrap it as a `GrownModel` in evaluation mode."""
+    drop_unused_seeds(host := bare_host(model))
+    if isinstance(host, CNNHost):  # it trains with its channels last, which safetensors refuses
+        host.to(memory_format=torch.contiguous_format)
+    return GrownModel(host).eval()
+
+
+def drop_unused_seeds(host: nn.Module) -> None:
+    """Remove every seed whose alpha is 0."""
+    for site, seeds in sites_in(host).items():
+        put_seeds(site, {n: None for n, seed in seeds.by_number.items() if not seed.alpha})
+        close_if_empty(site)
+
+
+def likeliest_prefix(host: nn.Module, state: Mapping[str, Any], prefixes: Iterable[str]) -> str:
+    """Return the first of the prefixes under which the state has the most of the host's keys.
+
+    A key alone does not tell, since the model may have a child named `host` or `module` itself.
+    """
+    own = host.state_dict(keep_vars=True)
+    return max(prefixes, key=lambda prefix: sum(prefix + key in state for key in own))
+
+
+def rename_old_keys(model: GrownModel, state: dict[str, Any], prefix: str) -> None:
+    """Give the user's own names, in place, to the keys of a state from before version 0.3.0."""
+    old = prefix + OLD_PREFIX
+    if likeliest_prefix(model.host, state, (prefix, old)) == old:
+        moved = {key: state.pop(key) for key in list(state) if key.startswith(old)}
+        _rename_first_format(model, state, prefix)
+        state |= {prefix + key.removeprefix(old): value for key, value in moved.items()}
+
+
+def _rename_first_format(model: GrownModel, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """Rename the keys of format 1, which has seeds as `grafts.0.seed` and no descriptions.
+
+    Pickles of version 0.2.0 name this function.
+    """
+    if not any(key.startswith(f"{prefix}grafts.") for key in state):
+        return
+    names = {module: name for name, module in model.named_modules()}
+    for number, seed in enumerate(model.grafts):
+        old, new = f"{prefix}grafts.{number}.", f"{prefix}{names[seed]}."
+        state[new + DESCRIPTION_KEY] = seed.get_extra_state()
+        for key in [key for key in state if key.startswith(old)]:
+            part, _dot, rest = key.removeprefix(old).partition(".")
+            state[f"{new}{'body' if part == 'seed' else part}.{rest}"] = state.pop(key)

@@ -1,0 +1,1 @@
+"""This package has the seeds that are added to a model, and the blueprints that build them."""

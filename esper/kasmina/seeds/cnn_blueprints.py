@@ -1,0 +1,140 @@
+"""This module has the built-in blueprints for 2-D feature maps, (B, C, H, W)."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from esper.kasmina.hosts.layers import Blueprint, Residual, channel_means, silent_at_first
+
+
+class BatchNorm(nn.modules.batchnorm._BatchNorm):
+    """This batch norm takes any (B, C, ...), and uses its running statistics for a single value."""
+
+    def forward(self, h: Tensor) -> Tensor:
+        if self.training and h.numel() == self.num_features:
+            return F.batch_norm(h, self.running_mean, self.running_var, self.weight, self.bias)
+        return super().forward(h)
+
+    def _check_input_dim(self, h: Tensor) -> None:
+        pass
+
+
+class SqueezeExcite(nn.Module):
+    """This seed scales each channel by a gate that it computes from all the channels' means."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        hidden = max(channels // 2, 8)
+        self.excite = nn.Sequential(
+            BatchNorm(channels),  # channel means differ too little between images to learn from
+            nn.Linear(channels, hidden),
+            nn.ReLU(),
+            nn.Linear(hidden, channels),
+        )
+
+    def forward(self, h: Tensor) -> Tensor:
+        scale: Tensor = 2 * self.excite(channel_means(h)).sigmoid()  # (B, C), near 1 at first
+        return h * scale[:, :, None, None]
+
+
+class SampleNorm(nn.GroupNorm):
+    """This seed normalises each example over all of its channels and positions together."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__(1, channels)
+
+    def forward(self, h: Tensor) -> Tensor:
+        """Normalise each example."""
+        if torch.is_grad_enabled() and not h.requires_grad:
+            h = h.contiguous()  # with channels last, PyTorch 2.9 would crash in the backward pass
+        return super().forward(h)
+
+
+class ConvResidual(Residual):
+    """This residual branch is made of triples: a convolution, a batch norm and a ReLU."""
+
+
+class Depthwise(Residual):
+    """This residual branch has a 3×3 filter for each channel, and then a 1×1 convolution."""
+
+    def __init__(self, channels: int) -> None:
+        spatial = nn.Conv2d(channels, channels, 3, padding=1, groups=channels, bias=False)
+        super().__init__(spatial, *_conv(channels, channels, 1))
+
+
+class GridDense(nn.Module):
+    """This seed adds to each position a dense function of the mean features in a 4×4 grid.
+
+    That restores the spatial layout, which convolutions and a global average lose. It costs very
+    little, and takes maps of any size.
+    """
+
+    CELLS = 4  # along each side
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        hidden = max(channels // 2, 8)
+        self.dense = nn.Sequential(
+            nn.Linear(self.CELLS**2 * channels, hidden, bias=False),
+            BatchNorm(hidden, affine=False),  # at alpha 0, a scale would grow without bound
+            nn.Linear(hidden, channels),
+        )
+        silent_at_first(self.dense)
+
+    def forward(self, h: Tensor) -> Tensor:
+        # Products, since adaptive pooling is neither deterministic on a GPU nor exported to ONNX.
+        rows, columns = (self._cell_means(h, axis) for axis in (2, 3))
+        means = (rows[:, None, :, None] * columns[:, None]).reshape(self.CELLS**2, -1)
+        cells = means @ h.permute(2, 3, 1, 0).flatten(2).flatten(0, 1)
+        added: Tensor = self.dense(cells.view(-1, h.size(0)).T)  # (B, C)
+        return h + added[:, :, None, None]
+
+    def _cell_means(self, h: Tensor, axis: int) -> Tensor:
+        """Return the matrix that averages an axis into `CELLS` cells. An empty cell gives 0."""
+        cell = torch.arange(h.size(axis), device=h.device) * self.CELLS // h.size(axis)
+        inside = (cell == torch.arange(self.CELLS, device=h.device)[:, None]).to(h.dtype)
+        return inside / inside.sum(1, keepdim=True).clamp(min=1)
+
+
+def _conv(inputs: int, outputs: int, kernel: int) -> list[nn.Module]:
+    # Not zero-initialised: behind a norm and a ReLU, zeros would never get a gradient.
+    return [
+        nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False),
+        BatchNorm(outputs),
+        nn.ReLU(inplace=True),
+    ]
+
+
+def bottleneck(channels: int) -> nn.Module:
+    """Build a residual branch that narrows to a quarter of the channels for a 3×3 convolution."""
+    narrow = max(channels // 4, 4)
+    return ConvResidual(
+        *_conv(channels, narrow, 1), *_conv(narrow, narrow, 3), *_conv(narrow, channels, 1)
+    )
+
+
+def conv_small(channels: int) -> nn.Module:
+    """Build a residual branch of one 1×1 convolution."""
+    return ConvResidual(*_conv(channels, channels, 1))
+
+
+def conv_light(channels: int) -> nn.Module:
+    """Build a residual branch of one 3×3 convolution."""
+    return ConvResidual(*_conv(channels, channels, 3))
+
+
+def conv_heavy(channels: int) -> nn.Module:
+    """Build a residual branch of two 3×3 convolutions."""
+    return ConvResidual(*_conv(channels, channels, 3), *_conv(channels, channels, 3))
+
+
+CNN_BLUEPRINTS: dict[str, Blueprint] = {
+    "norm": SampleNorm,
+    "attention": SqueezeExcite,
+    "depthwise": Depthwise,
+    "bottleneck": bottleneck,
+    "conv_small": conv_small,
+    "conv_light": conv_light,
+    "conv_heavy": conv_heavy,
+    "grid_dense": GridDense,
+}

@@ -1,0 +1,162 @@
+"""This module makes seeds submodules of any model, so that PyTorch moves, saves and copies them.
+
+Seeds are kept in the submodule that they sit on. So a slice of the model takes them along, and a
+new head or a wrapper loses none.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, cast
+from weakref import WeakSet
+
+import torch
+from torch import nn
+
+from esper.kasmina.calls import features_of, parameter_names, with_features
+from esper.kasmina.hosts.attention import context_of, has_known_masks
+from esper.kasmina.seeds.seed import Seed
+from esper.patches import make_compiler_see_hooks
+
+NAME = "esper_seeds"  # in a state_dict's keys
+_SHORTCUT = "_esper_seeds"  # the attribute by which a site finds its seeds
+# These cannot hold seeds, since they run or count their children, or take no new ones.
+_CLOSED = (
+    *(nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict),
+    torch.jit.ScriptModule,
+)
+
+ATTACHED: "WeakSet[Seeds]" = WeakSet()  # the containers that are growing now, but not their copies
+
+
+class Seeds(nn.Module):
+    """This container holds a submodule's seeds, and runs them on its output in numerical order."""
+
+    def __init__(self, site: nn.Module, keeper: str) -> None:
+        super().__init__()
+        self.keeper = keeper  # the path from the site to the module whose child this is
+        self.growing_in: tuple[nn.Module, ...] = ()  # a host; in a tuple, so that it is no child
+        self.on_training: Callable[[], None] | None = None  # runs before the next training batch
+        self.latest_size = 0  # of the site's latest output, which tells the batch's size
+        self._in_order: tuple[Seed, ...] = ()  # `torch.compile` watches this, but not `children()`
+        self._names = parameter_names(site) if has_known_masks(site) else None  # of its arguments
+        self._hooks = (
+            site.register_forward_hook(self.on_output, with_kwargs=True),
+            site.register_state_dict_pre_hook(_register),
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "growing_in": (), "on_training": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        make_compiler_see_hooks()
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+
+    @property
+    def by_number(self) -> dict[int, Seed]:
+        """These are its seeds, by their numbers in the model."""
+        return {int(name): cast(Seed, seed) for name, seed in self.named_children()}
+
+    def forward(self, h: Any, *_: Any, **__: Any) -> Any:
+        """Return the input unchanged, in case the parent runs all of its children in turn."""
+        return h
+
+    def on_output(self, site: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+        """Run the seeds on the submodule's output, as its forward hook."""
+        if not torch.compiler.is_compiling() and self.on_training:
+            (host,) = self.growing_in
+            if host.training and (site.training or torch.is_grad_enabled()):
+                self.on_training()
+        if self.growing_in:
+            self.latest_size = features_of(output).numel()
+        for seed in self._in_order:
+            for host in self.growing_in:  # it must learn even if the site is in evaluation mode
+                if host.training and not seed.training and torch.is_grad_enabled():
+                    seed.train()
+            h = features_of(output)
+            if seed.attends and self._names is not None:
+                given = dict(zip(self._names, args, strict=False)) | kwargs
+                output = with_features(
+                    output, seed(h, context_of(site, given, seed.layout.causal, seed))
+                )
+            else:
+                output = with_features(output, seed(h))
+        return output
+
+
+def seeds_at(site: nn.Module) -> Seeds | None:
+    """Return the container of a submodule's seeds, or None if it has none."""
+    return vars(site).get(_SHORTCUT)
+
+
+def sites_in(host: nn.Module) -> dict[nn.Module, Seeds]:
+    """Return each submodule that has a container of seeds, with that container."""
+    return {site: seeds for site in host.modules() if (seeds := seeds_at(site))}
+
+
+def numbered_seeds(host: nn.Module) -> list[tuple[int, Seed]]:
+    """Return all of a model's seeds with their numbers, in numerical order."""
+    found = (each for seeds in sites_in(host).values() for each in seeds.by_number.items())
+    return sorted(found, key=lambda each: each[0])
+
+
+def open_site(host: nn.Module, submodule: str) -> nn.Module:
+    """Give the named submodule a container for seeds if it has none, and return the submodule."""
+    site = host.get_submodule(submodule)
+    if seeds_at(site) is None:
+        make_compiler_see_hooks()
+        uses = Counter(module for _, module in host.named_modules(remove_duplicate=False))
+        unshared = (path for path, module in _keepers(site) if uses[module] == 1)
+        vars(site)[_SHORTCUT] = Seeds(site, next(unshared, ""))
+    return site
+
+
+def put_seeds(site: nn.Module, changes: Mapping[int, Seed | None]) -> None:
+    """Put seeds into an open site under their numbers, and remove those given as None."""
+    seeds = vars(site)[_SHORTCUT]
+    merged = sorted({**seeds.by_number, **changes}.items())
+    seeds._modules = {str(number): seed for number, seed in merged if seed is not None}
+    seeds._in_order = tuple(seeds.children())
+    _register(site)
+
+
+def close_if_empty(site: nn.Module) -> None:
+    """Remove a submodule's container and its hooks, if it has no seed and is not growing."""
+    if (seeds := seeds_at(site)) and not seeds.by_number and seeds not in ATTACHED:
+        for hook in seeds._hooks:
+            hook.remove()
+        del vars(site)[_SHORTCUT]
+
+
+def own_modules(host: nn.Module) -> dict[str, nn.Module]:
+    """Return a model's `named_modules`, without its seeds and their layers."""
+    grown = {part for seeds in sites_in(host).values() for part in seeds.modules()}
+    return {name: module for name, module in host.named_modules() if module not in grown}
+
+
+def _register(site: nn.Module, *_: Any) -> None:
+    """Make a site's seeds a child of their keeper, the module that holds them in `state_dict`."""
+    if (seeds := seeds_at(site)) is None:
+        return
+    keepers = dict(_keepers(site))
+    if seeds.keeper not in keepers:
+        seeds.keeper = next(iter(keepers), "")
+    keeper = site.get_submodule(seeds.keeper) if seeds.by_number else None
+    if keeper is not None and seeds in keeper.children():
+        return
+    for module in list(site.modules()):
+        for name in [name for name, child in module.named_children() if child is seeds]:
+            del module._modules[name]
+    if keeper is not None:  # the name says how far below the site it is
+        depth = seeds.keeper.count(".") + 1
+        keeper.add_module(f"{NAME}_{depth}" if seeds.keeper else NAME, seeds)
+        seeds.training = keeper.training
+
+
+def _keepers(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Yield the modules that would not run an extra child: this one, or else its descendants."""
+    if not isinstance(module, _CLOSED):
+        yield path, module
+    elif not isinstance(module, torch.jit.ScriptModule):
+        for name, child in reversed(list(module.named_children())):
+            if not isinstance(child, Seeds):
+                yield from _keepers(child, f"{path}.{name}".lstrip("."))
