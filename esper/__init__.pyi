@@ -20,10 +20,10 @@ from .errors import EsperError as EsperError
 from .evaluation.verdict import Comparison as Comparison
 from .evaluation.verdict import Contender as Contender
 from .integrations.gymnasium import make_env as make_env
-from .kasmina.averages import match_seeds as match_seeds
-from .kasmina.grown import GrownModel as GrownModel
-from .kasmina.loading import load_state_dict as load_state_dict
-from .kasmina.registry import BlueprintRegistry as BlueprintRegistry
+from .kasmina.saving.averages import match_seeds as match_seeds
+from .kasmina.saving.grown import GrownModel as GrownModel
+from .kasmina.saving.loading import load_state_dict as load_state_dict
+from .kasmina.seeds.registry import BlueprintRegistry as BlueprintRegistry
 from .leyline.actions import FactoredAction as FactoredAction
 from .leyline.actions import LifecycleOp as LifecycleOp
 from .leyline.actions import TamiyoDecision as TamiyoDecision
