@@ -59,7 +59,7 @@ def test_the_comparisons_are_those_of_the_kept_runs(preset, seeds, capsys):
 
 def test_the_range_of_budgets_is_that_of_the_kept_run(capsys):
     budgets.print_comparison(ROOT / "experiments/results/budgets/comparison.json")
-    check_results_page_has(capsys.readouterr().out, len(budgets.RIVALS))
+    check_results_page_has(capsys.readouterr().out, len(budgets.BASELINES))
 
 
 @pytest.mark.slow

@@ -1,5 +1,5 @@
 # @package _global_
-# A sweep's jobs side by side on this machine. They divide its cores among them.
+# Runs a sweep's jobs side by side on this machine. They divide its cores among them.
 defaults:
   - override /hydra/launcher: joblib
 

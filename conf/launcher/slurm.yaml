@@ -1,5 +1,5 @@
 # @package _global_
-# A Slurm job for each of a sweep's. One that is pre-empted or out of time is requeued, and resumes.
+# Submits a sweep's jobs to Slurm. A job that is pre-empted or out of time is requeued, and resumes.
 defaults:
   - override /hydra/launcher: submitit_slurm
 

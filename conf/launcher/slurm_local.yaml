@@ -1,5 +1,5 @@
 # @package _global_
-# The same submission path on this machine, to try a sweep before it goes to the cluster.
+# Submits jobs as launcher=slurm does, but on this machine, to try a sweep before using a cluster.
 defaults:
   - override /hydra/launcher: submitit_local
 

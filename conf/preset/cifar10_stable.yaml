@@ -1,5 +1,5 @@
 # @package _global_
-# Smaller, more careful updates.
+# PPO makes smaller updates: a lower learning rate, a tighter clip, and an annealed entropy bonus.
 defaults:
   - cifar10
   - _self_

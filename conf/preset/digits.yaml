@@ -1,5 +1,5 @@
 # @package _global_
-# About a minute on two cores, with nothing to download.
+# This run takes about a minute on two cores, and downloads nothing.
 defaults:
   - cifar10
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# A policy for any model: fitted to forks of assorted hosts, and then taught by PPO on more.
+# Trains a policy for any model: a supervised fit to forks of assorted hosts, and then PPO.
 defaults:
   - cifar10
   - _self_
@@ -9,8 +9,8 @@ defaults:
 
 vary_hosts: true
 memory_size: 64
-rounds: 1  # all of the gain comes from the fit
+rounds: 1  # all of the gain comes from the supervised fit; PPO adds none
 envs: 32
 group_size: 4
 ppo:
-  max_ratio: null  # after the fit, most actions are rare, and their ratios swing widely
+  max_ratio: null  # after the fit, most actions are rare, and their probability ratios swing widely

@@ -1,3 +1,3 @@
-# Reward accuracy: on a host that is big enough, a seed can lower the loss without raising that.
+# Rewards accuracy, because on a large enough host a seed can lower the loss and not the error rate.
 family: gain
 measure: quality

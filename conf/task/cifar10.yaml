@@ -1,5 +1,6 @@
-# CIFAR-10 on three small 3×3 blocks. After 25 steps, or half a TFLOP, its size limits it.
+# CIFAR-10 on three small 3×3 blocks.
+# After 25 steps (half a TFLOP) the host's size is what limits its accuracy.
 dataset: cifar10
 batch_size: 64
 batches_per_step: 72
-lr: 0.2  # the best for the ungrown host, as is no weight decay
+lr: 0.2  # tuned for the ungrown host, which does best without weight decay

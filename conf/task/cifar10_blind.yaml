@@ -1,4 +1,4 @@
 # The host sees one pixel at a time, so only seeds can give it a view of shapes.
 host:
   kernels: [1, 1, 1]
-lr: 0.2  # the best for the ungrown host, as is no weight decay
+lr: 0.2  # tuned for the ungrown host, which does best without weight decay

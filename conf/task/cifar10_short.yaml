@@ -1,2 +1,3 @@
-# TaskConfig's own defaults: the host of `cifar10`, for a fifth as long. That is too short for growth.
+# These are TaskConfig's defaults. They train the host of `cifar10` for a fifth as long, which is
+# too short for growth to pay.
 dataset: cifar10

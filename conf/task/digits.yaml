@@ -9,5 +9,5 @@ val_size: 360
 step_val_size: 120
 flip: false
 shift: 0
-lr: 0.1  # with this decay, the best for the ungrown host
+lr: 0.1  # tuned for the ungrown host, together with the weight decay
 weight_decay: 0.001

@@ -10,4 +10,4 @@ batches_per_step: 14
 val_size: 1024
 step_val_size: 64
 optimizer: adamw
-lr: 0.02  # the best for the ungrown host
+lr: 0.02  # tuned for the ungrown host

@@ -1,4 +1,4 @@
-# The size for a GPU.
+# TinyStories on a transformer that is large enough to need a GPU.
 dataset: tinystories
 host:
   width: 384

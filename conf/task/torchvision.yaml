@@ -1,4 +1,4 @@
-# The set in task.name. Three of the four are not the same when mirrored, so flip is off.
+# The torchvision data set in task.name. Mirroring suits only one of the four, so flip is off.
 dataset: torchvision
 val_size: null
 flip: false

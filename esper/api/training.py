@@ -35,13 +35,11 @@ from esper.runs.folder import (
 )
 from esper.runs.provenance import command_line, naming_code, write_provenance
 from esper.runs.sweep_plan import holds_sweep
-from esper.simic.checkpoints import load_checkpoint
-from esper.simic.dual import arms_of
 from esper.simic.learners import make_learner
 from esper.simic.rewards import check_reward
 from esper.simic.scenario import load_scenario
-from esper.simic.trainer import Trainer
-from esper.simic.vectorized import train_ppo_vectorized
+from esper.simic.trainer import Trainer, load_checkpoint
+from esper.simic.vectorized import arms_of, train_ppo_vectorized
 from esper.tamiyo.policy_file import read_policy
 from esper.tamiyo.users import users_features
 from esper.workers.placement import place

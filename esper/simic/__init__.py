@@ -1,1 +1,1 @@
-"""Simic, the breeder: the outer loop, which runs many hosts and teaches Tamiyo from them."""
+"""Simic is the outer loop: it runs rounds of episodes on many hosts, and trains the policy."""

@@ -1,4 +1,4 @@
-"""A round's episodes as tensors, and the advantages of their steps."""
+"""This module turns a round's episodes into tensors, and computes their steps' advantages."""
 
 import math
 from collections.abc import Sequence
@@ -18,10 +18,10 @@ from esper.tamiyo.space import ActionSpace
 
 @dataclass(frozen=True)
 class Trajectory:
-    """One episode of T steps. What describes a state has T + 1 rows."""
+    """A trajectory holds one episode of T steps as tensors; those of states have T + 1 rows."""
 
     observations: Tensor  # (T + 1, features), or (T + 1, slots, blueprints, features)
-    twin_leads: Tensor  # (T + 1, 2), for the value head alone
+    twin_leads: Tensor  # (T + 1, 2), leads in quality and loss, which only the value head sees
     legal: Tensor  # (T, ops, slots)
     actions: Tensor  # (T, heads)
     log_probs: Tensor  # (T,)
@@ -33,10 +33,12 @@ class Trajectory:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
+        """Rebuild a trajectory from what `dataclasses.asdict` made of it."""
         return replace(cls(**values), space=ActionSpace(**values["space"]))
 
 
 def to_trajectory(episode: PairedEpisode, rewards: Sequence[float], view: View) -> Trajectory:
+    """Encode an episode and its rewards as tensors, with the features that `view` gives."""
     states, steps = episode.trace.states, episode.trace.steps
     last, space = states[-1].signals.metrics, view.space(states[0].reports)
     masks = [
@@ -61,7 +63,7 @@ def to_trajectory(episode: PairedEpisode, rewards: Sequence[float], view: View) 
 
 
 def padded(tensors: Sequence[Tensor], filler: float = 0) -> Tensor:
-    """Stacked, each filled out to the largest size on every axis."""
+    """Stack tensors, padding each to the largest size on every axis."""
     sizes = map(max, zip(*(each.shape for each in tensors), strict=True))
     stacked = tensors[0].new_full((len(tensors), *sizes), filler)
     for room, tensor in zip(stacked, tensors, strict=True):
@@ -70,13 +72,12 @@ def padded(tensors: Sequence[Tensor], filler: float = 0) -> Tensor:
 
 
 class RolloutBuffer:
-    """A round's episodes, one to a row, padded to the longest. A learner's `update` gets one.
+    """The buffer holds a round's episodes as padded tensors, one to a row, for a learner's update.
 
-    A state's value is `offset + scale × the value head`. The offset is what the episode's peers
-    earned in all, less what it has earned so far. That takes the luck of the group's host, and
-    the noise of the latest validation, out of the advantage without either being learned, and
-    leaves the head one question on every task: how many spreads better than its peers will this
-    episode end?
+    A state's value is `offset + scale × the value head`. The offset is the mean total reward of the
+    other episodes in the group, less what this one has earned so far. That removes the luck of the
+    group's host, and the noise of the latest validation, from the advantage. The head then has the
+    same job on every task: to predict by how many standard deviations the episode beats its peers.
 
     Attributes:
         observations: (episodes, steps + 1, features), not normalised.
@@ -107,7 +108,7 @@ class RolloutBuffer:
         totals = self.rewards.sum(1)
         groups = torch.tensor([each.group for each in trajectories])
         expected = _peer_means(totals, groups)
-        if len(trajectories) == 1:  # with no peers, earlier rounds stand in
+        if len(trajectories) == 1:  # with no peers, the baseline is the mean of earlier rounds
             expected += usual_total
         earned = torch.nn.functional.pad(self.rewards.cumsum(1), (1, 0))  # (E, T + 1)
         self.value_scale = _spreads(totals - expected, groups)[:, None]  # (E, 1)
@@ -119,41 +120,47 @@ class RolloutBuffer:
         """Run the network over the episodes again, with gradients.
 
         Args:
-            network: The one that is being trained.
+            network: The network that is being trained.
 
         Returns:
             Each step's value, the log-probability of its action, and the entropy, summed over the
-            heads as a share of each one's most. All are (episodes, steps).
+            heads as a fraction of each one's maximum. All are (episodes, steps).
         """
         choice, head = evaluate(network, self)
         return self.values(head)[:, :-1], choice.log_probs.sum(-1), choice.entropies.sum(-1)
 
     def values(self, head: Tensor) -> Tensor:
+        """Convert the value head's output to units of reward, with 0 after an episode's end."""
         return (self.value_offset + self.value_scale * head) * self.has_value
 
 
 def evaluate(network: PolicyNetwork, buffer: RolloutBuffer) -> tuple[Choice, Tensor]:
+    """Replay a buffer's actions, and return their distributions and the value head's output."""
     features, _ = network(buffer.observations)  # (E, T + 1, memory); each row starts afresh
     choice = network.replay(features[:, :-1], buffer.legal, buffer.actions, buffer.affordable)
     return choice, network.value(features, buffer.privileged)
 
 
 def _peer_means(totals: Tensor, groups: Tensor) -> Tensor:
-    """The mean of the others in each one's group; failing that, of all others; failing that, 0."""
+    """Return, for each episode, the mean total reward of the others in its group.
+
+    An episode that is alone in its group gets the mean of all the others, or 0 if there are none.
+    """
     same_group = groups[:, None] == groups[None, :]
     alone = same_group.sum(1, keepdim=True) == 1
     peers = (same_group | alone).fill_diagonal_(False)
     return (peers * totals).sum(1) / peers.sum(1).clamp(min=1)
 
 
-def _spreads(surprises: Tensor, groups: Tensor) -> Tensor:
-    """That of each one's group, since growth is worth 40 points on one host and 1 on the next.
+def _spreads(deviations: Tensor, groups: Tensor) -> Tensor:
+    """Return, for each episode, the root mean square of its group's deviations from their peers.
 
-    It is held above a tenth of the round's, and one that is alone in its group takes the round's.
+    Each group needs its own scale, since growth is worth 40 points on one host and 1 on the next.
+    It is at least a tenth of the round's, and an episode that is alone gets the round's.
     """
-    overall, spreads = surprises.square().mean().sqrt(), torch.empty_like(surprises)
+    overall, spreads = deviations.square().mean().sqrt(), torch.empty_like(deviations)
     for group in groups.unique():
-        own = surprises[groups == group]
+        own = deviations[groups == group]
         spreads[groups == group] = own.square().mean().sqrt() if len(own) > 1 else overall
     return spreads.clamp(min=overall / 10).clamp(min=1e-3)
 
@@ -161,7 +168,10 @@ def _spreads(surprises: Tensor, groups: Tensor) -> Tensor:
 def generalized_advantages(
     rewards: Tensor, values: Tensor, valid: Tensor, gamma: float, gae_lambda: float
 ) -> Tensor:
-    """GAE along each row. `values` has one more column, and is 0 at a true ending."""
+    """Compute generalised advantage estimates (GAE) along each row.
+
+    `values` has one more column than `rewards`, and is 0 at a terminal state.
+    """
     errors = (rewards + gamma * values[:, 1:] - values[:, :-1]) * valid
     advantages = errors.clone()
     for step in reversed(range(rewards.size(1) - 1)):

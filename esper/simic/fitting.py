@@ -1,4 +1,4 @@
-"""Fits the slotwise network's expected gains to those that forks found."""
+"""This module fits the slotwise network's predicted gains to the gains measured on forks."""
 
 import math
 from collections.abc import Sequence
@@ -15,17 +15,21 @@ from esper.tamiyo.learned import View
 from esper.tamiyo.slotwise.features import MARKS
 from esper.tamiyo.slotwise.network import SlotwiseNetwork
 
-UPDATES, BATCH, RATE, DECAY = 600, 32, 2e-3, 0.1
-BLURS = (0.7, 0.25)  # in standard deviations: of the host's and slots' features, and the seeds'
+UPDATES, BATCH, LEARNING_RATE, WEIGHT_DECAY = 600, 32, 2e-3, 0.1
+NOISE = (0.7, 0.25)  # in standard deviations: on the host's and slots' features, and on the seeds'
 
 
 @dataclass(frozen=True)
 class Example:
+    """An example pairs the observations up to a fork with the gain of each seed tried there."""
+
     observations: Tensor  # (steps, slots, blueprints, features)
     gains: Tensor  # (slots, blueprints), in points; NaN where none was tried
 
 
 def examples_of(forks: Sequence[Fork], view: View, rent_weight: float) -> list[Example]:
+    """Turn forks into training examples, leaving out those with no finite gain."""
+
     def example(fork: Fork) -> Example:
         space, gains = view.space(fork.states[0].reports), fork.gains(rent_weight)
         table = [[gains.get((s, name), math.nan) for name in space.blueprints] for s in space.slots]
@@ -37,31 +41,38 @@ def examples_of(forks: Sequence[Fork], view: View, rent_weight: float) -> list[E
 
 @single_thread()
 def fit_gains(network: SlotwiseNetwork, examples: Sequence[Example], rng_seed: int) -> None:
+    """Train the network by regression to predict the examples' gains."""
     network.is_fitted.fill_(False)
     for example in examples:
         network.adjust_scale(example.observations[-1:])
-    optimizer = torch.optim.AdamW(network.parameters(), RATE, weight_decay=DECAY)
+    optimizer = torch.optim.AdamW(network.parameters(), LEARNING_RATE, weight_decay=WEIGHT_DECAY)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, UPDATES)
-    blur = torch.tensor(BLURS).repeat_interleave(torch.tensor(network.parts))
-    blur = F.pad(blur * network.normalizer.spread, (MARKS, 0))
+    noise = torch.tensor(NOISE).repeat_interleave(torch.tensor(network.parts))
+    noise = F.pad(noise * network.normalizer.spread, (MARKS, 0))
     with seeded(rng_seed):
         for _ in range(UPDATES):
-            batch = [_blurred(examples[n], blur) for n in torch.randperm(len(examples))[:BATCH]]
-            _error(network, batch).backward()
+            batch = [_with_noise(examples[n], noise) for n in torch.randperm(len(examples))[:BATCH]]
+            _loss(network, batch).backward()
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
     network.is_fitted.fill_(True)
 
 
-def _blurred(example: Example, blur: Tensor) -> Example:
-    """Or she would know each host by heart. The noise is the same at every step."""
+def _with_noise(example: Example, noise: Tensor) -> Example:
+    """Add noise to the features, or the policy memorises its training hosts.
+
+    The noise is the same at every step of the example.
+    """
     seen = example.observations
-    return replace(example, observations=seen + blur * torch.randn_like(seen[0]))
+    return replace(example, observations=seen + noise * torch.randn_like(seen[0]))
 
 
-def _error(network: SlotwiseNetwork, examples: Sequence[Example]) -> Tensor:
-    """Squashed, or the few hosts where a seed is worth 40 points would be all that counts."""
+def _loss(network: SlotwiseNetwork, examples: Sequence[Example]) -> Tensor:
+    """Return the mean squared error of the predicted gains.
+
+    The targets go through asinh, or the few hosts where a seed is worth 40 points would dominate.
+    """
     expected, found = expected_and_found(network, examples)
     tried = found.isfinite()
     return F.mse_loss(expected[tried], found[tried].asinh())
@@ -70,6 +81,7 @@ def _error(network: SlotwiseNetwork, examples: Sequence[Example]) -> Tensor:
 def expected_and_found(
     network: SlotwiseNetwork, examples: Sequence[Example]
 ) -> tuple[Tensor, Tensor]:
+    """Return the predicted gains, on the asinh scale, and the measured ones, in points."""
     reading, _ = network(padded([each.observations for each in examples]))
     last = [len(each.observations) - 1 for each in examples]
     found = padded([each.gains for each in examples], math.nan)

@@ -1,4 +1,4 @@
-"""A folder of forks, with a file for each host, so that none is ever played twice."""
+"""This module keeps forks in a folder, with a file for each host, so that none is played twice."""
 
 import gzip
 import json
@@ -28,12 +28,12 @@ from esper.workers.pool import Pool
 FORKS_FOLDER = "forks"
 # Raise it too if a random seed comes to draw other hosts, or a state to mean something else.
 FORKS_FORMAT = 2  # the units of 1 lack `is_plain_loss`
-# How the keys begin that a fork's ending depends on.
+# A fork's outcome depends on the settings whose keys start with these.
 SETTINGS = (
     *("seed", "episode_length", "budget", "vary_hosts", "slots", "max_seeds", "advance", "gates"),
     *("unseen_rate", "task.", "blueprints.", "hardware.amp"),
 )
-REPORTS = 20  # of progress
+REPORTS = 20  # how many times progress is reported
 
 
 def forked_hosts(config: TrainingConfig) -> dict[str, EpisodeSpec]:
@@ -59,7 +59,7 @@ def fork_paths(config: TrainingConfig, run_dir: Path) -> list[Path]:
 def gather_forks(
     scenario: Scenario, pool: Pool, run_dir: Path, say: Callable[[str], None]
 ) -> list[list[Fork]]:
-    """By host. Those that the folder lacks are played, and added to it."""
+    """Return each host's forks, first playing and saving those that the folder lacks."""
     paths = fork_paths(scenario.config, run_dir)
     paths[0].parent.mkdir(parents=True, exist_ok=True)
     with FileLock(paths[0].with_name(".lock")):  # a sweep's jobs wait for the first one's forks
@@ -91,6 +91,7 @@ def _gather(
 
 
 def read_forks(path: Path, settings: dict[str, Any] | None = None) -> list[Fork]:
+    """Read one host's forks, refusing them if they were played with other `settings`."""
     try:
         content = json.loads(gzip.decompress(path.read_bytes()))
         check_format(content["format"], FORKS_FORMAT, path)

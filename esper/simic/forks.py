@@ -1,4 +1,4 @@
-"""Forks an episode, to compare seeds from the very same state with growing nothing more."""
+"""This module forks an episode, to compare seeds with growing nothing from the very same state."""
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,26 +13,31 @@ from esper.tamiyo.masks import ActionMasks
 from esper.tamiyo.plans import PlannedTamiyo, quick_germination
 from esper.tamiyo.policy import PolicyFactory
 
-FIRST_SEEDS, SECOND_SEEDS = 8, 4  # that are tried on each host
-MEAN_WAIT, LATEST = 0.15, 0.85  # shares of the episode
+FIRST_SEEDS, SECOND_SEEDS = 8, 4  # how many of each are tried on a host
+MEAN_WAIT, LATEST = 0.15, 0.85  # fractions of the episode
 
 
 @dataclass(frozen=True)
 class Ending:
+    """An ending is a host's validation score and size when its episode is over."""
+
     validation: Metrics
     params: int
 
 
 @dataclass(frozen=True)
 class Fork:
-    """It holds raw measurements, so that any features and any target can be made from it."""
+    """A fork records a state, and how the episode ended with each seed grown there or with none.
+
+    It holds raw measurements, so that any features and any target can be made from it.
+    """
 
     states: list[HostState]  # up to the one at which it forks
     waited: Ending
     grown: list[tuple[str, str, Ending]]  # by slot and blueprint
 
     def gains(self, rent_weight: float) -> dict[tuple[str, str], float]:
-        """Return the points that each seed gained over waiting, after rent."""
+        """Return the points that each seed gained over waiting, less the parameter penalty."""
         waited, units = self.waited, self.states[0].signals.metrics.units
         return {
             (slot, name): units.gain(waited.validation, ending.validation)
@@ -42,7 +47,11 @@ class Fork:
 
 
 class DrawingTamiyo(PlannedTamiyo):
-    """At each of its times it grows a legal seed: the one at that place in a shuffled list."""
+    """This policy germinates a random legal seed at each of the given times.
+
+    `places` maps a fraction of the episode to an index into the legal seeds. `shuffle` is the
+    random seed of their order, so that policies which share it try different seeds.
+    """
 
     def __init__(self, places: Mapping[float, int], shuffle: int, rng_seed: int = 0) -> None:
         super().__init__({})
@@ -51,6 +60,7 @@ class DrawingTamiyo(PlannedTamiyo):
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
     ) -> TamiyoDecision:
+        """Germinate if one of the times has come, and otherwise advance the seeds."""
         step, length = signals.metrics.step, signals.metrics.episode_length
         if self._waiting and step >= int(self._waiting[0][0] * length):
             _, place = self._waiting.pop(0)
@@ -62,9 +72,10 @@ class DrawingTamiyo(PlannedTamiyo):
 
 
 def forking_policies(rng_seed: int) -> list[PolicyFactory]:
-    """For one host: no seed, several first seeds, and second seeds after one of those.
+    """Return the policies that fork one host: with no seed, with one seed, and with two.
 
-    That one is chosen blind. The best would be the luckiest too, and make the others look bad.
+    The second seeds all follow the same, random, first seed. The best first seed would also be the
+    luckiest, and would make every second seed look bad.
     """
     draw = random.Random(rng_seed)
     first = min(draw.expovariate(1 / MEAN_WAIT), LATEST)
@@ -75,7 +86,7 @@ def forking_policies(rng_seed: int) -> list[PolicyFactory]:
 
 
 def forks_in(traces: Sequence[EpisodeTrace]) -> list[Fork]:
-    """Of one host's episodes, wherever some grew one seed more than another did."""
+    """Find the forks in one host's episodes: pairs in which one grew just one more seed."""
     by_seeds = {tuple(_germinations(trace)): trace for trace in traces}
     forks: dict[tuple[object, ...], Fork] = {}
     for seeds, trace in by_seeds.items():

@@ -1,4 +1,4 @@
-"""Proximal policy optimisation over whole episodes."""
+"""This module implements proximal policy optimisation (PPO) over whole episodes."""
 
 import math
 from copy import deepcopy
@@ -9,23 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from esper.config import PPOConfig
-from esper.leyline.events import Update
+from esper.leyline.events import RatioExplosionDiagnostic, Transition, Update
 from esper.simic.buffer import RolloutBuffer, evaluate, generalized_advantages
-from esper.simic.diagnostics import (
-    head_changes,
-    head_means,
-    layer_gradient_norms,
-    worst_transitions,
-)
 from esper.tamiyo.heads import Choice, PolicyNetwork
 from esper.tamiyo.space import HEADS
 
-KL_STOP = 1.5
+KL_STOP = 1.5  # an update stops early at this multiple of `ppo.target_kl`
+WORST = 5  # transitions that a report of exploding ratios lists
 
 
 @dataclass(frozen=True)
 class _Targets:
-    """What stays fixed through an update. Values are in the value head's units."""
+    """These tensors stay fixed through an update. Values are in the value head's units."""
 
     advantages: Tensor
     values: Tensor
@@ -34,6 +29,8 @@ class _Targets:
 
 @dataclass
 class PPOAgent:
+    """The agent trains a policy network by PPO, with one update for each round."""
+
     network: PolicyNetwork
     config: PPOConfig
     epochs: int = 1
@@ -52,37 +49,38 @@ class PPOAgent:
         with torch.no_grad():
             old, values = self._evaluate(self.network, buffer)
         targets, stats = self._targets(buffer, values)
-        stats |= head_means("entropy", old.entropies, old, valid)
+        stats |= _head_means("entropy", old.entropies, old, valid)
         entropy_coef = self.entropy_coef(stats.get("entropy/op", 1.0))
         stats |= {"entropy_coef": entropy_coef, "early_stop_epoch": 0}
 
         for epoch in range(self.epochs):
             loss, new, measured = self._loss(buffer, targets, entropy_coef)
             stats |= measured
-            if epoch and self._has_gone_far(measured):
+            if epoch and self._should_stop_early(measured):
                 stats["early_stop_epoch"] = epoch
                 break
             self.optimizer.zero_grad()
             loss.backward()
-            stats |= layer_gradient_norms(self.network) if debug else {}
+            stats |= _layer_gradient_norms(self.network) if debug else {}
             norm = nn.utils.clip_grad_norm_(self.network.parameters(), self.config.max_grad_norm)
             stats["gradient_norm"] = norm.item()
             self.optimizer.step()
 
-        # Only now, so that the update saw the observations exactly as the actors did.
+        # Update the normaliser last, so that PPO saw the observations just as the actors did.
         self.network.adjust_scale(buffer.observations[:, :-1][valid])
         finite = all(tensor.isfinite().all() for tensor in self.network.state_dict().values())
         stats["discarded"] = not (finite and all(map(math.isfinite, stats.values())))
         if stats["discarded"]:
             self.load_state_dict(before)
         else:
-            surprise = buffer.rewards.sum(1).mean().item() - self.usual_total
-            self.usual_total += surprise / min(self.rounds_done + 1, 10)
+            change = buffer.rewards.sum(1).mean().item() - self.usual_total
+            self.usual_total += change / min(self.rounds_done + 1, 10)
         self.rounds_done += 1
-        stats |= head_changes(old, new, valid) if debug else {}
-        return Update(stats, worst_transitions(buffer, new))
+        stats |= _head_changes(old, new, valid) if debug else {}
+        return Update(stats, _worst_transitions(buffer, new))
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the network's weights, the optimizer's state and the running statistics."""
         return {
             "network": self.network.state_dict(),
             "optimizer": self.optimizer.state_dict(),
@@ -91,12 +89,16 @@ class PPOAgent:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
         self.network.load_state_dict(state["network"])
         self.optimizer.load_state_dict(state["optimizer"])
         self.rounds_done, self.usual_total = state["rounds_done"], state["usual_total"]
 
     def entropy_coef(self, op_entropy: float) -> float:
-        """Annealed by round, down to a floor that rises as the choice of op grows certain."""
+        """Return the weight of the entropy bonus in this round.
+
+        It is annealed down to a floor, which rises as the choice of operation grows certain.
+        """
         config = self.config
         if not self.anneal_rounds:
             return config.entropy_coef
@@ -104,8 +106,11 @@ class PPOAgent:
         annealed = config.entropy_coef + progress * (config.entropy_coef_end - config.entropy_coef)
         return max(annealed, config.entropy_floor * (1 - op_entropy))
 
-    def _has_gone_far(self, measured: dict[str, float]) -> bool:
-        """The KL is a mean, and misses one rare action that runs away."""
+    def _should_stop_early(self, measured: dict[str, float]) -> bool:
+        """Say whether the policy has moved too far for another epoch.
+
+        The largest ratio is checked too, because the mean KL misses one rare action that runs away.
+        """
         config = self.config
         return measured["kl"] > KL_STOP * (config.target_kl or math.inf) or (
             measured["ratio_max"] > (config.max_ratio or math.inf)
@@ -114,23 +119,23 @@ class PPOAgent:
     def _targets(self, buffer: RolloutBuffer, head: Tensor) -> tuple[_Targets, dict[str, float]]:
         valid, config = buffer.valid, self.config
         values = buffer.values(head)
-        advantages, surprises = (
+        advantages, residuals = (
             generalized_advantages(buffer.rewards, values, valid, config.gamma, gae_lambda)[valid]
             for gae_lambda in (config.gae_lambda, 1.0)
         )
         old, scale = head[:, :-1][valid], buffer.value_scale.expand_as(valid)[valid]
         returns = old + advantages / scale
-        # Left as they are, only hosts with much at stake would count. Made equal, they teach
-        # timidity, since on most hosts a bold seed does a little harm.
+        # Even out the groups' scales, but only halfway. Unscaled, the hosts with large gains would
+        # dominate. Fully scaled, the policy learns not to grow, as most hosts lose a little by it.
         advantages = advantages * (scale.max() / scale).sqrt()
         if len(valid) > 1:
             normalised = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
         else:  # centring a lone episode would erase whether it went well
             normalised = advantages / (advantages.square().mean().sqrt() + 1e-8)
-        # Judged against the returns that really followed, not against GAE's own targets.
+        # Explained variance is measured on the actual returns, and not on GAE's targets.
         stats = {
-            "explained_variance": _explained(surprises + values[:, :-1][valid], surprises),
-            "explained_variance_head": _explained(surprises + scale * old, surprises),
+            "explained_variance": _explained_variance(residuals + values[:, :-1][valid], residuals),
+            "explained_variance_head": _explained_variance(residuals + scale * old, residuals),
         }
         return _Targets(normalised, old, returns), stats
 
@@ -173,6 +178,46 @@ def _adam(network: PolicyNetwork, config: PPOConfig) -> torch.optim.Adam:
     return torch.optim.Adam(groups, config.lr, (config.momentum, 0.999), eps=1e-5, fused=True)
 
 
-def _explained(returns: Tensor, errors: Tensor) -> float:
+def _explained_variance(returns: Tensor, errors: Tensor) -> float:
     variance = returns.var(correction=0).item()
     return 1 - errors.var(correction=0).item() / variance if variance > 1e-12 else 0.0
+
+
+def _head_means(name: str, values: Tensor, choice: Choice, valid: Tensor) -> dict[str, float]:
+    """Return each action head's mean over the steps at which it had a choice, if there were any."""
+    free = choice.free[valid]
+    heads = zip(HEADS, (values[valid] * free).sum(0).tolist(), free.sum(0).tolist(), strict=True)
+    return {f"{name}/{head}": total / count for head, total, count in heads if count}
+
+
+def _head_changes(old: Choice, new: Choice, valid: Tensor) -> dict[str, float]:
+    log_ratio = new.log_probs.detach() - old.log_probs
+    return {
+        **_head_means("debug/kl", log_ratio.exp() - 1 - log_ratio, old, valid),
+        **_head_means("debug/ratio", log_ratio.exp(), old, valid),
+        **_head_means("debug/probability", old.log_probs.exp(), old, valid),
+    }
+
+
+def _layer_gradient_norms(network: nn.Module) -> dict[str, float]:
+    gradients = ((name, weight.grad) for name, weight in network.named_parameters())
+    return {f"debug/gradient/{name}": g.norm().item() for name, g in gradients if g is not None}
+
+
+def _worst_transitions(buffer: RolloutBuffer, new: Choice) -> RatioExplosionDiagnostic:
+    """Return the transitions whose log-probability the update changed most."""
+    old_log_probs, new_log_probs = buffer.log_probs, new.log_probs.detach().sum(-1)
+    moved = (new_log_probs - old_log_probs)[buffer.valid].abs()
+    places = buffer.valid.nonzero()[moved.topk(min(WORST, len(moved))).indices].tolist()
+    return RatioExplosionDiagnostic(
+        tuple(
+            Transition(
+                env,
+                step,
+                buffer.spaces[env].decode(buffer.actions[env, step].tolist()),
+                old_log_probs[env, step].item(),
+                new_log_probs[env, step].item(),
+            )
+            for env, step in places
+        )
+    )

@@ -1,7 +1,7 @@
-"""A race among plans, whose winner gives Tamiyo her start.
+"""A race tries simple plans against each other, and the policy starts by imitating the winner.
 
 Under a compute budget most random growth loses, and PPO alone learns never to grow before it has
-met a seed that pays. Here each environment plays one plain plan instead.
+met a seed that pays. So in a run's first rounds each environment plays one fixed plan instead.
 """
 
 import math
@@ -14,12 +14,14 @@ from esper.simic.buffer import Trajectory
 from esper.simic.scenario import Scenario
 from esper.tamiyo.plans import SeedsInTurn
 
-STARTS = (0.1, 0.0, 0.25)  # shares of the episode; single seeds are tried at the first
+STARTS = (0.1, 0.0, 0.25)  # fractions of the episode; single seeds are tried at the first
 NO_SEEDS = SeedsInTurn(0, ())
 
 
 @dataclass
 class Race:
+    """A race chooses the plans for each of its rounds, and ranks them by their rewards."""
+
     seeds: list[tuple[str, str]]  # each slot and blueprint that may be grown
     episode_length: int
     rounds_left: int
@@ -27,31 +29,39 @@ class Race:
 
     @property
     def standings(self) -> list[SeedsInTurn]:
+        """Return the plans that have been played, best first."""
         return sorted(self.played, key=lambda plan: -self._score(plan))
 
     def entrants(self, count: int) -> list[SeedsInTurn]:
-        """Every single seed, once. Then half go to the leaders, and half to plans like theirs."""
+        """Return the `count` plans to play in the next round.
+
+        First every single seed is tried once. After that, half of the environments replay the
+        leaders, and half try variations on them.
+        """
         singles = [SeedsInTurn(self._starts[0], (seed,)) for seed in self.seeds]
         plans = [plan for plan in singles if plan not in self.played][:count]
         standings = self.standings
         if not plans and self.rounds_left > 1:
-            alike = dict.fromkeys(chain.from_iterable(map(self._like, standings[:count])))
+            alike = dict.fromkeys(chain.from_iterable(map(self._variations, standings[:count])))
             plans = [plan for plan in alike if plan not in self.played][: count // 2]
         if len(plans) < count and standings and self._score(standings[0]) < 0:
-            plans.append(NO_SEEDS)  # it earns 0, so she never clones a plan that loses
+            plans.append(NO_SEEDS)  # it earns 0, so the policy never clones a plan that loses
         return [*plans, *islice(cycle(standings or singles), count - len(plans))]
 
     def record(self, trajectories: Sequence[Trajectory]) -> None:
+        """Add the results of a round, given in the order of `entrants`."""
         for plan, trajectory in zip(self.entrants(len(trajectories)), trajectories, strict=True):
             self.played.setdefault(plan, []).append(trajectory)
         self.rounds_left -= 1
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the race as tensors and plain values."""
         played = {tuple(plan): list(map(asdict, own)) for plan, own in self.played.items()}
         return {**vars(self), "played": played}
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> Self:
+        """Rebuild a race from what `state_dict` returned."""
         played = {
             SeedsInTurn(*plan): [Trajectory.from_dict(each) for each in own]
             for plan, own in state["played"].items()
@@ -63,12 +73,12 @@ class Race:
         return [int(share * self.episode_length) for share in STARTS]
 
     def _score(self, plan: SeedsInTurn) -> float:
-        """Its mean reward, with one more episode that earns 0, since a lone score is half luck."""
+        """Return a plan's mean reward, shrunk towards 0 because one episode is half luck."""
         totals = [each.rewards.sum().item() for each in self.played[plan]]
         return sum(totals) / (len(totals) + 1)
 
-    def _like(self, plan: SeedsInTurn) -> Iterator[SeedsInTurn]:
-        """It at other times, and with one more of the seeds that did best alone."""
+    def _variations(self, plan: SeedsInTurn) -> Iterator[SeedsInTurn]:
+        """Yield the plan with other starting steps, and with one of the best single seeds added."""
         yield from (plan._replace(start=start) for start in self._starts)
         taken = {slot for slot, _ in plan.seeds}
         singles = (each.seeds[0] for each in self.standings if len(each.seeds) == 1)
@@ -77,6 +87,7 @@ class Race:
 
 
 def race_for(scenario: Scenario) -> Race | None:
+    """Return the race that a run begins with, or None if it has none or is too short for one."""
     config, choices = scenario.config, scenario.host.space
     has_a_start = config.policy.init_from or config.policy.warm_start
     if not config.ppo.race_episodes or has_a_start or not config.learner.is_built_in:

@@ -1,4 +1,8 @@
-"""What each step of an episode pays. Every family pays for changes, never for a level or event."""
+"""This module computes the reward of each step of an episode.
+
+Every family of rewards pays for changes, never for a level or an event. The part called `rent` is
+the parameter penalty.
+"""
 
 import math
 from collections.abc import Callable
@@ -30,11 +34,13 @@ def register_reward(name: str) -> Callable[[Maker], Maker]:
 
 
 def check_reward(config: RewardConfig) -> None:
+    """Refuse a user's reward that is not registered or does not take its settings."""
     if config.family not in FAMILIES:
         REWARDS.configured(config.family, config.kwargs, FAMILIES)
 
 
 def reward_parts(episode: PairedEpisode, config: RewardConfig) -> Parts:
+    """Return the reward of each step, split into its named parts."""
     parts = FAMILIES.get(config.family, _users)(episode, config)
     parts["rollback"] = [-config.rollback_charge * step.rolled_back for step in episode.trace.steps]
     if config.mode == "sparse":
@@ -44,23 +50,27 @@ def reward_parts(episode: PairedEpisode, config: RewardConfig) -> Parts:
 
 
 def episode_rewards(episode: PairedEpisode, config: RewardConfig) -> list[float]:
+    """Return the total reward of each step."""
     return summed(reward_parts(episode, config))
 
 
 def summed(parts: Parts) -> list[float]:
+    """Add up the parts of each step's reward."""
     return [sum(step) for step in zip(*parts.values(), strict=True)]
 
 
 def leads(episode: PairedEpisode, lead: Callable[[Metrics, Metrics], float]) -> list[float]:
-    """How far the host is ahead of its twin, before the first step and after each."""
+    """Return the host's lead over its ungrown twin, before the first step and after each."""
     return list(map(lead, _scores(episode.trace), _scores(episode.twin)))
 
 
 def quality_lead(own: Metrics, twin: Metrics) -> float:
+    """Return how much higher the host's quality, such as its accuracy, is than the twin's."""
     return own.quality - twin.quality
 
 
 def loss_lead(own: Metrics, twin: Metrics) -> float:
+    """Return how much lower the host's loss is than the twin's."""
     return twin.loss - own.loss
 
 
@@ -79,13 +89,14 @@ def _contribution(episode: PairedEpisode, config: RewardConfig) -> Parts:
     for state, lead in zip(states, leads(episode, quality_lead), strict=True):
         if not any(report.stage is SeedStage.FOSSILIZED for report in state.reports.values()):
             lead_before_fossils = lead
-        # A fossil is no longer measured, so it is credited with what the lead has done since.
+        # A fossilized seed is no longer ablated, so credit it with the change in the lead since.
         credit = _total_contribution(state) + lead - lead_before_fossils
         capped.append(min(credit, lead))  # a useless seed can have a contribution, but no lead
-    lent = [config.stage_potential * _stages_passed(state) for state in states]
+    # This shaping term is taken back at the end, so it adds nothing to the episode's total.
+    potential = [config.stage_potential * _stages_passed(state) for state in states]
     if episode.trace.is_over:
-        lent[-1] = 0.0
-    return {"contribution": _changes(capped), "rent": _rent(episode), "stages": _changes(lent)}
+        potential[-1] = 0.0
+    return {"contribution": _changes(capped), "rent": _rent(episode), "stages": _changes(potential)}
 
 
 def _loss(episode: PairedEpisode, config: RewardConfig) -> Parts:
@@ -113,7 +124,7 @@ def _loss_scale(episode: PairedEpisode, config: RewardConfig) -> float:
 
 
 def _measurements(trace: EpisodeTrace) -> list[StepMetrics]:
-    """Each state's. At the end it is on the whole validation split, as the reported gain is."""
+    """Return each state's metrics. The final score is on the whole validation split."""
     *earlier, last = (state.signals.metrics for state in trace.states)
     if not trace.is_over:
         return [*earlier, last]

@@ -1,4 +1,4 @@
-"""Lays a round out as groups with their twins, and shares them among the workers."""
+"""This module splits a round into groups, each with an ungrown twin, and submits its episodes."""
 
 from collections.abc import Callable, Sequence
 
@@ -15,6 +15,8 @@ _TracesAndTwins = Callable[[], tuple[list[EpisodeTrace], list[EpisodeTrace]]]
 
 
 class RoundRunner:
+    """The runner plays a run's rounds on a pool of workers."""
+
     def __init__(self, config: TrainingConfig, pool: Pool) -> None:
         self._config, self._pool = config, pool
         self._twin_jobs: dict[int, Pending] = {}
@@ -41,7 +43,7 @@ class RoundRunner:
         return wait
 
     def _submit_together(self, number: int, envs: list[Placed]) -> _TracesAndTwins:
-        """Each twin goes just before its group, on the same batches."""
+        """Submit each twin just before its group, so that they share their batches."""
         size, order = self._config.group_size, []
         for group, twin in enumerate(self._twins(number)):
             order += [twin, *envs[group * size : (group + 1) * size]]
@@ -54,7 +56,10 @@ class RoundRunner:
         return apart
 
     def _submit_with_twins_ahead(self, number: int, envs: list[Placed]) -> _TracesAndTwins:
-        """A twin needs no policy, so the next round's fill the wait for the slowest worker."""
+        """Submit a round's episodes, and also the next round's twins.
+
+        A twin needs no policy, so idle workers can play it while the slowest one finishes.
+        """
         traces = submit_episodes(self._pool, envs)
         for upcoming in range(number, min(number + 1, self._config.rounds) + 1):
             if upcoming not in self._twin_jobs:

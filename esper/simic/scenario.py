@@ -1,4 +1,4 @@
-"""A run's settings with their data loaded: what the inner loop and the policies are made from."""
+"""This module checks a run's settings, loads its data and chooses its hardware."""
 
 from collections import ChainMap
 from collections.abc import Mapping
@@ -29,6 +29,8 @@ _VARIED_TASK = "assorted"
 
 @dataclass(frozen=True)
 class Scenario:
+    """A scenario holds a run's settings, data and hardware; episodes and policies come from it."""
+
     config: TrainingConfig
     task: Task
     blueprints: Mapping[str, Blueprint]
@@ -37,14 +39,17 @@ class Scenario:
 
     @property
     def hardware(self) -> HardwareConfig:
+        """Return the hardware settings that were chosen for the run."""
         return self.choice.hardware
 
     @property
     def setup(self) -> EpisodeSetup:
+        """Return what all of the run's episodes have in common."""
         return _setup(self.config, self.task, self.blueprints, self.mix)
 
     @property
     def host(self) -> HostSpec:
+        """Return what a policy is told about the hosts that it will grow."""
         setup, length = self.setup, self.config.episode_length
         blueprints, varies = tuple(self.blueprints), self.mix is not None
         rules, topologies = setup.settings.rules, self.task.topologies
@@ -52,21 +57,23 @@ class Scenario:
 
     @property
     def features(self) -> Features:
-        """What a new network sees."""
+        """Return the features that a new policy network observes, including the user's own."""
         return [*self.built_in_features, *users_features(self.config.features.chosen)]
 
     @property
     def built_in_features(self) -> list[str]:
+        """Return the names of the built-in features that the run's settings turn on."""
         priced = list(self.blueprints) if self.config.budget == "compute" else []
         return feature_names(self.config.use_telemetry, priced)
 
     @property
     def summary(self) -> str:
+        """Describe the run's data in one line."""
         varied = "; each group draws a host and a task of its own"
         return self.task.summary + (varied if self.mix else "")
 
     def policy(self, choice: PolicyChoice) -> PolicyFactory:
-        """A baseline's name gets this run's settings for it."""
+        """Build a policy for these hosts. The name `heuristic` gets this run's settings for it."""
         if choice == "heuristic":
             choice = PolicyConfig("heuristic", heuristic=self.config.policy.heuristic)
         return resolve_policy(choice, self.host).factory
@@ -100,7 +107,10 @@ def check_blueprint_settings(settings: Mapping[str, Mapping[str, Any]]) -> None:
 def load_scenario(
     config: TrainingConfig, hosts: int | None = None, earlier: RanOn | None = None
 ) -> Scenario:
-    """The hardware is chosen for that many `hosts` at once; by default, those of a round."""
+    """Check the settings, load the data, and choose hardware to train `hosts` hosts at once.
+
+    By default that is a round's hosts. `earlier` is the hardware that a resumed run began on.
+    """
     check_scenario(config, hosts)
     task = load_task(config.task)
     check_memory(task, config.hardware, workload_of(config, hosts))
@@ -110,6 +120,7 @@ def load_scenario(
 def scenario_on(
     task: Task, config: TrainingConfig, hosts: int | None = None, earlier: RanOn | None = None
 ) -> Scenario:
+    """Build a scenario as `load_scenario` does, on a task that is already loaded."""
     mix = mix_of(task) if config.vary_hosts else None
     setup = _setup(config, task, blueprints_of(task.topologies), mix)
     configured(setup.blueprints, config.blueprints.kwargs)  # to refuse a mistake at once

@@ -1,14 +1,15 @@
-"""One policy's run: what it carries from round to round, and what it does with each."""
+"""This module holds a training run's state: it learns from each round, and keeps checkpoints."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from esper.files import write_atomically
+from esper.errors import ConfigError
+from esper.files import cannot_write, write_atomically
 from esper.leyline.events import (
     Event,
     Notice,
@@ -23,19 +24,26 @@ from esper.leyline.events import (
 from esper.leyline.traces import PairedEpisode, of_usual_measure, samples_trained
 from esper.nissa.anomalies import AnomalyDetector
 from esper.nissa.callbacks import Callbacks
-from esper.runs.folder import RECIPE_FILE, STOPPED_FILE, write_result
-from esper.simic.checkpoints import save_checkpoint
+from esper.runs.folder import (
+    CHECKPOINT_FORMAT,
+    RECIPE_FILE,
+    STOPPED_FILE,
+    checkpoint_paths,
+    newest_checkpoint,
+    write_result,
+)
 from esper.simic.learners import Learner
 from esper.simic.rewards import reward_parts, summed
 from esper.simic.rounds import RoundRunner
 from esper.simic.scenario import Scenario
 from esper.tamiyo.recipes import save_recipe
+from esper.tensor_files import save_tensors
 from esper.workers.placement import Placement
 from esper.workers.pool import open_pool
 
 
 class Trainer:
-    """Trains one policy, round by round. A subclass can stand in for it, as `trainer._target_`.
+    """The trainer trains one policy, round by round. `trainer._target_` may name a subclass.
 
     The subclass passes its positional arguments on, and takes `trainer.kwargs` by name.
 
@@ -58,16 +66,19 @@ class Trainer:
         self._clock = 0.0
 
     def emit(self, event: Event) -> None:
+        """Send an event to the run's logs and callbacks."""
         for sink in self.sinks:
             sink(event)
         if not isinstance(event, Progress):
             self.callbacks(event)
 
     def warn(self, message: str) -> None:
+        """Send a warning to the run's logs and callbacks."""
         self.emit(Notice(message))
 
     @contextmanager
     def started(self) -> Iterator[RoundRunner]:
+        """Start the workers, do any warm start, and yield what plays the rounds."""
         setup, hardware = self.scenario.setup, self.scenario.hardware
         with open_pool(setup, hardware, self.placement, self.warn) as pool:
             settings, choice = asdict(self.config), self.scenario.choice
@@ -101,7 +112,7 @@ class Trainer:
         for anomaly in self._detector.check(number, update):
             self.emit(anomaly)
 
-        # The checkpoint is what makes a round count. A resume undoes whatever came before it.
+        # A round counts once its checkpoint is written. A resume undoes what was written earlier.
         self.learner.save(self.folder)
         rate = self.scenario.setup.settings.rate_while_unseen
         save_recipe(self.learner.recipe(episodes), self.folder / RECIPE_FILE, rate)
@@ -112,6 +123,7 @@ class Trainer:
         write_result(self.folder, self.config, self.history, self.scenario.choice.ran_on)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return what a checkpoint holds."""
         return {
             "config": self.config.to_dict(),
             "history": [asdict(record) for record in self.history],
@@ -125,6 +137,7 @@ class Trainer:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the run from a checkpoint's content."""
         self.history = [RoundRecord(**entry) for entry in state["history"]]
         self.learner.load_state_dict(state["learner"])
         self._detector = replace(self._detector, **state["anomalies"])
@@ -147,3 +160,32 @@ def _summarise(number: int, episodes: Sequence[PairedEpisode], seconds: float) -
         train_flops=fmean(trace.train_flops for trace in traces),
         twin_flops=fmean(episode.twin.train_flops for episode in episodes),
     )
+
+
+def save_checkpoint(run_dir: Path, state: dict[str, Any], is_best: bool) -> None:
+    """Write the latest checkpoint, keeping the one before it and the best one."""
+    latest, previous, best = checkpoint_paths(run_dir)
+    try:
+        latest.parent.mkdir(exist_ok=True)
+        if latest.exists():
+            latest.replace(previous)
+    except OSError as error:
+        raise cannot_write(latest, error) from None
+    # Write the best first: once the latest exists, a resume will not play this round again.
+    save_tensors({"format": CHECKPOINT_FORMAT, **state}, *[best] * is_best, latest)
+
+
+def load_checkpoint(run_dir: Path, warn: Callable[[str], None]) -> dict[str, Any] | None:
+    """Return the newest readable checkpoint, or None if the run never finished a round."""
+    paths, found = [p for p in checkpoint_paths(run_dir) if p.exists()], newest_checkpoint(run_dir)
+    if found is None:
+        if paths:
+            raise ConfigError(
+                f"Every checkpoint in {paths[0].parent} is damaged. Restore one, or start anew."
+            )
+        return None
+    path, state = found
+    for broken in paths[: paths.index(path)]:
+        warn(f"{broken} is damaged, so the run goes on from {path.name}.")
+        broken.replace(broken.with_suffix(".damaged"))  # or it would replace a good one
+    return state

@@ -1,14 +1,20 @@
-"""The one training entry: rounds of paired episodes, each followed by an update."""
+"""This module has the main training loop, which runs one policy or the two arms of `dual_ab`."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
+from esper.config import MODES, HardwareConfig, TrainingConfig
 from esper.seeding import single_thread
 from esper.simic.trainer import Trainer
+from esper.workers.placement import Placement, place
 
 
 def train_ppo_vectorized(*trainers: Trainer) -> None:
-    """Train to the last round. Several go round by round together, each on its own workers."""
+    """Play rounds of episodes, each followed by an update, up to the run's last round.
+
+    Several trainers advance round by round together, each on its own workers.
+    """
     with single_thread(), ExitStack() as stack:
         runners = [stack.enter_context(trainer.started()) for trainer in trainers]
         for number in range(1, trainers[0].config.rounds + 1):
@@ -24,10 +30,35 @@ def train_ppo_vectorized(*trainers: Trainer) -> None:
 
 
 def _stop_together(trainers: Sequence[Trainer], rounds_done: int) -> bool:
-    """If a callback has stopped one, all stop, once they have finished the same round."""
+    """Say whether to stop: a callback has stopped one trainer, and all are at the same round."""
     reason = next(filter(None, (each.callbacks.stop_reason for each in trainers)), None)
     if not (reason and rounds_done and all(len(each.history) == rounds_done for each in trainers)):
         return False
     for trainer in trainers:
         trainer.callbacks.stop_reason = reason
     return True
+
+
+def arms_of(
+    config: TrainingConfig, hardware: HardwareConfig
+) -> dict[str, tuple[TrainingConfig, Placement]]:
+    """Return the config and the half of the hardware for each arm of `dual_ab`, by name.
+
+    The arms differ only in their rewards, and meet the same hosts and batches.
+    """
+    assert config.dual_ab
+    whole, arms = place(hardware, 2 * config.envs), {}
+    for side, name in enumerate(config.dual_ab.split("-vs-")):
+        rewards = (
+            replace(config.rewards, mode=name)
+            if name in MODES
+            else replace(config.rewards, family=name)
+        )
+        if len(whole.devices) > 1:
+            half = replace(whole, devices=whole.devices[side::2])
+        else:
+            half = replace(whole, workers=max(1, whole.workers // 2))
+        together = len(whole.devices) * whole.workers > 1
+        arm = replace(config, rewards=rewards, dual_ab=None)
+        arms[name] = arm, replace(half, envs=config.envs, own_process=together)
+    return arms

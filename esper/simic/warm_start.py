@@ -41,10 +41,10 @@ def clone_decisions(
     for _ in range(MAX_STEPS):
         features, _memory = network(observations)
         choice = network.replay(features, buffer.legal, buffer.actions, buffer.affordable)
-        surprise = -choice.log_probs.sum(-1)[valid]
+        neg_log_prob = -choice.log_probs.sum(-1)[valid]
         # Most steps wait, so the few that act, and the first, are each given equal weight.
         means = torch.stack(
-            [surprise[kind].mean() for kind in (waits, ~waits, first) if kind.any()]
+            [neg_log_prob[kind].mean() for kind in (waits, ~waits, first) if kind.any()]
         )
         if means.max() < -math.log(enough):
             break

@@ -1,4 +1,7 @@
-"""`vary_hosts`: another host and task for each group. One architecture in five is held out."""
+"""This module draws a host and a task for each group, under `vary_hosts`.
+
+One architecture in five is held out from training, for evaluation.
+"""
 
 import random
 import zlib
@@ -15,13 +18,19 @@ HELD_OUT_ONE_IN = 5
 
 
 class Mix(Protocol):
-    def draw_host(self, draw: random.Random, large: bool) -> Any: ...
+    """A mix is a random distribution over architectures and their tasks."""
 
-    def draw_task(self, draw: random.Random, host: Any, large: bool) -> StoredTask[Any]: ...
+    def draw_host(self, draw: random.Random, large: bool) -> Any:
+        """Draw an architecture; if `large`, one that should have little to gain from growth."""
+
+    def draw_task(self, draw: random.Random, host: Any, large: bool) -> StoredTask[Any]:
+        """Draw the data and the training settings for an architecture."""
 
 
 @dataclass(frozen=True)
 class Variant:
+    """A variant is the task, episode length and number of slots that one group has drawn."""
+
     task: StoredTask[Any]
     large: bool  # already big enough for its task
     episode_length: int
@@ -35,6 +44,7 @@ def mix_of(task: Task) -> Mix:
 
 
 def draw_variant(mix: Mix, rng_seed: int, longest_episode: int, held_out: bool) -> Variant:
+    """Draw a variant whose architecture is, or is not, one of those held out."""
     draw = random.Random(rng_seed)
     large = draw.random() < LARGE_SHARE
     while is_held_out(host := mix.draw_host(draw, large)) != held_out:
@@ -46,7 +56,10 @@ def draw_variant(mix: Mix, rng_seed: int, longest_episode: int, held_out: bool) 
 
 
 def is_held_out(host: HostConfig | Host) -> bool:
-    """By its layers' shapes alone, so that no near copy of it is ever trained on."""
+    """Say whether an architecture is kept for evaluation.
+
+    Only its layers' shapes count, so that no near copy of it is ever trained on.
+    """
     model = host.model if isinstance(host, Host) else host
     names = "width", "depth", "channels", "kernels", "mlp_ratio", "widths"
     shapes = tuple(getattr(model, name) for name in names if hasattr(model, name))

@@ -1,4 +1,4 @@
-"""Trains one policy on budgets from 0.1 to 1 TFLOP, and compares it with single recipes over them.
+"""This study trains one policy on budgets from 0.1 to 1 TFLOP, and compares it with recipes.
 
 What is already in the output folder is kept or resumed.
 """
@@ -20,20 +20,22 @@ from experiments.studies.playing import gains, play, pool_for
 from experiments.studies.prove import HOSTS, train_or_resume
 from experiments.tables import print_table
 
-# The two that lead on validation, over both ends of the range.
+# These two recipes lead on validation, over both ends of the range.
 RECIPES = "2 grid_dense@late", "2 grid_dense@late attention@mid attention@early"
-RIVALS = *RECIPES, "replay"
+BASELINES = *RECIPES, "replay"
 RANGES = {"under 0.22": (0, 0.22), "to 0.48": (0.22, 0.48), "over 0.48": (0.48, 2), "all": (0, 2)}
 
 
 def compare(scenario: Scenario, run_dir: Path, hosts: int) -> list[dict]:
-    """For each fresh host: its budget, what she grew, and the gains on the test split."""
+    """Return, for each fresh host, its budget, what the policy grew, and the test gains."""
     policies = {"learned": scenario.policy(run_dir), **{each: planned(each) for each in RECIPES}}
     fresh = fresh_hosts(hosts, 0)
     traces = play(scenario, fresh, {"never": NeverTamiyo, **policies})
     with pool_for(scenario, hosts) as pool:
         traces["replay"] = replayed(traces["learned"], pool, fresh)
-    found = {name: gains(scenario, traces[name], traces["never"]) for name in ("learned", *RIVALS)}
+    found = {
+        name: gains(scenario, traces[name], traces["never"]) for name in ("learned", *BASELINES)
+    }
     return [
         {
             "tflop": trace.train_flops / 1e12,
@@ -45,20 +47,30 @@ def compare(scenario: Scenario, run_dir: Path, hosts: int) -> list[dict]:
 
 
 def print_comparison(path: Path) -> None:
+    """Print the policy's gain and its lead over each baseline, by range of budget."""
+
     def column(low: float, high: float) -> list[object]:
         hosts = [each for each in json.loads(path.read_text()) if low <= each["tflop"] < high]
-        own, *rivals = ([each["gains"][name] for each in hosts] for name in ("learned", *RIVALS))
+        own, *baselines = (
+            [each["gains"][name] for each in hosts] for name in ("learned", *BASELINES)
+        )
         seeds = fmean(len(each["grown"]) for each in hosts)
-        leads = (paired_difference(own, rival) for rival in rivals)
+        leads = (paired_difference(own, baseline) for baseline in baselines)
         return [len(hosts), f"{seeds:.1f}", estimate(own), *leads]
 
-    names = "hosts", "seeds that she grows", "gain", *(f"over `{each}`" for each in RIVALS)
+    names = (
+        "hosts",
+        "seeds that the policy grows",
+        "gain",
+        *(f"over `{each}`" for each in BASELINES),
+    )
     columns = (column(*each) for each in RANGES.values())
     print_table(["TFLOP", *RANGES], [list(row) for row in zip(names, *columns, strict=True)])
 
 
 def main(out: Path) -> None:
-    config = replace(preset("cifar10"), n_episodes=50, n_envs=8, budget_range=[0.2, 2])
+    """Train and compare, unless the results exist, and print them."""
+    config = replace(preset("cifar10"), rounds=50, envs=8, budget_range=[0.2, 2])
     run_dir, path = out / "budgets" / "run", out / "budgets" / "comparison.json"
     if not path.exists():
         train_or_resume(config, run_dir)

@@ -1,4 +1,4 @@
-"""What there is to win: the validation gain of plain recipes, each forked from the same hosts."""
+"""This study measures the validation gain of simple recipes, all on the same hosts."""
 
 import argparse
 from functools import partial
@@ -15,13 +15,14 @@ from experiments.tables import print_table
 
 
 def planned(recipe: str) -> PolicyFactory:
-    """From words such as `4 conv_light@late norm@early`: a first step, and one seed a step."""
+    """Build a policy from words such as `4 conv_light@late norm@early`: a step, then seeds."""
     start, *words = recipe.split()
     seeds = tuple((slot, blueprint) for blueprint, slot in (word.split("@") for word in words))
     return partial(PlannedTamiyo, SeedsInTurn(int(start), seeds).plan())
 
 
 def main(preset: str, recipes: list[str], hosts: int, times: float, out: Path) -> None:
+    """Play the recipes that have not been played yet, and print them all, best first."""
     config, path = preset_config(preset), out / preset / f"recipes_x{times:g}.json"
     config.budget_range = [times, times]
     recipes = recipes or [name for name in read_kept(path) if name != "never"]

@@ -1,6 +1,6 @@
-"""An outside check of Esper's PPO: sb3-contrib's MaskablePPO, on the digits, with equal episodes.
+"""This study checks Esper's PPO against sb3-contrib's MaskablePPO, with equal episodes.
 
-For each seed, both learners meet the same hosts in the same order, and get the same rewards.
+For each random seed, both meet the same digits hosts in the same order, and get the same rewards.
 Both are then scored on the same fresh hosts. A result that is already in the output folder is kept,
 so `--out experiments/results` prints the table of the runs that the repository keeps.
 """
@@ -30,12 +30,16 @@ ROUNDS, HOSTS = 20, 20
 
 
 def train_espers(config: TrainingConfig, run_dir: Path):
+    """Train with Esper's PPO, and return the policy and each round's gain."""
     run = esper.train(config, run_dir=run_dir, quiet=True)
     return run_dir, [record.gain for record in run.history]
 
 
 def train_maskable(config: TrainingConfig, _: Path):
-    """It updates after each round's episodes. By default it would wait for more than the run."""
+    """Train with MaskablePPO, and return the policy and each round's gain.
+
+    It is set to update after each round. By default it would wait for more steps than the run has.
+    """
     from sb3_contrib import MaskablePPO
 
     env, steps, episode_gains = esper.make_env(config), config.envs * config.episode_length, []
@@ -58,6 +62,7 @@ LEARNERS = {"esper": train_espers, "maskable": train_maskable}
 
 
 def run(config: TrainingConfig, folder: Path, seeds: list[int], count: int) -> None:
+    """Train and score each learner with each random seed, skipping results that exist."""
     scenario, hosts, twins = load_scenario(config), fresh_hosts(count, EvalConfig.seed), None
     for name, train in LEARNERS.items():
         for seed in seeds:
@@ -73,7 +78,7 @@ def run(config: TrainingConfig, folder: Path, seeds: list[int], count: int) -> N
 
 
 def print_comparison(folder: Path, seeds: list[int]) -> None:
-    """A seed is one sample: its mean over the hosts."""
+    """Print the learners' gains. Each random seed's mean over the hosts is one sample."""
     rows, means = [], {}
     for name in LEARNERS:
         results = [json.loads((folder / f"{name}_seed={n}.json").read_text()) for n in seeds]
@@ -89,8 +94,9 @@ def print_comparison(folder: Path, seeds: list[int]) -> None:
 
 
 def main(seeds: list[int], out: Path) -> None:
+    """Run the study on the digits, and print its table."""
     torch.set_num_threads(1)
-    config = replace(TrainingConfig.for_digits(), n_episodes=ROUNDS)
+    config = replace(TrainingConfig.for_digits(), rounds=ROUNDS)
     config.ppo.race_episodes = 0  # no warm start, so that both sides are PPO alone
     config.hardware.backend, config.hardware.workers = "cpu", 1
     (folder := out / "maskable_ppo").mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""What the studies share: several policies on the same hosts, and the gains between them."""
+"""This module plays several policies on the same hosts, and computes their gains."""
 
 from collections.abc import Mapping, Sequence
 
@@ -14,6 +14,7 @@ Traces = Sequence[EpisodeTrace]
 
 
 def pool_for(scenario: Scenario, hosts: int):
+    """Open a pool of workers to train that many hosts at once."""
     hardware = scenario.hardware
     return open_pool(scenario.setup, hardware, place(hardware, hosts), print)
 
@@ -21,16 +22,17 @@ def pool_for(scenario: Scenario, hosts: int):
 def play(
     scenario: Scenario, hosts: Sequence[EpisodeSpec], policies: Mapping[str, PolicyFactory]
 ) -> dict[str, Traces]:
-    """By policy, its trace on each host."""
+    """Play every policy on every host, and return the traces by policy."""
     with pool_for(scenario, len(hosts)) as pool:
         played = zip(*play_on_hosts(pool, hosts, list(policies.values())), strict=True)
         return dict(zip(policies, played, strict=True))
 
 
 def gains(scenario: Scenario, traces: Traces, twins: Traces) -> list[float]:
-    """On the test split if that was scored, and else on validation.
+    """Return each trace's gain over its twin, on the test split if scored, or else on validation.
 
-    The twin cancels out of a difference in gain, so for a lead the rival can stand in its place.
+    The twin cancels out of a difference in gain, so to get a lead over a baseline, pass its traces
+    as `twins`.
     """
     rent_weight = scenario.config.rent_weight
     if twins[0].test:

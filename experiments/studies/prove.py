@@ -1,4 +1,4 @@
-"""Trains a policy for each seed, searches for a recipe, and compares them all on the test split.
+"""This study trains a policy for each random seed, and tests them against the baselines.
 
 What is already in the output folder is kept or resumed, so the command can be run in parts.
 With `--out experiments/results` it prints the tables of the runs that the repository keeps.
@@ -22,12 +22,13 @@ from experiments.tables import print_table
 
 SEEDS = {"cifar10": [42, 1, 2], "digits": [42, 1, 2], "cifar10_blind": [42], "tinystories": [42]}
 HOSTS = 30
-TUNING_HOSTS = {"digits": 16}  # and 4 where they are dear
+TUNING_HOSTS = {"digits": 16}  # the other presets cost more, and get 4
 # Not `never`: its gain is 0, so the lead over it is the gain itself.
-RIVALS = ("heuristic", "random", "heavy", "plain", "scratch", "recipe", "replay")
+BASELINES = ("heuristic", "random", "heavy", "plain", "scratch", "recipe", "replay")
 
 
 def train_or_resume(config: TrainingConfig, run_dir: Path) -> None:
+    """Start a run, or finish it if it has begun."""
     if not holds_run(run_dir):
         esper.train(config, run_dir=run_dir)
     elif len(read_result(run_dir)[1]) < config.rounds:
@@ -35,6 +36,7 @@ def train_or_resume(config: TrainingConfig, run_dir: Path) -> None:
 
 
 def searched_recipe(config: TrainingConfig, run_dir: Path) -> Path:
+    """Search for a recipe with the run's number of episodes, and return its file."""
     # Plans are ranked on the whole validation split and read no step's, so one batch will do.
     task = replace(config.task, step_val_size=config.task.batch_size)
     train_or_resume(replace(config, task=task, policy=PolicyConfig("search")), run_dir)
@@ -42,11 +44,11 @@ def searched_recipe(config: TrainingConfig, run_dir: Path) -> Path:
 
 
 def print_tables(folder: Path, seeds: list[int]) -> None:
-    """A column for each training seed."""
+    """Print the policy's gain and its lead over each baseline, a column for each random seed."""
     results = [json.loads((folder / f"seed={seed}" / "eval.json").read_text()) for seed in seeds]
     learned = (each["policies"]["learned"] for each in results)
     rows = [["gain", *(Estimate(each["gain"], *each["ci"]) for each in learned)]]
-    for name in (name for name in RIVALS if name in results[0]["versus"]):
+    for name in (name for name in BASELINES if name in results[0]["versus"]):
         leads = (each["versus"][name] for each in results)
         rows.append([f"over `{name}`", *(Estimate(each["diff"], *each["ci"]) for each in leads)])
     grown = (each["behaviour"]["final_seeds"].items() for each in results)
@@ -55,9 +57,10 @@ def print_tables(folder: Path, seeds: list[int]) -> None:
 
 
 def main(preset: str, seeds: list[int] | None, search: bool, out: Path) -> None:
+    """Train, search, tune the heuristic, evaluate, and print the results for one preset."""
     config = preset_config(preset)
     if preset != "digits":
-        config = replace(config, n_episodes=50, n_envs=8)
+        config = replace(config, rounds=50, envs=8)
     folder, seeds = out / preset, seeds or SEEDS[preset]
     runs = {seed: folder / f"seed={seed}" for seed in seeds}
     for seed, run_dir in runs.items():
@@ -67,10 +70,10 @@ def main(preset: str, seeds: list[int] | None, search: bool, out: Path) -> None:
     tuned = replace(config.policy.heuristic, **best)
     judged = replace(config, policy=replace(config.policy, heuristic=tuned))
     options = EvalConfig(episodes=HOSTS, recipe=recipe)
-    rivals = {}  # every seed meets the same hosts, so these play once
+    baselines = {}  # every run meets the same hosts, so these play once
     for run_dir in runs.values():
         if not (run_dir / "eval.json").exists():
-            evaluate_run(run_dir, load_scenario(judged), options, rivals)
+            evaluate_run(run_dir, load_scenario(judged), options, baselines)
     print_tables(folder, seeds)
 
 
@@ -78,6 +81,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("preset", choices=SEEDS)
     parser.add_argument("--seeds", type=int, nargs="+")
-    parser.add_argument("--no-search", dest="search", action="store_false", help="omit that rival")
+    parser.add_argument(
+        "--no-search", dest="search", action="store_false", help="omit that baseline"
+    )
     parser.add_argument("--out", type=Path, default=Path("outputs/prove"))
     main(**vars(parser.parse_args()))

@@ -1,4 +1,4 @@
-"""Validation scores for tuning, kept in a file so that a study can be stopped and run again."""
+"""This module keeps a study's validation scores in a file, so that it can stop and run again."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,7 +19,7 @@ Scores = dict[str, list[list[float]]]  # by candidate and host, the quality and 
 def run_trials(
     path: Path, scenario: Scenario, policies: Mapping[str, PolicyFactory], hosts: int
 ) -> Scores:
-    """Play what the file lacks. On a host, the policies share its steps until they first act."""
+    """Play the trials that the file lacks, and return all the scores in it."""
     scores = read_kept(path)
     missing = [[n for n in policies if len(scores.get(n, [])) <= host] for host in range(hosts)]
     if not any(missing):
@@ -44,7 +44,7 @@ def run_trials(
 def trial_gains(
     path: Path, scenario: Scenario, policies: Mapping[str, PolicyFactory], hosts: int
 ) -> dict[str, list[float]]:
-    """Over the ungrown twin, after rent."""
+    """Return each policy's gains over the ungrown twin, less the parameter penalty."""
     scores = run_trials(path, scenario, {"never": NeverTamiyo, **policies}, hosts)
     weight, twins = scenario.config.rent_weight, scores["never"][:hosts]
     return {

@@ -1,4 +1,4 @@
-"""Tunes the heuristic by validation gain: its blueprints, then its timing, then its thresholds."""
+"""This study tunes the heuristic's blueprints, timing and thresholds, by validation gain."""
 
 import argparse
 import json
@@ -37,11 +37,14 @@ CANDIDATES = {
 
 
 def heuristic_with(scenario: Scenario, changes: dict[str, Any]) -> PolicyFactory:
+    """Build the heuristic with some of its settings changed."""
     heuristic = replace(scenario.config.policy.heuristic, **changes)
     return scenario.policy(PolicyConfig("heuristic", heuristic=heuristic))
 
 
 def tuned_heuristic(scenario: Scenario, hosts: int, folder: Path) -> dict[str, Any]:
+    """Tune the heuristic on that many hosts, and return the best settings."""
+
     def gains_of(tried: Tried) -> dict[str, list[float]]:
         policies = {name: heuristic_with(scenario, each) for name, each in tried.items()}
         gains = trial_gains(folder / "heuristic.json", scenario, policies, hosts)
@@ -52,7 +55,10 @@ def tuned_heuristic(scenario: Scenario, hosts: int, folder: Path) -> dict[str, A
 
 
 def best_settings(gains_of: Judge, blueprints: Sequence[str], steps: int) -> dict[str, Any]:
-    """From two starts: the defaults hide a blueprint that pays only alone."""
+    """Search greedily from two starting points, and return the better result.
+
+    The second grows one seed only, because the defaults hide a blueprint that pays only alone.
+    """
     starts = {}, KEEPS["all"] | WAITS["never"] | {"last_germination": 1.5 / steps}
     climbed = [_climb(gains_of, blueprints, start) for start in starts]
     return max(climbed, key=lambda each: each[1])[0]
@@ -61,7 +67,7 @@ def best_settings(gains_of: Judge, blueprints: Sequence[str], steps: int) -> dic
 def _climb(
     gains_of: Judge, blueprints: Sequence[str], best: dict[str, Any]
 ) -> tuple[dict[str, Any], float]:
-    """Settings and their gain. Each choice is made with the winners of those before it."""
+    """Choose each group of settings in turn, and return the winners and their gain."""
     choices = [
         [{"blueprints": [name]} for name in blueprints],
         [{"last_germination": share} for share in (0.1, 0.2, 0.3)],

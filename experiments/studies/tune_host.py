@@ -1,4 +1,4 @@
-"""Scores learning rates and weight decays for a preset's ungrown host, on validation."""
+"""This study scores learning rates and weight decays for a preset's ungrown host, on validation."""
 
 import argparse
 from dataclasses import replace
@@ -14,6 +14,7 @@ from experiments.tables import print_table
 
 
 def main(preset: str, rates: list[float], decays: list[float], hosts: int, out: Path) -> None:
+    """Print the validation quality for each learning rate and weight decay."""
     config, path = preset_config(preset), out / preset / "host.json"
     task = load_task(config.task)
 

@@ -1,15 +1,78 @@
-"""The learning side of a run: who decides in the next round, and what a round teaches them."""
+"""A learner chooses the policies that play each round, and learns from their episodes."""
 
 import pkgutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
 
-from esper.simic.learners.base import FixedLearner, Learner
+from esper.leyline.events import Update
+from esper.leyline.traces import PairedEpisode
 from esper.simic.scenario import Scenario
+from esper.tamiyo.policy import PolicyFactory
+from esper.tamiyo.recipes import Recipe, recipe_of
+from esper.workers.pool import Pool
 
-__all__ = ["Learner", "make_learner"]
+Rewards = Sequence[Sequence[float]]  # by environment and step
+
+
+class Learner(Protocol):
+    """This protocol is what the training loop needs of a learner. Only `policies` is required."""
+
+    def policies(self, number: int) -> Sequence[PolicyFactory]:
+        """Return the policy for each environment in round `number`."""
+
+    def prepare(self, pool: Pool, run_dir: Path, say: Callable[[str], None]) -> None:
+        """Do any work that comes before round 1, reporting progress through `say`."""
+        return None
+
+    def announcement(self) -> str | None:
+        """Return a line about the coming rounds, to be printed when the run starts."""
+        return None
+
+    def is_warming_up(self) -> bool:
+        """Say whether fixed plans play the next round, so that its gain is not the policy's."""
+        return False
+
+    def learn(
+        self, episodes: Sequence[PairedEpisode], rewards: Rewards, debug: bool = False
+    ) -> Update:
+        """Learn from a round's episodes, and return the statistics of the update."""
+        return Update()
+
+    def recipe(self, episodes: Sequence[PairedEpisode]) -> Recipe:
+        """Return the recipe to save with the run: by default, that of the round's best episode."""
+        return recipe_of(max(episodes, key=lambda episode: episode.gain).trace)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the learner's state, as tensors and plain values only."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
+        return None
+
+    def save(self, run_dir: Path) -> None:
+        """Write what has been learned into the run's folder."""
+        return None
+
+
+@dataclass
+class FixedLearner(Learner):
+    """This learner plays the same policies in every round, and learns nothing."""
+
+    factories: Sequence[PolicyFactory]
+
+    def policies(self, number: int) -> Sequence[PolicyFactory]:
+        """Return the fixed policies."""
+        return self.factories
 
 
 def make_learner(scenario: Scenario, fresh: bool = True) -> Learner:
-    """If not `fresh`, a checkpoint is about to be loaded, so no starting policy is read."""
+    """Build the learner for a run's policy.
+
+    If not `fresh`, a checkpoint is about to be loaded, so `policy.init_from` is not read.
+    """
     settings = scenario.config.policy
     if not settings.kind.learns:
         return FixedLearner([scenario.policy(settings)] * scenario.config.envs)

@@ -1,4 +1,4 @@
-"""Tamiyo's network, taught by PPO or by a user's learner."""
+"""This module trains the policy network, by PPO or by a user's learning rule."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
@@ -11,7 +11,7 @@ from esper.leyline.events import Update
 from esper.leyline.traces import PairedEpisode
 from esper.seeding import Stream, derive
 from esper.simic.buffer import RolloutBuffer, Trajectory, to_trajectory
-from esper.simic.learners.base import Learner, Rewards
+from esper.simic.learners import Learner, Rewards
 from esper.simic.learners.users import UsersAgent
 from esper.simic.ppo import PPOAgent
 from esper.simic.race import Race, race_for
@@ -27,6 +27,8 @@ from esper.workers.pool import Pool
 
 
 class PPOLearner(Learner):
+    """This learner owns the policy network: it warm-starts it, and updates it after each round."""
+
     def __init__(self, scenario: Scenario, fresh: bool = True) -> None:
         self._config, self._host = config, host = scenario.config, scenario.host
         self._scenario, settings = scenario, config.policy
@@ -39,11 +41,12 @@ class PPOLearner(Learner):
                     f"To train the policy in {saved.path}, set policy={saved.fit.kind}."
                 )
             saved.fit.check(str(saved.path), host, to_train_as=fit)
-            self._train(saved.network, saved.fit)
+            self._adopt(saved.network, saved.fit)
         else:
-            self._train(fit.new_network(derive(config.seed, Stream.NETWORK)), fit)
+            self._adopt(fit.new_network(derive(config.seed, Stream.NETWORK)), fit)
 
     def prepare(self, pool: Pool, run_dir: Path, say: Callable[[str], None]) -> None:
+        """Clone the heuristic, if that is the run's warm start."""
         if self._config.policy.warm_start == "heuristic":
             episodes = heuristic_episodes(self._scenario, pool)
             rewards = [episode_rewards(each, self._config.rewards) for each in episodes]
@@ -51,14 +54,18 @@ class PPOLearner(Learner):
             clone_decisions(self.network, shown, seen=shown)
 
     def announcement(self) -> str | None:
+        """Say how many rounds the race among plans has left, if there is one."""
         if self._race:
-            return f"{self._race.rounds_left} rounds race plain plans. She starts from the winner."
+            rounds = self._race.rounds_left
+            return f"{rounds} rounds race simple plans. The policy starts from the winner."
         return None
 
     def is_warming_up(self) -> bool:
+        """Say whether the race among plans is still going."""
         return self._race is not None
 
     def policies(self, number: int) -> Sequence[PolicyFactory]:
+        """Return the race's next plans or, after the race, the network for every environment."""
         envs = self._config.envs
         if self._race:
             return [partial(PlannedTamiyo, each.plan()) for each in self._race.entrants(envs)]
@@ -67,6 +74,7 @@ class PPOLearner(Learner):
     def learn(
         self, episodes: Sequence[PairedEpisode], rewards: Rewards, debug: bool = False
     ) -> Update:
+        """Update the network. In the race, record the round, and at its end clone the winner."""
         trajectories, race = self._trajectories(episodes, rewards), self._race
         if not race:
             return self.agent.update(RolloutBuffer(trajectories, self.agent.usual_total), debug)
@@ -74,23 +82,27 @@ class PPOLearner(Learner):
         if not race.rounds_left:
             won = RolloutBuffer(race.played[race.standings[0]])
             seen = RolloutBuffer([each for own in race.played.values() for each in own])
-            clone_decisions(self.network, won, seen, enough=0.95)  # one stray seed costs the gain
+            # Clone it closely, because one stray seed would cost the whole gain.
+            clone_decisions(self.network, won, seen, enough=0.95)
             self._race = None
         return Update()
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the network's description, the agent's state, and any unfinished race."""
         race = {"race": self._race.state_dict()} if self._race else {}
         return {"fit": asdict(self._fit), **race, **self.agent.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore a checkpoint, rebuilding the network if it had other features or blueprints."""
         fit = fit_from(state["fit"])
         fit.check("the checkpoint", self._host, to_train_as=self._fit)
-        if fit != self._fit:  # it was made for other features or blueprints, or another rate
-            self._train(fit.new_network(), fit)
+        if fit != self._fit:  # its features, blueprints or seeds' learning rate differ
+            self._adopt(fit.new_network(), fit)
         self.agent.load_state_dict(state)
         self._race = Race.from_state_dict(state["race"]) if "race" in state else None
 
     def save(self, run_dir: Path) -> None:
+        """Write the policy's file."""
         save_policy(self.network, self._fit, run_dir)
 
     def _new_fit(self) -> Fit:
@@ -106,7 +118,7 @@ class PPOLearner(Learner):
             config.blueprints.kwargs,
         )
 
-    def _train(self, network: PolicyNetwork, fit: Fit) -> None:
+    def _adopt(self, network: PolicyNetwork, fit: Fit) -> None:
         config, self.network, self._view = self._config, network, fit.view
         self._fit = replace(fit, unseen_rate=self._scenario.setup.settings.rate_while_unseen)
         self.agent: PPOAgent | UsersAgent

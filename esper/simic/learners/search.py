@@ -1,4 +1,4 @@
-"""Random search over recipes: the strongest cheap rival to a learned policy."""
+"""This module searches recipes at random, which is the strongest cheap baseline for a policy."""
 
 import random
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from typing import Any
 from esper.leyline.events import Update
 from esper.leyline.traces import PairedEpisode
 from esper.seeding import Stream, derive
-from esper.simic.learners.base import Learner, Rewards
+from esper.simic.learners import Learner, Rewards
 from esper.simic.scenario import Scenario
 from esper.tamiyo.plans import Plan, PlannedTamiyo, random_plan
 from esper.tamiyo.policy import PolicyFactory
@@ -28,7 +28,7 @@ class _Candidate:
 
 
 class RecipeSearch(Learner):
-    """Tries a new plan in every episode, then spends the last rounds on the best few.
+    """This learner tries a new plan in every episode, and spends the last rounds on the best few.
 
     The best of hundreds of noisy scores is mostly luck. In the finals each environment keeps one
     plan, and the best mean validation gain wins.
@@ -42,6 +42,7 @@ class RecipeSearch(Learner):
         self._best: list[_Candidate] = []
 
     def policies(self, number: int) -> Sequence[PolicyFactory]:
+        """Return a new random plan for each environment or, in the finals, the best plans."""
         self._round = number
         origins = [(number, env) for env in range(self._config.envs)]
         if number >= self._first_final:
@@ -51,6 +52,7 @@ class RecipeSearch(Learner):
     def learn(
         self, episodes: Sequence[PairedEpisode], rewards: Rewards, debug: bool = False
     ) -> Update:
+        """Keep the best plans so far or, in the finals, add up their gains."""
         if self._round >= self._first_final:
             for candidate, episode in zip(self._best, episodes, strict=True):
                 candidate.final_gains += episode.gain
@@ -65,14 +67,17 @@ class RecipeSearch(Learner):
         return Update()
 
     def recipe(self, episodes: Sequence[PairedEpisode]) -> Recipe:
+        """Return the recipe of the plan that leads."""
         winner = max(self._best, key=lambda each: (each.final_gains, each.gain))
         return parse_recipe(winner.recipe, self._space)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the best plans, and the blueprints that plans are drawn from."""
         best = [asdict(candidate) for candidate in self._best]
         return {"best": best, "blueprints": list(self._space.blueprints)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
         self._best = [_Candidate(**candidate) for candidate in state["best"]]
         # The finals draw each plan again, so they need the blueprints that it was drawn from.
         # Checkpoints before format 3 do not list them; under budget=batches they lacked one.

@@ -1,4 +1,4 @@
-"""The slotwise network: fitted to forks if the run asks for that, and then taught by PPO."""
+"""This module trains the slotwise policy."""
 
 from collections.abc import Callable
 from itertools import chain
@@ -15,7 +15,10 @@ from esper.workers.pool import Pool
 
 
 class SlotwiseLearner(PPOLearner):
+    """This learner trains the slotwise network by PPO, after an optional fit to forks."""
+
     def prepare(self, pool: Pool, run_dir: Path, say: Callable[[str], None]) -> None:
+        """Do the run's warm start, which may be to play forks and fit the network to them."""
         config, network = self._config, self.network
         if config.policy.warm_start != "forks":
             return super().prepare(pool, run_dir, say)

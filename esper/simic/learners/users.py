@@ -1,4 +1,4 @@
-"""A user's learning rule, in PPO's place."""
+"""This module lets a user's learning rule take PPO's place."""
 
 import io
 from collections.abc import Callable
@@ -19,7 +19,7 @@ METHODS = ("update", "state_dict", "load_state_dict")
 
 
 def register_learner(name: str) -> Callable[[Maker], Maker]:
-    """Add a learner of your own, to teach Tamiyo's network in PPO's place.
+    """Add a learner of your own, to train the policy network in PPO's place.
 
     Args:
         name: What `learner=` calls it.
@@ -32,7 +32,7 @@ def register_learner(name: str) -> Callable[[Maker], Maker]:
 
 
 class UsersAgent:
-    """Adds what no learning rule should have to know: the normaliser, and an exact resume."""
+    """This agent wraps a user's rule, adding feature normalisation and an exact resume."""
 
     usual_total = 0.0
 
@@ -40,14 +40,15 @@ class UsersAgent:
         self._network, self._rng_seed, self._rounds_done = network, rng_seed, 0
         self._title = f"The learner {config.name}"
         new = LEARNERS.configured(config.name, config.kwargs, BUILT_IN)
-        with seeded(self._round_seed), users_code(f"{self._title} cannot be built"):
+        with seeded(self._round_rng_seed), users_code(f"{self._title} cannot be built"):
             self._rule = new(network)
         if missing := [name for name in METHODS if not hasattr(self._rule, name)]:
             raise ConfigError(f"{self._title} needs a method {missing[0]}.")
 
     def update(self, buffer: RolloutBuffer, debug: bool = False) -> Update:
+        """Run the rule on a round's buffer, check the weights, and return its statistics."""
         self._rounds_done += 1
-        with seeded(self._round_seed):
+        with seeded(self._round_rng_seed):
             figures = self._rule.update(buffer)
         if not all(tensor.isfinite().all() for tensor in self._network.state_dict().values()):
             raise ConfigError(f"{self._title} has put NaN or infinity in the network's weights.")
@@ -56,6 +57,7 @@ class UsersAgent:
             return Update({str(k): torch.as_tensor(v).item() for k, v in (figures or {}).items()})
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the network's and the rule's state, refusing any that could not be loaded."""
         own, file = self._rule.state_dict(), io.BytesIO()
         try:  # or the checkpoint would be found damaged only when it is needed
             torch.save(own, file)
@@ -67,10 +69,11 @@ class UsersAgent:
         return {"network": self._network.state_dict(), "rule": own, "rounds": self._rounds_done}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
         self._network.load_state_dict(state["network"])
         self._rule.load_state_dict(state["rule"])
         self._rounds_done = state["rounds"]
 
     @property
-    def _round_seed(self) -> int:
+    def _round_rng_seed(self) -> int:
         return derive(self._rng_seed, Stream.NETWORK, self._rounds_done)

@@ -1,1 +1,1 @@
-"""`task=assorted`: hosts and data that differ as users' do, for a policy that reads them."""
+"""`task=assorted` draws hosts and data as varied as users' are, to train a policy for any model."""

@@ -1,4 +1,4 @@
-"""The kinds of convolutional net that people write. Each is a row of blocks."""
+"""This module draws common kinds of convolutional network, each as a sequence of blocks."""
 
 import math
 import random
@@ -20,7 +20,7 @@ _MEANS = {1: nn.AdaptiveAvgPool1d, 2: nn.AdaptiveAvgPool2d}
 
 @dataclass(frozen=True)
 class ConvNet:
-    """Of one dimension or two, as its data is."""
+    """This describes a small CNN, which is built in one or two dimensions to suit its data."""
 
     channels: tuple[int, ...]
     kernels: tuple[int, ...]
@@ -32,35 +32,39 @@ class ConvNet:
     dropout: float
 
     @classmethod
-    def drawn(cls, draw: random.Random, sound: bool) -> Self:
-        depth = draw.choice((3, 4, 5, 6) if sound else (2, 3, 3, 4, 5))
-        width = draw.choice((12, 16, 24) if sound else (4, 6, 8, 12, 16))
-        halved = sorted({0, draw.randint(1, 2)} if sound else draw.sample(range(depth), 2))
-        halved = halved[: None if sound else draw.randint(1, 2)]
-        growth = draw.choice((1.5, 2) if sound else (1, 1.5, 2))
+    def drawn(cls, draw: random.Random, large: bool) -> Self:
+        """Draw an architecture at random, a well-proportioned one if `large`."""
+        depth = draw.choice((3, 4, 5, 6) if large else (2, 3, 3, 4, 5))
+        width = draw.choice((12, 16, 24) if large else (4, 6, 8, 12, 16))
+        halved = sorted({0, draw.randint(1, 2)} if large else draw.sample(range(depth), 2))
+        halved = halved[: None if large else draw.randint(1, 2)]
+        growth = draw.choice((1.5, 2) if large else (1, 1.5, 2))
         stages = (sum(each < block for each in halved) for block in range(depth))
         channels = [min(round(width * growth**stage), 48) for stage in stages]
-        if not sound and draw.random() < 0.2:  # one block is the bottleneck
+        if not large and draw.random() < 0.2:  # one block is the bottleneck
             channels[draw.randrange(depth)] = draw.randint(2, 4)
-        blind = 0 if sound else draw.choice((0, 0, 0.3, 0.6))
-        kernels = [1 if draw.random() < blind else draw.choice((3, 3, 3, 5)) for _ in channels]
+        pointwise_share = 0 if large else draw.choice((0, 0, 0.3, 0.6))
+        kernels = [
+            1 if draw.random() < pointwise_share else draw.choice((3, 3, 3, 5)) for _ in channels
+        ]
         return cls(
             tuple(channels),
             tuple(kernels),
             tuple(halved),
             strided=draw.random() < 0.5,
             residual=draw.random() < 0.35,
-            norm=sound or draw.random() < 0.6,
+            norm=large or draw.random() < 0.6,
             flattened=draw.random() < 0.4,
             dropout=draw.choice((0, 0, 0.2)),
         )
 
     def for_photos(self) -> Self:
-        """As is usual on large maps, it halves them early and has no kernel above 3×3."""
+        """Return a version for large images: it downsamples early, with no kernel above 3×3."""
         halved = tuple(range(min(len(self.halved) + 1, len(self.channels))))
         return replace(self, halved=halved, kernels=tuple(min(each, 3) for each in self.kernels))
 
     def build(self, shape: Shape, outputs: int) -> nn.Sequential:
+        """Build the model for examples of this shape."""
         (inputs, *sides), blocks = shape, []
         dims = len(sides)
         for number, (width, kernel) in enumerate(zip(self.channels, self.kernels, strict=True)):
@@ -85,7 +89,7 @@ class ConvNet:
 
 @dataclass(frozen=True)
 class Backbone:
-    """Deep and narrow, as libraries build them: a strided stem, stages of blocks, an average."""
+    """This describes a deep, narrow CNN: a strided stem, stages of blocks, and average pooling."""
 
     channels: tuple[int, ...]  # of the stem and each stage
     depth: int  # blocks in a stage
@@ -96,8 +100,9 @@ class Backbone:
     is_preactivated: bool
 
     @classmethod
-    def drawn(cls, draw: random.Random, sound: bool) -> Self:
-        width = draw.choice((16, 24) if sound else (8, 8, 12, 16))
+    def drawn(cls, draw: random.Random, large: bool) -> Self:
+        """Draw an architecture at random, a well-proportioned one if `large`."""
+        width = draw.choice((16, 24) if large else (8, 8, 12, 16))
         growth = draw.choice((1, 1.5, 2, 2))
         stages = (min(round(width * growth**n), 48) for n in range(draw.choice((2, 2, 3))))
         return cls(
@@ -111,6 +116,7 @@ class Backbone:
         )
 
     def build(self, shape: Shape, outputs: int) -> nn.Sequential:
+        """Build the model for examples of this shape."""
         pool = [nn.MaxPool2d(2)] if self.pools_first else []
         blocks = [
             nn.Sequential(*self._unit(shape[0], self.channels[0], self.stem_kernel, 2), *pool)

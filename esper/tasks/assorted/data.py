@@ -1,4 +1,4 @@
-"""Small data sets: cut from the digits and CIFAR-10, or else made up. None is a real table."""
+"""This module makes small data sets: subsets of the digits and CIFAR-10, and synthetic ones."""
 
 import random
 
@@ -11,12 +11,12 @@ from esper.tasks.images.data import Images
 from esper.tasks.images.task import ImageTask
 
 Splits = tuple[Pairs, Pairs, Pairs]
-SCORED = 1500  # at most, for validation and for the test
+SCORED = 1500  # the most examples in the validation split, and in the test split
 TRAINING_SIZES = (1000, 4000, 16_000)
 
 
 def pictures(source: ImageTask, kept: Tensor, size: int) -> Splits:
-    """Those of the `kept` classes, as (N, C, H, W)."""
+    """Return normalised images of the `kept` classes, as (N, C, H, W), with `size` to train on."""
 
     def pairs(images: Images, most: int) -> Pairs:
         chosen = images.of_classes(kept, most)
@@ -27,13 +27,13 @@ def pictures(source: ImageTask, kept: Tensor, size: int) -> Splits:
 
 
 def as_rows(splits: Splits) -> Splits:
-    """A picture as a signal that runs from left to right."""
+    """Turn each image into a signal that runs from left to right, with its rows as channels."""
     train, validation, test = (Pairs(each.inputs.flatten(1, 2), each.targets) for each in splits)
     return train, validation, test
 
 
 def signals(draw: random.Random, size: int) -> Splits:
-    """Each class is a smooth shape, which lies anywhere in noise."""
+    """Make signals to classify, in which each class is a smooth shape placed anywhere in noise."""
     count, classes = size + 2 * SCORED, draw.choice((4, 10, 20))
     channels, length = draw.choice((1, 3, 8)), draw.choice((32, 64))
     span, labels = draw.choice((8, 16, 24)), torch.randint(classes, (count,))
@@ -45,7 +45,7 @@ def signals(draw: random.Random, size: int) -> Splits:
 
 
 def table(draw: random.Random, size: int) -> Splits:
-    """Each class is several clusters, which overlap."""
+    """Make a table to classify, in which each class is several overlapping clusters."""
     count, classes = size + 2 * SCORED, draw.choice((2, 5, 10, 20))
     factors, columns = draw.choice((4, 6, 10)), draw.choice((10, 20, 40))
     centres = torch.randn(classes * draw.choice((2, 6, 16)), factors)
@@ -56,7 +56,7 @@ def table(draw: random.Random, size: int) -> Splits:
 
 
 def regression(draw: random.Random, size: int) -> Splits:
-    """A sum of waves, with noise."""
+    """Make a table whose target is a noisy sum of sine waves."""
     rows = torch.randn(size + 2 * SCORED, columns := draw.choice((4, 8, 16)))
     rates = torch.randn(columns, draw.choice((4, 16))) * draw.uniform(0.5, 2) / columns**0.5
     targets = (rows @ rates + 6 * torch.rand(rates.size(1))).sin().sum(1, keepdim=True)

@@ -1,4 +1,4 @@
-"""Pairs a kind of model with a kind of data, a budget and an optimizer."""
+"""This module builds `task=assorted`, which pairs random models with data and training settings."""
 
 import math
 import random
@@ -15,7 +15,6 @@ from esper.tasks.assorted import data
 from esper.tasks.assorted.convnets import Backbone, ConvNet
 from esper.tasks.assorted.models import Encoder, Model, Perceptron, Recurrent
 from esper.tasks.assorted.task import DrawnTask, TrainedBody
-from esper.tasks.assorted.text import TextMix
 from esper.tasks.hosts import first_output
 from esper.tasks.images.data import resized
 from esper.tasks.images.loading import cifar10, digits
@@ -23,8 +22,10 @@ from esper.tasks.images.task import ImageTask, image_task
 from esper.tasks.objective import infer_objective
 from esper.tasks.task import StoredTask
 from esper.tasks.text.loading import tinystories
+from esper.tasks.text.task import TextTask
+from esper.tasks.text.windows import Windows
 
-# Each with how often it is drawn.
+# These are the kinds of host, with their relative frequencies.
 KINDS = {
     "pictures": 8,
     "fine_tuning": 2,
@@ -49,27 +50,73 @@ BUDGETS = (0.35, 2.8)  # times task.batches_per_step
 PHOTO = (32, 32)
 SMALL_SIDES = (8, 16)
 MOST_FLOPS = 8e9  # in a step, or a few large hosts would take most of the time
+BATCH_TOKENS, STEP_TOKENS, VALIDATION_TOKENS, TEST_TOKENS = 192, 512, 4096, 16_384
+SCARCE_TOKENS = (1500, 3000)
 
 
 class Host(NamedTuple):
+    """A host here is a drawn architecture, with the name of its kind."""
+
     kind: str
     model: Model | HostConfig
 
 
 @dataclass(frozen=True)
+class TextMix:
+    """This mix draws small causal transformers, each with its own part of one text."""
+
+    source: TextTask
+
+    def draw_host(self, draw: random.Random, large: bool) -> HostConfig:
+        """Draw a transformer's shape, a wide one with MLPs if `large`."""
+        width = draw.choice((40, 44, 48, 56) if large else (12, 16, 20, 24, 28, 32))
+        depth, heads = draw.choice((3, 3, 4)), draw.choice((1, 2, 4))
+        mlp_ratio = draw.choice((2, 4) if large else (0, 0, 0, 1, 4))
+        return HostConfig(width=width, depth=depth, heads=heads, mlp_ratio=mlp_ratio)
+
+    def draw_task(self, draw: random.Random, host: HostConfig, large: bool) -> TextTask:
+        """Draw the text and the settings. A large host gets so little text that it overfits."""
+        source, context = self.source, draw.choice((4, 8, 16))
+        tokens = draw.choice(SCARCE_TOKENS if large else (20_000, 1_000_000))
+        config = replace(
+            source.config,
+            host=host,
+            context=context,
+            batch_size=BATCH_TOKENS // context,
+            batches_per_step=draw.choice((4, 6) if large else (12, 16, 20)),
+            step_val_size=STEP_TOKENS // context,
+            optimizer="adamw",
+            lr=draw.choice((3e-3, 1e-2)),
+        )
+        return replace(
+            source,
+            config=config,
+            train=Windows.over(source.train.tokens, context)[: tokens // context],
+            validation=Windows.over(
+                source.validation.tokens, context, VALIDATION_TOKENS // context
+            ),
+            test=Windows.over(source.test.tokens, context, TEST_TOKENS // context),
+        )
+
+
+@dataclass(frozen=True)
 class AssortedMix:
+    """This mix draws every kind of host in `KINDS`, each with data that suits it."""
+
     config: TaskConfig
     small_images: tuple[ImageTask, ...]  # the digits, then the photos at each of SMALL_SIDES
     photos: ImageTask  # at their full size
     text: TextMix
 
     def draw_host(self, draw: random.Random, large: bool) -> Host:
+        """Draw a kind of host, and an architecture of that kind."""
         (kind,) = draw.choices(list(KINDS), list(KINDS.values()))
         if kind == "text":
             return Host(kind, self.text.draw_host(draw, large))
         return Host(kind, MODELS.get(kind, ConvNet).drawn(draw, large or kind == "fine_tuning"))
 
     def draw_task(self, draw: random.Random, host: Host, large: bool) -> StoredTask[Any]:
+        """Draw the host's data, budget, optimizer and slots."""
         kind, model = host
         if isinstance(model, HostConfig):
             return self.text.draw_task(draw, model, large)
@@ -95,10 +142,10 @@ class AssortedMix:
         )
 
     def _data(self, draw: random.Random, kind: str) -> tuple[data.Splits, data.Splits | None]:
-        """And, for a body that is already trained, what it was trained on."""
+        """Draw the host's splits and, if it is to be fine-tuned, those to pretrain it on."""
         size = draw.choice(data.TRAINING_SIZES)
         handwritten, small, medium = self.small_images
-        if kind == "backbone":  # too many to learn by heart
+        if kind == "backbone":  # these get too many photos to memorise
             return data.pictures(self.photos, torch.arange(10), max(data.TRAINING_SIZES)), None
         if kind == "pictures":  # on smaller ones, nearly every CNN sees the whole picture
             (source,) = draw.choices((handwritten, self.photos, medium), (1, 4, 2))
@@ -117,7 +164,7 @@ class AssortedMix:
         return pictures if kind == "pictures" else data.as_rows(pictures), None
 
     def _settings(self, draw: random.Random, model: Model, cost: float) -> TaskConfig:
-        """`cost` is in FLOPs, to train on one example."""
+        """Draw an optimizer and a budget, given the `cost` in FLOPs of training on one example."""
         times = math.exp(draw.uniform(*map(math.log, BUDGETS)))
         optimizers = [("adamw", 1e-3), ("adamw", 3e-3), ("adamw", 3e-3)]
         if isinstance(model, Backbone) or (isinstance(model, ConvNet | Perceptron) and model.norm):
@@ -136,12 +183,13 @@ def _slot_names(draw: random.Random, model: Model, blocks: int) -> list[str] | N
 
 @dataclass(frozen=True, kw_only=True)
 class AssortedTask(DrawnTask):
-    """It stands for the whole mix. No episode trains its own host."""
+    """This task carries the mix that hosts are drawn from. No episode trains its own host."""
 
     mix: AssortedMix
 
     @property
     def topologies(self) -> tuple[str, ...]:
+        """Return every topology that the mix draws."""
         return "cnn", "cnn1d", "mlp", "transformer"
 
 
@@ -156,10 +204,11 @@ def _small_images(photos: ImageTask) -> tuple[ImageTask, ...]:
 
 
 def assorted(config: TaskConfig) -> AssortedTask:
+    """Load CIFAR-10, the digits and TinyStories, and return the task that draws from them."""
     stories = TaskConfig("tinystories", data_dir=config.data_dir, vocab_size=320, context=16)
     photos = cifar10(TaskConfig("cifar10", data_dir=config.data_dir))
     mix = AssortedMix(config, _small_images(photos), photos, TextMix(tinystories(stories)))
-    usual = Host("pictures", ConvNet.drawn(draw := random.Random(0), sound=True))
+    usual = Host("pictures", ConvNet.drawn(draw := random.Random(0), large=True))
     summary = "the digits, CIFAR-10 and TinyStories, and made-up signals and tables"
     first = replace(mix.draw_task(draw, usual, True), config=config, summary=summary)
     return AssortedTask(**vars(replace(first, slot_names=None)), mix=mix)

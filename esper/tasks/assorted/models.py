@@ -1,4 +1,4 @@
-"""The kinds of model that people write. Each is a row of blocks, which are its possible slots."""
+"""This module draws MLPs, transformers and recurrent networks, each as a sequence of blocks."""
 
 import math
 import random
@@ -15,20 +15,24 @@ from esper.tasks.assorted.convnets import Backbone, ConvNet, Shape
 
 @dataclass(frozen=True)
 class Perceptron:
+    """This describes an MLP, with or without norms and residual connections."""
+
     widths: tuple[int, ...]
     residual: bool
     norm: bool
     dropout: float
 
     @classmethod
-    def drawn(cls, draw: random.Random, sound: bool) -> Self:
-        width = draw.choice((64, 96, 128) if sound else (8, 12, 16, 24, 32, 48))
+    def drawn(cls, draw: random.Random, large: bool) -> Self:
+        """Draw an architecture at random, a well-proportioned one if `large`."""
+        width = draw.choice((64, 96, 128) if large else (8, 12, 16, 24, 32, 48))
         taper = draw.choice((1, 1, 0.5))
-        depth = draw.choice((2, 3, 4) if sound else (1, 2, 2, 3, 4))
-        widths = tuple(max(round(width * taper**block), 4 + 28 * sound) for block in range(depth))
+        depth = draw.choice((2, 3, 4) if large else (1, 2, 2, 3, 4))
+        widths = tuple(max(round(width * taper**block), 4 + 28 * large) for block in range(depth))
         return cls(widths, draw.random() < 0.25, draw.random() < 0.4, draw.choice((0, 0, 0.1)))
 
     def build(self, shape: Shape, outputs: int) -> nn.Sequential:
+        """Build the model for examples of this shape."""
         sizes = math.prod(shape), *self.widths
         blocks = [nn.Sequential(nn.Flatten(), *self._unit(*sizes[:2]))]
         for inputs, width in pairwise(self.widths):
@@ -43,22 +47,22 @@ class Perceptron:
 
 @dataclass(frozen=True)
 class Encoder:
-    """A transformer that classifies a signal."""
+    """This describes a transformer encoder that reads a signal as eight tokens."""
 
     width: int
     depth: int
     mlp_ratio: int
-    starts_small: (
-        bool  # as the transformers library's do, so that a norm would rescale their features
-    )
+    starts_small: bool  # its weights start small, as in the transformers library
 
     @classmethod
-    def drawn(cls, draw: random.Random, sound: bool) -> Self:
-        width = draw.choice((32, 40, 48) if sound else (8, 12, 16, 24, 32))
-        depth = draw.choice((2, 3) if sound else (1, 2, 3))
+    def drawn(cls, draw: random.Random, large: bool) -> Self:
+        """Draw an architecture at random, a well-proportioned one if `large`."""
+        width = draw.choice((32, 40, 48) if large else (8, 12, 16, 24, 32))
+        depth = draw.choice((2, 3) if large else (1, 2, 3))
         return cls(width, depth, draw.choice((1, 2, 4)), draw.random() < 0.7)
 
     def build(self, shape: Shape, outputs: int) -> nn.Sequential:
+        """Build the model for examples of this shape."""
         sizes = self.width, 2, self.mlp_ratio * self.width
         blocks = [
             nn.TransformerEncoderLayer(*sizes, dropout=0, batch_first=True, norm_first=True)
@@ -74,7 +78,7 @@ class Encoder:
 
 @dataclass(frozen=True)
 class Recurrent:
-    """It classifies a signal by its mean state."""
+    """This describes an LSTM or a plain RNN that predicts from its mean hidden state."""
 
     width: int
     depth: int
@@ -82,12 +86,14 @@ class Recurrent:
     norm: bool
 
     @classmethod
-    def drawn(cls, draw: random.Random, sound: bool) -> Self:
-        width = draw.choice((32, 48) if sound else (8, 12, 16, 24, 32))
+    def drawn(cls, draw: random.Random, large: bool) -> Self:
+        """Draw an architecture at random, a well-proportioned one if `large`."""
+        width = draw.choice((32, 48) if large else (8, 12, 16, 24, 32))
         cell = draw.choice((nn.LSTM, nn.LSTM, nn.RNN))
-        return cls(width, draw.choice((1, 1, 2)), cell, norm=sound)
+        return cls(width, draw.choice((1, 1, 2)), cell, norm=large)
 
     def build(self, shape: Shape, outputs: int) -> nn.Sequential:
+        """Build the model for examples of this shape."""
         width = self.width
         blocks = [_States(self.cell(width, width, batch_first=True)) for _ in range(self.depth)]
         norm = [nn.LayerNorm(width)] if self.norm else []
@@ -96,6 +102,8 @@ class Recurrent:
 
 
 class _States(nn.Module):
+    """This wraps a recurrent layer, and returns only its output at each position."""
+
     def __init__(self, cells: nn.RNNBase) -> None:
         super().__init__()
         self.cells = cells
@@ -106,6 +114,8 @@ class _States(nn.Module):
 
 
 class _Tokens(nn.Module):
+    """This cuts a signal into tokens, embeds them, and adds position embeddings."""
+
     COUNT = 8
 
     def __init__(self, values: int, width: int) -> None:
@@ -119,6 +129,8 @@ class _Tokens(nn.Module):
 
 
 class _TokenMean(nn.Module):
+    """This averages over the tokens."""
+
     def forward(self, tokens: Tensor) -> Tensor:
         return tokens.mean(1)
 

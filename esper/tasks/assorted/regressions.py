@@ -1,4 +1,4 @@
-"""Draws small regression hosts, with targets in any units, for the policy's forks.
+"""This module draws small regression hosts, with targets in any units, for the policy's forks.
 
 The few regressions of `task=assorted` all have standardised targets. Raw targets behave
 differently: the host reaches them by growing its activations, which a norm then takes away.
@@ -32,7 +32,7 @@ ABSOLUTE_ERROR_SHARE = 0.15  # the others train on the squared error
 
 @dataclass(frozen=True)
 class RegressionMix:
-    """Draws regressions on made-up tables and signals, so it needs no data on disk."""
+    """This mix draws regressions on synthetic tables and signals, so it needs no data on disk."""
 
     config: TaskConfig
 

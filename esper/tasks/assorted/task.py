@@ -1,4 +1,4 @@
-"""One drawn host with its data, trained as `esper.grow` would train it."""
+"""This module defines the task of one drawn host, which is trained as `esper.grow` trains."""
 
 from copy import deepcopy
 from dataclasses import dataclass
@@ -20,19 +20,23 @@ EARLIER_BATCHES, EARLIER_BATCH_SIZE = 400, 32
 
 @dataclass(frozen=True, kw_only=True)
 class DrawnTask(TensorTask):
+    """This task holds a drawn host with its data, and gives it the optimizers that `grow` would."""
+
     def host_optimizer(self, initial_loss: float) -> NewOptimizer:
+        """Return a builder of the drawn optimizer, or of one that fine-tunes a trained body."""
         config = self.config
         if isinstance(self.new_host, TrainedBody):
             return partial(head_and_body, self.new_host.head, usual_rate(self.topology))
         return partial(new_optimizer, config.optimizer, config.lr, config.momentum)
 
     def seed_optimizer(self) -> NewOptimizer:
+        """Return a builder of the seeds' AdamW."""
         return adamw(usual_rate(self.topology))
 
 
 @dataclass(frozen=True)
 class TrainedBody:
-    """Called, it gives a model that has learned other classes, under a new head."""
+    """Calling this builds a model that was pretrained on other classes, under a new head."""
 
     model: Model
     earlier: Pairs
@@ -45,6 +49,7 @@ class TrainedBody:
 
     @property
     def head(self) -> frozenset[str]:
+        """Return the names of the new head's parameters."""
         with seeded(0):
             host = self()
         return frozenset(name for name, _ in host[-1].named_parameters(str(len(host) - 1)))

@@ -1,4 +1,4 @@
-"""What does a policy give up, if it is charged for its seeds? See README.md, beside this file.
+"""This study measures what a policy gives up if it is charged for its seeds. See README.md.
 
 The sweep is killed on purpose, and then resumed, evaluated and reported.
 """
@@ -18,7 +18,7 @@ TRAIN = [Path(sys.executable).with_name("esper-train"), f"plugins={parts.__name_
 
 
 def start_and_cut_off(out: Path, overrides: list[str]) -> None:
-    """As a cluster's time limit would: with no warning, in the middle of the second job."""
+    """Start the sweep, and kill it during its second job, as a cluster's time limit would."""
     if out.exists():
         sys.exit(f"{out} exists. Name another folder with --out.")
     command = [*TRAIN, f"experiment={HERE / 'sweep.yaml'}", f"hydra.sweep.dir={out}", *overrides]
@@ -31,6 +31,7 @@ def start_and_cut_off(out: Path, overrides: list[str]) -> None:
 
 
 def finish(out: Path, hosts: int) -> None:
+    """Resume, evaluate and report the sweep, and print the hosts' final sizes."""
     subprocess.run([*TRAIN, f"resume={out}"], cwd=ROOT, check=True)
     esper.evaluate(out, episodes=hosts, hardware={"workers": 1})
     esper.report(out)
