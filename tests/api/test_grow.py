@@ -203,7 +203,7 @@ def test_batches_of_one_and_whole_epochs(recipe):
         ({"test_loader": [(IMAGES[..., :4], torch.arange(5))]}, "fails on a batch of test_loader"),
         ({"loaders": map(iter, digit_loaders()), "batches_per_step": None}, "has no epochs"),
         ({"max_params": 10}, "already has 1,456"),
-        ({"slots": ["stem", "body.*"], "policy": STORED_LSTM}, "three slots at most"),
+        ({"slots": ["stem", "body.*"], "policy": STORED_LSTM}, "at most three slots"),
         ({"optimizer": torch.optim.SGD([torch.zeros(1)])}, "a function of the parameters"),
         ({"optimizer": partial(torch.optim.SGD, lr=1e9)}, "diverged in every step"),
         ({"model": UsersNet(num_classes=3)}, "has 3 outputs"),
