@@ -96,10 +96,10 @@ class GrownModel(nn.Module):
         return self.host.state_dict(*args, **kwargs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
-        self.host._apply(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
+        self.host._apply(fn, *args, **kwargs)
         return self
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         rename_old_keys(self, state, prefix)
         self.host._load_from_state_dict(state, prefix, *args)
 

@@ -94,7 +94,7 @@ class SizeChecks:
         graph, aten = program.graph, torch.ops.aten
 
         def op(function: Callable[..., Any], *args: Any) -> fx.Node:
-            node = graph.call_function(function, args)
+            node: fx.Node = graph.call_function(function, args)
             node.meta["val"] = function(*fx.map_arg(args, lambda each: each.meta["val"]))
             return node
 
