@@ -1,19 +1,19 @@
 # The public API. `__init__.py` reads this list, and imports each name when it is first used.
 
-from .api.attaching import Controller as Controller
-from .api.attaching import attach as attach
-from .api.comparing import compare as compare
-from .api.evaluation import evaluate as evaluate
-from .api.growing import grow as grow
-from .api.grown import GrowthResult as GrowthResult
-from .api.grown import restore as restore
-from .api.loading import RunTables as RunTables
-from .api.loading import load as load
-from .api.reporting import report as report
-from .api.tables import table_inputs as table_inputs
-from .api.training import TrainingResult as TrainingResult
-from .api.training import resume as resume
-from .api.training import train as train
+from .api.attach import Controller as Controller
+from .api.attach import attach as attach
+from .api.compare import compare as compare
+from .api.evaluate import evaluate as evaluate
+from .api.grow import grow as grow
+from .api.growth_result import GrowthResult as GrowthResult
+from .api.growth_result import restore as restore
+from .api.load import RunTables as RunTables
+from .api.load import load as load
+from .api.report import report as report
+from .api.table_inputs import table_inputs as table_inputs
+from .api.train import TrainingResult as TrainingResult
+from .api.train import resume as resume
+from .api.train import train as train
 from .config import TrainingConfig as TrainingConfig
 from .errors import ConfigError as ConfigError
 from .errors import EsperError as EsperError

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from esper import TrainingConfig
-from esper.api.growing import policy_and_settings
+from esper.api.grow import policy_and_settings
 from esper.config import GrowConfig, RewardConfig, overlay
 from esper.kasmina.model import MorphogeneticModel
 from esper.kasmina.seeds.cnn_blueprints import CNN_BLUEPRINTS

@@ -102,7 +102,7 @@ def test_text_that_is_not_utf8_is_refused_with_the_cause(tmp_path, read, encodin
 
 def test_an_evaluation_is_written_before_it_is_shown(train, monkeypatch):
     run_dir = train(n_episodes=1, max_epochs=2).run_dir
-    monkeypatch.setattr("esper.api.evaluation.print_comparison", lambda *_: sys.exit())
+    monkeypatch.setattr("esper.api.evaluate.print_comparison", lambda *_: sys.exit())
     with pytest.raises(SystemExit):
         esper.evaluate(run_dir, episodes=2, hardware={"backend": "cpu", "workers": 1}, quiet=True)
     assert json.loads((run_dir / "eval.json").read_bytes())["episodes"] == 2

@@ -1,1 +1,1 @@
-"""Holds the functions that `esper` exports, one file for each. The commands call the same ones."""
+"""Holds the functions that `esper` exports, in a file for each verb. The commands call them too."""

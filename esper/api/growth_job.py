@@ -17,7 +17,7 @@ import torch
 from rich.console import Console
 from torch import Tensor
 
-from esper.api.grown import GrowthResult, growth_result
+from esper.api.growth_result import GrowthResult, growth_result
 from esper.config import GrowConfig
 from esper.errors import ConfigError, EsperError
 from esper.evaluation.twins import against_twins

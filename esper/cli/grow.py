@@ -33,7 +33,7 @@ def main() -> None:
         values = plain(request.compose()) | {"trust": trust}
         config = GrowConfig.build(values if policy is None else values | {"policy": policy})
 
-        from esper.api.growing_on_task import grow_on_task  # loads torch
+        from esper.cli.grow_on_task import grow_on_task  # loads torch
 
         grow_on_task(config, [each.partition("=")[0].lstrip("+") for each in overrides])
 
@@ -48,7 +48,7 @@ def _resume(
         raise ConfigError(f"A run goes on with its own settings, so leave out {fixed[0]}.")
     load_plugins(plugins)
 
-    from esper.api.growing_on_task import resume_on_task  # loads torch
+    from esper.cli.grow_on_task import resume_on_task  # loads torch
 
     resume_on_task(full_path(folder), {"trust": trust, "device": device})
 

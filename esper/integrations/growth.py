@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from esper.api.attaching import Controller, attach
-from esper.api.grown import GrowthResult
+from esper.api.attach import Controller, attach
+from esper.api.growth_result import GrowthResult
 from esper.config import GrowConfig
 from esper.errors import ConfigError
 from esper.kasmina.calls import Inputs

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import esper
 from esper import TrainingConfig
-from esper.api.evaluation import evaluate_run
+from esper.api.evaluate import evaluate_run
 from esper.config import EvalConfig, PolicyConfig
 from esper.config import preset as preset_config
 from esper.evaluation.intervals import Estimate

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
-from esper.api.growing import policy_and_settings
+from esper.api.grow import policy_and_settings
 from esper.config import GrowConfig, HeuristicConfig, PolicyConfig
 from esper.kasmina.seeds.registry import blueprints_of
 from esper.leyline.actions import TamiyoDecision

@@ -17,7 +17,7 @@ SHORT = {"n_episodes": 1, "max_epochs": 3, "task": {"batches_per_step": 1, "val_
 @pytest.fixture(autouse=True)
 def _brief(monkeypatch):
     monkeypatch.setattr(plain, "GRID", [Resize(1.5, ())])
-    monkeypatch.setattr("esper.api.evaluation.draw_comparison", lambda each: b"%d" % each["seed"])
+    monkeypatch.setattr("esper.api.evaluate.draw_comparison", lambda each: b"%d" % each["seed"])
     monkeypatch.setattr("esper.nissa.report.page._pictures", lambda ranking: {})
 
 

@@ -66,7 +66,7 @@ def stop_at_once(record):
 
 
 def test_the_length_and_the_optimizer_are_espers_unless_they_are_set(command, capsys, monkeypatch):
-    monkeypatch.setattr("esper.api.growing_on_task._write_model", lambda _, path: path)
+    monkeypatch.setattr("esper.cli.grow_on_task._write_model", lambda _, path: path)
     esper.register_callback("stop")(stop_at_once)
     usual = "task=digits", "policy=never", "compare=false", "callbacks.names=[stop]"
 
@@ -115,7 +115,7 @@ def test_a_full_disk_stops_it_with_the_command_that_goes_on(command, tmp_path, m
         raise cannot_write(path, OSError(errno.ENOSPC, "No space left on device"))
 
     with monkeypatch.context() as patch:
-        patch.setattr("esper.api.growing_on_task._write_model", full)
+        patch.setattr("esper.cli.grow_on_task._write_model", full)
         with pytest.raises(SystemExit, match=r"Free some space\. Then run: esper-grow .?resume="):
             command(grow_command.main, "task=digits", "compare=false", *SHORT)
     monkeypatch.setattr("esper.tolaria.episode.Episode.train", None)  # none of it is repeated

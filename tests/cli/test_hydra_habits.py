@@ -240,7 +240,7 @@ def test_a_named_group_replaces_a_stored_class_with_its_kwargs(composed):
 def test_grow_takes_trust_and_either_spelling(command, monkeypatch):
     seen = []
     monkeypatch.setattr(
-        "esper.api.growing_on_task.grow_on_task", lambda config, _: seen.append(config)
+        "esper.cli.grow_on_task.grow_on_task", lambda config, _: seen.append(config)
     )
     command(grow_command.main, "trust=a.B", "policy.network._target_=c.D", "max_epochs=3")
     assert (seen[0].trust, seen[0].episode_length) == (["a.B", "c.D"], 3)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import esper
-from esper.api.growing import policy_and_settings
+from esper.api.grow import policy_and_settings
 from esper.config import GrowConfig, PPOConfig
 from esper.leyline.actions import BlendStyle, LifecycleOp
 from esper.leyline.reports import Metrics

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from esper.api.origins import plugins_to_require, provenance_of
 from esper.config import POLICY_KINDS, CallbacksConfig, TrainingConfig, overlay
 from esper.config.registry import CALLBACKS, LEARNERS, POLICIES, trusted
 from esper.config.training import check_plugins
@@ -36,6 +35,7 @@ from esper.runs.folder import (
 from esper.runs.provenance import command_line, naming_code, write_provenance
 from esper.runs.sweep_plan import holds_sweep
 from esper.simic.learners import make_learner
+from esper.simic.provenance import plugins_to_require, provenance_of
 from esper.simic.rewards import check_reward
 from esper.simic.scenario import load_scenario
 from esper.simic.trainer import Trainer, load_checkpoint

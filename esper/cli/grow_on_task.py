@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from esper.api.growing import length_of, policy_and_settings
-from esper.api.grown import GrowthResult
+from esper.api.grow import length_of, policy_and_settings
 from esper.api.growth_job import GrowthJob, Training
+from esper.api.growth_result import GrowthResult
 from esper.config import GrowConfig, HardwareConfig, PolicyConfig, TaskConfig, flattened
 from esper.config.presets import options, read_option
 from esper.errors import ConfigError, EsperError, shell_word, users_code

@@ -11,8 +11,8 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from esper.api.grown import GrowthResult
 from esper.api.growth_job import GrowthJob, Training
+from esper.api.growth_result import GrowthResult
 from esper.config import GrowConfig, TaskConfig
 from esper.config.commands import PRECISIONS
 from esper.errors import ConfigError

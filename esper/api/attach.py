@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from esper.api.growing import check_new_optimizer, policy_and_settings
-from esper.api.grown import GrowthResult, growth_result
+from esper.api.grow import check_new_optimizer, policy_and_settings
+from esper.api.growth_result import GrowthResult, growth_result
 from esper.config import GrowConfig
 from esper.errors import ConfigError
 from esper.kasmina.analysis.record import analyse
