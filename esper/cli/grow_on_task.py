@@ -21,6 +21,8 @@ from esper.leyline.reports import Metrics
 from esper.nissa.callbacks import Callbacks
 from esper.nissa.console import plain_console
 from esper.runs.folder import locked
+from esper.simic.scenario import check_blueprint_settings
+from esper.tamiyo.resolver import check_policy_name
 from esper.tasks.fingerprint import fingerprint
 from esper.tasks.registry import load_task
 from esper.tolaria.checkpoints import read_call
@@ -45,6 +47,8 @@ def grow_on_task(config: GrowConfig, typed: Collection[str] = ()) -> None:
     started, chosen = time.perf_counter(), _chosen_keys(config, typed)
     folder = full_path(config.out or f"outputs/{fresh_folder_name('grown')}")
     (device,) = place(HardwareConfig(devices=[config.device] if config.device else None), 1).devices
+    check_policy_name(config.policy)
+    check_blueprint_settings(config.blueprints.kwargs)
     schedule, callbacks = _schedule(config.schedule), Callbacks(config.callbacks)
     settings = {key: value for key, value in asdict(config).items() if key != "trust"}
     task, console = load_task(config.task), plain_console()

@@ -30,6 +30,26 @@ class ResolvedPolicy:
     rules: LifecycleRules  # a policy from a run keeps that run's rules
 
 
+def check_policy_name(name: str) -> None:
+    """Refuse a name that is neither a known policy nor a path, before any data is read."""
+    if name not in (*SHIPPED, *BASELINES, *POLICIES):
+        _path_of(name)
+
+
+def _path_of(choice: object) -> Path:
+    if choice == "pretrained-0.1":  # a stored, unfinished `esper-grow` may name it
+        raise ConfigError(
+            'The policy pretrained-0.1 last came with Esper 0.2.0. Use policy="pretrained", or '
+            "resume a run that began with it under that version."
+        )
+    if not isinstance(choice, str | os.PathLike) or not (choice and full_path(choice).exists()):
+        raise ConfigError(
+            f"policy must be {', '.join([*SHIPPED, *BASELINES, *POLICIES])}, a recipe's file, "
+            f"a run's folder or an object with a `decide` method; got {choice!r}."
+        )
+    return full_path(choice)
+
+
 def resolve_policy(
     choice: PolicyChoice, host: HostSpec, trust: Collection[str] = (), deterministic: bool = True
 ) -> ResolvedPolicy:
@@ -47,18 +67,7 @@ def resolve_policy(
         return ResolvedPolicy(copies_of(choice, host), host.rules)
     if isinstance(choice, str) and choice in SHIPPED:
         choice = SHIPPED[choice]
-    if choice == "pretrained-0.1":  # a stored, unfinished `esper-grow` may name it
-        raise ConfigError(
-            'The policy pretrained-0.1 last came with Esper 0.2.0. Use policy="pretrained", or '
-            "resume a run that began with it under that version."
-        )
-    if not isinstance(choice, str | os.PathLike) or not (choice and full_path(choice).exists()):
-        raise ConfigError(
-            f"policy must be {', '.join([*SHIPPED, *BASELINES, *POLICIES])}, a recipe's file, "
-            f"a run's folder or an object with a `decide` method; got {choice!r}."
-        )
-
-    path = full_path(choice)
+    path = _path_of(choice)
     if holds_run(path):
         run = read_result(path)[0]
         host = _with_rules(rules_of(run), host)

@@ -158,6 +158,22 @@ def test_mistakes_are_refused_before_anything_is_written(command, tmp_path, argu
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["policy=clever"], "policy must be"),
+        (["device=tpu"], "no device"),
+        (["blueprints.kwargs.absent.size=1"], "blueprints.kwargs"),
+        (["task=tinystories", "task.host.heads=5"], "must divide"),
+    ],
+)
+def test_settings_are_checked_before_any_data_is_read(command, monkeypatch, arguments, message):
+    for loader in ("images.loading.data_folder", "text.loading.find_tinystories"):
+        monkeypatch.setattr(f"esper.tasks.{loader}", lambda *_: pytest.fail("It read data."))
+    with pytest.raises(SystemExit, match=message):
+        command(grow_command.main, *arguments)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("named", [OWN_HOST, "trust=a.B,tests.support.UsersNet"])
 def test_a_saved_host_is_imported_only_when_it_is_named_again(command, tmp_path, named):

@@ -7,15 +7,27 @@ from functools import cached_property, partial
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.optim import Optimizer
 
 from esper.seeding import seeded
 from esper.tasks.assorted.models import Model
 from esper.tasks.custom import Pairs, TensorTask
-from esper.tasks.fine_tuning import head_and_body
 from esper.tasks.loaders import adamw, usual_rate
-from esper.tasks.optimizers import NewOptimizer, new_optimizer
+from esper.tasks.optimizers import NewOptimizer, Parameters, new_optimizer
 
 EARLIER_BATCHES, EARLIER_BATCH_SIZE = 400, 32
+FINE_TUNING = 1 / 30  # of the learning rate, for what has been trained
+
+
+def head_and_body(head: frozenset[str], rate: float, parameters: Parameters) -> Optimizer:
+    """Build AdamW at `rate` for the parameters named in `head`, and at less for the others."""
+    new = [each for name, each in parameters.named_parameters() if name in head]
+    body = [each for name, each in parameters.named_parameters() if name not in head]
+    if not new:
+        return new_optimizer("adamw", rate * FINE_TUNING, 0.9, body)
+    optimizer = new_optimizer("adamw", rate, 0.9, new)
+    optimizer.add_param_group({"params": body, "lr": rate * FINE_TUNING})
+    return optimizer
 
 
 @dataclass(frozen=True, kw_only=True)

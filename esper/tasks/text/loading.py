@@ -19,7 +19,7 @@ from esper.tasks.text.corpus import (
     marked_splits,
     tokenized,
 )
-from esper.tasks.text.task import TextTask
+from esper.tasks.text.task import TextTask, checked_width
 from esper.tasks.text.tinystories import find_tinystories
 from esper.tasks.text.windows import Tokens, Windows
 
@@ -28,6 +28,7 @@ MOST_VALIDATION, MOST_TEST = 512, 8192  # windows
 
 def tinystories(config: TaskConfig) -> TextTask:
     """Build the task of modelling TinyStories."""
+    checked_width(config.host)  # before a download
     files: dict[str, list[Path]] = {}
     for path in find_tinystories(data_folder(config.data_dir)):
         # Results on TinyStories are given on its "valid" file, so no choice may depend on that.
@@ -41,6 +42,7 @@ def tinystories(config: TaskConfig) -> TextTask:
 
 def users_text(config: TaskConfig) -> TextTask:
     """Build the task of modelling a user's own text files."""
+    checked_width(config.host)
     files = users_files(config, (".txt", ".jsonl"), alone=(".json",))
     return _text_task(config, files_by_split(config, files))
 

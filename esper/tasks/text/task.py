@@ -9,6 +9,7 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
+from esper.config import HostConfig
 from esper.errors import ConfigError
 from esper.kasmina.calls import prediction_of
 from esper.kasmina.hosts import TransformerHost
@@ -19,6 +20,16 @@ from esper.tasks.text.documents import END
 from esper.tasks.text.windows import Windows
 
 WIDTH = 32
+
+
+def checked_width(host: HostConfig) -> int:
+    """Return the built-in transformer's width, and refuse one that its heads do not divide."""
+    width = host.width or WIDTH
+    if host.is_built_in and width % host.heads:
+        raise ConfigError(f"task.host.heads ({host.heads}) must divide task.host.width ({width}).")
+    return width
+
+
 SCORING_TOKENS, GPU_SCORING_TOKENS = 1024, 16_384
 SAMPLE_TOKENS, SAMPLE_TEMPERATURE = 80, 0.7
 
@@ -31,11 +42,7 @@ class TextTask(StoredTask[Windows]):
 
     def builtin_host(self) -> TransformerHost:
         """Build the transformer that `task.host` describes."""
-        host, width = self.config.host, self.config.host.width or WIDTH
-        if width % host.heads:
-            raise ConfigError(
-                f"task.host.heads ({host.heads}) must divide task.host.width ({width})."
-            )
+        host, width = self.config.host, checked_width(self.config.host)
         sizes = self.tokenizer.get_vocab_size(), self.config.context, width
         return TransformerHost(*sizes, host.blocks, host.heads, host.mlp_ratio)
 
