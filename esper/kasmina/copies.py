@@ -6,7 +6,7 @@ from functools import partial
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, TypeVar, cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from esper.kasmina.calls import tensors_in
 
@@ -25,7 +25,7 @@ def copy_with_loss(model: M, loss: T) -> tuple[M, T, nn.Module]:
     The two are copied together, since a loss may read the model's weights, as a penalty does. A
     part of the loss that is in evaluation mode, such as a teacher network, is frozen.
     """
-    if not any(isinstance(each, nn.Parameter) or [*each.parameters()] for each in _parts_of(loss)):
+    if not any(isinstance(each, Tensor) or [*each.parameters()] for each in _parts_of(loss)):
         return copy_of(model), loss, nn.Module()
     both = nn.ModuleList([model, _holding(_parts_of(loss))])
     vars(both)["loss"] = loss
@@ -36,21 +36,35 @@ def copy_with_loss(model: M, loss: T) -> tuple[M, T, nn.Module]:
     for module in (each for each in weights.modules() if not each.training):
         for parameter in set(module.parameters(recurse=False)) - in_model:
             parameter.requires_grad_(False)
-    return copy, loss, weights.to(next(copy.parameters()).device)
+    device = next(copy.parameters()).device
+    for weight in weights.parameters(recurse=False):  # `to` takes only an `nn.Parameter` there
+        weight.data = weight.data.to(device)
+    for module in weights.children():
+        module.to(device)
+    return copy, loss, weights
 
 
-def _parts_of(function: object) -> list[nn.Module | nn.Parameter]:
-    """Return the modules and parameters that a function, or a callable object, is or holds."""
+def _parts_of(function: object) -> list[nn.Module | Tensor]:
+    """Return the modules and weights that a function, or a callable object, is or holds."""
     owner = getattr(function, "__self__", function)
     held = [function] if isinstance(owner, nn.Module) else [function, getattr(owner, "__dict__", 0)]
     reached = _reach(held, set(), set())
-    return [each for each in reached if isinstance(each, nn.Module | nn.Parameter)]
+    return [each for each in reached if isinstance(each, nn.Module) or _is_weight(each)]
 
 
-def _holding(parts: Iterable[nn.Module | nn.Parameter]) -> nn.Module:
+def _is_weight(value: object) -> bool:
+    """Tell whether a value is a parameter, or a plain tensor that an optimizer could train."""
+    is_trainable = isinstance(value, Tensor) and value.is_leaf and value.requires_grad
+    return is_trainable or isinstance(value, nn.Parameter)
+
+
+def _holding(parts: Iterable[nn.Module | Tensor]) -> nn.Module:
     holder = nn.Module()
     for number, part in enumerate(parts):
-        setattr(holder, str(number), part)
+        if isinstance(part, Tensor):  # `setattr` would pass over one that is no `nn.Parameter`
+            holder._parameters[str(number)] = cast(nn.Parameter, part)
+        else:
+            holder.add_module(str(number), part)
     return holder
 
 
@@ -128,7 +142,7 @@ def _layers_named_by(function: FunctionType) -> dict[str, Any]:
         if isinstance(value, FunctionType):
             is_helper = value.__globals__.get("__name__") == scope.get("__name__")
             return is_helper and bool(layers(value))
-        return isinstance(value, nn.Module | nn.Parameter | MethodType)
+        return isinstance(value, nn.Module | MethodType) or _is_weight(value)
 
     return layers(function)
 

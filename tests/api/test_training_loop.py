@@ -210,6 +210,13 @@ def test_a_copy_of_a_losss_own_weights_trains_however_it_holds_them(wrapped):
     assert found == pytest.approx(result.history[-1].val_loss) and found < centres(model(X), Y)
 
 
+def test_a_plain_tensor_that_a_loss_learns_trains_too():
+    scale = torch.ones(1, requires_grad=True)
+    loss = lambda output, labels: F.cross_entropy(scale * output, labels)  # noqa: E731
+    result = grow(loss=loss, epochs=5, episode_length=2)
+    assert result.loss.__closure__[0].cell_contents > 1.1 and scale == 1
+
+
 def test_a_twin_trains_its_own_copy_of_the_loss(recipe):
     options = {"policy": recipe, "compare": True, "test_loader": VALIDATION, "episode_length": 3}
     found = grow(mlp(5), loss=Centres(), **options).comparison
