@@ -104,7 +104,8 @@ def rmse(problem: Problem, rng_seed: int, **options: Any) -> tuple[float, list[s
     with seeded(rng_seed), single_thread():
         order, fifth = torch.randperm(len(x)), len(x) // 5
         test, validation, train = order[:fifth], order[fifth : 2 * fifth][:600], order[2 * fifth :]
-        x, y = (x - x[train].mean(0)) / x[train].std(0).clamp(min=1e-6), y[:, None]
+        spread = x[train].std(0)  # some of the digits' pixels are blank in every training row
+        x, y = (x - x[train].mean(0)) / spread.where(spread > 0, 1), y[:, None]
         if problem.is_scaled:
             y = (y - y[train].mean()) / y[train].std()
         rows = TensorDataset(x[train], y[train])
