@@ -1,5 +1,5 @@
 # @package _global_
-# What does it cost to leave the gates to her?
+# How much gain is lost if the policy must advance each seed through its stages itself?
 defaults:
   - override /preset: digits
 

@@ -1,5 +1,5 @@
 # @package _global_
-# Do richer updates help, at the same number of them?
+# Do more episodes in each PPO update help, at the same number of updates?
 defaults:
   - override /preset: digits
 

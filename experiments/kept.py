@@ -1,4 +1,4 @@
-"""Results that are dear, kept in a file so that a study can be stopped and run again."""
+"""This module caches expensive results in a file, so that a study can be stopped and resumed."""
 
 import json
 import zlib
@@ -15,13 +15,15 @@ from esper.tamiyo.policy import SHIPPED
 
 
 def read_kept(path: Path) -> dict[str, Any]:
+    """Return the results that a file holds, or none if it does not exist."""
     return json.loads(path.read_text()) if path.exists() else {}
 
 
 def kept(path: Path, jobs: Mapping[str, Callable[[], Any]]) -> dict[str, Any]:
-    """Each job's result, by its key. No key covers the code: if that changes, delete the file.
+    """Return each job's result by its key, running only the jobs that the file lacks.
 
-    Those that the file lacks run on as many cores as `joblib.parallel_config` gives.
+    They run on as many cores as `joblib.parallel_config` gives. The keys do not depend on the
+    code, so delete the file if that changes.
     """
     results = read_kept(path)
     missing = [key for key in jobs if key not in results]
@@ -34,7 +36,7 @@ def kept(path: Path, jobs: Mapping[str, Callable[[], Any]]) -> dict[str, Any]:
 
 
 def version_of(policy: str) -> str:
-    """A policy that is trained again under the same path is scored again."""
+    """Return a cache key that changes with a policy's file, so that a retrained one is rescored."""
     path = SHIPPED.get(policy, Path(policy))
     path = path / POLICY_FILE if path.is_dir() else path
     return f"policy {zlib.crc32(path.read_bytes()):x}" if path.is_file() else policy

@@ -1,5 +1,5 @@
 # @package _global_
-# Does the size of her memory matter?
+# Does the size of the policy's LSTM matter?
 defaults:
   - override /preset: digits
 

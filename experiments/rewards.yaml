@@ -1,5 +1,5 @@
 # @package _global_
-# Which family of rewards teaches the most gain?
+# Which family of rewards trains the policy with the highest gain?
 defaults:
   - override /preset: digits
 

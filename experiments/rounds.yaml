@@ -1,5 +1,5 @@
 # @package _global_
-# How many updates does Tamiyo need?
+# How many rounds of PPO does the policy need?
 defaults:
   - override /preset: digits
 

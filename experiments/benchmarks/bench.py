@@ -1,4 +1,4 @@
-"""The benchmark: `make bench`. It needs CIFAR-10 and a machine that is doing nothing else."""
+"""This is the benchmark that `make bench` runs. It needs CIFAR-10 and an idle machine."""
 
 import argparse
 import json
@@ -47,6 +47,7 @@ def watched(command: list[str], every: float, on_tick: Callable[[float], None], 
 
 
 def measure(name: str, memory: bool = False, **arguments: object) -> Any:
+    """Run a function of `measurements` in a fresh process, and return its result."""
     module = "experiments.benchmarks.measurements"
     command, sizes = [sys.executable, "-m", module, name, json.dumps(arguments)], []
     if memory:
@@ -59,10 +60,12 @@ def measure(name: str, memory: bool = False, **arguments: object) -> Any:
 
 
 def spread(values: list[float], form: str) -> str:
+    """Format the median of some values, with their range."""
     return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 def ratio(pairs: list[tuple[float, float]]) -> str:
+    """Format the speed-up in pairs of Esper's throughput and a baseline's."""
     ours, theirs = (median(side) for side in zip(*pairs, strict=True))
     return (
         f"{spread([a / b for a, b in pairs], '.2f')} ×; {ours:,.0f} against {theirs:,.0f} a second"
@@ -70,6 +73,7 @@ def ratio(pairs: list[tuple[float, float]]) -> str:
 
 
 def release(repeats: int) -> Iterator[Row]:
+    """Compare the throughput of rounds that grow three seeds with that of version 0.1.0."""
     with tempfile.TemporaryDirectory() as folder:
         first_release.unpack(Path(folder))
         theirs = partial(first_release.whole_rounds, Path(folder), THREE_SEEDS, ENVIRONMENT)
@@ -79,6 +83,7 @@ def release(repeats: int) -> Iterator[Row]:
 
 
 def plain(repeats: int) -> Iterator[Row]:
+    """Compare an ungrown host's throughput with that of a plain PyTorch loop."""
     cores, fewer = cpu_count(), max(cpu_count() - 1, 1)
     # The baseline gets whichever way of using all the cores suits it best.
     layouts = [(0, cores), (1, fewer), (cores, fewer), (cores, cores)]
@@ -90,7 +95,7 @@ def plain(repeats: int) -> Iterator[Row]:
 
 
 def compiled(repeats: int) -> Iterator[Row]:
-    """The ungrown and the grown host at once, so that two cores are busy."""
+    """Compare with `torch.compile`, timing an ungrown and a grown host at once on two cores."""
     with ThreadPoolExecutor(min(cpu_count(), 2)) as threads:
         found = threads.map(lambda grown: measure("against_compile", grown=grown), (False, True))
     for name, seconds in zip(("ungrown host", "three seeds"), found, strict=True):
@@ -99,6 +104,7 @@ def compiled(repeats: int) -> Iterator[Row]:
 
 
 def kernel(repeats: int) -> Iterator[Row]:
+    """Measure the share of the core's peak speed that the 3×3 convolution reaches."""
     torch.set_num_threads(1)
     figures = shares_of_peak()
     for layer in ("mid block", "late block"):
@@ -113,6 +119,7 @@ def kernel(repeats: int) -> Iterator[Row]:
 
 
 def accuracy(repeats: int) -> Iterator[Row]:
+    """Compare the final accuracy on the fused kernels with that on PyTorch's."""
     fused, plain = (measure("accuracies", kernels=each, hosts=20) for each in ("fused", "torch"))
     found = (
         f"{paired_difference(fused, plain)} points; {fmean(fused):.2f} against {fmean(plain):.2f}"
@@ -121,7 +128,7 @@ def accuracy(repeats: int) -> Iterator[Row]:
 
 
 def count(repeats: int) -> Iterator[Row]:
-    """How well FLOPs follow the clock. Both kinds of kernel at once, so that two cores are busy."""
+    """Time each blueprint at equal FLOPs, on both kinds of kernel at once on two cores."""
     kinds = "fused", "torch"
     with ThreadPoolExecutor(min(cpu_count(), 2)) as threads:
         found = list(threads.map(lambda k: measure("at_equal_count", kernels=k, steps=10), kinds))
@@ -138,17 +145,20 @@ def count(repeats: int) -> Iterator[Row]:
 
 
 def workers(repeats: int) -> Iterator[Row]:
+    """Compare the throughput of two workers with that of one."""
     rate = partial(measure, "whole_rounds", sharing=False, rounds=2)
     pairs = [(rate(workers=2)["rate"], rate(workers=1)["rate"]) for _ in range(repeats)]
     yield "two workers against one", ratio(pairs), "1.7 ×"
 
 
 def overhead(repeats: int) -> Iterator[Row]:
+    """Measure the share of a round that is not spent on training or validating hosts."""
     share = measure("whole_rounds", policy="lstm", workers=1)["other_share"]
     yield "not host training or validation, one worker", f"{share:.1%}", "under 5%"
 
 
 def scale(repeats: int) -> Iterator[Row]:
+    """Compare the time and memory of a round of 80 environments with one of 8."""
     few, many = (
         measure("whole_rounds", memory=True, envs=n, rounds=r) for n, r in ((8, 2), (80, 1))
     )
@@ -158,6 +168,7 @@ def scale(repeats: int) -> Iterator[Row]:
 
 
 def help_time(repeats: int) -> Iterator[Row]:
+    """Time `esper-train --help`."""
     times = []
     for _ in range(repeats):
         started = time.perf_counter()
@@ -167,11 +178,12 @@ def help_time(repeats: int) -> Iterator[Row]:
 
 
 def main_job(repeats: int) -> Iterator[Row]:
+    """Measure the memory, time and gain of the main job: 50 rounds of `preset=cifar10`."""
     yield from fifty_rounds("the main job")
 
 
 def release_job(repeats: int) -> Iterator[Row]:
-    """The first `repeats` rounds of the release's main job, which has 50."""
+    """Time the first `repeats` of the main job's 50 rounds in version 0.1.0."""
     with tempfile.TemporaryDirectory() as folder:
         first_release.unpack(Path(folder))
         seconds = first_release.main_job(Path(folder), repeats)
@@ -180,12 +192,13 @@ def release_job(repeats: int) -> Iterator[Row]:
 
 
 def memory(repeats: int) -> Iterator[Row]:
+    """Measure whether memory grows over 50 rounds of short episodes."""
     short = "task=cifar10_short", "budget=batches", "ppo.race_episodes=0"
     yield from fifty_rounds("50 rounds of short episodes", *short)
 
 
 def fifty_rounds(name: str, *overrides: str) -> Iterator[Row]:
-    """Its folder stays, under outputs/."""
+    """Train for 50 rounds under outputs/, and report the peak memory, the gain and the time."""
     run_dir, peaks = Path(f"outputs/bench-{time.strftime('%Y-%m-%d_%H-%M-%S')}"), {}
 
     def history() -> list[dict[str, float]]:

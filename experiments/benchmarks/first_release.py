@@ -1,4 +1,4 @@
-"""Times whole rounds of the first release, with that commit's own benchmark code."""
+"""This module times whole rounds of version 0.1.0, with that commit's own benchmark code."""
 
 import io
 import json
@@ -26,12 +26,14 @@ print(json.dumps(measurements.whole_rounds()))
 
 
 def unpack(folder: Path) -> None:
+    """Extract version 0.1.0 from git into a folder."""
     archive = subprocess.check_output(["git", "archive", COMMIT], cwd=Path(__file__).parents[2])
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder, filter="data")
 
 
 def whole_rounds(folder: Path, recipe: Path, environment: dict[str, str]) -> dict[str, float]:
+    """Measure the unpacked version's throughput on rounds that follow a recipe."""
     command, environment = (
         [sys.executable, "-c", SCRIPT, recipe],
         environment | {"PYTHONPATH": str(folder)},
@@ -40,7 +42,7 @@ def whole_rounds(folder: Path, recipe: Path, environment: dict[str, str]) -> dic
 
 
 def main_job(folder: Path, rounds: int) -> list[float]:
-    """The seconds of each round."""
+    """Train `preset=cifar10` with the unpacked version, and return each round's seconds."""
     job = "preset=cifar10", f"rounds={rounds}", "envs=8", "hydra.run.dir=run"
     command = [sys.executable, "-m", "esper.cli.train", *job]
     environment = os.environ | {"PYTHONPATH": str(folder)}

@@ -1,4 +1,4 @@
-"""`make gpu-check`: are twins exact on the GPU, and from how many environments on does it pay?
+"""`make gpu-check` checks that twins are exact on a GPU, and times its steps against the CPU's.
 
 It needs no data set: the images are noise, in CIFAR-10's shape.
 """
@@ -27,7 +27,7 @@ from experiments.tables import print_table
 
 ENVS = (1, 2, 4, 8, 16, 32, 64)
 STEPS, TIMED_WORKERS, WARM_UP_HOSTS = 8, 4, 16
-POLICIES = {"ungrown": "never", "growing": "random"}  # which changes a host at most steps
+POLICIES = {"ungrown": "never", "growing": "random"}  # `random` changes a host at most steps
 
 
 def on_noise(device: str, steps: int) -> Scenario:

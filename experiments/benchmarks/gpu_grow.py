@@ -1,4 +1,4 @@
-"""Times `esper.grow` on a ResNet-18 against a plain PyTorch loop, on a GPU.
+"""This benchmark times `esper.grow` on a ResNet-18 against a plain PyTorch loop, on a GPU.
 
 It needs no data set: each class is a fixed pattern in noise. Both sides train for the same epochs
 and validate 25 times. The plain loop has its channels last and a fused optimizer.
@@ -65,6 +65,7 @@ def seconds_of(train: Callable[[nn.Module], object], device: str) -> float:
 
 
 def main(device: str, sizes: list[int], epochs: int, tries: int) -> None:
+    """Print `grow`'s time as a multiple of the plain loop's, by image size and precision."""
     rows = []
     for size in sizes:
         train, val = patterns(size, device)

@@ -1,4 +1,4 @@
-"""SIGKILL a run at random moments, resume it each time, and compare it with an undisturbed one."""
+"""This check kills and resumes a run at random moments, and compares it with an unbroken one."""
 
 import argparse
 import random
@@ -18,7 +18,7 @@ from esper.runs.folder import read_result
 TRAIN = [sys.executable, "-m", "esper.cli.train"]
 # Rounds this short spend much of their time writing, which is where a kill could do harm.
 SMALL = ["preset=digits", "envs=2", "episode_length=2", "task.batches_per_step=1", "hardware=cpu"]
-SMALL += ["ppo.race_episodes=4"]  # so that it fits in both runs, whose `rounds` differ at first
+SMALL += ["ppo.race_episodes=4"]  # the same race in both runs, whose `rounds` differ at first
 
 
 def kill_once(arguments: list[str], draw: random.Random) -> bool:
@@ -33,11 +33,13 @@ def kill_once(arguments: list[str], draw: random.Random) -> bool:
 
 
 def what_happened(run_dir: Path) -> tuple[list[object], list[object]]:
+    """Return a run's history and events, without their timings."""
     history = [replace(record, seconds=0) for record in read_result(run_dir)[1]]
     return history, [line | {"seconds": 0} for _, line in read_events(run_dir)]
 
 
 def survives(kills: int, folder: Path) -> bool:
+    """Tell whether a run that is killed that many times ends as an unbroken one does."""
     draw, killed = random.Random(0), folder / "killed"
     start, resume = [*SMALL, "rounds=10000", f"hydra.run.dir={killed}"], [f"resume={killed}"]
     for number in range(kills):

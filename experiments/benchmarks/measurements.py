@@ -1,4 +1,4 @@
-"""The benchmark's single measurements. Each runs in a fresh process and prints JSON."""
+"""This module holds the benchmark's measurements. Each runs in a fresh process and prints JSON."""
 
 import json
 import sys
@@ -41,7 +41,7 @@ def cifar(
     workers: int | None = None,
     kernels: str = "fused",
 ) -> Scenario:
-    """The first release's episodes. `policy="scripted"` grows the three seeds."""
+    """Return version 0.1.0's CIFAR-10 scenario. `policy="scripted"` grows the three seeds."""
     config = TrainingConfig.for_cifar10()
     config.budget, config.task = "batches", TaskConfig()
     config.envs, config.rounds = envs, rounds
@@ -58,11 +58,12 @@ def warm_up(pool: Pool) -> None:
 
 
 def baseline(loader_workers: int, threads: int) -> dict[str, float]:
+    """Measure the plain PyTorch loop's samples a second."""
     return {"rate": plain_loop.samples_a_second(cifar(kernels="torch"), loader_workers, threads)}
 
 
 def whole_rounds(sharing: bool = True, **shape: object) -> dict[str, float]:
-    """Without `sharing`, every episode gathers its own batches."""
+    """Measure a run's throughput. Without `sharing`, every episode gathers its own batches."""
     scenario, host_seconds = cifar(**shape), []
     learner, placement = make_learner(scenario), place(scenario.hardware, scenario.config.envs)
     placement = replace(placement, own_process=True, cpu_job_size=8 if sharing else 1)
@@ -87,9 +88,9 @@ def whole_rounds(sharing: bool = True, **shape: object) -> dict[str, float]:
 
 
 def against_compile(grown: bool) -> dict[str, float]:
-    """Seconds for one episode's steps on one core, the two sides taking each step in turn.
+    """Time an episode on the fused kernels and under `torch.compile`, in turns on one core.
 
-    The seeds are there from the start, so that the rival is one graph, compiled off the clock.
+    The seeds are there from the start, so that the baseline is one graph, compiled off the clock.
     """
     torch.set_num_threads(1)
     episodes = {}
@@ -103,7 +104,7 @@ def against_compile(grown: bool) -> dict[str, float]:
 
 
 def at_equal_count(kernels: str, steps: int) -> dict[str, float]:
-    """Seconds for steps of equal FLOPs: ungrown, and with each blueprint in every slot."""
+    """Time steps of equal FLOPs: ungrown, and with each blueprint in every slot."""
     torch.set_num_threads(1)
     config = TrainingConfig.for_cifar10()
     config.hardware = replace(config.hardware, backend="cpu", kernels=kernels)
@@ -117,7 +118,7 @@ def at_equal_count(kernels: str, steps: int) -> dict[str, float]:
 
 
 def steps_in_turn(episodes: dict[str, Episode], steps: int) -> dict[str, float]:
-    """Seconds that each takes for `steps` steps, after one off the clock."""
+    """Return each episode's seconds for `steps` steps, taken in turns after one untimed step."""
     for episode in episodes.values():
         episode.step()
     seconds = dict.fromkeys(episodes, 0.0)
@@ -130,7 +131,7 @@ def steps_in_turn(episodes: dict[str, Episode], steps: int) -> dict[str, float]:
 
 
 def accuracies(kernels: str, hosts: int) -> list[float]:
-    """On the whole validation split, of hosts that grow the three seeds."""
+    """Return the final validation accuracy of each of some hosts that grow the three seeds."""
     scenario = cifar(kernels=kernels)
     specs = [EpisodeSpec(RngSeeds(host, host), NeverTamiyo) for host in range(hosts)]
     traces = play(scenario, specs, {"grown": scenario.policy(THREE_SEEDS)})["grown"]

@@ -1,4 +1,4 @@
-"""Holds the estimate of a run's memory against its real peak, with the largest seeds grown.
+"""This check compares a run's estimated memory with its real peak, with the largest seeds grown.
 
 python -m experiments.benchmarks.memory
 """
@@ -38,7 +38,7 @@ CASES = {
 
 
 def held() -> int:
-    """By this process and its workers. A page that several share counts once."""
+    """Return the bytes that this process and its workers hold. A shared page counts once."""
     total = 0
     for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
         with suppress(psutil.Error):
@@ -47,6 +47,7 @@ def held() -> int:
 
 
 def measure(name: str, folder: Path) -> tuple[float, float]:
+    """Run one case, and return its estimated and its real peak memory, in bytes."""
     preset, blueprint, changes = CASES[name]
     values = overlay(
         overlay(getattr(esper.TrainingConfig, f"for_{preset}")().to_dict(), SHORT), changes
@@ -75,6 +76,7 @@ def measure(name: str, folder: Path) -> tuple[float, float]:
 
 
 def main() -> None:
+    """Measure the case that the command line names, or else print a table of them all."""
     if names := sys.argv[1:]:
         with tempfile.TemporaryDirectory() as folder:
             print(*(f"{size / 1e9:.2f}" for size in measure(names[0], Path(folder))))

@@ -1,4 +1,4 @@
-"""This core's peak of multiply-adds, and the share of it that the 3×3 kernel reaches.
+"""This benchmark measures a core's peak FLOP/s, and the share of it that the 3×3 kernel reaches.
 
 A time is the least of many whole calls, with Python, pooling, batch norm and ReLU in it. Winograd's
 method needs fewer products than a convolution is defined by, so the work is counted in two ways:
@@ -31,6 +31,7 @@ PRODUCTS = {"forward": 1, "backward": 2}  # the gradients of the input and of th
 
 
 def passes(inputs: int, outputs: int, side: int, pools: bool) -> dict[str, Callable[[], object]]:
+    """Return functions that run one fused convolution unit forward and backward."""
     x = in_lanes(torch.randn(BATCH, inputs, side, side)).requires_grad_()
     conv = nn.Conv2d(inputs, outputs, 3).to(memory_format=torch.channels_last)
     forward = partial(conv_unit, x, conv.weight, norm_inputs(nn.BatchNorm2d(outputs)), pools)
@@ -40,7 +41,7 @@ def passes(inputs: int, outputs: int, side: int, pools: bool) -> dict[str, Calla
 
 
 def least_seconds(calls: dict, turns: int) -> dict:
-    """In turn, so that a slow spell of the machine falls on all alike."""
+    """Return each call's shortest time. They take turns, so a slow spell affects all alike."""
     least = dict.fromkeys(calls, float("inf"))
     for _ in range(turns):
         for name, call in calls.items():
@@ -52,7 +53,7 @@ def least_seconds(calls: dict, turns: int) -> dict:
 
 
 def shares_of_peak(turns: int = 500) -> dict:
-    """The peak in GFLOP/s and, by layer and direction, the time and both shares of the peak."""
+    """Return the peak in GFLOP/s and, by layer and direction, the time and both shares of it."""
     if reason := why_unavailable():
         raise SystemExit(f"The fused kernels cannot run: {reason}.")
     operations = torch.zeros((), dtype=torch.int64)

@@ -1,4 +1,4 @@
-"""The benchmark's baseline: the loop that a user would write without Esper."""
+"""This is the benchmark's baseline: the loop that a user would write without Esper."""
 
 import time
 from itertools import chain, islice, repeat
@@ -16,7 +16,7 @@ from esper.tolaria.controller import lr_factor
 
 
 class Pictures(Dataset):
-    """As torchvision's CIFAR10: an array in memory, and a PIL image through the transforms."""
+    """This dataset transforms PIL images from an array in memory, as torchvision's CIFAR10 does."""
 
     def __init__(self, images: Images, transform: transforms.Compose) -> None:
         self.pixels, self.labels = images.pixels.numpy(), images.labels.tolist()
@@ -30,7 +30,7 @@ class Pictures(Dataset):
 
 
 def samples_a_second(scenario: Scenario, loader_workers: int, threads: int) -> float:
-    """Train one ungrown host for an episode."""
+    """Train one ungrown host for an episode, and return the training samples a second."""
     torch.set_num_threads(threads)
     task, steps = scenario.task, scenario.config.episode_length
     settings = task.config
@@ -73,6 +73,7 @@ def samples_a_second(scenario: Scenario, loader_workers: int, threads: int) -> f
 
 @torch.no_grad()
 def validate(model: nn.Module, loader: DataLoader) -> tuple[float, float]:
+    """Return the summed loss and the number of correct predictions."""
     model.eval()
     loss = correct = 0.0
     for images, labels in loader:

@@ -1,4 +1,4 @@
-"""Where one core's time goes in an episode of CIFAR-10, ungrown and with three live seeds."""
+"""This script profiles an episode of CIFAR-10 on one core, ungrown and with three live seeds."""
 
 import time
 from collections import Counter
@@ -14,6 +14,7 @@ from experiments.benchmarks.measurements import THREE_SEEDS, cifar
 
 
 def shares(policy: object) -> str:
+    """Play one episode, and describe its time and each kernel's share of that."""
     scenario, spent, kernel = cifar(), Counter(), operators.kernel
 
     def timed_kernel(name: str):

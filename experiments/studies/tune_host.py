@@ -26,7 +26,7 @@ def main(preset: str, rates: list[float], decays: list[float], hosts: int, out: 
         return f"{fmean(quality for quality, _ in found):.1f}"
 
     rows = [[f"{lr:g}", *(score(lr, decay) for decay in decays)] for lr in rates]
-    print_table(["rate", *(f"weight decay {decay:g}" for decay in decays)], rows)
+    print_table(["learning rate", *(f"weight decay {decay:g}" for decay in decays)], rows)
 
 
 if __name__ == "__main__":
