@@ -45,8 +45,8 @@ class SampleNorm(nn.GroupNorm):
 
     def forward(self, h: Tensor) -> Tensor:
         """Normalise each example."""
-        if torch.is_grad_enabled() and not h.requires_grad:
-            h = h.contiguous()  # with channels last, PyTorch 2.9 would crash in the backward pass
+        if torch.__version__ < "2.14" and torch.is_grad_enabled() and not h.requires_grad:
+            h = h.contiguous()  # with channels last, an older PyTorch may crash in backward
         return super().forward(h)
 
 
