@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from esper.config import TaskConfig
+from esper.config import HostConfig, TaskConfig
 from esper.seeding import seeded
 from esper.tasks.assorted import data
 from esper.tasks.assorted.convnets import ConvNet
@@ -48,7 +48,7 @@ class RegressionMix:
             count = draw.choice(data.TRAINING_SIZES) + 2 * data.SCORED
             inputs, targets = (_table if is_table else _signals)(draw, count)
             train, validation, test = data.split(inputs, _in_drawn_units(draw, targets))
-        assert hasattr(host.model, "build")
+        assert not isinstance(host.model, HostConfig)
         new_host = partial(host.model.build, tuple(inputs.shape[1:]), targets.size(1))
         batch = train.inputs[:64], train.targets[:64]
         built, output = first_output(new_host, batch[0])
