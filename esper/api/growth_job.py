@@ -35,6 +35,7 @@ from esper.seeding import RngSeeds, seeded
 from esper.tamiyo.policy import PolicyFactory
 from esper.tasks.loader_batches import OutOfBatchesError
 from esper.tasks.loaders import LoaderTask, adamw, usual_rate
+from esper.tasks.metric import function_name
 from esper.tasks.optimizers import NewOptimizer
 from esper.tasks.task import Task, TrainingBatches
 from esper.tolaria.checkpoints import Checkpoints, deferring_signals, read_call
@@ -299,16 +300,11 @@ class GrowthJob:
             "length": asdict(training.length),
             "model": f"{zlib.crc32(repr(shapes).encode()):x}",
             "data": task.fingerprint_of_targets(),
-            "loss": _name_of(task.objective.own_loss),
+            "loss": function_name(task.objective.own_loss),
             "metric": task.objective.metric_name,
             "optimizer": "the caller's" if training.optimizer else "the default",
             "schedule of rates": [round(float(training.schedule(n / 8)), 6) for n in range(1, 8)],
         }
-
-
-def _name_of(function: object) -> str:
-    named = getattr(function, "func", function)  # inside a partial
-    return getattr(named, "__name__", type(named).__name__)
 
 
 def _models_of(task: Task) -> torch.nn.Module:

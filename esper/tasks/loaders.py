@@ -78,10 +78,6 @@ class LoaderTask(Task):
         return self.config.batches_per_step or 0
 
     @property
-    def examples_per_step(self) -> int:
-        return self.batches_per_step * self.batch_size
-
-    @property
     def mean_batch_size(self) -> float | None:
         loader: Any = self.train.loader
         if self.analysis.batch_axis:

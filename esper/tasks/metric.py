@@ -25,8 +25,7 @@ class Metric:
     @property
     def name(self) -> str:
         """Return the name under which the metric is reported."""
-        named = getattr(self.function, "func", self.function)  # inside a partial
-        return getattr(named, "__name__", type(named).__name__).replace("<lambda>", "metric")
+        return function_name(self.function).replace("<lambda>", "metric")
 
     def __call__(self, batches: Sequence[Predicted]) -> float:
         """Compute the metric on all the batches together, as F1 and AUROC require."""
@@ -39,6 +38,12 @@ class Metric:
             for batch in batches:
                 metric.update(*batch)
             return float(metric.compute())
+
+
+def function_name(function: object) -> str:
+    """Return the name of a function, of the one inside a partial, or of an object's class."""
+    named = getattr(function, "func", function)
+    return getattr(named, "__name__", type(named).__name__)
 
 
 def users_metric(function: MetricFunction | None, higher_is_better: bool | None) -> Metric | None:

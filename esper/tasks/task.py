@@ -105,9 +105,9 @@ class Task(ABC):
         """This is the number of training batches in a step, or 0 if it is not known ahead."""
 
     @property
-    @abstractmethod
     def examples_per_step(self) -> int:
         """This is the expected number of training examples in a step."""
+        return self.batches_per_step * self.batch_size
 
     def with_steps_of(self, batches: int) -> Self:
         """Return the same task with that many training batches in a step."""
@@ -123,8 +123,8 @@ class Task(ABC):
         """These are the topologies that a run on this task needs blueprints for."""
         return topologies_of(self.sites)
 
-    def host_optimizer(self, initial_loss: float) -> NewOptimizer:
-        """Return the builder of the host's optimizer. A low `initial_loss` shows a trained host."""
+    def host_optimizer(self) -> NewOptimizer:
+        """Return the builder of the host's optimizer."""
         return self.seed_optimizer()
 
     def seed_optimizer(self) -> NewOptimizer:
@@ -248,10 +248,6 @@ class StoredTask(Task, Generic[S]):
     @property
     def batches_per_step(self) -> int:
         return self.config.batches_per_step or len(self.train) // self.batch_size
-
-    @property
-    def examples_per_step(self) -> int:
-        return self.batches_per_step * self.batch_size
 
     @property
     def example_inputs(self) -> Inputs:

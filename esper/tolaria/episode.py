@@ -82,17 +82,16 @@ class Episode:
         self.graphs: CudaGraphs | None = None
         with self.isolated():
             self.controller.start(self.validate([])[0], task.objective.units)
-        initial_loss = self.state.signals.initial_loss
         self.trainer = HostTrainer(
             task.objective,
             self.controller.seed_trainer,
-            host_optimizer or task.host_optimizer(initial_loss),
+            host_optimizer or task.host_optimizer(),
             self._autocast,
             scaler,
             task.loss_parts,
             settings.clip_grad_norm,
         )
-        self.rollback = Rollback(self.trainer, initial_loss)
+        self.rollback = Rollback(self.trainer, self.state.signals.initial_loss)
         if not (host_optimizer or seed_optimizer) and can_capture(setup):
             self.graphs = CudaGraphs(self.trainer)
 

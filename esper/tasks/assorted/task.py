@@ -34,7 +34,7 @@ def head_and_body(head: frozenset[str], rate: float, parameters: Parameters) -> 
 class DrawnTask(TensorTask):
     """This task holds a drawn host with its data, and gives it the optimizers that `grow` would."""
 
-    def host_optimizer(self, initial_loss: float) -> NewOptimizer:
+    def host_optimizer(self) -> NewOptimizer:
         """Return a builder of the drawn optimizer, or of one that fine-tunes a trained body."""
         config = self.config
         if isinstance(self.new_host, TrainedBody):
