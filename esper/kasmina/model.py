@@ -246,6 +246,8 @@ class MorphogeneticModel:
             if slot.seed:
                 slot.seed.load_state_dict(saved[name].state_dict())
                 self.seeds[name] = slot.seed
+        # Keep the order of germination, in which the norm for clipping gradients is summed.
+        self.seeds = {name: self.seeds[name] for name in saved if name in self.seeds}
         self.show_until_training({})
         for name, generator in self._generators.items():
             generator.set_state(state["random"][name].cpu())
