@@ -1,6 +1,7 @@
 import gc
 import itertools
 import os
+import signal
 import sys
 from functools import cache
 from pathlib import Path
@@ -23,6 +24,8 @@ torch.set_num_threads(1)
 
 
 def pytest_configure():
+    # A shell starts a background job with Ctrl-C ignored, and some tests press it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # for the tests that load it themselves
     search_path = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))

@@ -13,8 +13,8 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 
+from esper.kasmina.analysis.flops import count_flops
 from esper.kasmina.calls import evaluating
-from esper.kasmina.flops import count_flops
 from esper.seeding import seeded
 from esper.tasks.default_optimizer import DefaultOptimizer, muon_matrices
 from esper.tasks.muon import muon_flops

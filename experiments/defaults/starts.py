@@ -14,10 +14,10 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torchvision import models, ops
 
+from esper.files import data_folder
 from esper.kasmina.calls import evaluating
 from esper.tasks.custom import Pairs
 from esper.tasks.default_optimizer import DefaultOptimizer
-from esper.tasks.folders import data_folder
 from esper.tasks.task import Batch
 from experiments.defaults.plain_loop import cross_entropy_of, endless, train
 from experiments.zoo import models as zoo

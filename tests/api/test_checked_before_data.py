@@ -14,7 +14,7 @@ HARDWARE = [
     ({"devices": ["tpu"]}, "'tpu' is no device"),
     ({"backend": "cpu", "devices": ["cpu", "cpu"]}, "each device once"),
     ({"backend": "cpu", "address": "auto"}, "needs hardware=ray"),
-    ({"backend": "cpu", "kernels": "fused", "amp": True}, "neither hardware.amp"),
+    ({"backend": "cpu", "kernels": "fused", "amp": True}, "cannot be combined with hardware.amp"),
 ]
 OWN_HOST = {"_target_": "tests.support.UsersNet", "channels": None, "kernels": None, "pools": None}
 

@@ -193,7 +193,7 @@ def test_batches_of_one_and_whole_epochs(recipe):
     [
         ({"policy": "clever"}, "policy must be pretrained, heuristic"),
         ({"policy": "pretrained-0.1"}, r'came with Esper 0\.2\.0. Use policy="pretrained"'),
-        ({"episode_length": 0}, "episode_length must be"),
+        ({"episode_length": 0}, r"episode_length \(max_epochs\) must be"),
         ({"epochs": 2}, "Both epochs and batches_per_step"),
         ({"minutes": -1}, "minutes must be"),
         ({"precision": "half"}, "precision must be one of 32, bf16-mixed, 16-mixed"),
