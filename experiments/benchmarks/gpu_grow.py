@@ -92,7 +92,7 @@ def main(device: str, sizes: list[int], epochs: int, tries: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda:0")
-    parser.add_argument("--sizes", type=int, nargs="+", default=[32, 224])
-    parser.add_argument("--epochs", type=int, default=8)
+    parser.add_argument("--sizes", type=int, nargs="+", default=[64, 224])
+    parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--tries", type=int, default=3)
     main(**vars(parser.parse_args()))

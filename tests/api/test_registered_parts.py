@@ -100,7 +100,7 @@ def test_a_blueprints_settings_follow_its_policy_and_its_seeds(train, tmp_path):
         run = train(policy=policy, blueprints=settings, n_episodes=1)
         with pytest.raises(ConfigError, match="wide: missing a required argument: 'dilation'"):
             train(policy=policy)
-        grown = grow(policy=run.run_dir, episode_length=6)
+        grown = grow(policy=run.run_dir, episode_length=6, restore_best=False)
         restored = esper.restore(grown.save(tmp_path / "grown.pt"), UsersNet())
         assert dilations(grown.model) == dilations(restored) == {1, 2}
         learned = train(blueprints=settings, n_episodes=1).run_dir / "policy.pt"
@@ -263,5 +263,5 @@ def test_a_mistake_is_refused_before_anything_is_written(tmp_path, changes, mess
 
 
 def test_a_decorator_without_a_name_is_explained():
-    with pytest.raises(ConfigError, match=r"register_policy\("):
+    with pytest.raises(ConfigError, match="A policy needs a name"):
         esper.register_policy(Sowing)
