@@ -76,10 +76,10 @@ def test_each_topology_has_its_rival_tuned_on_its_own_models(tmp_path):
 
 def test_the_shuffled_rival_sees_another_models_slots(tmp_path, monkeypatch):
     for module in (growing, rivals):
-        monkeypatch.setattr(module, "STEPS", 4)  # in fewer she would consider no seed
+        monkeypatch.setattr(module, "STEPS", 4)  # in fewer the policy would consider no seed
     fit = SlotwiseFit(memory_size=8)
     network = fit.new_network()
-    network.is_fitted.fill_(True)  # so that she says what she passed over
+    network.is_fitted.fill_(True)  # so that it says what it passed over
     save_policy(network, fit, tmp_path)
     path = str(tmp_path / "policy.pt")
 

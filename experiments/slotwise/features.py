@@ -1,4 +1,4 @@
-"""Which features help on hosts that she was not fitted to, and whether probes or hosts would.
+"""Measures which features help on held-out hosts, and whether probes or more hosts would.
 
 Each chooser picks one of the seeds that a fork tried, or none. No episode is played to its end.
 """
@@ -90,7 +90,7 @@ def on_half(
 
 @torch.no_grad()
 def chosen_gains(network: SlotwiseNetwork, examples: Sequence[Example]) -> list[float]:
-    """What she would have gained in each, by choosing among the seeds that were tried, or none."""
+    """Return the policy's gain in each fork, where it chooses one of the tried seeds or none."""
     expected, found = (each.flatten(1) for each in expected_and_found(network, examples))
     promised, chosen = expected.masked_fill(~found.isfinite(), -math.inf).max(1, keepdim=True)
     gains: list[float] = found.gather(1, chosen).where(promised > BREAK_EVEN, 0)[:, 0].tolist()
@@ -111,7 +111,7 @@ def choosers(memory_size: int) -> dict[str, Chooser]:
         return partial(fitted, SlotwiseFit(memory_size, features=names), probed)
 
     return {
-        "all her features": without(()),
+        "all the features": without(()),
         "with probes": without((), probed=True),
         **{f"without {group}": without(names) for group, names in GROUPS.items()},
         "fitted to half as many hosts": partial(on_half, without(())),
@@ -148,12 +148,12 @@ def main(run: Path) -> None:
         name: cross_validated(chooser, hosts, config.rent_weight)
         for name, chooser in choosers(config.memory_size).items()
     }
-    hers = gains["all her features"]
+    with_all = gains["all the features"]
     rows = [
-        [name, estimate(own), paired_difference(own, hers) if own is not hers else ""]
+        [name, estimate(own), paired_difference(own, with_all) if own is not with_all else ""]
         for name, own in gains.items()
     ]
-    print_table(["chooser", f"gain on {len(hosts)} hosts", "over all her features"], rows)
+    print_table(["chooser", f"gain on {len(hosts)} hosts", "over all the features"], rows)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from experiments.tables import print_table
 
 
 def before_ppo(saved: SavedPolicy) -> PolicyNetwork:
-    """PPO trains only her heads, and new ones do what her expected gains say."""
+    """Undo PPO, which trains only the heads: new heads just follow the expected gains."""
     network = saved.fit.new_network()
     body = {key: own for key, own in saved.network.state_dict().items() if "_head" not in key}
     network.load_state_dict(body, strict=False)

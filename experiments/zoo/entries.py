@@ -1,7 +1,7 @@
 """The pairs of model and data that judge a policy.
 
 `CHOOSING` is for every choice. `ZOO` is scored once for each policy that ships. Its scores have
-shaped her hosts and features, and those of `FRESH` have shaped nothing.
+shaped its hosts and features, and those of `FRESH` have shaped nothing.
 """
 
 from collections.abc import Callable

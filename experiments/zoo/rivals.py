@@ -72,7 +72,7 @@ def best_heuristic(board: Board, topology: str) -> Contestant:
 
 
 def shuffled(policy: str, entries: Mapping[str, Entry]) -> Contestant:
-    """She sees what the next model showed her: of the same topology, if there is another."""
+    """Show the policy the next model's observations: one of the same topology, if there is any."""
 
     def player(entry: Entry) -> Player:
         alike = [name for name, own in entries.items() if topology_of(own) == topology_of(entry)]

@@ -22,7 +22,7 @@ def checkpoint(loop):
 
 
 def eager_pretrained(folder):
-    """As she ships, she sees nothing worth growing in so short a loop."""
+    """As it ships, the policy sees nothing worth growing in so short a loop."""
     saved = read_policy(SHIPPED["pretrained"])
     saved.network.gain.bias.data += 1
     save_policy(saved.network, saved.fit, folder)

@@ -149,7 +149,7 @@ def test_a_lazy_layer_of_the_original_stays_lazy():
     assert model[0].has_uninitialized_params()
 
 
-def test_by_default_she_says_what_a_seed_should_bring_and_cost(capsys):
+def test_by_default_it_says_what_a_seed_should_bring_and_cost(capsys):
     torch.manual_seed(0)
     units = ((nn.Conv2d(n, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()) for n in (1, 8))
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 10)

@@ -70,7 +70,7 @@ def fitted():
     return network
 
 
-def test_she_chooses_by_what_a_new_host_lacks_and_says_what_she_expects(fitted):
+def test_it_chooses_by_what_a_new_host_lacks_and_says_what_it_expects(fitted):
     blind, seeing = states = [first_state([k] * 3, (7, 9, 11)) for k in (1, 3)]
     examples = examples_of(list(map(fork_where_only_reach_pays, states)), FIT, 0)
     assert chosen_gains(fitted, examples) == [5, 0]
@@ -89,7 +89,7 @@ def test_she_chooses_by_what_a_new_host_lacks_and_says_what_she_expects(fitted):
     assert waits.action.op is LifecycleOp.WAIT and "should bring -" in waits.reason
 
 
-def test_a_blueprint_that_she_never_met_is_scored_by_what_it_is(fitted):
+def test_a_blueprint_that_it_never_met_is_scored_by_what_it_is(fitted):
     state = first_state([1, 1, 1])
 
     def renamed(table):
@@ -140,7 +140,7 @@ def test_ratios_are_one_beside_hosts_with_other_slots_and_lengths():
 
 @pytest.mark.parametrize("name", ["train_loss", "val_loss", "val_quality"])
 @pytest.mark.parametrize("value", [math.inf, math.nan, 0.0])
-def test_what_she_sees_stays_finite(name, value):
+def test_what_it_sees_stays_finite(name, value):
     state = first_state([3, 3, 3])
     signals = replace(state.signals, metrics=replace(state.signals.metrics, **{name: value}))
     assert torch.tensor(FIT.observe(signals, state.reports)).isfinite().all()
@@ -163,7 +163,7 @@ def two_layers(outputs=10):
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 6), nn.ReLU(), nn.Linear(6, outputs))
 
 
-def test_she_grows_nothing_that_there_is_no_time_to_blend_in(eager):
+def test_it_grows_nothing_that_there_is_no_time_to_blend_in(eager):
     late = ("WAIT", "too few steps are left to blend a seed in")
     assert reasons(eager, two_layers(), digit_loaders(), steps=3) == [late] * 3
     assert reasons(eager, two_layers(), digit_loaders(), steps=4)[0][0] == "GERMINATE"
@@ -178,14 +178,14 @@ def test_a_blueprint_that_cannot_be_built_in_a_slot_is_not_offered_there():
     assert all(masks.affords("mid", name) for name in late.candidates)
 
 
-def test_a_regressions_contributions_are_in_the_points_of_her_promises(eager):
+def test_a_regressions_contributions_are_in_the_points_of_its_promises(eager):
     rows = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
     batches = [(rows, 1e4 * rows[:, :1])]
     said = dict(reasons(eager, two_layers(outputs=1), (batches, batches), steps=6))
     assert abs(float(re.search(r"contributes (\S+)", said["FOSSILIZE"])[1])) < 100
 
 
-def test_ppo_changes_her_choices_and_not_what_she_expects(fitted):
+def test_ppo_changes_its_choices_and_not_what_it_expects(fitted):
     network = FIT.new_network()
     network.load_state_dict(fitted.state_dict())
     episodes = play(tiny_scenario(budget="compute", max_epochs=5), *[FIT.player(network)] * 2)
