@@ -1,1 +1,1 @@
-"""Data sets, and the tasks that pair one with a host and a metric."""
+"""This package loads data sets, and pairs each with a model to train and a metric, as a task."""

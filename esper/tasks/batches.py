@@ -1,4 +1,4 @@
-"""Yields shuffled training batches, which are gathered once for all the hosts that share them."""
+"""Yields shuffled training batches, gathered once for all the models that train on them."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy, deepcopy
@@ -48,7 +48,7 @@ class SharedBatchIterator(Iterator[Iterator[B]]):
 
 
 class OneByOne(Iterator[B]):
-    """Yields the batches of successive steps one at a time, and counts them."""
+    """Flattens a stream of groups of batches into single batches, and tracks its position."""
 
     def __init__(self, steps: Iterator[Iterable[B]]) -> None:
         self._batches, self._given = chain.from_iterable(steps), 0
@@ -59,7 +59,7 @@ class OneByOne(Iterator[B]):
         return 0, self._given
 
     def seek(self, position: Sequence[int]) -> None:
-        """Skip batches until the stream has reached that position."""
+        """Skip batches until as many have been given as the saved `position` records."""
         while self._given < position[1]:
             next(self)
 

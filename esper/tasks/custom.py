@@ -18,7 +18,7 @@ from esper.tasks.task import Batch, StoredTask
 
 @dataclass(frozen=True, kw_only=True)
 class CustomTask:
-    """This describes a task of your own. A function under `register_task` returns one.
+    """This describes your own data and model, for a function under `register_task` to return.
 
     Args:
         build_host: Returns a new model at every call.
@@ -57,29 +57,32 @@ class Pairs:
 
 @dataclass(frozen=True, kw_only=True)
 class PairsTask(StoredTask[Pairs]):
-    """This task keeps each of its splits as a pair of tensors."""
+    """This task serves batches from splits that are each a tensor of inputs and one of targets."""
 
     def training_batches(self, index: Tensor, stream: torch.Generator) -> Iterator[Batch]:
+        """Yield a batch of inputs and targets for each row of example numbers in `index`."""
         for rows in send(index, self.device):
             yield self.train.inputs[rows], self.train.targets[rows]
 
     def scoring_batches(self, split: Pairs) -> Iterator[Batch]:
+        """Yield a split's examples in order, in batches of four times the training size."""
         size = 4 * self.batch_size
         return zip(split.inputs.split(size), split.targets.split(size), strict=True)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TensorTask(PairsTask):
-    """This task has pairs of tensors as its data, and a function that builds its model."""
+    """This task trains the model that a given function builds, on tensors held in memory."""
 
     new_host: Callable[[], nn.Module]
 
     def builtin_host(self) -> nn.Module:
+        """Build a new model with the task's `new_host` function."""
         return self.new_host()
 
 
 def tensor_task(given: object, config: TaskConfig) -> TensorTask:
-    """Check what a registered task's function returned, and make a task of it."""
+    """Validate a user's `CustomTask`, and convert it to a task that Esper can train on."""
     if not isinstance(given, CustomTask):
         raise ConfigError(f"The task {config.dataset} must return an esper.CustomTask.")
     if isinstance(given.loss, nn.Module) and any(p.requires_grad for p in given.loss.parameters()):

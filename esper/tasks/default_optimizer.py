@@ -1,4 +1,4 @@
-"""Builds the optimizer that `grow` uses when it is given none, and fits it to a model's shapes."""
+"""Builds `grow`'s default optimizer, with a learning rate chosen from the model's layer sizes."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -60,7 +60,7 @@ class DefaultOptimizer:
 
 
 def starting_optimizer(model: nn.Module, batch_flops: float) -> DefaultOptimizer:
-    """Return the optimizer that a trial starts from, given the FLOPs of a training batch.
+    """Choose a first guess at a model's optimizer and learning rate, from its layer sizes.
 
     A step of Adam changes a layer's output in proportion to its fan-in, and the layers' changes
     add up, so the learning rate is inverse to the sum of the fan-ins. Only shapes are read, never
@@ -124,7 +124,7 @@ def _rate_for(matrices: list[Tensor]) -> float:
 
 
 def _fan_in(weight: Tensor) -> int:
-    """Count a unit's inputs, but only one side of a kernel: convolutions bear higher rates."""
+    """Return a weight's fan-in, counting only one side of a convolution's kernel."""
     return weight.size(-1) if _is_stack(weight) else weight.shape[1:3].numel()
 
 

@@ -1,4 +1,4 @@
-"""This module estimates the memory that a task's data, one host and its largest seeds take."""
+"""This module estimates the memory for a task's data, its model and the modules added to it."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from esper.tasks.task import StoredTask
 
 @dataclass(frozen=True)
 class TaskFootprint:
-    """This holds the memory that one episode of a task takes, in bytes."""
+    """This is an estimate of the memory that training one model on a task takes, in bytes."""
 
     data: int
     weights: int
@@ -31,7 +31,7 @@ class TaskFootprint:
 def task_footprint(
     task: StoredTask[Any], slots: Collection[str], max_seeds: int | None
 ) -> TaskFootprint:
-    """Estimate an episode's memory, with the largest seeds that could grow in these slots."""
+    """Estimate a training run's memory, if the largest possible modules are added at `slots`."""
     inputs, targets = task.example()
     with seeded(0):
         host, inputs = _host_to_measure(task, inputs)
@@ -63,7 +63,7 @@ def task_footprint(
 
 
 def _host_to_measure(task: StoredTask[Any], inputs: Inputs) -> tuple[nn.Module, Inputs]:
-    """Build a host and its inputs, on the `meta` device if it is a large built-in one."""
+    """Build the task's model and inputs, on the `meta` device if it is a large built-in one."""
     if not (task.own_host or isinstance(task, TensorTask)):
         with torch.device("meta"):
             host = task.build_host()

@@ -16,9 +16,11 @@ class _FusedAccuracy(Objective):
     """This objective computes the cross-entropy and the accuracy with the fused kernels."""
 
     def loss(self, output: Tensor, targets: Tensor) -> Tensor:
+        """Return a batch's mean cross-entropy, computed by the fused kernel."""
         return classifier.cross_entropy(output, targets)
 
     def tally(self, output: Tensor, targets: Tensor) -> Tensor:
+        """Return a batch's summed loss, summed accuracy and size, from the fused kernel."""
         return classifier.tally(output, targets)
 
 
@@ -33,7 +35,7 @@ def is_fused(task: Task) -> bool:
 
 
 def with_kernels(task: Task, fused: bool) -> Task:
-    """Return the task on the fused kernels if `fused` is true and it is a task of images."""
+    """Switch an image task to the fused CPU kernels if `fused`; return any other unchanged."""
     if not (fused and isinstance(task, ImageTask)):
         return task
     return replace(task, fused=True, objective=_FusedAccuracy(Measure.ACCURACY))

@@ -1,4 +1,4 @@
-"""This module builds and checks the model that `task.host._target_` names."""
+"""This module builds and checks the host (the model to train) that `task.host._target_` names."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -54,7 +54,7 @@ def with_own_host(task: StoredTask[Any]) -> StoredTask[Any]:
 
 
 def first_output(build_host: Callable[[], nn.Module], inputs: Inputs) -> tuple[nn.Module, Any]:
-    """Build a model and run it, and check that `build_host` returns a new model each time."""
+    """Return a new model and its output on `inputs`; refuse a builder that reuses weights."""
     with seeded(0), torch.no_grad():
         host, another = build_host(), build_host()
         check_host(host)

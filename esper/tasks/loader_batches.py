@@ -73,7 +73,7 @@ class Batches:
         return next(filter(None, sizes), None)
 
     def count(self, most: int | None) -> int | None:
-        """Return the number of batches in an epoch of a `BatchStream`, or None if it is unknown.
+        """Return the number of batches in one epoch of the loader, or None if it is unknown.
 
         A loader with no length is counted by one pass, which gives up beyond `most` batches. An
         iterator is never counted, since that might use it up.
@@ -90,7 +90,7 @@ class Batches:
         return None if counted == limit else counted
 
     def afresh(self) -> Self:
-        """Return these batches with their own iterator, if the loader has persistent workers.
+        """Return a copy that shares no iterator with this loader, if it has persistent workers.
 
         Such a loader has one iterator, which every new pass resets. A copy has its own, whose
         workers are seeded when it starts, as ordinary ones are.
@@ -137,7 +137,7 @@ class BatchStream(Iterator[Batch]):
         return self._batches.moved(batch)
 
     def seek(self, position: Sequence[int]) -> None:
-        """Make a new stream go on from the `position` of an earlier one with the same `rng_seed`.
+        """Fast-forward a new stream to a saved (epoch, batch) `position`, to resume a run.
 
         The batches of that epoch are loaded again up to there. So are those of all earlier epochs,
         if the loader may keep state from one epoch to the next.

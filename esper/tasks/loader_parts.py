@@ -37,7 +37,7 @@ def parts_of(loader: object) -> list[Any]:
 
 @contextmanager
 def own_generators_reset(loader: object) -> Iterator[None]:
-    """Make a loader that has its own `generator` give the same order each time this is entered."""
+    """Seed a loader's own random generators within a `with` block, so that its order repeats."""
     found = (getattr(part, "generator", None) for part in parts_of(loader))
     states = [(each, each.get_state()) for each in found if isinstance(each, torch.Generator)]
     for generator, _ in states:
@@ -50,7 +50,7 @@ def own_generators_reset(loader: object) -> Iterator[None]:
 
 
 class RandomStreams:
-    """Replaces the random generators that a loader uses, while it makes a batch.
+    """Gives a loader private random states, so that its batches are reproducible.
 
     They are the global ones of PyTorch, NumPy and Python, and any `generator` of its parts. So the
     batches do not depend on what the model draws, and the caller's generators are left as they are.
@@ -72,7 +72,7 @@ class RandomStreams:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Swap these random states in for a block of code. The next use continues from its end."""
+        """Use the loader's private random states in a `with` block, then restore the caller's."""
         # Exchanging NumPy's bit generator is quick, but forgets a normal number drawn in advance.
         callers: Any = np.random.get_state(legacy=False)
         self._exchange()

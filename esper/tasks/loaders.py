@@ -31,7 +31,7 @@ from esper.tasks.validation_halves import halves
 
 
 def usual_rate(topology: str) -> float:
-    """Return AdamW's learning rate for the seeds of a model of that topology."""
+    """Return AdamW's default learning rate for modules added to a model of the given family."""
     return 1e-3 if "transformer" in topology else 3e-3
 
 
@@ -42,7 +42,7 @@ def adamw(rate: float) -> NewOptimizer:
 
 @dataclass(frozen=True, kw_only=True)
 class LoaderTask(Task):
-    """This task trains `model` itself, so each further episode needs its own `copy` of it.
+    """This task trains a user's model in place, on batches from the user's data loaders.
 
     Attributes:
         test: The user's test data, or the part of the validation data that is held back.
@@ -59,26 +59,32 @@ class LoaderTask(Task):
 
     @property
     def analysis(self) -> ModelAnalysis:
+        """Return the model's shapes, FLOPs and slots (places where modules can be added)."""
         return self.model_analysis
 
     @property
     def example_inputs(self) -> Inputs:
+        """Return the inputs of the first validation batch, on which the model can be traced."""
         return self.example[0]
 
     @property
     def loss_parts(self) -> nn.Module:
+        """Return the module that holds the loss function's own weights, if it has any."""
         return self.loss_weights
 
     @property
     def batch_size(self) -> int:
+        """Return the number of examples in a full training batch."""
         return self.analysis.batch_size
 
     @property
     def batches_per_step(self) -> int:
+        """Return the number of training batches between policy decisions, or 0 if not set."""
         return self.config.batches_per_step or 0
 
     @property
     def mean_batch_size(self) -> float | None:
+        """Return the mean number of examples in a training batch, or None if it is unknown."""
         loader: Any = self.train.loader
         if self.analysis.batch_axis:
             return None  # the length of the targets may be that of a sequence
@@ -92,10 +98,12 @@ class LoaderTask(Task):
 
     @property
     def verdict_split(self) -> str:
+        """Name the final scoring's data: "test" if the user gave some, or else "held-out"."""
         return "test" if self.has_users_test else "held-out"
 
     @property
     def closing_validations(self) -> float:
+        """Estimate the cost of scoring the user's test data, in passes over the validation data."""
         if not (self.test and self.has_users_test):
             return 0.0
         sizes = [
@@ -105,27 +113,34 @@ class LoaderTask(Task):
         return sizes[0] / sizes[1] if all(sizes) else 1.0
 
     def fingerprint_of_targets(self) -> str:
+        """Return a checksum of the first validation batch's targets, to tell data sets apart."""
         return f"{checksum(self.example[1]):x}"
 
     def build_host(self) -> nn.Module:
+        """Return the task's model itself, without building or copying one."""
         return self.model
 
     def copy(self) -> Self:
+        """Return the task with its own copies of the model and the loss, for a separate run."""
         model, loss, weights = copy_with_loss(self.model, self.objective.own_loss)
         objective = replace(self.objective, own_loss=loss)
         return replace(self, model=model, loss_weights=weights, objective=objective)
 
     def batches(self, rng_seed: int) -> BatchStream:
+        """Return an endless, resumable stream of training batches, ordered by `rng_seed`."""
         return BatchStream(self.train, rng_seed)
 
     def count_epoch(self, most: int | None) -> int | None:
+        """Return the number of batches in an epoch, or None if unknown after counting `most`."""
         return self.train.count(most)
 
     def steps(self, rng_seed: int) -> Iterator[Iterable[Batch]]:
+        """Yield training batches without end, in groups of `batches_per_step`."""
         batches = self.batches(rng_seed)
         return (islice(batches, self.batches_per_step) for _ in count())
 
     def scoring(self, split: Literal["step", "validation", "test"]) -> Iterable[Batch]:
+        """Return the test batches, if any, for "test", and the validation batches otherwise."""
         return (self.test or ()) if split == "test" else self.validation
 
 
@@ -140,7 +155,7 @@ def loader_task(
     loss: Loss | None = None,
     metric: Metric | None = None,
 ) -> LoaderTask:
-    """Return the task of a copy of `model`, since even a forward pass may change a lazy layer.
+    """Build a task from a copy of a user's model and their loaders, inferring a missing loss.
 
     With `holds_back`, half of the validation data becomes the test data.
     """

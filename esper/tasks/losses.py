@@ -26,7 +26,7 @@ LEAST_PROBABILITY = 1e-30  # its logarithm, and the gradient of that, are finite
 
 @dataclass(frozen=True)
 class SoftLabels:
-    """This says that the targets are distributions over classes, for cross-entropy."""
+    """This marks a task's targets as probability distributions over classes, not class numbers."""
 
     axis: int  # that of the classes
     name_a_class: bool  # they are one-hot, smoothed or mixed, so that accuracy has a meaning
@@ -50,7 +50,7 @@ def cross_entropy(logits: Tensor, targets: Tensor, reduction: str = "mean") -> T
 
 
 def misfit(outputs: int, target: Tensor) -> ConfigError:
-    """Return the error for a target that names no class of the model's."""
+    """Return the error for a target that is outside the model's range of classes."""
     return ConfigError(
         f"The model has {outputs} outputs, from 0 on, and a target is {target}. If that stands "
         f"for no label, make it {IGNORED}, or give a loss= that ignores it."
@@ -74,7 +74,7 @@ def binary_cross_entropy(output: Any, targets: Tensor) -> Tensor:
 
 
 def binary_cross_entropy_of_probabilities(output: Any, targets: Tensor) -> Tensor:
-    """Return what `nn.BCELoss` does, which itself refuses autocast and a diverged model's NaN."""
+    """Return the mean binary cross-entropy of probabilities, tolerating autocast and NaN."""
     probabilities, labels = _alike(output, targets)
     rounding = torch.finfo(prediction_of(output).dtype).eps / 4  # what an output of 1 may lack
     against = (1 - probabilities).clamp_min(rounding).log()
@@ -132,7 +132,7 @@ def fitting_loss(
 
 
 def _name_a_class(shares: Tensor, axis: int, floor: Tensor) -> bool:
-    """Tell whether each label rises above a common floor in one class or, after MixUp, in two."""
+    """Tell whether all soft labels are one-hot, smoothed, or a MixUp of two classes."""
     raised = ((shares.float() - floor).abs() > 1e-6).sum(axis)
     return bool((raised <= min(2, shares.size(axis) - 1)).all())
 

@@ -17,7 +17,7 @@ Predicted = tuple[Tensor, Tensor]  # predictions, targets
 
 @dataclass(frozen=True)
 class Metric:
-    """Holds a user's metric function, and whether a higher value is better."""
+    """Scores a model's predictions with a user's metric, and records whether higher is better."""
 
     function: MetricFunction
     higher_is_better: bool
@@ -47,7 +47,7 @@ def function_name(function: object) -> str:
 
 
 def users_metric(function: MetricFunction | None, higher_is_better: bool | None) -> Metric | None:
-    """Check the `metric` and `higher_is_better` that a user gave, and combine them."""
+    """Validate a user's metric function and direction, and return a `Metric`, or None if unset."""
     if function is None:
         if higher_is_better is not None:
             raise ConfigError("higher_is_better is the direction of a metric=, and none is given.")

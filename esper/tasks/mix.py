@@ -1,4 +1,4 @@
-"""This module draws a host and a task for each group, under `vary_hosts`.
+"""This module draws a random model and task for each group of training runs (`vary_hosts`).
 
 One architecture in five is held out from training, for evaluation.
 """
@@ -18,10 +18,10 @@ HELD_OUT_ONE_IN = 5
 
 
 class Mix(Protocol):
-    """A mix is a random distribution over architectures and their tasks."""
+    """This is the interface for sampling random model architectures, and data to train each on."""
 
     def draw_host(self, draw: random.Random, large: bool) -> Any:
-        """Draw an architecture; if `large`, one that should have little to gain from growth."""
+        """Draw a random architecture; if `large`, one with little to gain from added capacity."""
 
     def draw_task(self, draw: random.Random, host: Any, large: bool) -> StoredTask[Any]:
         """Draw the data and the training settings for an architecture."""
@@ -29,7 +29,7 @@ class Mix(Protocol):
 
 @dataclass(frozen=True)
 class Variant:
-    """A variant is the task, episode length and number of slots that one group has drawn."""
+    """This is one randomly drawn training setup: a model with its data, and a run length."""
 
     task: StoredTask[Any]
     large: bool  # already big enough for its task
@@ -38,13 +38,13 @@ class Variant:
 
 
 def mix_of(task: Task) -> Mix:
-    """Return the mix that `task=assorted` draws its hosts from."""
+    """Return the sampler of random models and data that a `task=assorted` task carries."""
     assert isinstance(task, AssortedTask)
     return task.mix
 
 
 def draw_variant(mix: Mix, rng_seed: int, longest_episode: int, held_out: bool) -> Variant:
-    """Draw a variant whose architecture is, or is not, one of those held out."""
+    """Draw a random model, data and run length, from the evaluation set only if `held_out`."""
     draw = random.Random(rng_seed)
     large = draw.random() < LARGE_SHARE
     while is_held_out(host := mix.draw_host(draw, large)) != held_out:

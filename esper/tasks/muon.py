@@ -97,7 +97,7 @@ class MuonAdamW(Optimizer):
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
-    """Bring the singular values of (count, rows, columns ≥ rows) near 1, by Newton-Schulz steps."""
+    """Return a batch of wide matrices made nearly orthogonal by Newton-Schulz iteration."""
     a, b, c = NEWTON_SCHULZ
     with torch.autocast(matrices.device.type, enabled=False):
         matrices = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)

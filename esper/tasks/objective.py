@@ -48,7 +48,7 @@ class Objective:
         return cross_entropy(self._logits(output, training=True), self._classes_last(targets))
 
     def tally(self, output: Any, targets: Tensor) -> Tensor:
-        """Return a batch's summed loss, its summed quality, and the number of targets summed."""
+        """Return a batch's summed loss, summed score (such as accuracy) and target count."""
         wide = torch.float32 if targets.is_mps else torch.float64  # Apple's GPUs have no doubles
         if self.measure is Measure.LOSS and self.own_loss:
             count = torch.full((), len(targets), dtype=wide, device=targets.device)
@@ -71,7 +71,7 @@ class Objective:
         return (self._logits(output).argmax(-1) == numbers) & self.labelled(numbers)
 
     def labelled(self, targets: Tensor) -> Tensor:
-        """Return a mask of the targets that count. Under a user's loss, only valid classes do."""
+        """Return a mask of the targets that are scored, leaving out ignored or invalid labels."""
         targets = self._class_numbers(targets)
         counts = labelled(targets, self.own_loss)
         if self.own_loss and self.classes:
@@ -80,7 +80,7 @@ class Objective:
 
     @property
     def units(self) -> Units:
-        """These convert the loss and the quality to the scale that a policy reads."""
+        """Return the factors that rescale this task's loss and score for the policy to observe."""
         return self.measure.units(self.unit)
 
     @property
@@ -125,7 +125,7 @@ def infer_objective(
     loss: Loss | None,
     all_targets: Iterable[Tensor] = (),
 ) -> Objective:
-    """Choose the objective from a batch and the model's output for it, before any training.
+    """Infer a model's loss and evaluation measure from one batch and its output on that batch.
 
     `all_targets` is read only if one batch does not settle which loss fits.
     """
@@ -208,7 +208,7 @@ def _tried(loss: Loss, output: Any, targets: Tensor) -> float:
 
 
 def _of_a_guess(loss: Loss, output: Any, targets: Tensor) -> float:
-    """Return the loss's typical size, also trying shuffled targets in case the model is trained."""
+    """Estimate the loss of an uninformed guess: the larger of those on true and shifted targets."""
     size = abs(_tried(loss, output, targets))
     with suppress(ConfigError):  # a target may fit only its own example
         size = max(size, abs(_tried(loss, output, targets.roll(1, 0))))

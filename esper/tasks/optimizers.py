@@ -1,4 +1,4 @@
-"""The optimizers that settings can name."""
+"""This module builds the SGD and AdamW optimizers that `task.optimizer` chooses between."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -13,13 +13,14 @@ SGD_SETTINGS = ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maxi
 
 
 class Parameters(list[nn.Parameter]):
-    """What an optimizer is built from: a list that, like a module, can also name its members."""
+    """This list of parameters for an optimizer also offers `named_parameters`, as a module does."""
 
     def __init__(self, named: Mapping[str, nn.Parameter]) -> None:
         super().__init__(named.values())
         self._named = dict(named)
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """Yield each parameter with its name."""
         return iter(self._named.items())
 
 
@@ -27,9 +28,10 @@ NewOptimizer = Callable[[Parameters], Optimizer]
 
 
 class QuickSGD(SGD):
-    """Fused SGD, without the bookkeeping that takes longer than the step of a small model."""
+    """This is fused SGD without PyTorch's per-step overhead, which dominates on small models."""
 
     def step(self, closure: Callable[[], float] | None = None) -> Any:
+        """Update the parameters, calling the fused SGD kernel directly where that is safe."""
         group, *others = self.param_groups
         parameters = [each for each in group["params"] if each.grad is not None]
         buffers = [self.state[each].get("momentum_buffer") for each in parameters]
@@ -56,6 +58,7 @@ def new_optimizer(
     parameters: list[nn.Parameter],
     weight_decay: float | None = None,
 ) -> Optimizer:
+    """Build AdamW if `name` is "adamw", or else SGD, with fused kernels on a CPU or CUDA."""
     decay: dict[str, Any] = {} if weight_decay is None else {"weight_decay": weight_decay}
     fused = all(each.device.type in ("cpu", "cuda") for each in parameters)
     if name == "adamw":

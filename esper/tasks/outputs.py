@@ -1,4 +1,4 @@
-"""This module tells what a model's outputs are: logits, probabilities, or no class scores."""
+"""This module detects whether a model outputs logits, probabilities, or something else."""
 
 import math
 import warnings
@@ -63,7 +63,7 @@ def are_in_unit_range(values: Tensor) -> bool:
 
 
 def distribution_axes(values: Tensor) -> set[int]:
-    """Return the axes, of the second and the last, along which values are shares of 1."""
+    """Return which of axes 1 and -1 hold probability distributions (values that sum to 1)."""
     if values.dim() < 2 or not are_in_unit_range(values):
         return set()
     within = 1e-2 if values.dtype in (torch.float16, torch.bfloat16) else 1e-3
@@ -82,7 +82,7 @@ def softmax_axes(prediction: Tensor) -> set[int]:
 def are_class_scores(
     loss: Callable[[Any, Any], Tensor], output: Any, targets: Tensor, more: Iterable[Tensor]
 ) -> bool:
-    """Tell whether a user's loss takes the prediction's last axis for one score a class.
+    """Tell whether a user's loss treats the prediction's last axis as per-class scores.
 
     It does if, for each of some classes, it is lowest when that class's output is highest. A loss
     of embeddings is not, and their largest entry then names no class. Only classes that occur in
@@ -117,7 +117,7 @@ def are_class_scores(
 
 
 def _some_labels(first: Tensor, more: Iterable[Tensor], below: int) -> list[int]:
-    """Return a few of the class numbers. One batch may not do, as data is often sorted by class."""
+    """Collect a few distinct class numbers from the targets, reading more batches if needed."""
     labels: set[int] = set()
     for source in ([first], more):
         for targets in source:
@@ -130,7 +130,7 @@ def _some_labels(first: Tensor, more: Iterable[Tensor], below: int) -> list[int]
 @torch.no_grad()
 @seeded(0)
 def _ends_squashed(model: nn.Module, inputs: Inputs, training: bool) -> bool:
-    """Tell by the operators, since logits may lie between 0 and 1 by chance."""
+    """Tell whether a model's output comes from a softmax or sigmoid, by tracing its operators."""
     with evaluating(model), torch.compiler.set_stance("force_eager"), _Squashed() as squashed:
         if training:
             model.train()
@@ -141,7 +141,7 @@ def _ends_squashed(model: nn.Module, inputs: Inputs, training: bool) -> bool:
 
 
 class _Squashed(TorchDispatchMode):
-    """This collects the results of softmax and sigmoid, and what is computed from those alone."""
+    """This dispatch mode tracks the tensors that derive only from a softmax or sigmoid."""
 
     supports_higher_order_operators = True  # such as `torch.cond`, which are taken whole
 

@@ -31,7 +31,7 @@ def moved(inputs: Inputs, device: torch.device, staying: Collection[KeyPath]) ->
 def first_call(
     model: nn.Module, inputs: Inputs, device: torch.device
 ) -> tuple[Any, frozenset[KeyPath]]:
-    """Return a model's output for a loader's inputs, and the paths of those that must not move.
+    """Run a model on a batch, and return its output and which inputs must stay on the CPU.
 
     A name does not tell: one model packs its sequences by `lengths`, which PyTorch takes only on
     the CPU, and another builds a mask from them on its device. So the model is tried with all its
@@ -60,7 +60,7 @@ def first_call(
 
 
 def _candidates(inputs: Inputs) -> list[KeyPath]:
-    """Return the paths of the tensors on the CPU, those first that look most like lengths."""
+    """List the paths of the input tensors on the CPU, with likely sequence lengths first."""
     found: dict[KeyPath, Any] = {}
     map_with_paths(found.setdefault, inputs)
     on_cpu = (at for at, each in found.items() if isinstance(each, Tensor) and each.is_cpu)

@@ -33,7 +33,7 @@ BUILT_IN: dict[str, Callable[[TaskConfig], StoredTask[Any]]] = {
 
 
 def register_task(name: str) -> Callable[[Maker], Maker]:
-    """Add a task of your own.
+    """Return a decorator that registers your own data and model, for `task=NAME` to select.
 
     Args:
         name: What `task=` calls it.
@@ -46,7 +46,7 @@ def register_task(name: str) -> Callable[[Maker], Maker]:
 
 
 def load_task(config: TaskConfig) -> StoredTask[Any]:
-    """Load the data of the task that the settings name, and give it its host."""
+    """Load the task that the settings name, with its data and the model to train on it."""
     config.host.builder()  # a `_target_` that cannot be imported is refused before data is read
     if config.dataset in BUILT_IN:
         refuse_kwargs("task", config.kwargs, config.dataset)

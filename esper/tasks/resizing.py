@@ -1,4 +1,4 @@
-"""Rebuilds a task's built-in host at another width and depth, for the `plain` baseline."""
+"""Rebuilds a task's built-in model at another width and depth, as a baseline without growth."""
 
 from dataclasses import dataclass, replace
 
@@ -11,20 +11,20 @@ from esper.tasks.task import StoredTask, Task
 
 @dataclass(frozen=True)
 class Resize:
-    """Describes a change of size: a factor on the width, and blocks to append."""
+    """Describes how to resize a model: a factor on its width, and blocks to append."""
 
     widening: float = 1.0
     more_blocks: tuple[int, ...] = ()  # in a CNN, their widths, in multiples of the last block's
 
 
 def can_resize(task: Task) -> bool:
-    """Tell whether the task has a built-in host, which is the only kind that can be resized."""
+    """Tell whether the task's model is a built-in one, the only kind that can be resized."""
     is_built_in = isinstance(task, StoredTask) and not isinstance(task, TensorTask)
     return is_built_in and task.config.host.is_built_in
 
 
 def resized(task: Task, size: Resize) -> Task:
-    """Return the task with its host at another size."""
+    """Return the task with its built-in model widened or deepened as `size` says."""
     host = _cnn(task, size) if isinstance(task, ImageTask) else _of_one_width(task, size)
     return replace(task, config=replace(task.config, host=host))
 

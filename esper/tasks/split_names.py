@@ -1,4 +1,4 @@
-"""This module recognises the names of folders, files, arrays and cells that denote a split."""
+"""This module recognises names of files, folders or columns that mean train, validation or test."""
 
 import re
 from collections import defaultdict
@@ -36,7 +36,7 @@ def split_named_in(name: str) -> str | None:
 
 
 def splits_among(names: Iterable[str], maybe_classes: Collection[str] = ()) -> dict[str, str]:
-    """Map each of some sibling names to the split that it denotes, if it denotes one.
+    """Map the sibling file or folder names that mean train, validation or test to that split.
 
     `seg_test` and `test_set` do. `test_tube` does only beside a name for training, and if it
     may be a class, only beside `train_tube`.

@@ -24,7 +24,7 @@ HELD_OUT_SHARE, MOST_HELD_OUT = 0.15, 5000
 
 @dataclass(frozen=True)
 class SplitAssignment:
-    """An assignment says which split a file belongs to, and why."""
+    """This records whether a file is for training, validation or testing, and what decided that."""
 
     split: str
     source: Path  # the file or folder that puts a file in that split
@@ -55,7 +55,7 @@ def files_in(path: Path, key: str) -> list[Path]:
 def users_files(
     config: TaskConfig, suffixes: Sequence[str], alone: Sequence[str] = ()
 ) -> list[Path]:
-    """List the data files that the settings lead to. A suffix in `alone` is skipped in folders."""
+    """List the user's data files with these suffixes, under `task.path` and the splits' paths."""
     sources = {KEYS[split]: path for split, path in given_splits(config).items()}
     sources |= {"task.path": Path(config.path)} if config.path else {}
     found = {key: files_in(path, key) for key, path in sources.items()}
@@ -133,7 +133,7 @@ def place_files(
 def _named_places(
     root: Path, names: Mapping[Path, Names], classes: bool
 ) -> dict[Path, SplitAssignment]:
-    """Assign splits by the outermost name that tells one, but prefer names that not all share."""
+    """Assign files to splits by names in their paths, such as a folder called `test`."""
     distinct = set(filter(None, names.values()))
     shared = shared_depth(distinct)
     neighbours, last = defaultdict(set), defaultdict(set)
@@ -204,7 +204,7 @@ def held_out_size(count: int) -> int:
 
 
 def stratified(labels: Tensor, size: int, split: str) -> Tensor:
-    """Mask about `size` of the shuffled labels, in proportion by class but never a whole class."""
+    """Return a mask that holds out about `size` examples, in proportion to each class's size."""
     if size >= len(labels):
         raise ConfigError(f"task.val_size must be under {len(labels):,}; got {size:,}.")
     held = torch.zeros(len(labels), dtype=torch.bool)

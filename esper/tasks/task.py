@@ -27,7 +27,7 @@ GATHERED_AT_ONCE = 32  # batches
 
 
 def checksum(tensor: Tensor, start: int = 0) -> int:
-    """Return the CRC of a tensor's values, going on from an earlier one."""
+    """Return the CRC-32 of a tensor's bytes, continuing from the checksum `start`."""
     values = tensor.detach().cpu().flatten().contiguous()
     return zlib.crc32(values.view(torch.uint8).numpy().tobytes(), start)
 
@@ -37,10 +37,10 @@ class TrainingBatches(Protocol):
 
     @property
     def position(self) -> tuple[int, ...]:
-        """This identifies the next batch."""
+        """Return the stream's current place in the data, which `seek` can restore."""
 
     def seek(self, position: Sequence[int]) -> None:
-        """Go to a position that was saved earlier."""
+        """Advance the stream of batches to a saved `position`, to resume an interrupted run."""
 
     def __next__(self) -> Batch: ...
 
@@ -49,7 +49,7 @@ class TrainingBatches(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Task(ABC):
-    """A task gives an episode its model, its batches, its objective and its optimizers."""
+    """A task supplies what a training run needs: model, batches, loss, metric and optimizers."""
 
     config: TaskConfig
     objective: Objective
@@ -58,32 +58,32 @@ class Task(ABC):
 
     @abstractmethod
     def build_host(self) -> nn.Module:
-        """Return the model that an episode trains."""
+        """Return the host: the model to be trained, before any module is added to it."""
 
     @property
     @abstractmethod
     def analysis(self) -> ModelAnalysis:
-        """This is the record of the task's ungrown model: its slots, shapes and FLOPs."""
+        """Return the model's shapes, FLOPs and slots (places where modules can be added)."""
 
     @property
     def sites(self) -> Sites:
-        """These are the places in the task's model where seeds can grow, by slot."""
+        """Return the submodules of the model at which new modules can be attached, by slot name."""
         return self.analysis.sites
 
     @abstractmethod
     def steps(self, rng_seed: int) -> Iterator[Iterable[Batch]]:
-        """Yield each step's training batches without end. The random seed fixes them.
+        """Yield endless groups of training batches, one per policy step, ordered by `rng_seed`.
 
         A deep copy goes on from the same place, and shares the data.
         """
 
     @abstractmethod
     def batches(self, rng_seed: int) -> TrainingBatches:
-        """Return training batches one by one, for a run that draws as many as it can pay for."""
+        """Return an endless, resumable stream of single training batches, ordered by `rng_seed`."""
 
     @abstractmethod
     def count_epoch(self, most: int | None) -> float | None:
-        """Return the batches in an epoch, or None if it takes counting more than `most`."""
+        """Return the number of batches in an epoch, or None if unknown after counting `most`."""
 
     @abstractmethod
     def scoring(self, split: Literal["step", "validation", "test"]) -> Iterable[Batch]:
@@ -102,33 +102,33 @@ class Task(ABC):
     @property
     @abstractmethod
     def batches_per_step(self) -> int:
-        """This is the number of training batches in a step, or 0 if it is not known ahead."""
+        """Return the number of training batches between policy decisions, or 0 if not yet known."""
 
     @property
     def examples_per_step(self) -> int:
-        """This is the expected number of training examples in a step."""
+        """Return the expected number of training examples between two policy decisions."""
         return self.batches_per_step * self.batch_size
 
     def with_steps_of(self, batches: int) -> Self:
-        """Return the same task with that many training batches in a step."""
+        """Return the same task with `batches` training batches between policy decisions."""
         return replace(self, config=replace(self.config, batches_per_step=batches))
 
     @property
     def topology(self) -> str:
-        """This names the kind of model, such as `cnn`, or `cnn+mlp` if its slots mix two."""
+        """Return the model's family, such as `cnn`, or `cnn+mlp` if it combines two."""
         return topology_of(self.sites)
 
     @property
     def topologies(self) -> tuple[str, ...]:
-        """These are the topologies that a run on this task needs blueprints for."""
+        """Return the model families, such as `cnn`, that a run on this task may add modules to."""
         return topologies_of(self.sites)
 
     def host_optimizer(self) -> NewOptimizer:
-        """Return the builder of the host's optimizer."""
+        """Return a function that builds the optimizer for the model's original parameters."""
         return self.seed_optimizer()
 
     def seed_optimizer(self) -> NewOptimizer:
-        """Return the builder of a seed's optimizer."""
+        """Return a function that builds the optimizer for a seed (a module added in training)."""
         config = self.config
         settings = config.optimizer, config.lr, config.momentum
         return partial(new_optimizer, *settings, weight_decay=config.weight_decay)
@@ -145,13 +145,13 @@ class Task(ABC):
 
     @property
     def verdict_split(self) -> str:
-        """This is the name that a verdict gives to the data of `scoring("test")`."""
+        """Return the name, such as "test", that reports use for the final evaluation's data."""
         return "test"
 
     @property
     @abstractmethod
     def closing_validations(self) -> float:
-        """This is the time of the final scoring, as a multiple of one step's validation."""
+        """Return the cost of the final evaluation, as a multiple of one routine validation pass."""
 
     def fingerprint_of_targets(self) -> str:
         """Return a checksum of the first validation targets, which tells most data sets apart."""
@@ -159,7 +159,7 @@ class Task(ABC):
             return f"{checksum(next(iter(self.scoring('step')))[1]):x}"
 
     def copy(self) -> Self:
-        """Return the task for one more episode. Most tasks build a new host for each anyway."""
+        """Return a task that is safe for another training run; by default, this same one."""
         return self
 
     def to(self, device: torch.device) -> Self:
@@ -201,7 +201,7 @@ class StoredTask(Task, Generic[S]):
 
     @abstractmethod
     def training_batches(self, index: Tensor, stream: torch.Generator) -> Iterator[Batch]:
-        """Yield one batch for each row of example numbers in `index`, (batches, B)."""
+        """Yield one training batch for each row of example numbers in `index`."""
 
     @abstractmethod
     def scoring_batches(self, split: S) -> Iterator[Batch]:
@@ -216,10 +216,12 @@ class StoredTask(Task, Generic[S]):
         return {}
 
     def build_host(self) -> nn.Module:
+        """Build a new model to train: the user's own if one is set, or else the built-in one."""
         return (self.own_host or self.config.host.builder(task=self))()
 
     @cached_property
     def analysis(self) -> ModelAnalysis:
+        """Trace a new model once, for its shapes, FLOPs and places where modules can be added."""
         with seeded(0):
             host = bare_host(self.build_host().to(self.device))
         if sites := self.declared_sites(host):
@@ -228,14 +230,16 @@ class StoredTask(Task, Generic[S]):
 
     @cached_property
     def sites(self) -> Sites:
+        """Return the submodules where new modules can attach, without tracing if possible."""
         with seeded(0):
             return self.declared_sites(self.build_host()) or self.analysis.sites
 
     def declared_sites(self, host: nn.Module) -> Sites | None:
-        """Return a built-in network's slots, which are known without running it."""
+        """Return a built-in network's declared attachment points for new modules, or None."""
         return host.sites if isinstance(host, SegmentedHost) and not self.slot_names else None
 
     def with_steps_of(self, batches: int) -> Self:
+        """Return the same task with `batches` training batches between policy decisions."""
         task = super().with_steps_of(batches)
         if "analysis" in vars(self):  # the model is the same, so it is not analysed again
             vars(task)["analysis"] = self.analysis
@@ -243,14 +247,17 @@ class StoredTask(Task, Generic[S]):
 
     @property
     def batch_size(self) -> int:
+        """Return the configured batch size, capped at the size of the training set."""
         return min(self.config.batch_size, len(self.train))
 
     @property
     def batches_per_step(self) -> int:
+        """Return the number of training batches between policy decisions, by default an epoch's."""
         return self.config.batches_per_step or len(self.train) // self.batch_size
 
     @property
     def example_inputs(self) -> Inputs:
+        """Return the inputs of two training examples, on which the model can be traced."""
         return self.example()[0]
 
     @property
@@ -260,6 +267,7 @@ class StoredTask(Task, Generic[S]):
 
     @property
     def closing_validations(self) -> float:
+        """Return the cost of the final evaluation, as a multiple of one routine validation pass."""
         return (len(self.validation) + len(self.test)) / len(self.step_validation)
 
     def example(self) -> Batch:
@@ -267,20 +275,25 @@ class StoredTask(Task, Generic[S]):
         return next(self.scoring_batches(self.train[:2]))
 
     def steps(self, rng_seed: int) -> Iterator[Iterable[Batch]]:
+        """Yield shuffled training batches without end, in groups of `batches_per_step`."""
         shape = self.batches_per_step, self.batch_size
         return SharedBatchIterator(len(self.train), shape, self.training_batches, rng_seed)
 
     def batches(self, rng_seed: int) -> TrainingBatches:
+        """Return an endless, resumable stream of single training batches, ordered by `rng_seed`."""
         return OneByOne(self.with_steps_of(GATHERED_AT_ONCE).steps(rng_seed))
 
     def count_epoch(self, most: int | None) -> float:
+        """Return the number of batches in an epoch, which may be fractional."""
         return len(self.train) / self.batch_size
 
     def scoring(self, split: Literal["step", "validation", "test"]) -> Iterable[Batch]:
+        """Return a split's batches. "step" is the validation data scored after each step."""
         if split == "step":
             return list(self.scoring_batches(self.step_validation))
         return self.scoring_batches(getattr(self, split))
 
     def to(self, device: torch.device) -> Self:
+        """Return the task with its three splits on another device."""
         train, validation, test = (s.to(device) for s in (self.train, self.validation, self.test))
         return replace(self, device=device, train=train, validation=validation, test=test)

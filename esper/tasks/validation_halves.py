@@ -1,4 +1,4 @@
-"""Holds back half of a user's validation data, so that a verdict rests on data that is unseen."""
+"""Holds back half of a user's validation data, so that the final evaluation uses unseen data."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -18,7 +18,7 @@ FEWEST_TO_CUT = 4  # examples in a batch; a model may squeeze a batch of one awa
 
 @seeded(0)
 def halves(validation: Batches, model: nn.Module) -> tuple[Batches, Batches]:
-    """Return two halves with no example in common: one for decisions, and one for the verdict.
+    """Split validation data into two disjoint halves, for training decisions and final scoring.
 
     They are read once and kept in memory, since a loader that shuffles would mix them again. Each
     batch is cut at random where that is safe, and otherwise whole batches go to the two in turn.

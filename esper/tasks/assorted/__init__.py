@@ -1,1 +1,1 @@
-"""`task=assorted` draws hosts and data as varied as users' are, to train a policy for any model."""
+"""`task=assorted` draws varied random models and data, to train a policy that suits any model."""

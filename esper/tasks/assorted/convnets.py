@@ -20,7 +20,7 @@ _MEANS = {1: nn.AdaptiveAvgPool1d, 2: nn.AdaptiveAvgPool2d}
 
 @dataclass(frozen=True)
 class ConvNet:
-    """This describes a small CNN, which is built in one or two dimensions to suit its data."""
+    """This describes a small CNN's architecture, and builds it for 1-D signals or 2-D images."""
 
     channels: tuple[int, ...]
     kernels: tuple[int, ...]
@@ -33,7 +33,7 @@ class ConvNet:
 
     @classmethod
     def drawn(cls, draw: random.Random, large: bool) -> Self:
-        """Draw an architecture at random, a well-proportioned one if `large`."""
+        """Draw a CNN's architecture at random, a wider and deeper one if `large`."""
         depth = draw.choice((3, 4, 5, 6) if large else (2, 3, 3, 4, 5))
         width = draw.choice((12, 16, 24) if large else (4, 6, 8, 12, 16))
         halved = sorted({0, draw.randint(1, 2)} if large else draw.sample(range(depth), 2))
@@ -101,7 +101,7 @@ class Backbone:
 
     @classmethod
     def drawn(cls, draw: random.Random, large: bool) -> Self:
-        """Draw an architecture at random, a well-proportioned one if `large`."""
+        """Draw a deep CNN's architecture at random, a wider one if `large`."""
         width = draw.choice((16, 24) if large else (8, 8, 12, 16))
         growth = draw.choice((1, 1.5, 2, 2))
         stages = (min(round(width * growth**n), 48) for n in range(draw.choice((2, 2, 3))))

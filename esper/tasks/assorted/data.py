@@ -16,7 +16,7 @@ TRAINING_SIZES = (1000, 4000, 16_000)
 
 
 def pictures(source: ImageTask, kept: Tensor, size: int) -> Splits:
-    """Return normalised images of the `kept` classes, as (N, C, H, W), with `size` to train on."""
+    """Return three splits of normalised images of the `kept` classes, with `size` to train on."""
 
     def pairs(images: Images, most: int) -> Pairs:
         chosen = images.of_classes(kept, most)

@@ -55,7 +55,7 @@ SCARCE_TOKENS = (1500, 3000)
 
 
 class Host(NamedTuple):
-    """A host here is a drawn architecture, with the name of its kind."""
+    """This describes a host (a model to train) by its kind and its randomly drawn architecture."""
 
     kind: str
     model: Model | HostConfig
@@ -63,7 +63,7 @@ class Host(NamedTuple):
 
 @dataclass(frozen=True)
 class TextMix:
-    """This mix draws small causal transformers, each with its own part of one text."""
+    """This draws random small language models, each with its own text and training settings."""
 
     source: TextTask
 
@@ -75,7 +75,7 @@ class TextMix:
         return HostConfig(width=width, depth=depth, heads=heads, mlp_ratio=mlp_ratio)
 
     def draw_task(self, draw: random.Random, host: HostConfig, large: bool) -> TextTask:
-        """Draw the text and the settings. A large host gets so little text that it overfits."""
+        """Draw a language model's text and settings; if `large`, so little that it overfits."""
         source, context = self.source, draw.choice((4, 8, 16))
         tokens = draw.choice(SCARCE_TOKENS if large else (20_000, 1_000_000))
         config = replace(
@@ -101,7 +101,7 @@ class TextMix:
 
 @dataclass(frozen=True)
 class AssortedMix:
-    """This mix draws every kind of host in `KINDS`, each with data that suits it."""
+    """This draws random models of every kind in `KINDS`, each with data that suits it."""
 
     config: TaskConfig
     small_images: tuple[ImageTask, ...]  # the digits, then the photos at each of SMALL_SIDES
@@ -109,14 +109,14 @@ class AssortedMix:
     text: TextMix
 
     def draw_host(self, draw: random.Random, large: bool) -> Host:
-        """Draw a kind of host, and an architecture of that kind."""
+        """Draw a kind of model to train, and a random architecture of that kind."""
         (kind,) = draw.choices(list(KINDS), list(KINDS.values()))
         if kind == "text":
             return Host(kind, self.text.draw_host(draw, large))
         return Host(kind, MODELS.get(kind, ConvNet).drawn(draw, large or kind == "fine_tuning"))
 
     def draw_task(self, draw: random.Random, host: Host, large: bool) -> StoredTask[Any]:
-        """Draw the host's data, budget, optimizer and slots."""
+        """Draw a model's data, training length, optimizer and slots (places to add modules)."""
         kind, model = host
         if isinstance(model, HostConfig):
             return self.text.draw_task(draw, model, large)
@@ -142,7 +142,7 @@ class AssortedMix:
         )
 
     def _data(self, draw: random.Random, kind: str) -> tuple[data.Splits, data.Splits | None]:
-        """Draw the host's splits and, if it is to be fine-tuned, those to pretrain it on."""
+        """Draw a model's data splits and, if it is to be fine-tuned, those to pretrain it on."""
         size = draw.choice(data.TRAINING_SIZES)
         handwritten, small, medium = self.small_images
         if kind == "backbone":  # these get too many photos to memorise
@@ -164,7 +164,7 @@ class AssortedMix:
         return pictures if kind == "pictures" else data.as_rows(pictures), None
 
     def _settings(self, draw: random.Random, model: Model, cost: float) -> TaskConfig:
-        """Draw an optimizer and a budget, given the `cost` in FLOPs of training on one example."""
+        """Draw an optimizer and the batches per step, capped by `cost`, one example's FLOPs."""
         times = math.exp(draw.uniform(*map(math.log, BUDGETS)))
         optimizers = [("adamw", 1e-3), ("adamw", 3e-3), ("adamw", 3e-3)]
         if isinstance(model, Backbone) or (isinstance(model, ConvNet | Perceptron) and model.norm):
@@ -183,13 +183,13 @@ def _slot_names(draw: random.Random, model: Model, blocks: int) -> list[str] | N
 
 @dataclass(frozen=True, kw_only=True)
 class AssortedTask(DrawnTask):
-    """This task carries the mix that hosts are drawn from. No episode trains its own host."""
+    """This task is never trained itself: it supplies random models and data through `mix`."""
 
     mix: AssortedMix
 
     @property
     def topologies(self) -> tuple[str, ...]:
-        """Return every topology that the mix draws."""
+        """Return the names of all the model families that this task can draw."""
         return "cnn", "cnn1d", "mlp", "transformer"
 
 
@@ -204,7 +204,7 @@ def _small_images(photos: ImageTask) -> tuple[ImageTask, ...]:
 
 
 def assorted(config: TaskConfig) -> AssortedTask:
-    """Load CIFAR-10, the digits and TinyStories, and return the task that draws from them."""
+    """Load CIFAR-10, the digits and TinyStories, as a task that draws random models for them."""
     stories = TaskConfig("tinystories", data_dir=config.data_dir, vocab_size=320, context=16)
     photos = cifar10(TaskConfig("cifar10", data_dir=config.data_dir))
     mix = AssortedMix(config, _small_images(photos), photos, TextMix(tinystories(stories)))

@@ -24,7 +24,7 @@ class Perceptron:
 
     @classmethod
     def drawn(cls, draw: random.Random, large: bool) -> Self:
-        """Draw an architecture at random, a well-proportioned one if `large`."""
+        """Draw an MLP's architecture at random, a wider and deeper one if `large`."""
         width = draw.choice((64, 96, 128) if large else (8, 12, 16, 24, 32, 48))
         taper = draw.choice((1, 1, 0.5))
         depth = draw.choice((2, 3, 4) if large else (1, 2, 2, 3, 4))
@@ -56,7 +56,7 @@ class Encoder:
 
     @classmethod
     def drawn(cls, draw: random.Random, large: bool) -> Self:
-        """Draw an architecture at random, a well-proportioned one if `large`."""
+        """Draw a transformer encoder's architecture at random, a bigger one if `large`."""
         width = draw.choice((32, 40, 48) if large else (8, 12, 16, 24, 32))
         depth = draw.choice((2, 3) if large else (1, 2, 3))
         return cls(width, depth, draw.choice((1, 2, 4)), draw.random() < 0.7)
@@ -87,7 +87,7 @@ class Recurrent:
 
     @classmethod
     def drawn(cls, draw: random.Random, large: bool) -> Self:
-        """Draw an architecture at random, a well-proportioned one if `large`."""
+        """Draw a recurrent network's architecture at random, a wider one if `large`."""
         width = draw.choice((32, 48) if large else (8, 12, 16, 24, 32))
         cell = draw.choice((nn.LSTM, nn.LSTM, nn.RNN))
         return cls(width, draw.choice((1, 1, 2)), cell, norm=large)
@@ -109,6 +109,7 @@ class _States(nn.Module):
         self.cells = cells
 
     def forward(self, tokens: Tensor) -> Tensor:
+        """Return the recurrent layer's output at each position, without its final state."""
         states: Tensor = self.cells(tokens)[0]
         return states
 
@@ -124,14 +125,16 @@ class _Tokens(nn.Module):
         self.places = nn.Parameter(0.1 * torch.randn(self.COUNT, width))
 
     def forward(self, signal: Tensor) -> Tensor:
+        """Return a batch of signals as embedded tokens, (B, T, width)."""
         tokens: Tensor = self.embed(signal.mT.reshape(len(signal), self.COUNT, -1))  # (B, T, width)
         return tokens + self.places
 
 
 class _TokenMean(nn.Module):
-    """This averages over the tokens."""
+    """This layer averages a sequence of token vectors into one vector per example."""
 
     def forward(self, tokens: Tensor) -> Tensor:
+        """Return the mean of each example's token vectors."""
         return tokens.mean(1)
 
 

@@ -1,4 +1,4 @@
-"""This module draws small regression hosts, with targets in any units, for the policy's forks.
+"""This module draws small regression models and synthetic data, with targets of any scale.
 
 The few regressions of `task=assorted` all have standardised targets. Raw targets behave
 differently: the host reaches them by growing its activations, which a norm then takes away.
@@ -32,17 +32,17 @@ ABSOLUTE_ERROR_SHARE = 0.15  # the others train on the squared error
 
 @dataclass(frozen=True)
 class RegressionMix:
-    """This mix draws regressions on synthetic tables and signals, so it needs no data on disk."""
+    """This draws random regression models, with synthetic tables or signals to train on."""
 
     config: TaskConfig
 
     def draw_host(self, draw: random.Random, large: bool) -> Host:
-        """Draw an architecture, a well-proportioned one if `large`."""
+        """Draw a regression model's architecture at random; `large` makes an MLP bigger."""
         (kind,) = draw.choices(list(KINDS), list(KINDS.values()))
         return Host(kind, MODELS.get(kind, ConvNet).drawn(draw, large and kind == "table"))
 
     def draw_task(self, draw: random.Random, host: Host, large: bool) -> DrawnTask:
-        """Draw the host's data, the units of its targets, its loss and its optimizer."""
+        """Draw a regression model's data, the scale of its targets, its loss and its optimizer."""
         is_table = host.kind == "table"
         with seeded(draw.getrandbits(62)):
             count = draw.choice(data.TRAINING_SIZES) + 2 * data.SCORED
@@ -98,7 +98,7 @@ def _signals(draw: random.Random, count: int) -> tuple[Tensor, Tensor]:
 
 
 def _in_drawn_units(draw: random.Random, targets: Tensor) -> Tensor:
-    """Standardise the targets and add noise. Most are then scaled, and moved away from 0."""
+    """Return the targets standardised, with noise, and usually at a random scale and offset."""
     targets = (targets - targets.mean(0)) / targets.std(0)
     targets += _log_uniform(draw, 0.03, 0.6) * torch.randn_like(targets)
     if draw.random() < STANDARDISED_SHARE:

@@ -1,4 +1,4 @@
-"""This module defines the task of one drawn host, which is trained as `esper.grow` trains."""
+"""This module defines the task of one randomly drawn model, trained as `esper.grow` would."""
 
 from copy import deepcopy
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ FINE_TUNING = 1 / 30  # of the learning rate, for what has been trained
 
 
 def head_and_body(head: frozenset[str], rate: float, parameters: Parameters) -> Optimizer:
-    """Build AdamW at `rate` for the parameters named in `head`, and at less for the others."""
+    """Build AdamW at `rate` for the parameters named in `head`, and a lower rate for the rest."""
     new = [each for name, each in parameters.named_parameters() if name in head]
     body = [each for name, each in parameters.named_parameters() if name not in head]
     if not new:
@@ -32,17 +32,17 @@ def head_and_body(head: frozenset[str], rate: float, parameters: Parameters) -> 
 
 @dataclass(frozen=True, kw_only=True)
 class DrawnTask(TensorTask):
-    """This task holds a drawn host with its data, and gives it the optimizers that `grow` would."""
+    """This task trains one randomly drawn model on its data, with optimizers like `grow`'s."""
 
     def host_optimizer(self) -> NewOptimizer:
-        """Return a builder of the drawn optimizer, or of one that fine-tunes a trained body."""
+        """Return a function that builds the model's optimizer, a fine-tuning one if pretrained."""
         config = self.config
         if isinstance(self.new_host, TrainedBody):
             return partial(head_and_body, self.new_host.head, usual_rate(self.topology))
         return partial(new_optimizer, config.optimizer, config.lr, config.momentum)
 
     def seed_optimizer(self) -> NewOptimizer:
-        """Return a builder of the seeds' AdamW."""
+        """Return a function that builds AdamW for a seed (a module added during training)."""
         return adamw(usual_rate(self.topology))
 
 

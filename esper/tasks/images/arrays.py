@@ -47,7 +47,7 @@ def read_arrays(root: Path | None, given: Mapping[str, Path]) -> tuple[Found, di
 
 
 def _named_pair(path: Path, split: str) -> tuple[Path, Pair]:
-    """Return the file and the two array names that `path` gives for a split."""
+    """Return the file that `path` refers to, and the names of a split's image and label arrays."""
     if is_bundle(path):
         pairs = _pairs(open_bundle(path), path, needed=True)
         if split not in pairs and len(pairs) > 1:
@@ -81,7 +81,7 @@ def _pairs(names: Collection[str], source: Path, needed: bool) -> dict[str, Pair
 
 
 def labelled(x: Array, y: Array, x_name: str, y_name: str) -> tuple[Array, Array]:
-    """Check an array of images against its labels, and return them as (N, H, W, C) and (N,)."""
+    """Validate arrays of images and labels, and return them shaped (N, H, W, C) and (N,)."""
     pixels, labels = _pixels(x, x_name), _labels(y, y_name)
     if len(pixels) != len(labels):
         raise ConfigError(f"{x_name} has {len(pixels):,} images, for {len(labels):,} labels.")

@@ -31,7 +31,7 @@ def is_bundle(path: Path) -> bool:
 
 
 def open_bundle(path: Path) -> Bundle:
-    """Map the name of each array in a bundle to a function that reads it."""
+    """Map the name of each array in an `.npz` file or IDX folder to a function that reads it."""
     if not _is_npz(path):
         return {name: partial(_read_idx, file) for name, file in _idx_files(path).items()}
     with _archive(path) as archive:
@@ -63,7 +63,7 @@ def _read_member(path: Path, member: str) -> Array:
 
 
 def _idx_files(folder: Path) -> dict[str, Path]:
-    """Find the IDX files below a folder by name, with one of any plain and gzipped pair."""
+    """Map names to the IDX files below a folder, counting a file and its gzipped copy once."""
     files = (path for path in visible_files(folder) if IDX_NAME.search(path.name))
     found: dict[str, Path] = {}
     for path in files:

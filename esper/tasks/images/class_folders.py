@@ -26,7 +26,7 @@ USE_A_TABLE = "If a table has the labels, name it with task.labels=FILE"
 
 
 def folder_names(config: TaskConfig, images: Collection[Path]) -> dict[Path, Names]:
-    """Return each image's folders below `task.path`, plus a split if all file names have one."""
+    """Return the folder names on each image's path, plus any split that its file name gives."""
     root = Path(config.path or "")
     inside = (image for image in images if config.path and image.is_relative_to(root))
     names = {image: image.relative_to(root).parts[:-1] for image in inside}

@@ -40,7 +40,7 @@ class Images:
 
 
 def hold_out(images: Images, size: int) -> tuple[Images, Images]:
-    """Split off `size` random images, the same in every run. Return the rest, and then those."""
+    """Return the remaining images and `size` held-out ones, picked with a fixed random seed."""
     if size > len(images) - 2:
         raise ConfigError(
             f"task.val_size must be at most {len(images) - 2:,}, so that some of the "
@@ -66,7 +66,7 @@ def gather_augmented(pixels: Tensor, index: Tensor, offsets: Tensor, mirrored: T
 
 
 def common_size(sizes: Sequence[tuple[int, int]], wanted: int | None) -> tuple[int, int]:
-    """Choose a height and width: the square that is wanted, or else the capped median."""
+    """Choose one size for all images: a square of side `wanted`, or else their capped median."""
     if wanted:
         return wanted, wanted
     height, width = map(median_low, zip(*sizes, strict=True))
@@ -75,7 +75,7 @@ def common_size(sizes: Sequence[tuple[int, int]], wanted: int | None) -> tuple[i
 
 
 def resized(splits: Sequence[Images], wanted: int | None) -> list[Images]:
-    """Resize every split to the size that `common_size` chooses."""
+    """Resize all splits' images to a square of side `wanted`, or else shrink oversized ones."""
     _, height, width, channels = splits[0].pixels.shape
     size, dtype = common_size([(height, width)], wanted), splits[0].pixels.dtype
     if size == (height, width):

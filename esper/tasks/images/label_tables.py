@@ -23,7 +23,7 @@ LABEL_WORDS = {"label", "labels", "class", "target"}
 
 @dataclass(frozen=True)
 class Row:
-    """A row gives one image's class, and perhaps its split."""
+    """This is what one row of a label table says of an image: its class, and perhaps its split."""
 
     label: str
     split: str | None  # if the table has a column for it
@@ -62,7 +62,7 @@ def _warn_of_typos(counts: Counter[str]) -> None:
 def _placed(
     config: TaskConfig, rows: Mapping[Path, Row], table: Path, by_split: Mapping[str, Path]
 ) -> Labelled:
-    """Assign splits. An image is held out if either its row or its folder says so."""
+    """Assign each image in a table to a split, held out if its row or its folder says so."""
     labelled, given = Labelled(), given_splits(config)
     places = place_files(config, rows, folder_names(config, rows), elsewhere=by_split)
     for image, place in places.items():
@@ -108,7 +108,7 @@ def _agrees(table: Path, labelled: Labelled, config: TaskConfig) -> bool:
 def read_labels(
     path: Path, index: ImageIndex, config: TaskConfig, split: str | None
 ) -> dict[Path, Row]:
-    """Read a table's row for each image. `split` picks among images that share a name."""
+    """Read a label table, and map each image file that it names to its class and split."""
     table = read_table(path).drop(columns=list(map(tidy, config.drop or ())), errors="ignore")
     files, column = _file_column(table, index, path), config.label
     splits = {

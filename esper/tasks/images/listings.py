@@ -1,4 +1,4 @@
-"""This module matches listed names to image files, and reads lists of a split's images."""
+"""This module reads text files that list a split's images, and finds the files that they name."""
 
 import re
 import unicodedata
@@ -29,7 +29,7 @@ class ImageIndex:
             self._by_name.setdefault(str(int(name)), self._by_name[name])
 
     def find(self, cell: str) -> list[Path]:
-        """Return the images with this file name whose folders match the most of `cell`'s."""
+        """Return the image files that best match a file name or partial path, `cell`."""
         *folders, name = PureWindowsPath(_folded(cell)).parts or ("",)  # takes either slash
         found = self._by_name.get(name, [])
         for depth, folder in enumerate(reversed(folders), start=2):
@@ -59,7 +59,7 @@ def only_image(found: list[Path], split: str | None, naming: str) -> Path:
 
 
 def placed_by_lists(labelled: Labelled, lists: Mapping[str, Path]) -> Labelled:
-    """Move listed images into their splits. Given a training list, drop unlisted ones."""
+    """Assign images to the splits whose list files name them; a training list drops the rest."""
     index, placed = ImageIndex(labelled), Labelled()
     for split, path in lists.items():
         if not (lines := list(_lines(path, index))):

@@ -1,4 +1,4 @@
-"""This module builds an image task from the settings, for each kind of data set."""
+"""This module loads CIFAR-10, the digits, torchvision's sets or a user's images as a task."""
 
 from dataclasses import replace
 

@@ -27,7 +27,7 @@ CLASSES_SHOWN = 100
 
 @dataclass(frozen=True, kw_only=True)
 class ImageTask(StoredTask[Images]):
-    """An image task holds three splits of images, and serves them as normalised batches."""
+    """This task of image classification serves normalised batches, and builds a CNN for them."""
 
     classes: tuple[str, ...]
     mean: float
@@ -44,7 +44,7 @@ class ImageTask(StoredTask[Images]):
         return (fuse(built) if self.fused else built).to(memory_format=torch.channels_last)
 
     def host_arguments(self) -> dict[str, int]:
-        """Return the data's sizes, which a user's own host may take as arguments."""
+        """Return the data's sizes, which a user's own model may take as constructor arguments."""
         _, height, _, channels = self.train.pixels.shape
         return {"in_channels": channels, "num_classes": len(self.classes), "image_size": height}
 

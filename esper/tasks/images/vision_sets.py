@@ -29,7 +29,7 @@ def read_vision_set(name: str | None, folder: Path) -> Found:
 
 
 def torchvision_datasets(use: str) -> Any:
-    """Import `torchvision.datasets`, or tell the user that `use` needs it installed."""
+    """Import and return `torchvision.datasets`, or raise an error that says to install it."""
     if not find_spec("torchvision"):
         raise EsperError(f"{use} needs torchvision. Run: pip install torchvision")
     return import_module("torchvision.datasets")

@@ -36,7 +36,7 @@ class Numbers:
     kind: Quantity = "numbers"
 
     def encode(self, cells: "pd.Series[str]") -> NDArray[np.float32]:
-        """Return one input per cell and, with `marks_missing`, a second that flags a gap."""
+        """Return the cells as standardised numbers, with a missing flag if `marks_missing`."""
         values = (quantities(cells, self.kind).to_numpy() - self.mean) / self.std
         inputs = [np.nan_to_num(values), np.isnan(values)]
         return np.stack(inputs[: 1 + self.marks_missing], axis=1, dtype=np.float32)
@@ -51,7 +51,7 @@ class Text:
     kind: Literal["categories", "words"]
 
     def encode(self, cells: "pd.Series[str]") -> NDArray[np.float32]:
-        """Return an input for each of `values`, which is 1 if the cell is or contains it."""
+        """Encode cells as 0/1 features, one for each known category or word."""
         terms = _terms(cells.reset_index(drop=True), self.kind)
         places = pd.Index(self.values).get_indexer(pd.Index(terms))
         inputs = np.zeros((len(cells), len(self.values)), np.float32)
@@ -96,7 +96,7 @@ def _as_days(cells: "pd.Series[str]") -> "pd.Series[float]":
 
 
 def kind_of_quantity(cells: "pd.Series[str]") -> Quantity | None:
-    """Return whether nine in ten cells look like numbers or like dates, or None if neither."""
+    """Return "numbers" or "dates" if nine in ten cells look like those, or else None."""
     present = cells[~is_missing(cells)]
     if present.empty:
         return None

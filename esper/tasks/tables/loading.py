@@ -1,4 +1,4 @@
-"""This module builds a table task from the settings."""
+"""This module loads a user's CSV, TSV or Parquet table as a classification or regression task."""
 
 from collections.abc import Mapping
 from dataclasses import asdict

@@ -14,7 +14,7 @@ INPUTS_FORMAT = 1
 
 @dataclass(frozen=True, kw_only=True)
 class TableTask(PairsTask):
-    """A table task holds three splits of encoded rows, and how they were encoded."""
+    """This task predicts one column of a table from the others, by default with an MLP."""
 
     outputs: int  # the classes, or 1 for a regression
     encoding: dict[str, Any]  # of the columns and the label
@@ -30,7 +30,7 @@ class TableTask(PairsTask):
         return nn.Sequential(*blocks, nn.Linear(widths[-1], self.outputs))
 
     def host_arguments(self) -> dict[str, int]:
-        """Return the data's sizes, which a user's own host may take as arguments."""
+        """Return the data's sizes, which a user's own model may take as constructor arguments."""
         return {"in_features": self.train.inputs.size(1), "num_classes": self.outputs}
 
     def files_for_use(self) -> dict[str, Any]:

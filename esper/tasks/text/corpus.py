@@ -52,7 +52,7 @@ def document_counts(folder: Path) -> dict[str, int]:
 
 
 def marked_splits(folder: Path) -> list[str]:
-    """Return the splits that records in the training files name in their `split` field."""
+    """Return the held-out splits that the training files' JSON records name in a `split` field."""
     return list(json.loads((folder / MANIFEST_FILE).read_bytes())["marked"])
 
 
@@ -110,7 +110,7 @@ def _content_hash(document: str) -> int:
 
 
 def _held_out(files: Files) -> tuple[dict[int, str], set[str]]:
-    """Map each held-out document's hash to its split, and return the splits that records name."""
+    """Choose the validation and test documents, by hash, and say which splits JSON records set."""
     identities = {split: array("Q") for split in SPLITS}
     for document, split in read_marked(files["train"]):
         identities[split].append(_content_hash(document))

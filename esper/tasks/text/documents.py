@@ -42,7 +42,7 @@ def read_marked(paths: Sequence[Path]) -> Iterator[Marked]:
 
 
 def _plain(file: TextIO, one_of_many: bool) -> Iterator[str]:
-    """Split text at end markers. Without any, keep a short file whole, or split at line ends."""
+    """Split a plain text file into documents, at end markers, blank lines or line ends."""
     pending = file.read(CHUNK)
     if END in pending or (one_of_many and len(pending) <= SHORT_FILE):
         separator, longest = re.escape(END), CHUNK

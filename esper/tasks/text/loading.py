@@ -1,4 +1,4 @@
-"""This module builds a text task from the settings."""
+"""This module loads TinyStories or a user's text files as a language-modelling task."""
 
 from pathlib import Path
 

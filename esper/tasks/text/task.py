@@ -36,7 +36,7 @@ SAMPLE_TOKENS, SAMPLE_TEMPERATURE = 80, 0.7
 
 @dataclass(frozen=True, kw_only=True)
 class TextTask(StoredTask[Windows]):
-    """A text task holds three splits of token windows, and their tokenizer."""
+    """This task of next-token prediction serves windows of tokens, and builds a transformer."""
 
     tokenizer: Tokenizer
 
@@ -47,7 +47,7 @@ class TextTask(StoredTask[Windows]):
         return TransformerHost(*sizes, host.blocks, host.heads, host.mlp_ratio)
 
     def host_arguments(self) -> dict[str, int]:
-        """Return the data's sizes, which a user's own host may take as arguments."""
+        """Return the data's sizes, which a user's own model may take as constructor arguments."""
         return {"vocab_size": self.tokenizer.get_vocab_size(), "context": self.config.context}
 
     def files_for_use(self) -> dict[str, Any]:

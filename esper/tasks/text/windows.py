@@ -15,7 +15,7 @@ SENT_WHOLE = 64 << 20  # bytes; a worker maps a larger file itself
 
 
 class Tokens:
-    """This class holds a split's token ids. A large one pickles as its file's path."""
+    """This holds a split's token ids, memory-mapped so that worker processes can share them."""
 
     def __init__(self, source: Path | NDArray[Any]) -> None:
         self._source = source
