@@ -1,1 +1,1 @@
-"""Holds the functions that `esper` exports, in a file for each verb. The commands call them too."""
+"""Implements the public functions, such as `esper.grow` and `esper.train`, which the CLI calls."""

@@ -47,7 +47,7 @@ TOO_LOW_FOR_ONE_PERCENT = 3.0  # a cross-entropy below this rules out an accurac
 
 
 class Controller:
-    """This trains and manages the seeds of an attached model, while your loop trains the rest."""
+    """Adds and trains new modules (seeds) in your model, while your own loop trains the rest."""
 
     def __init__(self, inner: GrowthController, example: Inputs, ranks: Ranks | None) -> None:
         self._inner, self._model, self._example = inner, inner.model, example
@@ -59,7 +59,7 @@ class Controller:
         patch_averaged_model(match_seeds)
 
     def after_batch(self, loss: Tensor | float) -> None:
-        """Record a batch, after each `loss.backward()`. The seeds step when your optimizer does.
+        """Record a batch's loss and compute cost; call this after each `loss.backward()`.
 
         Args:
             loss: The batch's, unscaled.
@@ -80,7 +80,7 @@ class Controller:
             trainer.update()
 
     def after_validation(self, validate: Validate) -> StepRecord | None:
-        """End a step, and decide on the next. Until it trains again, the model stays as validated.
+        """Validate the model, record the finished step, and let the policy pick its next action.
 
         Args:
             validate: Returns the mean validation loss, or that and the accuracy from 0 to 100.
@@ -139,7 +139,7 @@ class Controller:
         return deepcopy(save_controller(self._inner) | own)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from where `state_dict()` was called. The model gets its seeds as they were then.
+        """Restore the controller and the model's added modules from a saved `state_dict()`.
 
         Args:
             state_dict: From a controller that was attached with the same arguments.
@@ -160,7 +160,7 @@ class Controller:
         self._placement = self._hosts_placement()
 
     def detach(self, keep_seeds: bool = False) -> None:
-        """End the growth, and take the slots off the model. `result()` still has the seeds.
+        """Stop growing the model, and remove its added modules unless `keep_seeds` is set.
 
         Args:
             keep_seeds: Leave the seeds in the model as they are, for your optimizer to train.
@@ -184,7 +184,7 @@ class Controller:
         self._show_as_validated()
 
     def _show_as_validated(self) -> None:
-        """Make the model hold the seeds as they were validated, in case the user saves it now."""
+        """Expose the added modules as last validated, in case the user saves the model now."""
         self._model.show_until_training(self._as_validated or {})
         if self._ranks:
             seeds = *self._model.seeds.values(), *self._model.held_seeds.values()
@@ -200,7 +200,7 @@ class Controller:
         trainer.losses = [torch.tensor(loss)]
 
     def _has_no_optimizer(self) -> bool:
-        """Tell whether the host is frozen or updated by hand, so seeds must step at each batch."""
+        """Tell whether no optimizer steps the model, so added modules must step on their own."""
         if self._follower.peak_rates:
             return False
         is_frozen = not any(each.requires_grad for each in self._model.host_parameters())
@@ -240,7 +240,7 @@ class Controller:
 
 
 def _measure_of(loss: float, quality: float) -> Measure:
-    """Tell from a score whether `validate` returned an accuracy, or only a loss."""
+    """Infer from a score whether the user's validation returns an accuracy, or only a loss."""
     is_loss = math.isclose(quality, -POINTS_PER_NAT * loss, rel_tol=1e-4)
     return Measure.LOSS if is_loss else Measure.ACCURACY
 
@@ -261,7 +261,7 @@ def attach(
     trust: Sequence[str] = (),
     quiet: bool = False,
 ) -> Controller:
-    """Put slots on a model, to grow it in a training loop of your own.
+    """Prepare a model to gain modules in your own training loop, and return their controller.
 
     Args:
         model: It changes in place, but its outputs stay as they are until a seed is blended in.

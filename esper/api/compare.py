@@ -30,7 +30,7 @@ def compare(
     higher_is_better: bool | None = None,
     train_flops: tuple[float, float] | None = None,
 ) -> Comparison:
-    """Say whether a grown model is better than an ungrown one. Neither is changed.
+    """Score a model with added modules against one without, and report which is better.
 
     Args:
         grown: A model that grew in a loop of your own.

@@ -1,4 +1,4 @@
-"""Defines `esper.evaluate`, which compares a run's policy with the baselines."""
+"""Defines `esper.evaluate`, which compares a trained growth policy with baseline policies."""
 
 import json
 import os
@@ -63,7 +63,7 @@ def evaluate(
     trust: Sequence[str] = (),
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """Compare a run's policy with the baselines, on the test split of fresh hosts.
+    """Compare a trained growth policy with baselines, by the test scores of the models they grow.
 
     Args:
         run: The folder of a run with a learned policy or one of your own; or of a sweep; or a
@@ -130,7 +130,7 @@ def _config(
 def _check_run(
     run_dir: Path, config: TrainingConfig, options: EvalConfig, trust: Sequence[str]
 ) -> None:
-    """Refuse a run that cannot be evaluated, as far as that shows before any data is read."""
+    """Raise an error if a run's settings, policy or schedule file rule out evaluating it."""
     check_scenario(config, options.episodes)
     if config.policy.is_users:
         POLICIES.configured(config.policy.name, config.policy.kwargs, POLICY_KINDS)
@@ -143,7 +143,7 @@ def _check_run(
 def _random_with_fewer_blueprints(
     run_dir: Path, scenario: Scenario, trust: Sequence[str]
 ) -> dict[str, PolicyFactory]:
-    """If the run's policy lacks some blueprints, return a random baseline that lacks them too."""
+    """Return a random baseline limited to the module kinds the policy knows, if it lacks any."""
     fit = None if scenario.config.policy.is_users else read_policy(run_dir, trust).fit
     space = scenario.host.space
     if not isinstance(fit, PolicyFit) or len(fit.blueprints) == len(space.blueprints):
@@ -243,7 +243,7 @@ def runs_to_evaluate(paths: Sequence[Path], say: Callable[[str], None]) -> dict[
 
 
 def on_the_same_hosts(configs: Mapping[str, TrainingConfig]) -> list[list[str]]:
-    """Group the runs' names into sets whose gains can be compared host by host."""
+    """Group the names of runs that are evaluated on identical models, and so can be paired."""
     sets = defaultdict(list)
     for name, config in configs.items():
         sets[_without(config, (*_OF_LEARNING, *_OF_GROWING))].append(name)
@@ -251,7 +251,7 @@ def on_the_same_hosts(configs: Mapping[str, TrainingConfig]) -> list[list[str]]:
 
 
 class BaselineCache:
-    """Caches the baselines' episodes on one set of hosts, so that none is played twice."""
+    """Caches the baseline policies' results, so that evaluating several runs computes each once."""
 
     def __init__(self) -> None:
         self._ungrown: Traces = {}
@@ -259,7 +259,7 @@ class BaselineCache:
 
     @contextmanager
     def of(self, config: TrainingConfig) -> Iterator[Traces]:
-        """Yield the baselines' episodes that a run can reuse, and keep those that it adds."""
+        """Yield the cached baseline results that fit a run's settings, and keep any it adds."""
         baselines = self._by_rules[f"{_without(config, _OF_LEARNING)} {config.policy.heuristic}"]
         baselines |= self._ungrown
         yield baselines

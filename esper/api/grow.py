@@ -69,7 +69,7 @@ def grow(
     log_dir: str | os.PathLike[str] | None = None,
     quiet: bool = False,
 ) -> GrowthResult:
-    """Train a copy of a model while a policy grows seeds in it.
+    """Train a copy of a model while a policy adds new modules (seeds) to it.
 
     Args:
         model: The model to train, which is left unchanged. The copy trains on its device.
@@ -187,7 +187,7 @@ def grow(
 
 
 def length_of(task: Task, config: GrowConfig, has_steps: bool, has_batches: bool) -> Length:
-    """Return a run's length, given whether the user set `episode_length` and `batches_per_step`."""
+    """Return how long to train, from the user's epochs, minutes, steps or batches per step."""
     if (epochs := config.epochs) and has_batches:
         raise ConfigError("Both epochs and batches_per_step set the budget. Give one of them.")
     has_batches |= has_steps and not (epochs or config.minutes)
@@ -225,7 +225,7 @@ def check_new_optimizer(name: str, given: object) -> None:
 def policy_and_settings(
     policy: PolicyChoice, sites: Sites, config: GrowConfig, trust: Sequence[str]
 ) -> tuple[PolicyFactory, EpisodeSettings]:
-    """Resolve the user's choice of policy, and return it with the settings for its episode."""
+    """Return a factory for the growth policy that the user chose, and the training settings."""
     blueprints = tuple(blueprints_for(sites))
     rules = LifecycleRules(max_params=config.max_params, max_flops=config.max_flops)
     resolved = resolve_policy(

@@ -1,4 +1,4 @@
-"""Runs one call of `grow` or `esper-grow`: the learning rate trial, the model and its twins."""
+"""Carries out a `grow` call: picks a learning rate, then trains the model and its baselines."""
 
 import math
 import signal
@@ -50,7 +50,7 @@ GROWN, OPENING, RESCUED_FILE = "grown", "opening", "best.pt"
 
 @dataclass(frozen=True)
 class Training:
-    """Holds the training options of a job that are not in its `GrowConfig`.
+    """Passes a `grow` call's length, learning rate schedule and optimizers to the job that runs it.
 
     Attributes:
         started: When the call began, by `time.perf_counter`.
@@ -65,7 +65,7 @@ class Training:
 
 
 class GrowthJob:
-    """Trains the runs of one call in turn, tells the user how they go, and checkpoints them."""
+    """Trains the models of one `grow` call in turn, printing progress and saving checkpoints."""
 
     def __init__(
         self,
@@ -156,7 +156,7 @@ class GrowthJob:
         return self._result_of(run)
 
     def with_verdict(self, result: GrowthResult) -> GrowthResult:
-        """Train the twins of the model that `grow` returned, and add the verdict to its result."""
+        """Train baselines without growth, and return the result with their comparison added."""
         first, config = self._runs[GROWN], self._config
         others = [RngSeeds.for_growing(config.seed + n) for n in range(1, int(config.compare) + 2)]
         self._console.print()
@@ -168,7 +168,7 @@ class GrowthJob:
         return replace(result, comparison=comparison, _timeline=timeline)
 
     def _plan(self) -> tuple[RunPlan, TrainingBatches | None]:
-        """Return the grown model's plan and, if a trial has opened them, its batches."""
+        """Return the main run's settings and any open batch stream, choosing its learning rate."""
         training, task, batches = self._training, self._setup.task, None
         if saved := self._checkpoints and self._checkpoints.read(OPENING):
             opening = Opening.from_state(saved)
@@ -209,7 +209,7 @@ class GrowthJob:
         return plan, batches
 
     def _train_another(self, name: str, about: str, plan: RunPlan) -> TrainingRun:
-        """Train a run of the comparison, which stops where a callback stopped the grown model."""
+        """Train one more model for the comparison, stopping early where the main run did."""
         first, started = self._runs[GROWN], time.perf_counter()
         self._console.print(f"Training {about}.")
         run = TrainingRun(plan.on(self._initial_task.copy()), started)
@@ -256,7 +256,7 @@ class GrowthJob:
             raise KeyboardInterrupt
 
     def _rescue(self, checkpoints: Checkpoints, how_to_go_on: Callable[[Path], str]) -> None:
-        """Write all that is not on disk yet, and the best model so far, and say where they are."""
+        """Save checkpoints and the best model after an interruption, and print how to resume."""
         states = {name: run.state_dict() for name, run in self._runs.items() if run.can_be_saved}
         for name, state in (self._unsaved | states).items():
             checkpoints.write(name, state)
@@ -274,7 +274,7 @@ class GrowthJob:
         return None
 
     def _whole_validation(self, run: TrainingRun) -> Metrics:
-        """Return the model's score now. A task's steps score only a part of its validation data."""
+        """Return the model's score on all validation data, not just the part used at each step."""
         if isinstance(task := self._setup.task, LoaderTask):
             return run.score_after(run.progress.best_step)
         return run.episode.score(task.scoring("validation"))

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class GrowthResult:
-    """Holds the grown model and history that `grow` and `Controller.result` return.
+    """Gives access to a grown model and its training history, to save, export or plot them.
 
     Attributes:
         model: The grown model, in evaluation mode.
@@ -60,7 +60,7 @@ class GrowthResult:
 
     @property
     def best(self) -> GrownModel:
-        """Return the model to keep: the ungrown twin if the verdict says so, or else `model`."""
+        """Return the grown model, or its ungrown baseline if a comparison favours keeping that."""
         if self.comparison is None or self.comparison.keep == "grown":
             return self.model
         return cast(GrownModel, self.comparison.ungrown.model)
@@ -91,7 +91,7 @@ class GrowthResult:
         return target
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write the weights and a description of the seeds, which `restore` can open.
+        """Save the weights and a description of the added modules, for `restore` to load.
 
         Args:
             path: The file to write.
@@ -103,7 +103,7 @@ class GrowthResult:
         return target
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Draw the episode: each slot's seeds, and the validation score, with the twin's if any.
+        """Plot when modules were added, and the validation score against any ungrown baseline.
 
         Args:
             path: A file to write it to as well, such as `episode.png`, `.svg` or `.pdf`.
@@ -151,7 +151,7 @@ def growth_result(
     dtype: torch.dtype | None = None,
     metric: str = "",
 ) -> GrowthResult:
-    """Build a result from a controller and `model`, its finished host or a copy of that."""
+    """Build a `GrowthResult` from a trained model and its growth controller's history."""
     if isinstance(example, Mapping):  # the export is for predicting, where there are no labels
         example = {name: value for name, value in example.items() if name != "labels"}
     history = list(map(step_record, controller.steps, controller.states[1:]))

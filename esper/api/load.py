@@ -1,4 +1,4 @@
-"""Defines `esper.load`, which reads runs into pandas tables."""
+"""Defines `esper.load`, which reads the logs of policy training runs into pandas tables."""
 
 import os
 from dataclasses import asdict, fields
@@ -18,7 +18,7 @@ _DECISION_COLUMNS = ["round", "env", "step", *_HEADS, "reason", "confidence", "r
 
 
 class RunTables(NamedTuple):
-    """Holds the two tables that `load` returns.
+    """Presents policy training logs as two DataFrames: one of PPO iterations, one of decisions.
 
     Both start with the columns `run`, `status`, `seed` and the keys that were swept.
 
@@ -33,7 +33,7 @@ class RunTables(NamedTuple):
 
 
 def load(path: str | os.PathLike[str]) -> RunTables:
-    """Read runs into pandas, as far as they have got.
+    """Read the logs of policy training runs, finished or not, into pandas DataFrames.
 
     Args:
         path: A run, a sweep, or a folder of them.
@@ -59,7 +59,7 @@ def load(path: str | os.PathLike[str]) -> RunTables:
 
 
 def _rows(run: FoundRun) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """Return a run's rounds and decisions, leaving out any logged round not yet in the history."""
+    """Build a run's table rows from its logs: one per finished PPO iteration, one per decision."""
     rounds, decisions = {record.round: asdict(record) for record in run.history}, []
     for line in (line for _, line in read_events(run.folder) if line["round"] in rounds):
         if line["event"] == "decision":

@@ -1,4 +1,4 @@
-"""Defines `esper.report`, which ranks the runs in a folder."""
+"""Defines `esper.report`, which ranks the policy training runs in a folder."""
 
 import os
 from pathlib import Path
@@ -14,7 +14,7 @@ from esper.nissa.report.tables import findings_of, limits, troubled
 
 
 def report(folder: str | os.PathLike[str], *, quiet: bool = False) -> Path:
-    """Rank the runs under a folder, and say what difference each swept key made.
+    """Write a report that ranks a folder's runs and shows the effect of each swept setting.
 
     Writes `report.html`, `report.csv` and `differences.csv` in the folder.
 

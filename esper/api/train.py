@@ -1,4 +1,4 @@
-"""Defines `esper.train` and `esper.resume`, which train a policy."""
+"""Defines `esper.train` and `esper.resume`, which train a policy that grows models."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -47,7 +47,7 @@ from esper.workers.placement import place
 
 @dataclass(frozen=True)
 class TrainingResult:
-    """Holds the folder and history of a run that `train` or `resume` has finished.
+    """Reports the output folder and per-iteration history of a finished policy training run.
 
     Attributes:
         run_dir: The run's folder.
@@ -61,7 +61,7 @@ class TrainingResult:
 
     @property
     def gain(self) -> float:
-        """Return the mean validation gain of the last 10 rounds, or of a short run's last half."""
+        """Return the mean validation gain over ungrown models in the last (up to 10) iterations."""
         return final_gain(self.history)
 
 
@@ -72,7 +72,7 @@ def train(
     callbacks: Sequence[Callback] = (),
     quiet: bool = False,
 ) -> TrainingResult:
-    """Train a policy.
+    """Train a policy that decides how to grow models, and return the run's folder and history.
 
     Args:
         config: The run's settings.
@@ -105,7 +105,7 @@ def resume(
     callbacks: Sequence[Callback] = (),
     quiet: bool = False,
 ) -> TrainingResult:
-    """Continue a run from its last checkpoint.
+    """Continue a policy training run from its last checkpoint.
 
     Args:
         run_dir: The run's folder.
@@ -143,7 +143,7 @@ def resume(
 
 
 def _check_settings(config: TrainingConfig, callbacks: Sequence[Callback]) -> None:
-    """Refuse a part that is not registered, cannot be imported or does not take its settings.
+    """Raise an error early if a configured plugin is unknown, unimportable or misconfigured.
 
     Most parts can only be built once the data has been read, which may mean a long download.
     """
@@ -174,7 +174,7 @@ def _check_starting_policy(config: TrainingConfig) -> None:
 
 
 def _check_folder(folder: Path) -> None:
-    """Refuse a folder that a new run could not use, without making it."""
+    """Raise an error if the output folder cannot be written to, or is already taken by a run."""
     nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise EsperError(
@@ -188,7 +188,7 @@ def _check_folder(folder: Path) -> None:
 def _checkpoints(
     config: TrainingConfig, folder: Path, terminal: Terminal
 ) -> dict[str, dict[str, Any]]:
-    """Read the last checkpoint of each arm that has one, and refuse a run that cannot go on."""
+    """Load a run's last checkpoint (one per side of an A/B test), or raise if it cannot resume."""
     states = {}
     for name in config.dual_ab.split("-vs-") if config.dual_ab else [""]:
         if state := load_checkpoint(folder / name, terminal.warn):
@@ -210,7 +210,7 @@ def _plan(
     states: Mapping[str, dict[str, Any]],
     earlier: RanOn | None = None,
 ) -> dict[str, Trainer]:
-    """Build the trainers, without writing anything: one named "", or the arms of `dual_ab`."""
+    """Build a run's policy trainer, or one per side of an A/B test, restoring any checkpoints."""
     scenario, trainers = load_scenario(config, earlier=earlier), {}
     config.required_plugins = plugins_to_require(scenario)
     if config.dual_ab:

@@ -1,1 +1,1 @@
-"""Compares a policy with baselines, and a grown model with its twin, with paired intervals."""
+"""Compares growth policies with baselines, and grown models with ungrown ones, with intervals."""

@@ -1,4 +1,4 @@
-"""Summarises an evaluation: each policy's test gain, their differences and their actions."""
+"""Summarises a policy evaluation: test gains over ungrown models, differences and actions taken."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from esper.tolaria.setup import EpisodeSetup
 def gains_on_test(
     traces: Sequence[EpisodeTrace], twins: Sequence[EpisodeTrace], rent_weight: float
 ) -> list[float]:
-    """Return each episode's test score less its twin's, and less the parameter penalty (rent)."""
+    """Return each run's test score minus its ungrown baseline's, minus a penalty for parameters."""
     return [
         _test_quality(trace) - _test_quality(twin) - rent(trace.params, twin.params, rent_weight)
         for trace, twin in zip(traces, twins, strict=True)
@@ -27,7 +27,7 @@ def gains_on_test(
 
 
 def compare(traces: Traces, setup: EpisodeSetup, rent_weight: float) -> dict[str, Any]:
-    """Return the `policies` and `versus` entries of `eval.json`."""
+    """Return each policy's mean test gain and its gap to the learned policy, with 95% intervals."""
     for twin in traces["never"]:
         check_twin(twin, setup.task.config.lr, setup.mix is not None)
     policies: dict[str, dict[str, Any]] = {}
@@ -51,7 +51,7 @@ def compare(traces: Traces, setup: EpisodeSetup, rent_weight: float) -> dict[str
 
 
 def _curve(traces: Sequence[EpisodeTrace]) -> list[list[float]]:
-    """Return the mean compute spent and mean validation score, at even shares of the episodes."""
+    """Return the mean learning curve, as (FLOPs spent, validation score), of several runs."""
     steps = max(len(trace.steps) for trace in traces)
     curve = []
     for step in range(1, steps + 1):

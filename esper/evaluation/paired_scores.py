@@ -26,7 +26,7 @@ ADDS_UP_WITHIN = 0.02  # relative gap allowed between a batch's loss and its exa
 
 @dataclass(frozen=True)
 class PairedScores:
-    """Holds two models' scores, and how their difference varies from example to example.
+    """Records two models' scores on the same data, with the noise needed for a confidence interval.
 
     Attributes:
         deviations: Values whose variance is that of the difference.
@@ -48,7 +48,7 @@ class PairedScores:
 
     @property
     def over(self) -> str:
-        """Describe what was sampled, such as "500 examples"."""
+        """Describe the sample that the scores were measured on, such as "500 examples"."""
         return f"{self.samples:,} {self.unit}"
 
 

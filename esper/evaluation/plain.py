@@ -1,4 +1,4 @@
-"""Plays the `plain` baseline: the best ungrown host among a few widths and depths."""
+"""Runs the `plain` baseline: the best model trained without growth, among several sizes."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,7 +19,7 @@ CHOOSING_ONE_IN = 10  # one host in this many is used to choose the size
 def play_plain(
     pool: Pool, hosts: Sequence[EpisodeSpec], traces: Traces, config: TrainingConfig
 ) -> list[EpisodeTrace]:
-    """Train each host at the size that validates best, for the learned policy's compute.
+    """Train ungrown baselines at their best-validating size, with the learned policy's compute.
 
     The score includes the parameter penalty. If the hosts differ, each gets its own size. Otherwise
     the first few choose one size for all.

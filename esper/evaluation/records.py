@@ -53,7 +53,7 @@ def read_evaluations(run_dir: Path) -> list[Evaluation]:
 
 
 def factor_in(evaluation: Evaluation, policy: str) -> float:
-    """Return the compute that a policy's hosts spent, as a multiple of their twins'."""
+    """Return a policy's training FLOPs as a multiple of those of the never-growing baseline."""
     policies = evaluation["policies"]
     return float(policies[policy]["train_flops"] / policies["never"]["train_flops"])
 

@@ -1,4 +1,4 @@
-"""Trains the ungrown twins of a run for the same budget, and gives the verdict on it."""
+"""Trains a model again without growth (its twin) on the same budget, to tell if growth helped."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ MOST_SKIPPED = 100  # the most batches that a repeated run skips at its start
 
 
 class _Scores(NamedTuple):
-    """Holds one pair's scores, and how many steps diverged on each side."""
+    """Records the scores and diverged-step counts of a grown model and its ungrown baseline."""
 
     paired: PairedScores
     diverged: tuple[int, int]
@@ -33,7 +33,7 @@ class _Scores(NamedTuple):
 def against_twins(
     first: TrainingRun, pairs: int, other_seeds: Sequence[RngSeeds], train: Train
 ) -> tuple[Comparison, TrainingRun | None]:
-    """Return the verdict on a finished run, and its twin, which is None if nothing grew.
+    """Compare a grown run with ungrown baselines, and return the comparison and the baseline run.
 
     Further runs take their randomness from `other_seeds`. They are `pairs - 1` more pairs or, if
     one pair's examples alone would name a winner, more twins.
@@ -67,7 +67,7 @@ def against_twins(
 
 
 def _best_twin(grown: TrainingRun, train: Train) -> TrainingRun:
-    """Train the twin. With the default optimizer, it gets the best of three learning rates."""
+    """Train the ungrown baseline, with the best of three rates if the optimizer is the default."""
     plan = _twin_plan(grown)
     if not isinstance(optimizer := plan.optimizer, DefaultOptimizer):
         return train("twin", "the ungrown twin", plan)
@@ -80,7 +80,7 @@ def _best_twin(grown: TrainingRun, train: Train) -> TrainingRun:
 
 
 def _twin_plan(grown: TrainingRun) -> RunPlan:
-    """Return the plan of a run that never grows, with all the compute that `grown` took.
+    """Return the settings for a baseline run that never grows, with the compute that `grown` took.
 
     It needs no trial of its own, so it trains for that trial's share of the budget too.
     """
@@ -97,7 +97,7 @@ def _twin_plan(grown: TrainingRun) -> RunPlan:
 
 
 def _redrawn(plan: RunPlan, rng_seeds: RngSeeds) -> RunPlan:
-    """Return the plan with other random seeds, and another first batch for unshuffled data."""
+    """Return a run's settings with new random seeds and a new starting batch, for a repeat run."""
     most = min(MOST_SKIPPED, int(plan.length.epoch or MOST_SKIPPED))
     start = 0, random.Random(rng_seeds.batches).randrange(max(most, 1))
     return replace(plan, spec=replace(plan.spec, rng_seeds=rng_seeds), start=start)

@@ -1,4 +1,4 @@
-"""Computes a verdict's 95% interval, from the variance over examples and over random seeds."""
+"""Computes the 95% interval of two models' score difference, from data and random-seed noise."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from esper.evaluation.paired_scores import PairedScores
 
 @dataclass(frozen=True)
 class Spread:
-    """Describes how far a measured difference may lie from the true one.
+    """Gives the 95% margin of error of a score difference, and the sources of noise that it covers.
 
     Attributes:
         margin: Half of its 95% interval.
@@ -35,12 +35,12 @@ class _Variance(NamedTuple):
 
 
 def over_examples(pair: PairedScores) -> Spread:
-    """Return the spread of the difference between two fixed models, over the examples alone."""
+    """Return the 95% margin of two fixed models' score difference, from example noise alone."""
     return Spread(_margin(_of_examples([pair])), pair.over, covers_seeds=False)
 
 
 def over_pairs(pairs: Sequence[PairedScores]) -> Spread:
-    """Return the spread of the mean difference in several pairs of runs.
+    """Return the 95% margin of the mean score difference over several grown and ungrown pairs.
 
     All are scored on the same examples, so more pairs do not average those examples' luck away.
     """
@@ -50,14 +50,14 @@ def over_pairs(pairs: Sequence[PairedScores]) -> Spread:
 
 
 def over_twins(pair: PairedScores, twins: Sequence[float]) -> Spread:
-    """Return the spread of one pair's difference, if each side varies as these twins' scores do."""
+    """Return the 95% margin of a score difference, taking run-to-run noise from baseline reruns."""
     of_seeds = _Variance(2 * _variance(twins), len(twins) - 1)
     over = f"{len(twins)} runs of the twin and {pair.over}"
     return Spread(_margin(_of_examples([pair]), of_seeds), over, covers_seeds=True)
 
 
 def _of_examples(pairs: Sequence[PairedScores]) -> _Variance:
-    """Return the variance of the pairs' mean difference from one draw of examples to another."""
+    """Return the variance of the mean score difference that is due to the sample of examples."""
     if len({(pair.order, len(pair.deviations)) for pair in pairs}) == 1:
         value = _variance(np.mean([pair.deviations for pair in pairs], axis=0).tolist())
     else:  # the loader gave them in other orders, so this is an upper bound

@@ -1,4 +1,4 @@
-"""Defines the verdict, which compares a grown model with its ungrown twin."""
+"""Defines `Comparison`, which reports whether a grown model beats one trained without growth."""
 
 import math
 import time
@@ -26,7 +26,7 @@ WARM_CALLS, TIMED_CALLS = 3, 15
 
 @dataclass(frozen=True)
 class Contender:
-    """Holds one model of a `Comparison`, with its score and its costs.
+    """Describes one of the two models in a `Comparison`: its score, size, speed and training cost.
 
     Attributes:
         score: Its score by the comparison's `measure`, averaged over the pairs of runs.
@@ -58,7 +58,7 @@ class Contender:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Compares a grown model with an ungrown one. As a string, it is the verdict in three lines.
+    """Reports whether a model with added modules beats one without, with a 95% interval.
 
     Attributes:
         grown: The grown model, its score and its costs.
@@ -88,18 +88,18 @@ class Comparison:
 
     @property
     def winner(self) -> Literal["grown", "ungrown"] | None:
-        """Return the better side, or None if the interval includes 0."""
+        """Return "grown" or "ungrown", whichever model is significantly better, or else None."""
         if not (self.ci[0] > 0 or self.ci[1] < 0):
             return None
         return "grown" if (self.diff > 0) == self.higher_is_better else "ungrown"
 
     @property
     def keep(self) -> Literal["grown", "ungrown"]:
-        """Return the side to keep: the winner, or else the ungrown model, which costs no more."""
+        """Recommend a model: "grown" if it scored significantly better, or else "ungrown"."""
         return self.winner or "ungrown"
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the comparison without its models.
+        """Return the comparison's scores and costs as a JSON-ready dict, without the models.
 
         Returns:
             Plain values, for JSON. Where there is no interval, `ci` is None.
@@ -156,7 +156,7 @@ class Comparison:
 
 
 class Trained(NamedTuple):
-    """Holds a trained model and what its training cost, as one side of a comparison."""
+    """Passes a trained model and its training costs into a grown-versus-ungrown comparison."""
 
     model: nn.Module
     train_flops: float | None
@@ -173,7 +173,7 @@ def comparison_of(
     objective: Objective,
     split: str,
 ) -> Comparison:
-    """Return the verdict on the pairs' scores. In `sides` and each pair, the grown one is first.
+    """Build the `Comparison` of a grown model (first) and an ungrown one, timing their inference.
 
     `example` has `EXAMPLES` examples, since a model may squeeze away a batch axis of length 1.
     """
@@ -200,7 +200,7 @@ def _contender(example: Inputs, side: Trained, score: float, latency: float) -> 
 
 @torch.no_grad()
 def _latencies(models: Sequence[nn.Module], example: Inputs) -> list[float]:
-    """Time each model's forward pass. They take turns, so that a busy machine slows both."""
+    """Return each model's median forward-pass time, measured in turns so that load affects all."""
 
     def seconds(model: nn.Module) -> float:
         device, started = next(model.parameters()).device, time.perf_counter()

@@ -1,1 +1,1 @@
-"""Tolaria is the inner loop, in which one model trains while a policy grows seeds in it."""
+"""Tolaria is the inner loop, in which one model trains while a policy adds modules to it."""

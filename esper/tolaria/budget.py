@@ -1,4 +1,4 @@
-"""Keeps count of the FLOPs that an episode may spend on training, and of those it has spent."""
+"""Counts the FLOPs that one model's training run may spend, and those that it has spent."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ MOST_UNSPENT = 0.005  # of the budget; more than this goes on a last, short batc
 
 @dataclass
 class Budget:
-    """Tracks an episode's training compute, in FLOPs.
+    """Tracks a training run's FLOP budget, to decide which batches the model can afford.
 
     Each example that is offered adds `allowance` to what is `granted`, whether or not it is trained
     on. If the budget `binds`, the model skips batches until it can pay for one.
@@ -20,14 +20,14 @@ class Budget:
     spent: float = 0.0
 
     def take(self, examples: float) -> bool:
-        """Offer a batch, and return whether the model is to train on it. If so, it is paid for."""
+        """Add a batch's allowance to the budget, pay for it if possible, and return whether so."""
         self.granted += self.allowance * examples
         if affords := not self.binds or self.spent + self.cost * examples <= self.granted:
             self.spent += self.cost * examples
         return affords
 
     def charge(self, examples: float) -> None:
-        """Pay for a batch in a run that sets its own pace, and so never has to skip one."""
+        """Add a batch's FLOPs to those spent, without checking that the budget covers them."""
         self.spent += self.cost * examples
         self.granted += (self.cost if self.binds else self.allowance) * examples
 

@@ -20,7 +20,7 @@ LONGEST_GAP = 300.0  # seconds without a checkpoint, within a long step
 
 
 class Checkpoints:
-    """Manages a folder with a checkpoint for each run of one call, and the call's settings."""
+    """Reads and writes the checkpoints of one `grow` call, in a folder tied to its settings."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class Checkpoints:
         return load_tensors(path, CHECKPOINT_FORMAT) if path.exists() else None
 
     def write(self, name: str, state: Mapping[str, Any]) -> None:
-        """Save a state. If that fails, the earlier one of that name stays whole."""
+        """Write a named checkpoint atomically, so that a failure leaves the earlier one whole."""
         started = time.perf_counter()
         try:
             self._begin()
@@ -63,7 +63,7 @@ class Checkpoints:
         self._saving_seconds = self._saved_at - started
 
     def is_due(self, step_ended: bool) -> bool:
-        """Tell whether to save now: after most steps, and now and then within a long one."""
+        """Tell whether enough time has passed since the last checkpoint to write another."""
         gap = max(self._saving_seconds / MOST_TIME, 0 if step_ended else LONGEST_GAP)
         return time.perf_counter() - self._saved_at >= gap
 
@@ -80,7 +80,7 @@ class Checkpoints:
 
 
 def read_call(folder: Path) -> dict[str, Any] | None:
-    """Return the description of the call that wrote a folder of checkpoints, if one did."""
+    """Return the settings of the `grow` call that wrote a checkpoint folder, or None."""
     if not (path := folder / CALL_FILE).exists():
         return None
     call = read_json(path)

@@ -1,4 +1,4 @@
-"""Defines one step of growth: observe, decide, act, train and validate.
+"""Defines one step of growing a model: observe, decide, act, train and validate.
 
 Policy training, `grow` and `attach` all use this step, and differ only in who runs the batches.
 """
@@ -39,7 +39,7 @@ def lr_factor(step: int, episode_length: int) -> float:
 
 
 class GrowthController:
-    """Grows one host: it asks the policy, acts, trains the seeds, and keeps the measurements."""
+    """Grows one model by applying a policy's actions and measuring the modules that they add."""
 
     def __init__(
         self,
@@ -73,12 +73,12 @@ class GrowthController:
 
     @property
     def done(self) -> bool:
-        """Tell whether all the steps have been taken."""
+        """Tell whether the training run has taken all its decision steps."""
         return len(self.steps) == self.settings.length
 
     @property
     def is_in_last_step(self) -> bool:
-        """Tell whether the current step is the episode's last."""
+        """Tell whether the current decision step is the training run's last."""
         return len(self.steps) == self.settings.length - 1
 
     @property
@@ -97,7 +97,7 @@ class GrowthController:
         action: FactoredAction | None = None,
         rollback: Rollback | None = None,
     ) -> Iterator[None]:
-        """Take one step, as a generator that yields once so that the caller can train.
+        """Apply the policy's action, yield once for the caller to train, and then validate.
 
         An `action` replaces the policy's. A step that was left paused is resumed by the next call.
         """
@@ -137,7 +137,7 @@ class GrowthController:
         self.decision = None
 
     def masks(self, state: HostState) -> ActionMasks:
-        """Return the actions that are legal in a state, within `max_params` and `max_flops`."""
+        """Return masks of the growth actions that are legal and within the size limits."""
         fits = self.model.within_limits(state.reports, self.costs)
         return action_masks(state.reports, self.model.lifecycle.max_seeds, fits)
 
@@ -153,7 +153,7 @@ class GrowthController:
         self.decision = decision
 
     def _validate(self, validate: Validate) -> tuple[Metrics, dict[str, Metrics]]:
-        """Score the model, whole and without each live seed that affects its output.
+        """Score the model, then again with each active added module (seed) switched off.
 
         A fossilized seed is not ablated, and keeps the contribution that was last measured.
         """

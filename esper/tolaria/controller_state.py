@@ -28,7 +28,7 @@ store_under(SlotProfile, backprop_flops="way_back")
 
 @dataclass(frozen=True)
 class _Record:
-    """Holds the part of a controller's state that is stored as plain values."""
+    """Defines the checkpoint layout for the non-tensor part of a growth controller's state."""
 
     sites: Sites
     episode_length: int
@@ -44,7 +44,7 @@ class _Record:
 
 
 def save_controller(controller: GrowthController) -> dict[str, Any]:
-    """Return a controller's state, with that of its seeds and their optimizers."""
+    """Return a growth controller's checkpoint, with its added modules and their optimizers."""
     model = controller.model
     record = _Record(
         model.sites,
@@ -68,7 +68,7 @@ def save_controller(controller: GrowthController) -> dict[str, Any]:
 
 
 def load_controller(controller: GrowthController, state: Mapping[str, Any]) -> None:
-    """Restore what `save_controller` returned. If the state is refused, nothing changes."""
+    """Restore a growth controller from a checkpoint, or raise an error and change nothing."""
     if not isinstance(state, Mapping) or "seed_trainer" not in state:
         raise ConfigError("This is not what a controller's state_dict() gave.")
     if state["format"] > CONTROLLER_FORMAT:
@@ -112,7 +112,7 @@ def load_controller(controller: GrowthController, state: Mapping[str, Any]) -> N
 
 
 def lengthened(state: Mapping[str, Any], length: int) -> tuple[dict[str, Any], int]:
-    """Return the state with a new episode length, and that length.
+    """Return a controller's checkpoint with its total of steps changed, and the new total.
 
     The length is never less than the number of steps that have already begun.
     """
@@ -122,7 +122,7 @@ def lengthened(state: Mapping[str, Any], length: int) -> tuple[dict[str, Any], i
 
 
 def first_seed_number(state: Mapping[str, Any]) -> int:
-    """Return the number of the controller's first seed. Lower numbers were grown earlier."""
+    """Return the serial number of the first module that a saved controller adds to its model."""
     return int(state["model"]["first_number"])
 
 

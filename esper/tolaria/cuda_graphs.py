@@ -1,4 +1,4 @@
-"""Captures an episode's training batch and validation in CUDA graphs, and replays them.
+"""Captures a model's training step and validation in CUDA graphs, and replays them.
 
 A small host's batch is about a hundred short kernels, and Python takes far longer to launch them
 than the GPU takes to run them. A graph launches them all in one call. A replay runs no Python, so
@@ -36,7 +36,7 @@ _POOL_OWNERS: dict[torch.cuda.Stream, torch.cuda.CUDAGraph] = {}
 
 
 def can_capture(setup: EpisodeSetup) -> bool:
-    """Tell whether the setup has a small built-in host on a GPU, uncompiled and with no scaler."""
+    """Tell whether training can use CUDA graphs, which need a small built-in model on a GPU."""
     task, settings = setup.task, setup.settings
     if not isinstance(task, StoredTask) or isinstance(task, TensorTask) or task.own_host:
         return False  # loaders and custom tasks bring a user's host and loss
@@ -48,12 +48,12 @@ def can_capture(setup: EpisodeSetup) -> bool:
 
 
 def release_graph_memory() -> None:
-    """Let `torch.cuda.empty_cache` free the graphs' memory, once their episodes are gone."""
+    """Drop the references to CUDA graph memory pools, so that `empty_cache` can free them."""
     _POOL_OWNERS.clear()
 
 
 class CudaGraphs:
-    """Trains and validates one model, from graphs that are captured again when the model changes.
+    """Speeds up a model's training and validation with CUDA graphs, recaptured as it changes.
 
     Its methods launch their work on the current stream. A copy starts with no graphs.
     """
@@ -86,7 +86,7 @@ class CudaGraphs:
                 self._is_warm = True
 
     def validate(self, batches: Iterable[Batch], ablate: Sequence[str]) -> list[Metrics]:
-        """Score the model, whole and without each of `ablate`, on batches that never change.
+        """Return validation scores for the full model, then with each named module disabled.
 
         A graph pays only if it is replayed, so one is captured when a validation first repeats.
         A model that was trained elsewhere than in `train` is never captured.
@@ -101,7 +101,7 @@ class CudaGraphs:
         return mean_scores(graph.replay())
 
     def _follow_model(self) -> bool:
-        """Drop the graphs if the model has changed, and tell whether it may be captured."""
+        """Drop the CUDA graphs if the model has changed, and tell whether capture is possible."""
         model, seeds = self._model, self._model.seeds.values()
         structure = [
             torch.cuda.current_stream(),
@@ -151,7 +151,7 @@ class _TrainingGraph:
 
     @contextmanager
     def _learning_rates_on_device(self) -> Iterator[None]:
-        """Give the optimizers tensors for a while, since a number would be frozen in the graph."""
+        """Temporarily make the learning rates GPU tensors, so a CUDA graph does not fix them."""
         before = [dict(group) for group in self._groups]
         for learning_rate, group in zip(self._learning_rates, self._groups, strict=True):
             group.update(lr=learning_rate, capturable=True)
@@ -164,7 +164,7 @@ class _TrainingGraph:
 
 
 class _Graph(Generic[T]):
-    """Holds the kernels that a function launches, for replay on the stream that is current now."""
+    """Records a function's GPU kernels as a CUDA graph, to replay on the current stream."""
 
     def __init__(self, function: Callable[[], T]) -> None:
         stream, self._graph = torch.cuda.current_stream(), torch.cuda.CUDAGraph()
@@ -179,14 +179,14 @@ class _Graph(Generic[T]):
         _POOL_OWNERS.setdefault(stream, self._graph)
 
     def replay(self) -> T:
-        """Launch the kernels. The stream's next replay, of any graph, may overwrite the result."""
+        """Replay the CUDA graph and return its output, which any later replay may overwrite."""
         self._graph.replay()
         return self._output
 
 
 @contextmanager
 def _self_contained() -> Iterator[None]:
-    """Keep a capture independent of all other graphs.
+    """Give a CUDA graph capture its own cuBLAS workspace, and pause garbage collection.
 
     PyTorch keeps one cuBLAS workspace for each stream, which graphs that run at once must not
     share, so it is allocated afresh in the graph's pool. The garbage collector is paused, because

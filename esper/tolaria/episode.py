@@ -1,4 +1,4 @@
-"""Defines an episode, in which one model trains and grows on a task, a step at a time."""
+"""Defines an episode: one model's training run, in which a policy adds modules step by step."""
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -36,7 +36,7 @@ GRAPHED_BATCHES = 32  # gathered ahead, so that an episode enters its stream onc
 
 
 class Episode:
-    """Holds a model, its controller and its trainer. It can be forked between two steps."""
+    """Runs one model's training (an episode) step by step, while a policy adds modules to it."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class Episode:
         seed_optimizer: NewOptimizer | None = None,
         flops: tuple[float, float] | None = None,
     ) -> None:
-        """Build the host, and validate it once.
+        """Build the model with its controller and trainer, and validate it once.
 
         By default the optimizers are the task's, and the budget is the setup's. A caller that draws
         the batches itself gives as `flops` its whole budget, and the part that is already spent.
@@ -97,17 +97,17 @@ class Episode:
 
     @property
     def done(self) -> bool:
-        """Tell whether all the steps have been taken."""
+        """Tell whether the training run has taken all its decision steps."""
         return self.controller.done
 
     @property
     def state(self) -> HostState:
-        """Return the latest state, from which the next decision is made."""
+        """Return the latest observation of the model, on which the policy next decides."""
         return self.controller.states[-1]
 
     @property
     def masks(self) -> ActionMasks:
-        """Return the actions that are legal now."""
+        """Return masks of the growth actions that the policy may take now."""
         return self.controller.masks(self.state)
 
     def step(self, action: FactoredAction | None = None) -> HostState:
@@ -123,12 +123,12 @@ class Episode:
         return copy_with(self, self.model.host, (*shared, self.spec.policy, *past))
 
     def score(self, batches: Iterable[Batch]) -> Metrics:
-        """Return the model's score on some batches."""
+        """Return the model's mean loss and quality (such as accuracy) on the given batches."""
         with self.isolated():
             return self._scores(batches, ())[0]
 
     def trace(self) -> EpisodeTrace:
-        """Return the episode's record, with final validation scores and, if asked, test scores."""
+        """Return the run's states and decisions, with final validation and any test scores."""
         task, spec, states = self.setup.task, self.spec, self.controller.states
         validation = self.score(task.scoring("validation"))
         test = self.score(task.scoring("test")) if spec.score_test else None
@@ -162,7 +162,7 @@ class Episode:
                 self.train(batch)
 
     def validate(self, ablate: Sequence[str]) -> list[Metrics]:
-        """Return the validation score, then the score without the seed of each of these slots."""
+        """Return the validation score, then one with each named added module switched off."""
         return self._scores(self.setup.step_validation, ablate, self.graphs)
 
     def _scores(
@@ -177,7 +177,7 @@ class Episode:
 
 
 def step_group(episodes: Sequence[Episode], actions: Sequence[FactoredAction | None]) -> None:
-    """Advance episodes that share their batches by one step, loading each batch only once."""
+    """Advance several training runs by one decision step, loading each shared batch only once."""
     if episodes[0].done:
         raise InvalidStateMachineError("The episode is over.")
     steps = [
@@ -207,7 +207,7 @@ def step_group(episodes: Sequence[Episode], actions: Sequence[FactoredAction | N
 
 
 def compile_blocks(host: nn.Module, sites: Sites) -> None:
-    """Apply `torch.compile` to a built-in host's blocks, or to the sites of any other model.
+    """Apply `torch.compile` to a model's blocks, or to the submodules where it can grow.
 
     Slots hook onto their outputs and stay eager, so a seed that germinates later takes effect,
     and neither a new seed nor a new alpha causes a recompilation.

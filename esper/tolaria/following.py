@@ -1,4 +1,4 @@
-"""This module makes seeds step, skip and decay with the optimizer of a user's own loop.
+"""Makes added modules (seeds) step, skip and decay with the optimizer of a user's own loop.
 
 Whatever the loop does between `backward` and `step`, such as accumulating or clipping, therefore
 applies to them. The user's optimizer never steps a seed itself, even if it holds one.
@@ -21,7 +21,7 @@ _FULL_GROUPS: WeakKeyDictionary[Optimizer, list[list[torch.Tensor]]] = WeakKeyDi
 
 
 class Follower:
-    """A follower updates a model's seeds whenever the user's optimizer updates its host."""
+    """Updates the modules added to a model whenever the user's optimizer updates that model."""
 
     def __init__(self, trainer: SeedTrainer) -> None:
         self.trainer = trainer
@@ -34,13 +34,13 @@ class Follower:
             vars(scaler).update(unscale_=partial(_unscale, scaler), update=partial(_update, scaler))
 
     def stop(self) -> None:
-        """Stop following. The last follower to stop removes the optimizers' hooks."""
+        """Stop updating the added modules, and remove the optimizer hooks if no one needs them."""
         _FOLLOWERS.discard(self)
         if not _FOLLOWERS:
             unhook_all_optimizers()
 
     def after_step(self, optimizer: Optimizer) -> None:
-        """Update the seeds, with their learning rate decayed as far as the host's has."""
+        """Update the added modules after the model's optimizer steps, matching its rate decay."""
         if not self._steps_the_host(optimizer):
             return
         position = self.positions[optimizer]
@@ -69,7 +69,7 @@ class Follower:
 
 
 def _is_called_by_a_scaler() -> bool:
-    """Look for a `GradScaler` in the call stack, since it leaves no trace on an optimizer."""
+    """Tell whether an enabled `GradScaler.step` is in the current call stack."""
     scaler = callers_locals(torch.amp.GradScaler, "step").get("self")
     return scaler is not None and scaler.is_enabled()
 
@@ -85,7 +85,7 @@ def _belongs_to_a_seed(optimizer: Optimizer) -> bool:
 
 
 def _hide_seeds(optimizer: Optimizer, *_: Any) -> None:
-    """Take seeds out of the optimizer's groups, in place since LBFGS keeps one of the lists."""
+    """Remove the added modules' parameters from a user's optimizer, in place (for LBFGS)."""
     if _belongs_to_a_seed(optimizer):
         return
     seeds = (seed for each in _FOLLOWERS for seed in each.trainer.model.seeds.values())
@@ -102,7 +102,7 @@ def _show_seeds(optimizer: Optimizer) -> None:
 
 
 def _zero_grad(reference: "ref[Any]", *args: Any, **kwargs: Any) -> None:
-    """Clear the seeds' gradients with the host's, for a loop that discards a batch."""
+    """Run an optimizer's `zero_grad`, and clear the added modules' gradients as well."""
     optimizer: Any = reference()
     type(optimizer).zero_grad(optimizer, *args, **kwargs)
     for follower in _FOLLOWERS:
@@ -115,7 +115,7 @@ def _scaled_by(scaler: torch.amp.GradScaler) -> list[SeedTrainer]:
 
 
 def _unscale(scaler: torch.amp.GradScaler, optimizer: Optimizer) -> None:
-    """Unscale the seeds' gradients with the host's, once, so that clipping sees true values."""
+    """Run `GradScaler.unscale_`, and unscale the added modules' gradients too, exactly once."""
     for trainer in _scaled_by(scaler):
         trainer.unscale()
     _hide_seeds(optimizer)

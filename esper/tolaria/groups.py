@@ -1,4 +1,4 @@
-"""Runs many episodes to their end, sharing the work that they have in common."""
+"""Runs many training runs (episodes) to their end, doing any identical training only once."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ def run_episodes(
     specs: Sequence[EpisodeSpec],
     on_step: Callable[[], None] = lambda: None,
 ) -> list[EpisodeTrace]:
-    """Run an episode for each spec and return their traces. On a GPU they use CUDA streams."""
+    """Train one model for each spec, sharing identical work, and return each run's record."""
     members: dict[object, dict[int, EpisodeSpec]] = {}
     for number, spec in enumerate(specs):
         members.setdefault((spec.rng_seeds.group, spec.stand_in), {})[number] = spec
@@ -34,7 +34,7 @@ def run_episodes(
 
 
 class _Player:
-    """Holds one episode's policy and decisions. Its model may be shared with other players."""
+    """Runs one policy and records its decisions, on a model that other policies may share."""
 
     def __init__(self, spec: EpisodeSpec) -> None:
         self.spec, self.policy = spec, spec.policy(spec.rng_seeds.policy)
@@ -53,7 +53,7 @@ class _Player:
 
 @dataclass
 class _Branch:
-    """Holds the one model that serves all the players who have made the same moves so far."""
+    """Lets policies that have taken the same actions so far share one model in training."""
 
     episode: Episode
     players: dict[int, _Player]
@@ -62,11 +62,11 @@ class _Branch:
 
     @property
     def action(self) -> FactoredAction:
-        """Return the action of the latest move."""
+        """Return the growth action that this branch's policies last chose, which may be WAIT."""
         return move[0] if (move := self.moves[-1]) else FactoredAction()
 
     def split(self) -> Iterator["_Branch"]:
-        """Ask each player for a move, and yield a branch for each distinct move."""
+        """Ask each policy for an action, and yield a branch with its own model per distinct one."""
         agreed: dict[Move, dict[int, _Player]] = {}
         for number, player in self.players.items():
             agreed.setdefault(player.move(self.episode), {})[number] = player
@@ -81,7 +81,7 @@ class _Branch:
         self.samples += (self.episode.trainer.samples - sum(self.samples),)
 
     def traces(self) -> Iterator[tuple[int, EpisodeTrace]]:
-        """Yield each player's number and trace. Players that want the same scores share them."""
+        """Score the finished model, and yield the index and run record of each policy using it."""
         specs = {player.asks_for: player.spec for player in self.players.values()}
         group, finished = self.episode.spec.rng_seeds.group, {}
         for (asked, spec), episode in zip(specs.items(), self._copies(len(specs)), strict=True):
@@ -100,7 +100,7 @@ class _Branch:
 
 
 class _Group:
-    """Runs episodes that have the same initial weights and batches.
+    """Steps training runs with the same initial weights and data together, to share work.
 
     Under a compute budget they share one model until their actions differ.
     """
@@ -118,11 +118,11 @@ class _Group:
 
     @property
     def done(self) -> bool:
-        """Tell whether the episodes are over."""
+        """Tell whether the group's training runs have all finished."""
         return self._episodes[0].done
 
     def step(self) -> None:
-        """Advance every episode by one step."""
+        """Advance each training run by one step, copying a shared model where actions differ."""
         self._branches = [each for branch in self._branches for each in branch.split()]
         actions = [branch.action for branch in self._branches]
         step_group(self._episodes, [*actions, *(None for _ in self._unshared)])
@@ -130,7 +130,7 @@ class _Group:
             branch.count_samples()
 
     def traces(self) -> dict[int, EpisodeTrace]:
-        """Return each episode's trace, by its number."""
+        """Return the record of each finished training run, keyed by the run's index."""
         shared = dict(each for branch in self._branches for each in branch.traces())
         return shared | {number: _finish(episode) for number, episode in self._unshared.items()}
 

@@ -1,4 +1,4 @@
-"""Makes an episode's results independent of other episodes and of its caller."""
+"""Isolates a training run's random state and CUDA stream, so that its results are repeatable."""
 
 import os
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ STREAMS = 8  # PyTorch has 32 for each GPU, and each one holds on to memory of i
 
 
 class Isolation:
-    """Gives an episode its own global random state and, on a GPU, optionally a CUDA stream."""
+    """Gives a training run its own global random state and, optionally, its own CUDA stream."""
 
     def __init__(self, device: torch.device, rng_seed: int, deterministic: bool) -> None:
         self.stream_number: int | None = None
@@ -27,7 +27,7 @@ class Isolation:
 
     @contextmanager
     def __call__(self, shared: Any = ()) -> Iterator[None]:
-        """Enter that state. `shared` holds tensors that the caller may free, such as a batch."""
+        """Run a block with this run's random state and stream, keeping `shared` tensors valid."""
         callers = self._swap_random(self._random)
         try:
             if self._device.type != "cpu":

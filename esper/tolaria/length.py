@@ -12,7 +12,7 @@ VALIDATING = 0.2  # the largest share of a budget in minutes that is planned for
 
 @dataclass(frozen=True)
 class Length:
-    """Describes a run's budget in batches, in seconds or in both, when the first one spent ends it.
+    """Describes how long to train: a limit in batches, in seconds, or whichever comes first.
 
     Attributes:
         steps: How many decisions and validations the budget is divided among.
@@ -29,7 +29,7 @@ class Length:
     batch_size: float | None = None
 
     def with_validations_of(self, seconds: float) -> Self:
-        """Return a budget in minutes with no more steps than leave most of it for training."""
+        """Return a copy with few enough steps that validation takes at most 20% of the time."""
         assert self.seconds
         affordable = int(VALIDATING * self.seconds / seconds)
         return replace(self, steps=max(min(self.steps, affordable), 1))
@@ -54,7 +54,7 @@ def planned_length(
     steps: int | None,
     batches_per_step: int | None,
 ) -> Length | None:
-    """Return the length that a user asks for, or None if it needs epochs that cannot be counted.
+    """Turn the user's options into a training length, or None if epochs cannot be counted.
 
     Whatever the user left out is None.
     """

@@ -28,7 +28,7 @@ BESIDES_GRADIENTS = 1.5  # a whole batch's time, over that of its forward and ba
 
 @dataclass(frozen=True)
 class Opening:
-    """Records what was chosen before the first step, so that a resumed run need not choose again.
+    """Records the learning rate and run length chosen before training, for reuse on resuming.
 
     Attributes:
         optimizer: The default optimizer with the trial's learning rate, if there was a trial.
@@ -46,12 +46,12 @@ class Opening:
     closing_seconds: float
 
     def state(self) -> dict[str, Any]:
-        """Return these choices as plain values, for a checkpoint."""
+        """Return the chosen optimizer and run length as plain values, for a checkpoint."""
         return {"opening": PLAIN.unstructure(self)}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Self:
-        """Rebuild the choices from what `state` returned."""
+        """Load the optimizer and run length that were chosen before training from a checkpoint."""
         return PLAIN.structure(state["opening"], cls)
 
 
@@ -63,7 +63,7 @@ def opening_of(
     elapsed: float,
     chooses_optimizer: bool,
 ) -> Opening:
-    """Time the model if its budget is in minutes, and run the learning rate trial if asked to.
+    """Choose the learning rate and fit the steps to any time limit, before training starts.
 
     `elapsed` seconds of that budget are gone already. The model is left as it was.
     """
@@ -101,7 +101,7 @@ def opening_of(
 def _timings(
     task: Task, host: nn.Module, loss_of: Callable[[Batch], Tensor], batches: TrainingBatches
 ) -> tuple[float, float, float]:
-    """Return the seconds of a training batch, of a validation, and of the final scores."""
+    """Measure the seconds that a training batch, a validation and the final scoring each take."""
 
     def seconds_of(batch: Batch) -> float:
         started = time.perf_counter()

@@ -14,7 +14,7 @@ Parts = Mapping[str, dict[str, nn.Parameter]]  # by part, then by the parameter'
 
 
 class Optimizers:
-    """Holds an optimizer for each part that has trainable parameters."""
+    """Manages a separate optimizer for each trainable part of a model, as parts come and go."""
 
     def __init__(self, new_optimizer: NewOptimizer) -> None:
         self.new_optimizer = new_optimizer
@@ -39,7 +39,7 @@ class Optimizers:
             scale_rate(optimizer, lr_factor)
 
     def with_gradients(self) -> list[Optimizer]:
-        """Return the optimizers that have a gradient. A seed that has not run yet has none."""
+        """Return the optimizers in which at least one parameter has a gradient."""
         optimizers = self.by_part.values()
         return [each for each in optimizers if any(p.grad is not None for p in parameters_of(each))]
 

@@ -1,4 +1,4 @@
-"""Provides mixed-precision training for a model and its seeds."""
+"""Provides mixed-precision training for a model and the modules added to it (seeds)."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -23,7 +23,7 @@ def amp_dtype(name: str | None, device: torch.device) -> torch.dtype | None:
 
 @contextmanager
 def autocast(device: torch.device, dtype: torch.dtype | None) -> Iterator[None]:
-    """Run a forward pass in mixed precision or, with None, in the weights' own.
+    """Run a block under `torch.autocast` with a fresh cache, or without it if `dtype` is None.
 
     PyTorch keeps its low-precision copies of the weights until the outermost `autocast` ends. So
     inside a caller's, the model would never see an update, unless they are dropped here.
@@ -34,7 +34,7 @@ def autocast(device: torch.device, dtype: torch.dtype | None) -> Iterator[None]:
 
 
 class SeedUnscaler:
-    """Removes float16's loss scale from the seeds' gradients, and zeroes any that overflowed.
+    """Removes float16's loss scale from added modules' gradients, and zeroes any overflow.
 
     Only a seed that affects the model's output reports its overflow to the scaler, so that a seed
     in TRAINING cannot change how the model trains.
@@ -48,7 +48,7 @@ class SeedUnscaler:
         self._dummy_optimizer = torch.optim.SGD([torch.zeros(())], lr=0.0)
 
     def unscale(self, seeds: Iterable[Seed]) -> None:
-        """Unscale these seeds' gradients, each at most once in a batch."""
+        """Divide the added modules' gradients by the loss scale, at most once in a batch."""
         for seed in seeds:
             present = (each.grad for each in seed.parameters() if each.grad is not None)
             if not (gradients := [each for each in present if id(each) not in self._unscaled]):
@@ -60,7 +60,7 @@ class SeedUnscaler:
             self._overflows.append(~finite & (seed.alpha > 0))
 
     def report_overflow(self) -> None:
-        """Tell the scaler of any overflow. Call it once a batch, before the scaler's `update`."""
+        """Tell the `GradScaler`, before its `update`, if an added module's gradient overflowed."""
         overflows, self._overflows, self._unscaled = self._overflows, [], {}
         if overflows:
             gradient = torch.where(torch.stack(overflows).any(), torch.inf, 0.0)

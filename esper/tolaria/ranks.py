@@ -1,4 +1,4 @@
-"""Keeps growth in step across the processes of a distributed run.
+"""Keeps the modules added to a model identical across the processes of a distributed run.
 
 `DistributedDataParallel` ignores parameters that are added after it wraps a model, so the seeds'
 gradients are averaged here.
@@ -21,7 +21,7 @@ IGNORED = "_ddp_params_and_buffers_to_ignore"
 
 
 class Ranks:
-    """Synchronises seeds across a process group. Every rank must make the same calls."""
+    """Synchronises a model's added modules across distributed ranks, through collective calls."""
 
     def __init__(self, host: nn.Module, group: "dist.ProcessGroup | None") -> None:
         self._host, self._group = host, group
@@ -41,7 +41,7 @@ class Ranks:
         return [sum(column) / self.size for column in zip(*self.gather(values), strict=True)]
 
     def share_statistics(self, seeds: Iterable[Seed]) -> None:
-        """Broadcast the seeds' buffers from the first rank, as PyTorch does for the model's."""
+        """Broadcast the added modules' buffers from rank 0, as DDP does for the model's."""
         for buffer in (buffer for seed in seeds for buffer in seed.buffers()):
             dist.broadcast(buffer, group=self._group, group_src=0)
 
@@ -63,7 +63,7 @@ class Ranks:
             )
 
     def average_gradients_of(self, seeds: Sequence[Seed]) -> None:
-        """Average these seeds' gradients over the ranks from now on, and no other seeds'.
+        """Install hooks that average just these added modules' gradients over the ranks.
 
         That happens as `backward` ends, and so before any clipping.
         """
@@ -99,7 +99,7 @@ class Ranks:
 
 
 def ranks_of(model: nn.Module, host: nn.Module, group: "dist.ProcessGroup | None") -> Ranks | None:
-    """Return the model's `Ranks`, or None in one process. `host` is `model` without wrappers."""
+    """Return a helper that syncs added modules across distributed ranks, or None in one process."""
     if not (dist.is_available() and dist.is_initialized()):
         return None
     wrappers = (each for each in model.modules() if isinstance(each, DistributedDataParallel))

@@ -60,7 +60,7 @@ def choose_optimizer(
     budget: float,
     train_mode: Callable[[], object],
 ) -> tuple[DefaultOptimizer, float]:
-    """Choose the optimizer for a run, and leave the model's weights, buffers and grads unchanged.
+    """Choose an optimizer and learning rate by a short trial that leaves the model unchanged.
 
     Args:
         model: The model that `loss_of` runs.
@@ -89,7 +89,7 @@ def choose_optimizer(
 
 
 class _Trial:
-    """Trains a model briefly with one optimizer after another, and counts what that costs."""
+    """Finds a good learning rate by briefly training a model at each candidate, within a budget."""
 
     def __init__(
         self,
@@ -106,12 +106,12 @@ class _Trial:
         self.cost = 0.0
 
     def can_run(self, after: float = 0.0) -> bool:
-        """Tell whether the allowance covers another run, and the pass that may judge it."""
+        """Tell whether the trial's budget covers trying and scoring one more learning rate."""
         run = self._steps + (self.probe_count + 1) * FORWARD_COST
         return self.cost + after + run <= self._allowance
 
     def run(self, choice: DefaultOptimizer) -> list[float]:
-        """Train under the default schedule, and return the loss on each probe."""
+        """Train briefly with an optimizer, return the held-out losses, and undo the training."""
         self.cost += self._steps
         with _restoring(self.model), seeded(0):
             optimizer = choice(self.parameters)
@@ -124,14 +124,14 @@ class _Trial:
             return self._losses(self._probes)
 
     def is_damage(self, losses: list[float]) -> bool:
-        """Tell whether the loss has risen by more than a run of this length makes up for."""
+        """Tell whether a tried learning rate raised the loss too far for training to recover."""
         rise, share = fmean(losses) - self.first_loss, min(max(self._budget / 1000, 0.05), 0.5)
         if not math.isfinite(rise):
             return True
         return rise > share * abs(self.first_loss) and rise > share * self._mismatched_loss
 
     def batch_flops(self) -> float:
-        """Count a training batch's FLOPs, or return 0 if the count would rest on a timing."""
+        """Return a training batch's FLOPs, or 0 if they can only be estimated by timing."""
         self.cost += FORWARD_COST
         with _restoring(self.model), evaluating(self.model), seeded(0):
             count = count_batch(self.model, self._probes[0][0])
@@ -139,13 +139,13 @@ class _Trial:
 
     @cached_property
     def first_loss(self) -> float:
-        """Return the mean loss on the probes before any training."""
+        """Return the mean loss on the trial's held-out batches before any training."""
         with _restoring(self.model):
             return fmean(self._losses(self._probes))
 
     @cached_property
     def _mismatched_loss(self) -> float:
-        """Return the loss on other examples' targets: its scale, where the true one is near 0."""
+        """Return the loss with targets shifted to the wrong examples, as a scale for the loss."""
         inputs, targets = self._probes[0]
         # A target may fit only its own example.
         with suppress(ConfigError), users_code("The loss fails"), _restoring(self.model):
@@ -157,7 +157,7 @@ class _Trial:
         return list(islice(self._batches, self.probe_count))
 
     def _losses(self, probes: list[Batch]) -> list[float]:
-        """Score in training mode, since a batch norm's running statistics lag."""
+        """Return each batch's loss in training mode, since batch norm's running statistics lag."""
         self.cost += len(probes) * FORWARD_COST
         with torch.no_grad(), seeded(0):
             losses = [float(self._loss_of(each)) for each in probes]
@@ -165,7 +165,7 @@ class _Trial:
 
 
 def _lowered(trial: _Trial, choice: DefaultOptimizer) -> DefaultOptimizer:
-    """Lower a rate that does damage until it does none, or until the allowance is spent."""
+    """Lower the learning rate until it stops harming the loss, or the trial's budget runs out."""
     while True:
         choice = replace(choice, lr=choice.lr / RATE_STEP)
         if not trial.can_run() or not trial.is_damage(trial.run(choice)):
@@ -175,7 +175,7 @@ def _lowered(trial: _Trial, choice: DefaultOptimizer) -> DefaultOptimizer:
 def _with_faster_head(
     trial: _Trial, choice: DefaultOptimizer, losses: list[float]
 ) -> tuple[DefaultOptimizer, list[float]]:
-    """Give a large model's last layer a rate of its own if that helps, as it does a new one."""
+    """Give the last layer a higher learning rate, if a short trial shows that the loss improves."""
     faster = replace(choice, head=head_of(trial.model))
     if faster.head and choice.lr * RATE_STEP < HEAD_RATE and trial.can_run():
         tried = trial.run(faster)
@@ -185,7 +185,7 @@ def _with_faster_head(
 
 
 def _raised(trial: _Trial, choice: DefaultOptimizer, losses: list[float]) -> DefaultOptimizer:
-    """Raise the rate for as long as the loss clearly falls faster."""
+    """Return the optimizer with its learning rate raised for as long as that clearly cuts loss."""
     first = trial.first_loss
     highest = ATTENTION_HIGHEST_RATE if has_attention(trial.model) else HIGHEST_RAISED
     while trial.can_run():
@@ -206,7 +206,7 @@ def _raised(trial: _Trial, choice: DefaultOptimizer, losses: list[float]) -> Def
 
 @contextmanager
 def _restoring(model: nn.Module) -> Iterator[None]:
-    """Put back the model's weights, buffers and gradients, and its GPUs' random streams."""
+    """Restore the model's weights, buffers, gradients and GPU random state after the block."""
     weights = [each for each in model.parameters() if each.requires_grad]
     gradients = [each.grad for each in weights]
     copies = [(each, each.detach().to("cpu", copy=True)) for each in (*weights, *model.buffers())]

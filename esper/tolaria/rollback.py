@@ -14,7 +14,7 @@ LEAST_INITIAL_LOSS = 0.5  # nats; a host that is already trained may start near 
 
 
 class Rollback:
-    """Keeps a copy of the weights, buffers, optimizer state and loss scale of the last step."""
+    """Undoes a training step that diverged, from a copy of the last healthy weights and state."""
 
     def __init__(self, trainer: HostTrainer, initial_loss: float) -> None:
         self._trainer = trainer
@@ -55,7 +55,7 @@ class Rollback:
 
 
 def check_twin(twin: EpisodeTrace, lr: float, is_drawn: bool) -> None:
-    """Raise an error if a host diverged without any seeds, which means `task.lr` is too high.
+    """Raise an error if the baseline trained without growth diverged, as `task.lr` is too high.
 
     A randomly drawn host is exempt, since it has its own learning rate, which a user cannot lower.
     """

@@ -1,4 +1,4 @@
-"""Updates a model's seeds from the gradients of its backward pass, and measures those."""
+"""Trains the modules added to a model (seeds), and measures their gradient norms."""
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -18,7 +18,7 @@ from esper.tolaria.settings import EpisodeSettings
 
 @dataclass(frozen=True)
 class Gradients:
-    """Holds a seed's gradient and weight norms, with the former averaged over a step's batches."""
+    """Reports an added module's weight norm and mean gradient norm over one decision step."""
 
     norm: float
     over_hosts: float
@@ -27,7 +27,7 @@ class Gradients:
 
 @dataclass(frozen=True)
 class BatchRecord:
-    """Holds what one batch adds to a step's measurements."""
+    """Carries one batch's loss and gradient norms, to be added to the running statistics later."""
 
     loss: Tensor
     norms: list[Tensor]  # the gradient norms, or nothing while there are no seeds
@@ -35,7 +35,7 @@ class BatchRecord:
 
 
 class SeedTrainer:
-    """Steps the seeds' optimizers, and collects each step's losses and gradient norms."""
+    """Optimizes the modules added to a model (seeds), and collects losses and gradient norms."""
 
     def __init__(
         self,
@@ -60,17 +60,17 @@ class SeedTrainer:
         return bool(self.optimizers.by_part) and self._updates % self._telemetry_stride == 0
 
     def begin_step(self, lr_factor: float) -> None:
-        """Give any new seed its optimizers, and set the learning rates for a step."""
+        """Create optimizers for newly added modules, and set the coming step's learning rates."""
         self._keep_optimizers()
         self.set_rates(lr_factor)
 
     def set_rates(self, lr_factor: float) -> None:
-        """Set the seeds' learning rates to their initial values times `lr_factor`."""
+        """Set the added modules' learning rates to their initial values times `lr_factor`."""
         self._lr_factor = lr_factor
         self.limit_rates(lr_factor)
 
     def limit_rates(self, lr_factor: float) -> None:
-        """Cap the factor on the learning rates. A seed in TRAINING has a further factor."""
+        """Rescale the added modules' learning rates, by no more than the scheduled factor."""
         factor = min(lr_factor, self._lr_factor)
         for part, optimizer in self.optimizers.by_part.items():
             seed = self.model.seeds.get(part.rpartition(".")[0])
@@ -78,28 +78,28 @@ class SeedTrainer:
             scale_rate(optimizer, factor * self._unseen_rate if is_unseen else factor)
 
     def unscale(self) -> None:
-        """Remove float16's loss scale from the seeds' gradients, if there is one."""
+        """Remove float16's loss scale, if there is one, from the added modules' gradients."""
         if self._unscaler:
             self._unscaler.unscale(self.model.seeds.values())
 
     def report_overflow(self) -> None:
-        """Tell the gradient scaler, if there is one, whether a seed's gradient overflowed."""
+        """Tell the gradient scaler, if any, whether an added module's gradient overflowed."""
         if self._unscaler:
             self._unscaler.report_overflow()
 
     def clear_gradients(self) -> None:
-        """Set the seeds' gradients to None."""
+        """Set the gradients of all added modules to None."""
         for optimizer in self.optimizers.by_part.values():
             clear_gradients(optimizer)
 
     def after_backward(self, loss: Tensor) -> None:
-        """Update the seeds and record the loss, where gradients are not accumulated."""
+        """Step the added modules' optimizers after a backward pass, and record the loss."""
         self.update()
         self.report_overflow()
         self.losses.append(loss.detach())
 
     def update(self) -> None:
-        """Step the seeds' optimizers, without waiting for the device.
+        """Step the added modules' optimizers, and record gradient norms when they are due.
 
         The host's gradients must already be unscaled, since their norm is recorded.
         """
@@ -117,7 +117,7 @@ class SeedTrainer:
         self._updates += 1
 
     def record_apart(self, train_batch: Callable[[], None]) -> BatchRecord:
-        """Run one batch with its gradients measured, and keep its record out of the step's."""
+        """Run one batch and return its loss and gradient norms, leaving the totals unchanged."""
         so_far = self.losses, self._norms, self._updates, self._reached
         self.forget_batches()
         train_batch()
@@ -126,7 +126,7 @@ class SeedTrainer:
         return record
 
     def add_record(self, record: BatchRecord) -> None:
-        """Add a copy of a batch's record to the step's, with its norms only if they are due."""
+        """Add one batch's loss and, when due, its gradient norms to the running statistics."""
         self.losses.append(record.loss.clone())
         if self.measures_next_batch:
             self._norms += [each.clone() for each in record.norms]
@@ -134,7 +134,7 @@ class SeedTrainer:
         self._updates += 1
 
     def end_step(self) -> tuple[float, dict[str, Gradients]]:
-        """Return the step's mean training loss and each slot's gradient norms, and start afresh."""
+        """Return the mean training loss and each added module's norms, and reset the totals."""
         norms = torch.stack(self._norms).cpu() if self._norms else torch.empty(0, 1)
         norms = norms[norms.isfinite().all(1)]  # float16 overflows until its scale has settled
         gradients, seeds = {}, self.model.seeds
@@ -166,7 +166,7 @@ class SeedTrainer:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore what `state_dict` returned, onto the seeds' current parameters and device."""
+        """Restore the added modules' optimizers and running statistics from a checkpoint."""
         self.optimizers.keep({})
         self._keep_optimizers()
         self.optimizers.load_state_dict(state["optimizers"])

@@ -1,4 +1,4 @@
-"""This module defines the settings of the inner loop, which trains and grows one host."""
+"""Defines the settings of the inner loop, which trains one model while modules are added to it."""
 
 from dataclasses import dataclass, field
 
@@ -7,7 +7,7 @@ from esper.leyline.rules import LifecycleRules, unseen_rate_under
 
 @dataclass(frozen=True)
 class EpisodeSettings:
-    """These settings say how long an episode is, what may grow in it, and how it trains."""
+    """Configures one model's training run: its length, its growth rules and its precision."""
 
     length: int  # in steps
     rules: LifecycleRules = field(default_factory=LifecycleRules)
@@ -20,5 +20,5 @@ class EpisodeSettings:
 
     @property
     def rate_while_unseen(self) -> float:
-        """This is the factor on a seed's learning rate in TRAINING, before it is blended in."""
+        """Return the learning rate factor for a new module that does not yet affect the output."""
         return unseen_rate_under(self.budget, self.rules.unseen_rate)

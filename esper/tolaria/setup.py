@@ -1,4 +1,4 @@
-"""This module describes episodes: what all those of a run share, and what sets one apart."""
+"""Describes training runs (episodes): the setup that many share, and what is unique to each."""
 
 import math
 import random
@@ -25,7 +25,7 @@ from esper.tolaria.settings import EpisodeSettings
 
 @dataclass(frozen=True)
 class StandIn:
-    """This asks for a resized built-in host, trained for `effort` times the usual compute."""
+    """Requests a resized built-in model as a baseline, given `effort` times the usual compute."""
 
     size: Resize
     effort: float = 1.0
@@ -33,7 +33,7 @@ class StandIn:
 
 @dataclass(frozen=True)
 class EpisodeSpec:
-    """This holds one episode's random seeds and policy. With the setup, it fixes the episode."""
+    """Specifies what is unique to one training run, such as its random seeds and growth policy."""
 
     rng_seeds: RngSeeds
     policy: PolicyFactory
@@ -46,7 +46,7 @@ class EpisodeSpec:
 
 @dataclass(frozen=True)
 class EpisodeSetup:
-    """This holds what the episodes of a run share: the task, the blueprints and the settings."""
+    """Specifies what many training runs share: the task, the addable modules and the settings."""
 
     task: Task
     blueprints: Mapping[str, Blueprint]
@@ -58,24 +58,24 @@ class EpisodeSetup:
 
     @property
     def sites(self) -> Sites:
-        """These are the enabled slots, each with the blueprints that it bars."""
+        """Return the enabled attachment points, each with the module kinds that it forbids."""
         disabled = set(SLOT_ORDER) - set(self.slots)
         enabled = ((slot, site) for slot, site in self.task.sites.items() if slot not in disabled)
         return {slot: with_bars(site, self.blueprints) for slot, site in enabled}
 
     @cached_property
     def step_validation(self) -> Iterable[Batch]:
-        """These are the batches that are scored after each step."""
+        """Return the validation batches that are scored after each decision step."""
         return self.task.scoring("step")
 
     @cached_property
     def costs(self) -> Costs:
-        """These are the FLOPs of the reference model, and of each blueprint in each slot."""
+        """Return the FLOPs of the ungrown model, and of each addable module at each position."""
         blueprints = configured(self.blueprints, self.settings.rules.blueprint_kwargs)
         return self.task.analysis.costs(blueprints, self.sites)
 
     def spending(self, flops: float) -> Self:
-        """Return a setup whose steps cost `flops` for each example in one of this one's steps."""
+        """Return a setup with its batches per step scaled to a budget of `flops` per example."""
         task, settings = self.task, replace(self.settings, budget="compute")
         batches = task.batches_per_step * flops / self.costs.reference.training
         whole = math.ceil(batches)
@@ -84,7 +84,7 @@ class EpisodeSetup:
 
     @property
     def planned_flops(self) -> float:
-        """This is the training budget of a whole episode."""
+        """Return the FLOPs budgeted for one whole training run."""
         allowance = self.allowance or self.costs.reference.training
         return allowance * self.task.examples_per_step * self.settings.length
 
@@ -93,13 +93,13 @@ class EpisodeSetup:
         return replace(self, task=self.task.to(device))
 
     def variant(self, spec: EpisodeSpec) -> Variant:
-        """Draw an episode's host, task, length and number of slots from the mix."""
+        """Sample a training run's model, task, length and number of attachment points."""
         mix = spec.mix or self.mix
         assert mix
         return draw_variant(mix, spec.rng_seeds.variant, self.settings.length, spec.score_test)
 
     def for_group(self, spec: EpisodeSpec) -> "EpisodeSetup":
-        """Return the setup with the host, task and budget that an episode's group has drawn."""
+        """Return the setup with the model, task and budget that a spec's random seeds select."""
         setup = self._drawn_from_mix(spec) if self.mix else self
         if self.budget_range:
             low, high = map(math.log, self.budget_range)

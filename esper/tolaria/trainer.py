@@ -17,7 +17,7 @@ from esper.tolaria.seed_trainer import BatchRecord, SeedTrainer
 
 
 class HostTrainer:
-    """Runs the forward pass, backward pass and update that a user's own loop would run."""
+    """Trains a growing model batch by batch, with the forward pass, backward pass and update."""
 
     def __init__(
         self,
@@ -29,7 +29,7 @@ class HostTrainer:
         loss_parts: nn.Module,
         clip_grad_norm: float | None,
     ) -> None:
-        """Build the optimizer. `loss_parts` holds the loss's own weights, which train too."""
+        """Build the optimizer for the model's own weights and any that the loss function has."""
         self.loss_parts, self._clip_grad_norm = loss_parts, clip_grad_norm
         self.objective, self.seed_trainer, self.scaler = objective, seed_trainer, scaler
         self.host, self._autocast = seed_trainer.model.host, autocast
@@ -48,7 +48,7 @@ class HostTrainer:
         self._enter_training_mode()
 
     def train_batch(self, batch: Batch) -> None:
-        """Update the model and its seeds on one batch."""
+        """Update the model and its added modules on one batch."""
         (inputs, targets), scaler = batch, self.scaler
         with self._autocast():
             loss = self.objective.loss(call(self.host, inputs), targets)
@@ -70,7 +70,7 @@ class HostTrainer:
         self.batches += 1
 
     def train_uncounted(self, batch: Batch) -> BatchRecord:
-        """Train on a batch, but leave it to `count` to record that, as a CUDA graph needs."""
+        """Train on a batch and return its measurements unrecorded, for CUDA graph capture."""
         counts = self.samples, self.batches
         record = self.seed_trainer.record_apart(lambda: self.train_batch(batch))
         self.samples, self.batches = counts
@@ -83,7 +83,7 @@ class HostTrainer:
         self.batches += 1
 
     def _clip(self, largest: float) -> None:
-        """Clip the gradient. Seeds with alpha 0 are clipped apart, so as not to affect the rest."""
+        """Clip the gradient norm, separately for added modules that do not affect the output."""
         self.seed_trainer.unscale()
         model = list(self._parameters)
         for seed in self.seed_trainer.model.seeds.values():
@@ -102,7 +102,7 @@ def clip_gradients(parameters: Sequence[nn.Parameter], largest: float) -> None:
 
 
 def training_mode(host: nn.Module) -> Callable[[], None]:
-    """Return a function that calls the host's `train()`, but keeps frozen norms' statistics."""
+    """Return a function that puts a model in training mode, except for its frozen norm layers."""
     return partial(_train_all_but, host, list(_frozen_norms(host)))  # a fork can copy a partial
 
 

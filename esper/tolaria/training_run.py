@@ -55,7 +55,7 @@ class RunPlan:
     closing_seconds: float = 0.0
 
     def on(self, task: Task) -> "RunPlan":
-        """Return the same plan for a copy of its task."""
+        """Return a copy of these run settings that uses `task`, keeping the measured FLOP costs."""
         setup = replace(self.setup, task=task)
         vars(setup)["costs"] = self.setup.costs  # which would otherwise be measured again
         return replace(self, setup=setup)
@@ -63,7 +63,7 @@ class RunPlan:
 
 @dataclass
 class Progress:
-    """Records how far a run has come. `paid` is its cost, in batches of the ungrown model."""
+    """Tracks a training run's compute and time spent, its data position and its best step."""
 
     paid: float
     setup_seconds: float
@@ -114,7 +114,7 @@ class TrainingRun:
 
     @property
     def seconds(self) -> float:
-        """Return the wall time of the trial, the training and the validations, without set-up."""
+        """Return the seconds spent on the learning rate search, training and validation."""
         return self.plan.trial_seconds + self.progress.seconds - self.progress.setup_seconds
 
     @property
@@ -147,7 +147,7 @@ class TrainingRun:
             yield step_record(controller.steps[-1], controller.states[-1])
 
     def finish(self) -> None:
-        """End the growth, and give the model its best weights."""
+        """Stop adding modules to the model, and restore its best-validating weights if kept."""
         self._is_consistent = False
         self.episode.model.stop_growing()
         if self._best and self.controller.steps and not self._current_is_best:
@@ -188,7 +188,7 @@ class TrainingRun:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Resume from what `state_dict` returned in a run with the same plan."""
+        """Resume the training run from a checkpoint that was saved with the same settings."""
         episode, trainer = self.episode, self.episode.trainer
         if state["optimizer"] != self._optimizer:
             raise ConfigError(
@@ -209,13 +209,13 @@ class TrainingRun:
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
-        """Mark the run as half changed, which it stays if an exception cuts the change short."""
+        """Mark the run as unsafe to checkpoint during a block, and afterwards if it raises."""
         self._is_consistent = False
         yield
         self._is_consistent = True
 
     def _affordable_batch(self) -> tuple[Batch, float] | None:
-        """Return the next batch and its price, if this step can pay. The last may be cut to fit."""
+        """Return the next batch and its cost, or None if this step's budget cannot cover it."""
         length, trial = self.plan.length, self.plan.trial
         end = (len(self.controller.steps) + 1) / length.steps
         has_trained = bool(self.controller.seed_trainer.losses)
@@ -273,7 +273,7 @@ class TrainingRun:
         return min(max(of_batches, self._share_of_time(self.progress.seconds)), 1.0)
 
     def _share_of_time(self, seconds: float) -> float:
-        """Return the share of the time for training that is over, which ends before the scoring."""
+        """Return the fraction of the allowed training time that has passed at `seconds`."""
         if (allowed := self.plan.length.seconds) is None:
             return 0.0
         first = self.progress.setup_seconds
@@ -312,7 +312,7 @@ class TrainingRun:
         return {name: part.state_dict() for name, part in parts.items()}
 
     def _snapshot(self) -> dict[str, dict[str, Any]]:
-        """Copy the weights, but for those of a large frozen backbone.
+        """Return a copy of the weights, sharing rather than cloning a large frozen backbone.
 
         Other frozen weights are copied, since a model may update them itself, as a codebook does.
         """

@@ -1,4 +1,4 @@
-"""Scores a model on validation batches, with all its seeds and with single seeds ablated."""
+"""Scores a model on validation batches, whole and with single added modules switched off."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -21,7 +21,7 @@ def validate(
     batches: Iterable[Batch],
     ablate: Sequence[str] = (),
 ) -> list[Metrics]:
-    """Return the model's score, then its score without the seed of each slot in `ablate`.
+    """Return the model's validation score, then one with each named added module switched off.
 
     Only the first score includes the user's metric.
     """
@@ -34,7 +34,7 @@ def validate(
 
 
 def mean_scores(sums: Tensor) -> list[Metrics]:
-    """Wait for the sums that `tally` gives, and turn each row into a score."""
+    """Turn each row of summed loss, quality and count into a mean loss and a mean quality."""
     return [Metrics(loss / n, quality / n) for loss, quality, n in sums.cpu().tolist()]
 
 

@@ -1,1 +1,1 @@
-"""This package runs episodes: in this process, in subprocesses, or on Ray."""
+"""Executes model training runs (episodes) in this process, in subprocesses, or on Ray."""

@@ -1,4 +1,4 @@
-"""This module defines the interface of a worker, and the worker that runs in this process."""
+"""Defines the interface of workers, which execute training runs, and the in-process worker."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -20,21 +20,21 @@ MALLOC = {
 
 
 class WorkerLostError(Exception):
-    """A worker died or hung, so its episodes may be run again on another."""
+    """Signals that a worker process died or hung, so that its training runs can be retried."""
 
 
 class Worker(Protocol):
-    """A worker runs episodes on one device."""
+    """Defines the interface of a worker, which executes training runs (episodes) on one device."""
 
     def run(self, specs: Sequence[EpisodeSpec]) -> list[EpisodeTrace]:
-        """Run the episodes, and return their traces in order."""
+        """Execute the specified training runs, and return their records in order."""
 
     def close(self) -> None:
-        """Release the worker's process and memory."""
+        """Shut the worker down, ending its process and freeing its memory."""
 
 
 class InlineWorker:
-    """This worker runs episodes in the calling process. Every other kind wraps one."""
+    """Executes training runs in the calling process; every other kind of worker wraps one."""
 
     def __init__(self, setup: EpisodeSetup, device: str) -> None:
         self._setup = setup.to(torch.device(device))
@@ -42,7 +42,7 @@ class InlineWorker:
     def run(
         self, specs: Sequence[EpisodeSpec], on_step: Callable[[], None] = lambda: None
     ) -> list[EpisodeTrace]:
-        """Run the episodes on one thread, and call `on_step` after each step."""
+        """Execute training runs on one thread and return their records, calling `on_step`."""
         device = self._setup.task.device
         with single_thread(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             return run_episodes(self._setup, specs, on_step=on_step)

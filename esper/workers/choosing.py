@@ -25,7 +25,7 @@ TIMED_SECONDS, TIMED_BATCHES, TIMED_HOSTS = 0.5, 20, 4  # upper limits on the ti
 
 @dataclass(frozen=True)
 class Choice:
-    """This holds the chosen hardware settings, and the reasons to show the user."""
+    """Reports the device and kernels chosen for a run, with the reasons to show the user."""
 
     hardware: HardwareConfig  # with `auto` resolved
     ran_on: RanOn
@@ -38,7 +38,7 @@ class Choice:
 
 
 def check_hardware(hardware: HardwareConfig, envs: int) -> str:
-    """Refuse hardware settings that this machine cannot honour, and return the kind of device.
+    """Return the device type that the settings select, or raise if this machine cannot run them.
 
     It needs no task, so it can run before any data is read.
     """
@@ -112,7 +112,7 @@ def _cpu_kernels(
 def _faster_device(
     setup: EpisodeSetup, fused: bool, gpu: str, envs: int, workers: int
 ) -> tuple[str, str]:
-    """Return the device that trains one batch of all a round's hosts sooner, and the timings."""
+    """Time training on the CPU and the GPU, and return the faster device with an explanation."""
     hosts = envs + 1  # one more for the ungrown twin
     for_cpu = replace(setup, task=with_kernels(setup.task, fused))
     on_cpu = seconds_per_batch(for_cpu, "cpu", 1) * math.ceil(hosts / workers)
@@ -133,7 +133,7 @@ def _faster_device(
 
 @single_thread()
 def seconds_per_batch(setup: EpisodeSetup, device: str, hosts: int) -> float:
-    """Measure the seconds per batch of one ungrown host, while `hosts` of them train together.
+    """Measure one model's seconds per training batch, while `hosts` copies train together.
 
     Hosts that replay CUDA graphs pay for one capture in each step, as they do while seeds grow.
     """

@@ -1,4 +1,4 @@
-"""This module estimates a run's memory, so that one that is too large is refused at once.
+"""Estimates a run's memory use, so that a run that would not fit fails before it starts.
 
 `python -m experiments.benchmarks.memory` holds the estimate against real peaks.
 """
@@ -26,7 +26,7 @@ POLICY_ACTIVATIONS, POLICY_WEIGHTS = 30, 115
 
 @dataclass(frozen=True)
 class Workload:
-    """A workload says how many episodes, and how large a policy update, run at once."""
+    """Describes how many models train at once and the policy update's size, to estimate memory."""
 
     envs: int  # environments, which decide the placement
     episodes: int  # twins and baselines included
@@ -45,7 +45,7 @@ class Need:
 
 
 def workload_of(config: TrainingConfig, hosts: int | None = None) -> Workload:
-    """Return the workload of one round or, given `hosts`, of an evaluation on that many."""
+    """Return the load to estimate memory for: a PPO iteration, or evaluating `hosts` models."""
     slots = tuple(config.slots)
     if hosts:
         return Workload(hosts, hosts * COMPARED, slots, config.max_seeds)
@@ -122,7 +122,7 @@ def _needs(
 
 
 def _keys_of_size(task: StoredTask[Any]) -> tuple[str, str]:
-    """Name the settings for the host's size, and the one for an example's size if any."""
+    """Return the config keys that set the model's size and an example's size, for error advice."""
     host, known = task.config.host, task.host_arguments()
     shape = "task.host.channels" if host.channels else "task.host.width or task.host.depth"
     if task.own_host or isinstance(task, TensorTask):

@@ -29,7 +29,7 @@ class Placement:
 
     @property
     def most_workers(self) -> int:
-        """A device can keep this many workers busy: one per environment, and one for twins."""
+        """Return how many workers a device can keep busy: one per environment, plus one."""
         return math.ceil(self.envs / len(self.devices)) + 1
 
     def device_of(self, env: int) -> str:
@@ -37,7 +37,7 @@ class Placement:
         return self.devices[env % self.envs * len(self.devices) // self.envs]
 
     def describe(self) -> str:
-        """List each device's environments and workers, for the console."""
+        """Return text that lists each device's environments and worker count, for the console."""
         each = f"{self.workers} worker{'s' if self.workers > 1 else ''}"
         lines = []
         for device in self.devices:
@@ -48,7 +48,7 @@ class Placement:
 
 
 def place(hardware: HardwareConfig, envs: int) -> Placement:
-    """Check the hardware settings against this machine, and return the run's placement."""
+    """Check the hardware settings, and return the devices to use and the workers on each."""
     devices = _checked(hardware.devices or default_devices(hardware.backend), hardware.backend)
     if len(devices) > envs:
         raise ConfigError(

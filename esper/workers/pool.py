@@ -1,4 +1,4 @@
-"""This module hands batches of episodes to free workers, and reruns them if a worker is lost."""
+"""Hands batches of training runs (episodes) to free workers, and retries if a worker is lost."""
 
 import math
 import queue
@@ -28,19 +28,19 @@ Placed = tuple[EpisodeSpec, str]  # an episode and its device
 
 
 class Pool(Protocol):
-    """A pool runs jobs, each a batch of episodes, on the devices of its placement."""
+    """Defines the interface for submitting model training jobs to workers and awaiting results."""
 
     placement: Placement
 
     def submit(self, specs: Sequence[EpisodeSpec], device: str) -> Pending:
-        """Queue a job, and return a function that waits for its traces."""
+        """Queue training runs on a device, and return a function that waits for their records."""
 
 
 @contextmanager
 def open_pool(
     setup: EpisodeSetup, hardware: HardwareConfig, placement: Placement, warn: Callable[[str], None]
 ) -> Iterator[Pool]:
-    """Start the kind of pool that the hardware settings need, and stop it after the block."""
+    """Yield a pool of in-process, subprocess or Ray workers, and stop it after the block."""
     # A GPU's worker gets a subprocess even if it is alone, so that a hang can be caught.
     needs_process = placement.own_process or not placement.on_cpu
     with ExitStack() as stack:
@@ -57,19 +57,19 @@ def open_pool(
 
 
 class InlinePool:
-    """This pool runs each job in the calling process."""
+    """Runs model training jobs one at a time in the calling process, with no parallelism."""
 
     def __init__(self, setup: EpisodeSetup, placement: Placement) -> None:
         self.placement = placement
         self._worker = InlineWorker(setup, placement.devices[0])
 
     def submit(self, specs: Sequence[EpisodeSpec], device: str) -> Pending:
-        """Return a function that runs the job when it is called."""
+        """Return a function that, when called, trains the models and gives their records."""
         return partial(self._worker.run, specs)
 
 
 class WorkerPool:
-    """This pool has a queue for each device, and a thread that feeds each worker from it."""
+    """Runs model training jobs in parallel on workers, replacing any worker that dies or hangs."""
 
     def __init__(
         self, new_worker: Callable[[str], Worker], placement: Placement, warn: Callable[[str], None]
@@ -84,7 +84,7 @@ class WorkerPool:
             threading.Thread(target=self._feed, args=(index,), daemon=True).start()
 
     def submit(self, specs: Sequence[EpisodeSpec], device: str) -> Pending:
-        """Queue a job, and return a function that waits for its traces."""
+        """Queue training runs on a device, and return a function that waits for their records."""
         future: Future[list[EpisodeTrace]] = Future()
         self._queues[device].put((specs, future))
         return future.result
@@ -124,7 +124,7 @@ class WorkerPool:
 
 
 def submit_episodes(pool: Pool, episodes: Sequence[Placed]) -> Pending:
-    """Split episodes into jobs and submit them. Neighbours stay together to share batches."""
+    """Submit training runs in evenly sized jobs, and return a function that awaits the results."""
     jobs = []
     for device, run in groupby(episodes, key=lambda placed: placed[1]):
         specs = [spec for spec, _ in run]
@@ -140,7 +140,7 @@ def submit_episodes(pool: Pool, episodes: Sequence[Placed]) -> Pending:
 def play_on_hosts(
     pool: Pool, hosts: Sequence[EpisodeSpec], policies: Sequence[PolicyFactory]
 ) -> Iterator[list[EpisodeTrace]]:
-    """Run every policy on every host, and yield the policies' traces host by host."""
+    """Train every model under every growth policy, and yield the runs' records model by model."""
     jobs = [
         pool.submit([replace(host, policy=p) for p in policies], pool.placement.device_of(number))
         for number, host in enumerate(hosts)

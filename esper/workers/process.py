@@ -46,7 +46,7 @@ def process_workers(setup: EpisodeSetup, hang_seconds: float) -> Iterator[Callab
 
 
 class ProcessWorker:
-    """This worker runs episodes in a subprocess, which it kills if the subprocess hangs."""
+    """Executes training runs in a subprocess, and kills that subprocess if it hangs."""
 
     def __init__(self, setup_path: Path, hang_seconds: float, device: str) -> None:
         self._hang_seconds = hang_seconds
@@ -65,7 +65,7 @@ class ProcessWorker:
         self._requests, self._replies = self._process.stdin, self._process.stdout
 
     def run(self, specs: Sequence[EpisodeSpec]) -> list[EpisodeTrace]:
-        """Send the episodes to the subprocess, and wait for their traces."""
+        """Send training runs to the subprocess, wait for them, and return their records."""
         done, beat = threading.Event(), threading.Event()
         threading.Thread(target=self._kill_if_silent, args=(beat, done), daemon=True).start()
         try:

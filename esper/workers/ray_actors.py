@@ -26,7 +26,7 @@ from esper.workers.shipping import Shipment, ship
 def ray_workers(
     setup: EpisodeSetup, hardware: HardwareConfig, placement: Placement
 ) -> Iterator[tuple[Callable[[str], Worker], Placement]]:
-    """Connect to Ray, and yield a function that starts a worker and a placement that fits."""
+    """Connect to Ray, and yield a worker factory and a device layout sized to the cluster."""
     connected = ray.is_initialized()
     if not connected:
         on_sigterm = signal.getsignal(signal.SIGTERM)
@@ -76,18 +76,18 @@ def _connect(address: str | None, workers: int) -> None:
 
 
 class _Actor:
-    """This actor loads its setup in its first job, or Ray would hide the error of a failed load."""
+    """Executes training runs inside Ray, loading its setup lazily so that load errors surface."""
 
     def __init__(self, setup: Shipment, device: str) -> None:
         self._worker = cache(lambda: InlineWorker(setup.open(), device))
 
     def run(self, specs: Shipment) -> list[EpisodeTrace]:
-        """Run the shipped episodes, and return their traces."""
+        """Unpickle the specs of training runs, execute them, and return their records."""
         return self._worker().run(specs.open())
 
 
 class RayWorker:
-    """This worker runs episodes in a Ray actor."""
+    """Executes training runs (episodes) remotely, by sending them to a Ray actor."""
 
     def __init__(
         self, setup: "ray.ObjectRef[Shipment]", timeout: float, cores: int, device: str
@@ -101,7 +101,7 @@ class RayWorker:
         ).remote(setup, device)
 
     def run(self, specs: Sequence[EpisodeSpec]) -> list[EpisodeTrace]:
-        """Send the episodes to the actor, and wait for their traces."""
+        """Send training runs to the Ray actor, wait for them, and return their records."""
         try:
             traces: list[EpisodeTrace] = ray.get(
                 self._actor.run.remote(ship(specs)), timeout=self._timeout

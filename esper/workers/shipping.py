@@ -20,7 +20,7 @@ LARGE = 1 << 12  # elements
 
 @dataclass(frozen=True)
 class Shipment:
-    """A shipment is a pickled object, with its large tensors and arrays held beside it."""
+    """Carries a pickled object to Ray actors, with its large arrays apart so they can be shared."""
 
     pickled: bytes
     arrays: list[np.ndarray[Any, Any]]
@@ -48,7 +48,7 @@ class Shipment:
 
 
 def ship(value: object) -> Shipment:
-    """Pickle a value into a `Shipment`."""
+    """Pickle a value for Ray, keeping its large tensors and arrays apart for zero-copy sharing."""
     arrays, shipped, numbers = [], [], dict[int, int]()
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
