@@ -1,4 +1,4 @@
-"""Kasmina is the model that grows: its analysis, its slots and seeds, and how it is saved.
+"""Kasmina analyses a model, adds new modules (seeds) to it during training, and saves it.
 
 A model that version 0.2.0 pickled names the modules that its classes were in then. Stand-ins for
 those modules look each name up where it is now.

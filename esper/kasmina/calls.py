@@ -92,7 +92,7 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def plain(value: Any) -> Any:
-    """Return the same values in plain tuples and dictionaries, whatever held them."""
+    """Convert nested lists, mappings and dataclasses into plain tuples and dictionaries."""
     if isinstance(value, tuple | list):
         return tuple(map(plain, value))
     return {key: plain(item) for key, item in _parts_of(value).items()} or value
@@ -158,7 +158,7 @@ def longest_example(inputs: Inputs, axis: int = 0) -> int | None:
 
 
 def features_of(output: Any) -> Any:
-    """Return the tensor that a seed acts on: a submodule's output, or the first item of a tuple."""
+    """Return the main tensor of a submodule's output, which for a tuple is its first item."""
     if isinstance(output, tuple | list) and output:
         output = output[0]
     if isinstance(output, PackedSequence):
@@ -167,7 +167,7 @@ def features_of(output: Any) -> Any:
 
 
 def with_features(output: Any, features: Tensor) -> Any:
-    """Return a submodule's output with other features in place of those of `features_of`."""
+    """Return a submodule's output with its main tensor replaced by `features`."""
     if isinstance(output, tuple | list):
         return _rebuilt(output, [with_features(output[0], features), *output[1:]])
     if _is_ragged(output):
@@ -177,14 +177,14 @@ def with_features(output: Any, features: Tensor) -> Any:
 
 
 def prediction_of(output: Any) -> Any:
-    """Return a model's output or, if it has several, its logits or else the first."""
+    """Return the prediction in a model's output: its logits, or else its first item."""
     if isinstance(output, Mapping):
         return output["logits"] if "logits" in output else next(iter(output.values()))
     return getattr(output, "logits", features_of(output))
 
 
 def _is_leaf(value: Any) -> bool:
-    """Keep pytree out of the classes that libraries register with it, such as caches."""
+    """Tell whether pytree should leave a value unopened: all but tuples, lists and plain dicts."""
     return not (isinstance(value, tuple | list) or type(value) is dict)
 
 
@@ -198,7 +198,7 @@ def _parts_of(value: Any) -> dict[Any, Any]:
 
 
 def _with_parts(like: Any, parts: dict[Any, Any]) -> Any:
-    """Return a copy of a container with other items, as `_parts_of` gives them."""
+    """Return a copy of a container with its items replaced by `parts`."""
     if isinstance(like, tuple | list):
         return _rebuilt(like, list(parts.values()))
     if isinstance(like, Mapping) and not isinstance(like, MutableMapping):
@@ -215,5 +215,5 @@ def _rebuilt(like: tuple[Any, ...] | list[Any], items: list[Any]) -> Any:
 
 
 def _is_ragged(output: Any) -> bool:
-    """Tell whether it is a nested tensor, as in an `nn.TransformerEncoder` with a padding mask."""
+    """Tell whether an output is a nested tensor, whose sequences may differ in length."""
     return isinstance(output, Tensor) and output.is_nested

@@ -156,7 +156,7 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 
 def _unbound_copy(function: FunctionType) -> FunctionType:
-    """Copy a function with a closure and globals of its own, which `_bind` then fills."""
+    """Copy a function, giving the copy its own closure cells and, if needed, its own globals."""
     cells = [
         CellType(c.cell_contents) if c != CellType() else c for c in function.__closure__ or ()
     ]

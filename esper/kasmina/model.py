@@ -1,4 +1,4 @@
-"""This module has the growing model, which keeps a network's parts in step with their lifecycle."""
+"""This module has the class that adds, blends in and removes modules as a network trains."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -36,7 +36,7 @@ T = TypeVar("T")
 
 
 class MorphogeneticModel:
-    """This carries out a policy's actions on a network, without changing that network's code.
+    """This adds, blends in and removes modules (seeds) in a network, as a policy's actions ask.
 
     The *host* is the network that is running now, with all that has grown in it. The *reference* is
     the model as the user gave it, with any seeds that it already had. Budgets and the parameter
@@ -71,16 +71,19 @@ class MorphogeneticModel:
 
     @property
     def holds_its_seeds(self) -> bool:
-        """This is false once a `state_dict` from another moment has been loaded into the host."""
+        """This tells whether the network still has the added modules that this object put in it.
+
+        It is false once a `state_dict` from another moment has been loaded into the host.
+        """
         return not self.is_attached or all(slot.is_installed for slot in self._slots.values())
 
     @property
     def held_seeds(self) -> dict[str, Seed]:
-        """These are the seeds that the host runs now, by slot."""
+        """These are the added modules that the network runs now, by attachment point."""
         return self.seeds | {name: slot.shown for name, slot in self._slots.items() if slot.shown}
 
     def show_until_training(self, seeds: Mapping[str, Seed]) -> None:
-        """Make the host run these seeds in place of the growing ones, until it next trains."""
+        """Swap `seeds` in for the network's added modules, until its next training batch."""
         for name, slot in self._slots.items():
             slot.shown = match_host(seeds[name], self.host) if name in seeds else None
             if self.is_attached:
@@ -88,7 +91,7 @@ class MorphogeneticModel:
                 slot.held.on_training = self.stop_showing if seeds else None
 
     def stop_showing(self) -> None:
-        """Give the host its growing seeds back, after `show_until_training`."""
+        """Put back the added modules that `show_until_training` swapped out of the network."""
         shown = [slot for slot in self._slots.values() if slot.shown]
         if shown and self.holds_its_seeds:
             for seed in (slot.seed for slot in shown if slot.seed):
@@ -96,18 +99,18 @@ class MorphogeneticModel:
             self.show_until_training({})
 
     def host_parameters(self) -> list[nn.Parameter]:
-        """Return the host's parameters, without those of the seeds that are growing."""
+        """Return the network's parameters, without those of the modules added in this run."""
         grown = {parameter for seed in self.held_seeds.values() for parameter in seed.parameters()}
         return [parameter for parameter in self.host.parameters() if parameter not in grown]
 
     def active_params(self) -> int:
-        """Count the reference's parameters, and those of the seeds with alpha above 0."""
+        """Count the parameters of the original model and of the added modules now blended in."""
         return self.reference_params + sum(
             count_params(s) for s in self.seeds.values() if s.alpha > 0
         )
 
     def reports(self, measured: Measured = UNMEASURED) -> dict[str, SeedStateReport]:
-        """Return each slot's report, with the parameter counts filled in."""
+        """Report the state and parameter count of the added module at each attachment point."""
         reports = self.lifecycle.reports(measured)
         for slot, report in reports.items():
             size = count_params(self.seeds[slot]) if slot in self.seeds else 0
@@ -118,13 +121,13 @@ class MorphogeneticModel:
         return reports
 
     def training_flops(self, reports: Reports, costs: Costs) -> float:
-        """Return the FLOPs of training on one example, with every part that runs."""
+        """Return the training FLOPs per example of the network and its running added modules."""
         parts = [self.parts[slot].cost(report, costs) for slot, report in reports.items()]
         backprop = max((each.backprop_flops for each in parts), default=0)
         return costs.reference.training + backprop + sum(each.flops.training for each in parts)
 
     def within_limits(self, reports: Reports, costs: Costs) -> dict[str, dict[str, bool]]:
-        """Tell, by slot and blueprint, whether growing it keeps to `max_params` and `max_flops`."""
+        """Tell which kinds of module fit the parameter and FLOP limits at each attachment point."""
         rules, room = self.lifecycle.rules, dict[Limit, float]()
         if rules.max_params:
             room["params"] = rules.max_params - self.reference_params
@@ -143,7 +146,7 @@ class MorphogeneticModel:
         }
 
     def act(self, action: FactoredAction, measured: Measured = UNMEASURED) -> None:
-        """Carry out an action, or raise `InvalidStateMachineError` if it is not legal now."""
+        """Apply a policy's action, such as adding or removing a module; raise if it is illegal."""
         if action.op is LifecycleOp.WAIT:
             return
         if action.op is LifecycleOp.GERMINATE and action.blueprint not in self.blueprints:
@@ -157,32 +160,32 @@ class MorphogeneticModel:
             match_host(self.seeds[action.slot], self.host)
 
     def draw_seeds_from(self, rng_seeds: RngSeeds) -> None:
-        """Restart the random generators from which new seeds get their weights."""
+        """Restart the random generators that initialise the weights of newly added modules."""
         self._generators = rng_seeds.seed_weights(list(self.sites))
 
     def latest_traffic(self) -> tuple[str, int]:
-        """Return a slot, and the number of values that passed it in the latest forward pass."""
+        """Return the first attachment point's name, and the size of its latest output tensor."""
         name, slot = next(iter(self._slots.items()))
         return name, slot.held.latest_size
 
     def begin_step(self) -> None:
-        """Move each seed's alpha to its value for the coming step."""
+        """Set each added module's blend weight (alpha) to its value for the coming step."""
         self.lifecycle.begin_step()
         self._follow_lifecycle()
 
     def end_step(self, measured: Measured = UNMEASURED) -> None:
-        """Count a finished step, and move each seed through any gate that has opened."""
+        """Count a finished step, and move each added module that is ready to its next stage."""
         self.lifecycle.end_step(measured)
         self._follow_lifecycle()
 
     def add_fossil(self, germination: FactoredAction) -> None:
-        """Germinate a seed and make it permanent at once, as if it had always been there."""
+        """Add a module to the network and make it permanent at once, with no gradual blending."""
         self.act(germination)
         self.lifecycle.slots[germination.slot].fossilize_at_once()
         self._follow_lifecycle()
 
     def prune_all_but_fossils(self) -> None:
-        """Remove every seed that is not permanent, without fading it out."""
+        """Remove at once every added module that has not been made permanent."""
         for slot in self.lifecycle.slots.values():
             if slot.stage.has_seed and slot.stage is not SeedStage.FOSSILIZED:
                 slot.prune()
@@ -190,7 +193,7 @@ class MorphogeneticModel:
 
     @contextmanager
     def without(self, slot: str) -> Iterator[None]:
-        """Switch off a slot's seed for a while, without changing its state."""
+        """Switch off the module added at one attachment point, for the length of a `with` block."""
         self.seeds[slot].ablated = True
         try:
             yield
@@ -198,7 +201,7 @@ class MorphogeneticModel:
             self.seeds[slot].ablated = False
 
     def with_ablations(self, run: Callable[[], T], slots: Sequence[str]) -> list[T]:
-        """Return the result of `run`, and then its result without each slot's seed in turn."""
+        """Return the results of `run`: as it is, then with each listed added module off in turn."""
         results = [run()]
         for slot in slots:
             with self.without(slot):
@@ -206,7 +209,7 @@ class MorphogeneticModel:
         return results
 
     def forward_with_ablations(self, x: Inputs, slots: Sequence[str]) -> list[Any]:
-        """Return the host's output, and then its output without each slot's seed in turn."""
+        """Return the model's output, then its output with each listed added module off in turn."""
         if not (self._segmented and isinstance(self.host, SegmentedHost)):
             return self.with_ablations(partial(call, self.host, x), slots)
         inputs: dict[str, Tensor] = {}  # an ablation reruns only the layers after its slot
@@ -221,13 +224,16 @@ class MorphogeneticModel:
         return [output, *(self.host.forward_from_segment(slot, inputs[slot]) for slot in slots)]
 
     def stop_growing(self, keep_seeds: bool = True) -> None:
-        """End the growth. Without `keep_seeds`, the host has only its original modules again."""
+        """Stop changing the network, and remove the added modules unless `keep_seeds` is true."""
         for part in self.parts.values() if self.is_attached else ():
             part.end(keep_seeds)
         self.is_attached = False
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the seeds and the random states, but not the host's weights or the lifecycle."""
+        """Return the added modules' weights and the random generators' states, for a checkpoint.
+
+        The host's weights and the lifecycle are not included.
+        """
         return {
             "host_params": self.reference_params,
             "first_number": self._first_number,
@@ -236,7 +242,7 @@ class MorphogeneticModel:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Give the host the seeds that `state_dict` saved, in place of those that it has grown."""
+        """Restore the added modules and the random generators' states from a checkpoint."""
         saved, host, self.seeds = load_seeds(state["seeds"]), bare_host(self.host), {}
         self.reference_params, self._first_number = state["host_params"], state["first_number"]
         for number, (name, slot) in enumerate(self._slots.items(), self._first_number):
@@ -261,12 +267,12 @@ class MorphogeneticModel:
 
 
 def save_seeds(seeds: Mapping[str, Seed]) -> dict[str, dict[str, Tensor]]:
-    """Return the `state_dict` of each slot's seed."""
+    """Return the `state_dict` of each added module (seed), by its attachment point."""
     return {slot: seed.state_dict() for slot, seed in seeds.items()}
 
 
 def load_seeds(states: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Seed]:
-    """Rebuild the seeds that `save_seeds` saved, with copies of their weights."""
+    """Rebuild added modules (seeds) from their `state_dict`s, with copies of their weights."""
     seeds = {slot: new_seed(read_description(s[DESCRIPTION_KEY])) for slot, s in states.items()}
     for slot, seed in seeds.items():
         seed.load_state_dict({key: each.clone() for key, each in states[slot].items()}, assign=True)
@@ -279,7 +285,7 @@ def count_params(module: nn.Module) -> int:
 
 
 def check_host(host: object) -> None:
-    """Raise `ConfigError` unless this is a model that can start to grow."""
+    """Raise `ConfigError` unless the argument is a PyTorch model that modules can be added to."""
     if not isinstance(host, nn.Module):
         raise ConfigError(f"The model must be a torch.nn.Module; got {type(host).__name__}.")
     check_wrappers(host)

@@ -1,4 +1,4 @@
-"""This module says what a growable part of a model is, and has the first kind: a slot for seeds."""
+"""This module defines a model's growable parts, such as a slot, where a module can be added."""
 
 from collections.abc import Collection, Mapping
 from typing import Literal, NamedTuple, Protocol, cast
@@ -27,14 +27,14 @@ Limit = Literal["params", "flops"]  # what `max_params` and `max_flops` count
 
 
 class PartCost(NamedTuple):
-    """This is what a part adds to the reference model's FLOPs for one example."""
+    """This is the FLOPs per example that one added part costs on top of the original model."""
 
     flops: Flops = Flops()
     backprop_flops: float = 0.0  # through frozen layers; parts share it, so the largest counts
 
 
 class GrowablePart(Protocol):
-    """This is something that a policy can grow in a model while the model trains.
+    """This is the interface of any part of a model that a policy can enlarge during training.
 
     Its state is a `Slot` of plain data, which actions change. The part makes the running model
     follow that state. Its reports, and not its modules, fix its costs and its legal actions, so
@@ -42,23 +42,23 @@ class GrowablePart(Protocol):
     """
 
     def cost(self, report: SeedStateReport, costs: Costs) -> PartCost:
-        """Return what the part costs in the reported state."""
+        """Return the FLOPs per example that this part adds to the model, in the reported state."""
 
     def peak_cost(self, blueprint: str, limit: Limit, costs: Costs) -> float:
-        """Return the most that a blueprint could ever count towards a limit."""
+        """Return the most parameters or FLOPs that one kind of module could add to the model."""
 
     def legal_blueprints(self, costs: Costs) -> Collection[str]:
-        """Return the blueprints that a GERMINATE may name, if the limits leave room."""
+        """Name the kinds of module that may be added here, if the size limits leave room."""
 
     def set(self, state: Slot) -> None:
-        """Build, reweight or free the part's modules to match its state."""
+        """Create, reweight or delete this part's modules, so that the model matches `state`."""
 
     def end(self, keep: bool) -> None:
         """Stop growing, and either leave what has grown in the model or take it out."""
 
 
 class SeedSlot:
-    """This growable part holds one seed at a time, on the output of a submodule of the host.
+    """This manages one attachment point: it adds a module (seed) to a submodule's output.
 
     Attributes:
         number: The seed's number among all of the host's, which fixes its `state_dict` keys.
@@ -84,11 +84,11 @@ class SeedSlot:
 
     @property
     def held(self) -> Seeds:
-        """This is the container of all the seeds on the slot's submodule."""
+        """This is the child module that stores and runs everything added at this submodule."""
         return cast(Seeds, seeds_at(self.submodule))
 
     def cost(self, report: SeedStateReport, costs: Costs) -> PartCost:
-        """Return the cost of the reported seed, which is nothing unless it runs."""
+        """Return the FLOPs per example of the module added here, or zero if it does not run."""
         runs = report.alpha > 0 or report.stage is SeedStage.TRAINING
         if not (runs and report.blueprint and report.style):
             return PartCost()
@@ -97,18 +97,18 @@ class SeedSlot:
         return PartCost(flops, costs.profiles[self.name].backprop_flops)
 
     def peak_cost(self, blueprint: str, limit: Limit, costs: Costs) -> float:
-        """Return a seed's parameters or inference FLOPs in its most expensive blend style."""
+        """Return the most parameters or inference FLOPs that one kind of module could add here."""
         if limit == "flops":
             return max(costs.seed(self.name, blueprint, s, 0.5).inference for s in BlendStyle)
         gate = self.site.width + 1  # the parameters of a `SampleGate`
         return costs.candidates[self.name][blueprint].params + gate
 
     def legal_blueprints(self, costs: Costs) -> Collection[str]:
-        """Return the blueprints that work on this slot's features."""
+        """Name the kinds of module that can run on this attachment point's features."""
         return costs.candidates[self.name]
 
     def set(self, state: Slot) -> None:
-        """Build or free the seed as the stage asks, and give it its style and alpha."""
+        """Create or delete the added module to match `state`, and set how it is blended in."""
         if not state.stage.has_seed:
             self.seed = None
         else:
@@ -118,21 +118,21 @@ class SeedSlot:
         self.install()
 
     def end(self, keep: bool) -> None:
-        """Release the submodule, and remove the seed from it unless `keep` is true."""
+        """Stop managing this attachment point, and remove its added module unless `keep` is set."""
         self.held.growing_in, self.held.on_training = (), None
         ATTACHED.discard(self.held)
         put_seeds(self.submodule, {} if keep else {self.number: None})
         close_if_empty(self.submodule)
 
     def install(self) -> None:
-        """Put the seed, or the one that is shown in its place, into the host."""
+        """Put this attachment point's added module, or its temporary stand-in, into the network."""
         seed = self.shown or self.seed
         self._expected = seed and (seed.style, seed.alpha)
         put_seeds(self.submodule, {self.number: seed})
 
     @property
     def is_installed(self) -> bool:
-        """This tells whether the host still holds what `install` put there, unchanged."""
+        """This tells whether the network still has the module that `install` put in, unchanged."""
         seed, held = self.shown or self.seed, seeds_at(self.submodule)
         if not held or held.by_number.get(self.number) is not seed:
             return False

@@ -1,4 +1,4 @@
-"""This module handles the wrappers that compile a model or spread it over devices."""
+"""This module unwraps compiled and distributed models, and refuses FSDP and `DataParallel`."""
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel

@@ -1,1 +1,1 @@
-"""This package analyses a user's model: where seeds can grow, and what it and they cost."""
+"""This package finds where modules can be added to a user's model, and measures their cost."""

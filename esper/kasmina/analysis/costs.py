@@ -1,4 +1,4 @@
-"""This module measures the FLOPs that each blueprint's seed would add in each slot."""
+"""This module measures the FLOPs that each kind of added module costs at each attachment point."""
 
 import inspect
 import math
@@ -39,7 +39,7 @@ ROUND_WIDTH = 192  # any usual number of heads or groups divides it
 
 @dataclass(frozen=True)
 class SlotProfile:
-    """This describes the features at a slot, so that a seed can be measured without the model."""
+    """This describes the tensor at a slot (attachment point), to measure added modules on."""
 
     site: SlotSite
     shape: tuple[int, ...]
@@ -50,21 +50,21 @@ class SlotProfile:
     surroundings: Surroundings = field(default=Surroundings(), compare=False)
 
     def resized(self, axis: str, size: int) -> "SlotProfile":
-        """Return the profile with another size of its batch, "B", or its channels, "C"."""
+        """Return this tensor description with another batch ("B") or channel ("C") size."""
         shape = list(self.shape)
         shape[LAYOUTS[self.site.layout].axes.index(axis)] = size
         site = replace(self.site, width=size) if axis == "C" else self.site
         return replace(self, site=site, shape=tuple(shape))
 
     def for_batch(self, examples: int) -> "SlotProfile":
-        """Return the profile for a batch of that many examples, whose rows may be tokens."""
+        """Return a copy of this tensor description, resized for a batch of that many examples."""
         rows = self.shape[LAYOUTS[self.site.layout].axes.index("B")]
         return self.resized("B", math.ceil(rows * examples / EXAMPLES))
 
 
 @dataclass(frozen=True)
 class Costs:
-    """This holds the FLOPs for one example of the reference model, and of any seed in it."""
+    """This looks up the FLOPs per example of the original model and of any module added to it."""
 
     reference: Flops  # of the user's model, before anything grows
     profiles: Mapping[str, SlotProfile]  # by slot
@@ -74,7 +74,7 @@ class Costs:
 
     @cached_property
     def prices(self) -> dict[str, dict[str, float]]:
-        """This gives, by slot and blueprint, a new seed's training FLOPs over the reference's."""
+        """This gives each possible new module's training FLOPs as a share of the model's."""
 
         def price(slot: str, name: str) -> float:
             added = self.seed(slot, name, BlendStyle.SIGMOID_ADD, 1).training
@@ -84,7 +84,7 @@ class Costs:
 
     @cached_property
     def candidates(self) -> dict[str, dict[str, Candidate]]:
-        """This describes a new seed, by slot and blueprint, for each pair that works."""
+        """This gives the size and layers of each module that could be added, by place and kind."""
         candidates: dict[str, dict[str, Candidate]] = {slot: {} for slot in self.profiles}
         for name, blueprint in self.blueprints.items():
             profiles = {
@@ -97,7 +97,7 @@ class Costs:
         return candidates
 
     def barred(self, slot: str) -> tuple[str, ...]:
-        """List the blueprints that a slot's site bars, and those that do not fit it.
+        """List the kinds of module that are forbidden at an attachment point, or fail there.
 
         One that lacks a setting is not among them, so that growing it by name says which.
         """
@@ -114,11 +114,11 @@ class Costs:
         return next(tensors_in(inputs)).size(1) if self.batch_axis else len(targets)
 
     def examples_at(self, slot: str, values: int) -> float:
-        """Estimate a batch's number of examples from the number of values that passed a slot."""
+        """Estimate a batch's size from the number of values that a slot's submodule put out."""
         return EXAMPLES * values / math.prod(self.profiles[slot].shape)
 
     def seed(self, slot: str, name: str, style: BlendStyle, alpha: float) -> Flops:
-        """Return the FLOPs of a blueprint's seed in a slot, at that blend style and alpha."""
+        """Return the FLOPs per example of one kind of module, added at one attachment point."""
         profile, blueprint = self.profiles[slot], self.blueprints[name]
         return _seed_flops(profile, name, blueprint, style, alpha, self.batch_size)
 
@@ -126,7 +126,7 @@ class Costs:
 def _candidates(
     name: str, blueprint: Blueprint, profiles: Mapping[str, SlotProfile]
 ) -> dict[str, Candidate]:
-    """Try a blueprint in each slot, and describe its seed for those where it works.
+    """Try one kind of module at each attachment point, and describe it wherever it runs.
 
     A failure gives a warning if the blueprint works in another slot or at a round width. Otherwise
     the blueprint has a bug, and that is an error.
@@ -159,7 +159,7 @@ def _candidates(
 
 
 def _lacks_settings(blueprint: Blueprint, site: SlotSite) -> bool:
-    """Tell whether a blueprint needs `blueprints.kwargs` that this run does not give it."""
+    """Tell whether a module's builder has required arguments that the run's settings omit."""
     own = (
         blueprint.by_topology[site.topology]
         if isinstance(blueprint, BlueprintsByTopology)
@@ -188,7 +188,7 @@ def _seed_flops(
 
 
 class _Measured(NamedTuple):
-    """This holds a seed's FLOPs for one batch, and its description for a policy."""
+    """This is the result of trying out a new module: its FLOPs, and a summary for the policy."""
 
     batch: Count
     candidate: Candidate

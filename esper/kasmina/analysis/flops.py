@@ -28,7 +28,7 @@ _KEYS = torch._C.DispatchKey
 
 @dataclass(frozen=True)
 class Flops:
-    """This holds the FLOPs for one example, at inference and in training."""
+    """This is a model's or module's FLOP count for one example, at inference and in training."""
 
     inference: float = 0.0
     training: float = 0.0  # forward and backward
@@ -36,7 +36,7 @@ class Flops:
 
 @dataclass(frozen=True)
 class Count:
-    """This holds the FLOPs of one whole batch.
+    """This is the FLOP count of one whole batch, split into its forward and backward passes.
 
     Attributes:
         forward: Those of its forward pass.
@@ -56,12 +56,12 @@ class Count:
 
 
 def count_flops(model: nn.Module, inputs: Inputs, examples: int) -> Flops:
-    """Count the FLOPs for each of the `examples` in `inputs`, as `count_batch` does."""
+    """Count a model's inference and training FLOPs per example, by running it on `inputs`."""
     return count_batch(model, inputs).per_example(examples)
 
 
 def flops_in_batches(batch_size: int, pair: Count, count: Callable[[int], Count]) -> Flops:
-    """Give the FLOPs for each example of a batch of `batch_size`, without running one if possible.
+    """Estimate the FLOPs per example at `batch_size`, from two small batches where possible.
 
     Work on weights, such as a weight norm's, is done once for a batch. Two small batches tell it
     from the work on examples. Constants cost little, and keep the share that they have in `pair`.
@@ -138,7 +138,7 @@ def _nodes_behind(outputs: list[Tensor]) -> set[int | None]:
 
 
 class _Counter(TorchDispatchMode):
-    """This mode adds up the work of each operator that runs."""
+    """This dispatch mode adds up the forward and backward FLOPs of each operator that runs."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -169,13 +169,13 @@ class _Counter(TorchDispatchMode):
         return output
 
     def time(self, func: Any, args: Any, kwargs: Any, output: Any) -> Work:
-        """Time a call. It costs at least what reading its operands does."""
+        """Estimate the FLOPs of an operator that has no formula, by timing the call."""
         self.is_timed, operands = True, list(tensors_in((args, kwargs)))
         least = PER_ACTIVATION * max(map(Tensor.numel, operands), default=1)
         return Work(max(timed_flops(func, args, kwargs, output), least), operands)
 
     def add(self, work: Work, args: Any, output: Any, node: int | None) -> None:
-        """Charge for a call, and note whether its outputs are constants or need a gradient."""
+        """Add one operator call's FLOPs to the forward and backward totals."""
         passing = PER_ACTIVATION * work.values
         self.forward += work.flops + passing
         self.has_product |= work.flops > 0
@@ -197,13 +197,13 @@ class _Counter(TorchDispatchMode):
 
 
 def _has_plain_operands(args: Any, kwargs: Any) -> bool:
-    """Tell whether there are tensors, and none is of a class that has its own kernels."""
+    """Tell whether a call has tensor arguments, all of them plain tensors or parameters."""
     kinds = {type(each) for each in tensors_in((args, kwargs))}
     return bool(kinds) and kinds <= {Tensor, nn.Parameter}
 
 
 def _looked_into(func: Any, args: Any, kwargs: Any) -> tuple[Any, float | None]:
-    """Run an operator and, if it is a custom one, count the operators that it calls.
+    """Run an operator; return its output and, for a custom one, the FLOPs of its inner calls.
 
     The count is None if a kernel of its own may do most of the work, as when it calls no product.
     """
@@ -217,7 +217,7 @@ def _looked_into(func: Any, args: Any, kwargs: Any) -> tuple[Any, float | None]:
 
 
 class _HigherOrderOperators(TorchFunctionMode):
-    """This mode counts operators such as `torch.cond` by the functions that they call."""
+    """This mode counts the FLOPs inside higher-order operators, such as `torch.cond`."""
 
     def __init__(self, counter: _Counter) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""This module measures the memory of a host or a seed, on the `meta` device if it is large."""
+"""This module measures the memory that a model, or a module added to it, takes in training."""
 
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
@@ -38,7 +38,7 @@ def size_of(tensors: Iterable[torch.Tensor]) -> int:
 def host_footprint(
     host: nn.Module, sites: Sites, inputs: Inputs
 ) -> tuple[Footprint, dict[str, torch.Size]]:
-    """Return a model's footprint on some inputs, and the shape of the features at each slot."""
+    """Measure a model's training memory, and the output shape at each attachment point."""
     written, shapes = [], {}
 
     def count(_module: nn.Module, given: tuple[Any, ...], output: Any) -> None:
@@ -63,7 +63,7 @@ def host_footprint(
 
 @lru_cache(maxsize=4096)
 def seed_footprint(site: SlotSite, name: str, blueprint: Blueprint, shape: torch.Size) -> Footprint:
-    """Return the footprint of a blueprint's seed on features of that shape."""
+    """Measure the training memory of one kind of added module, on features of that shape."""
     device = "cpu" if max(32 * site.width**2, shape.numel()) < SMALL else "meta"
     # A faulty blueprint is reported when its cost is measured, and not here.
     with suppress(Exception), seeded(0), torch.device(device):

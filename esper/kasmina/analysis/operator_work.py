@@ -24,7 +24,7 @@ _FLOPS: dict[tuple[object, ...], float] = {}
 
 
 class Work(NamedTuple):
-    """This holds the work in the forward pass of one operator.
+    """This is the cost of one operator's forward pass, in arithmetic and in memory traffic.
 
     Attributes:
         flops: Its arithmetic, as in a matrix product.
@@ -101,7 +101,7 @@ _SUBSTITUTIONS = {
 
 
 def formula_for(func: Any) -> Formula | None:
-    """Find an operator's formula: one of these, or else one that is registered with PyTorch."""
+    """Return the function that estimates an operator's FLOPs, or None if there is none."""
     registered = flop_registry.get(func.overloadpacket)
     return _own_formula(func) or (registered and partial(_registered, func.__name__, registered))
 
@@ -109,7 +109,7 @@ def formula_for(func: Any) -> Formula | None:
 def flex_attention_work(
     query: Tensor, key: Tensor, value: Tensor, _score_mod: Any, block_mask: Any
 ) -> Work:
-    """Give the work of `flex_attention`, which skips the blocks that its mask leaves empty."""
+    """Estimate the FLOPs of a `flex_attention` call, without the blocks that its mask skips."""
     partial_blocks, indices, full_blocks = block_mask[2:5]
     blocks = partial_blocks if full_blocks is None else partial_blocks + full_blocks
     share = blocks.double().mean().item() / indices.size(-1)
@@ -159,7 +159,7 @@ def _registered(name: str, formula: Any, args: Any, kwargs: Any, output: Any) ->
 
 
 def _elementwise(_name: str, _args: Any, output: Tensor) -> Work:
-    """Count the values written, but not masks or indices, whose selections are counted."""
+    """Estimate an elementwise operator's cost as the number of non-integer values it writes."""
     parts = 2 if output.is_complex() else int(output.is_floating_point() or output.is_quantized)
     return Work(values=parts * _stored(output))
 
@@ -177,7 +177,7 @@ def _product(name: str, args: Any, output: Tensor) -> Work:
 
 
 def _bilinear(_name: str, args: Any, output: Tensor) -> Work:
-    """Count a bilinear layer, whose weight is (outputs, left, right)."""
+    """Count the FLOPs of a bilinear layer, whose weight is (outputs, left, right)."""
     _, left, right = args[1].shape[-3:]
     return Work(2 * output.numel() * (left + 1) * right * _per_product([output]), args[:3])
 
@@ -195,7 +195,7 @@ def _linear_algebra(name: str, args: Any, output: Tensor) -> Work:
 
 
 def _fourier_transform(name: str, args: Any, output: Tensor) -> Work:
-    """Count the usual 5 n log2(n) for n complex values, and half of that for real ones."""
+    """Count an FFT's FLOPs: 5 n log2(n) for n complex values, and half of that for real ones."""
     signal = output if name == "fft_c2r" else args[0]
     length = math.prod(signal.size(axis) for axis in args[1])
     per_value = 5 if signal.is_complex() else 2.5
@@ -203,12 +203,12 @@ def _fourier_transform(name: str, args: Any, output: Tensor) -> Work:
 
 
 def _embedding_bag(_name: str, args: Any, output: Tensor) -> Work:
-    """Count what an `nn.Embedding` and a sum would cost."""
+    """Estimate an embedding bag's cost as that of an `nn.Embedding` and a sum."""
     return Work(values=args[1].numel() * output.size(-1) + output.numel())
 
 
 def _sort(name: str, args: Any, output: Tensor) -> Work:
-    """A sort makes log2(n) comparisons for each of n values, and a selection about one."""
+    """Estimate the comparisons in a sort, n log2(n), or in a selection such as top-k, about n."""
     axis = next((each for each in args[1:] if type(each) is int), -1)
     length = args[0].size(axis) if name == "sort" and args[0].dim() else 2
     comparisons = args[0].numel() * math.ceil(math.log2(max(length, 2)))
@@ -227,7 +227,7 @@ def _per_product(operands: Sequence[Tensor]) -> int:
 
 
 def timed_flops(func: Callable[..., Any], args: Any, kwargs: Any, output: Any) -> float:
-    """Give the FLOPs that a matrix product does in the time that this call takes.
+    """Estimate a call's FLOPs by timing it against a matrix product on the same device.
 
     The result is rounded to a power of two, so that other processes usually find the same.
     """
@@ -243,7 +243,7 @@ def timed_flops(func: Callable[..., Any], args: Any, kwargs: Any, output: Any) -
 
 
 def _signature(value: Any) -> object:
-    """Give what a call's time depends on, and what a copy of the model has too."""
+    """Reduce an argument to a key for cached timings, such as a tensor's shape, type and device."""
     if isinstance(value, Tensor):
         return value.numel() if value.is_nested else value.shape, value.dtype, value.device
     return value if isinstance(value, int | str) else type(value)
@@ -251,7 +251,7 @@ def _signature(value: Any) -> object:
 
 @cache
 def _speed(device: torch.device) -> tuple[float, float]:
-    """Measure the seconds that any call takes on a device, and its FLOPs in a second."""
+    """Measure a device's overhead per call, in seconds, and its FLOPs per second."""
     size = 256 if device.type in ("cpu", "meta") else 2048
     matrix = torch.ones(size, size, device=device)
     overhead = _seconds(partial(torch.ops.aten.neg.default, matrix[0, :1]), device)

@@ -26,7 +26,7 @@ _ACTIVATION = re.compile(r"(leaky_|p)?relu6?_?|[gs]?elu|silu|mish|hard(swish|tan
 
 
 class PathTracer(TorchFunctionMode):
-    """This mode keeps a `PathSummary` for each tensor. It cannot see inside TorchScript."""
+    """This mode counts the layers, norms and activations on the way to each tensor in a model."""
 
     def __init__(self, inputs: Inputs) -> None:
         super().__init__()
@@ -38,18 +38,18 @@ class PathTracer(TorchFunctionMode):
         self.unavoidable: frozenset[str] = frozenset()  # the marks of the deepest layer
 
     def mark(self, tensor: Tensor, name: str) -> None:
-        """Name a tensor, to learn from `unavoidable` whether every path passes through it."""
+        """Label a tensor, so that `unavoidable` tells whether every path passes through it."""
         self._marks[tensor] = self._marks.get(tensor, frozenset()) | {name}
         if self.up_to(tensor).layers == self.whole.layers:  # the model may end here
             self.unavoidable = self._marks[tensor]
 
     def up_to(self, tensor: Tensor) -> PathSummary:
-        """Return the summary of the path from the input to a tensor."""
+        """Summarise the layers between the model's input and a tensor."""
         path: PathSummary = self._up_to.get(tensor, PathSummary())
         return path
 
     def after(self, first: PathSummary) -> PathSummary:
-        """Return the summary of the rest of the model, after the path `first`."""
+        """Summarise the model's layers that remain after those counted in `first`."""
         pairs = zip(astuple(self.whole), astuple(first), strict=True)
         rest = PathSummary(*(max(whole - own, 0) for whole, own in pairs))
         return replace(rest, width=self.whole.width)
@@ -75,7 +75,7 @@ class PathTracer(TorchFunctionMode):
         return output
 
     def _joined(self, followed: list[Tensor], full_sized: list[Tensor]) -> PathSummary:
-        """Merge the summaries of an operator's inputs."""
+        """Merge the layer counts of an operator's inputs into one, based on the deepest input."""
         paths, full = list(map(self.up_to, followed)), list(map(self.up_to, full_sized))
         return replace(
             max(paths, key=lambda path: (path.layers, path.norms, path.activations)),

@@ -1,4 +1,4 @@
-"""This module analyses a user's model once, into the record that the rest of Esper reads."""
+"""This module measures a user's model once: its FLOPs, and where modules can be added to it."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -42,7 +42,7 @@ from esper.seeding import seeded
 
 @dataclass(frozen=True)
 class ModelAnalysis:
-    """This is what is known of the reference model, which is the user's before anything grows.
+    """This records the original model's FLOPs and the places where modules can be added to it.
 
     It holds no weights, so it serves every copy of that model.
     """
@@ -55,7 +55,7 @@ class ModelAnalysis:
     example: Inputs  # a copy of `EXAMPLES` examples
 
     def costs(self, blueprints: Mapping[str, Blueprint], sites: Sites | None = None) -> Costs:
-        """Return the costs of growing these blueprints in all the slots, or in those of `sites`."""
+        """Return a FLOP table for adding these kinds of module, anywhere or only at `sites`."""
         sites = self.sites if sites is None else sites
         profiles = {s: replace(p, site=sites[s]) for s, p in self.profiles.items() if s in sites}
         return Costs(self.flops, profiles, blueprints, self.batch_axis, self.batch_size)
@@ -65,7 +65,7 @@ class ModelAnalysis:
 def analyse(
     model: nn.Module, example: Inputs, slots: SlotNames | None = None, batch_size: int | None = None
 ) -> ModelAnalysis:
-    """Find a model's slots, and measure it for batches of `batch_size` or else the example's."""
+    """Find where modules can be added to a model, and measure its FLOPs and features there."""
     return analyse_at(find_sites(model, example, slots), model, example, batch_size)
 
 
@@ -74,7 +74,7 @@ def analyse(
 def analyse_at(
     sites: Sites, host: nn.Module, example: Inputs, batch_size: int | None
 ) -> ModelAnalysis:
-    """Analyse a model whose slots are already known, as a built-in network's are."""
+    """Measure a model's FLOPs, and its features at attachment points that are already chosen."""
     profiles: dict[str, SlotProfile] = {}
     axis = batch_axis_of(host, sites, example)
     inputs = with_batch_size(example, EXAMPLES, axis)
@@ -130,7 +130,7 @@ def analyse_at(
 
 
 def _first_examples(example: Inputs, size: int, axis: int) -> Inputs:
-    """Repeat the first `EXAMPLES` examples up to `size`, since others may have other lengths."""
+    """Build a batch of `size` examples by repeating the first `EXAMPLES` of the given batch."""
     larger: dict[KeyPath, Any] = {}  # the axis on which a tensor differs there is its batch's
     map_with_paths(larger.setdefault, with_batch_size(example, EXAMPLES + 1, axis))
 
@@ -145,7 +145,7 @@ def _first_examples(example: Inputs, size: int, axis: int) -> Inputs:
 
 
 def batch_axis_of(host: nn.Module, sites: Sites, example: Inputs) -> int:
-    """Return the inputs' batch axis, which is 1 only if a sequence-first slot shows it to be."""
+    """Return the batch axis of a model's inputs: 1 if they are sequence-first, and otherwise 0."""
     for site in (site for site in sites.values() if LAYOUTS[site.layout].axes[0] != "B"):
         sizes: list[int] = []
         with host.get_submodule(site.submodule).register_forward_hook(partial(_note_batch, sizes)):

@@ -1,4 +1,4 @@
-"""This module chooses a model's slots, and finds out what a seed in each of them may see."""
+"""This module chooses a model's slots (attachment points), and the modules allowed at each."""
 
 import re
 from collections import Counter
@@ -42,7 +42,7 @@ Disturb = Callable[[Tensor], Tensor]
 
 
 def find_sites(host: nn.Module, example: Inputs, names: SlotNames | None = None) -> Sites:
-    """Return the slots of a model, each with its submodule, layout and barred blueprints.
+    """Choose the submodules that new modules may attach to, and the kinds forbidden at each.
 
     Up to three slots take the last of the names early, mid and late, in the order in which they
     run. More are named after their submodules.
@@ -60,7 +60,7 @@ def find_sites(host: nn.Module, example: Inputs, names: SlotNames | None = None)
 
 
 def _survey(host: nn.Module, example: Inputs) -> Survey:
-    """Survey a model with its batch on the first axis or, if that mixes examples, on the second."""
+    """Record a model's submodule outputs, trying the batch on axis 0 and, failing that, axis 1."""
     if not mixes_examples(survey := survey_of(host, example)):
         return survey
     with suppress(Exception):  # the model's own code, on inputs that it may not take
@@ -70,7 +70,7 @@ def _survey(host: nn.Module, example: Inputs) -> Survey:
 
 
 def _choose(survey: Survey, names: SlotNames | None) -> dict[str, str | None]:
-    """Choose submodules for the slots, and choose again if the model ignores one's output."""
+    """Choose the submodules to attach new modules to, skipping any whose output is unused."""
     chosen = dict.fromkeys(_pick(survey)) if names is None else _named(survey, names)
     if not (unused := {name: UNUSED for name in chosen if not is_used(survey, name)}):
         return chosen
@@ -146,7 +146,7 @@ def _check(survey: Survey, name: str, layout: str | None) -> None:
 
 
 def _pick(survey: Survey) -> list[str]:
-    """Pick the first, the middle and the last of the outermost submodules that end a layer."""
+    """Pick up to three default attachment points: an early, a middle and a late submodule."""
     outputs = {name: output for name, output in survey.outputs.items() if output.layout}
     if not outputs:
         for name in (*survey.outputs, *survey.unusable):
@@ -177,7 +177,7 @@ def _pick(survey: Survey) -> list[str]:
 
 
 def _is_block_around(name: str, part: str) -> bool:
-    """Tell whether `name` is a numbered block around `part`, and so the one that gets the masks."""
+    """Tell whether `name` is a numbered block, such as `layers.3`, that contains `part`."""
     return name[-1].isdigit() and part.startswith(f"{name}.")
 
 
@@ -191,7 +191,10 @@ def _refusal(survey: Survey, problem: str) -> ConfigError:
 
 
 def is_causal(survey: Survey, name: str, layout: Layout) -> bool:
-    """Tell whether a submodule's positions must not see later ones. If in doubt, they must not."""
+    """Tell whether a module added at `name` must be causal, and so read no later position.
+
+    If in doubt, it must be.
+    """
     site, length = survey.host.get_submodule(name), layout.axes.find("L")
     if length >= 0:
         # Later layers decide it: do some of the model's answers not depend on the later half?
@@ -233,7 +236,7 @@ def mixes_examples(survey: Survey) -> bool:
 
 
 def hides_context(survey: Survey, name: str, layout: Layout) -> bool:
-    """Tell whether the model may have padding or a cache that a seed on `name` cannot read."""
+    """Tell whether the model may use padding or a cache that a module added at `name` misses."""
     modules, site = own_modules(survey.host).values(), survey.host.get_submodule(name)
     shown = parameter_names(site) if has_known_masks(site) and "T" in layout.axes else ()
     is_padded = (
@@ -274,7 +277,7 @@ def _changes(
     watched: list[nn.Module],
     at_input: bool = False,
 ) -> list[Tensor]:
-    """Return masks of where the outputs of `watched` change when the site is perturbed."""
+    """Add noise at one submodule, and return masks of where the watched outputs change."""
 
     def on_input(_site: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         key, h = (0, args[0]) if args else next(iter(kwargs.items()), (0, None))

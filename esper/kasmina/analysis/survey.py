@@ -1,4 +1,4 @@
-"""This module finds where slots could sit in a model, by running it on two small batches."""
+"""This module finds the submodules that new modules could attach to, by running the model."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -56,7 +56,7 @@ _RESHAPES = {"reshape", "flatten", "unflatten", "einsum"}  # these may move axes
 
 @dataclass(frozen=True)
 class SubmoduleOutput:
-    """This describes a submodule's output, as far as one forward pass shows it."""
+    """This records the shape, axis layout and depth in the model of one submodule's output."""
 
     shape: tuple[int, ...]
     batch_axis: int
@@ -66,7 +66,7 @@ class SubmoduleOutput:
 
 @dataclass(frozen=True)
 class Survey:
-    """This lists the submodules of a model that could hold a slot, and why the others cannot."""
+    """This lists the submodules that a new module could attach to, and why the others cannot."""
 
     host: nn.Module
     inputs: Inputs
@@ -110,7 +110,10 @@ def survey_of(host: nn.Module, example: Inputs, batch_axis: int = 0) -> Survey:
 
 
 def is_used(survey: Survey, name: str) -> bool:
-    """Tell whether the model's outputs depend on a submodule's. Without outputs, assume they do."""
+    """Tell whether changing the named submodule's output changes the model's outputs.
+
+    For a model without outputs, assume that it does.
+    """
 
     def answers(change: Callable[[Tensor], Tensor]) -> list[Tensor]:
         with survey.host.get_submodule(name).register_forward_hook(
@@ -133,7 +136,7 @@ def _answers(host: nn.Module, inputs: Inputs) -> list[Tensor]:
 
 @dataclass
 class _Run:
-    """This collects what one forward pass of a survey shows."""
+    """This collects the submodules' output shapes and the model's outputs in one forward pass."""
 
     outputs: dict[str, tuple[tuple[int, ...], int | None, int, bool]] = field(default_factory=dict)
     unusable: dict[str, str] = field(default_factory=dict)

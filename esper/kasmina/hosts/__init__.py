@@ -1,4 +1,4 @@
-"""This package has the built-in networks, and the layers that they share with the seeds."""
+"""This package has the built-in CNN and transformer, and layers that added modules also use."""
 
 from esper.kasmina.hosts.networks import (
     CNNHost,

@@ -1,4 +1,4 @@
-"""This module tells an attention seed which positions it may see, from its site's masks and cache.
+"""This module gives an added attention layer the masks and key-value cache of the model.
 
 A seed on one of PyTorch's or Hugging Face's layers follows the masks and the cache that the layer
 itself is given. Other code has conventions of its own, so there attention seeds are barred if the
@@ -27,14 +27,14 @@ _HIDING = -1e3  # an additive mask hides the positions where it is below this
 
 @dataclass(frozen=True)
 class SeedCache:
-    """This keeps one seed's keys and values on a Hugging Face cache, for as long as that lasts."""
+    """This stores an added attention layer's past keys and values in a Hugging Face cache."""
 
     cache: Any
     seed: nn.Module
     is_token: Tensor | None  # (B, T), or longer: False for padding
 
     def extend(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Add the latest keys and values, (B, heads, T, size), and return all, with a padding mask.
+        """Append new keys and values to the cache, and return all so far, with a padding mask.
 
         The padding is kept too, since a recurrent layer is shown it only once.
         """
@@ -61,7 +61,7 @@ class SeedCache:
 
 @memoized
 def _with_seeds(kind: Any) -> type:
-    """Return a subclass of a cache that also reorders the seeds' entries in a beam search."""
+    """Subclass a cache so that beam search also reorders the added layers' keys and values."""
 
     def reorder_cache(cache: Any, beams: Tensor) -> None:
         kind.reorder_cache(cache, beams)
@@ -79,7 +79,7 @@ class AttentionContext:
     past: SeedCache | None = None
 
     def keys(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return all the keys and values, (B, heads, keys, size), and which each query may see."""
+        """Return the cached and new keys and values, with a mask of those each query may see."""
         queries, masks = key.size(2), self.masks
         if self.past:
             key, value, is_token = self.past.extend(key, value)
@@ -100,14 +100,14 @@ CAUSAL = AttentionContext(causal=True)
 
 
 def has_known_masks(site: nn.Module) -> bool:
-    """Tell whether a layer takes masks and caches by the conventions that `context_of` reads."""
+    """Tell whether a layer takes PyTorch's or Hugging Face's standard mask and cache arguments."""
     return isinstance(site, _TORCH_LAYERS) or type(site).__module__.startswith("transformers")
 
 
 def context_of(
     site: nn.Module, given: Mapping[str, Any], causal: bool, seed: nn.Module
 ) -> AttentionContext:
-    """Build a seed's context from the named arguments that its site was called with."""
+    """Collect the masks and cache for an added attention layer from the arguments of `site`."""
     if isinstance(site, _TORCH_LAYERS):
         return AttentionContext(causal, _torch_masks(site, given))
     mask = given.get("attention_mask")

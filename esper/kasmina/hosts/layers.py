@@ -1,4 +1,4 @@
-"""This module has the layers that the built-in networks and blueprints share."""
+"""This module has the residual, attention and pooling layers for built-in and added modules."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -17,6 +17,7 @@ class Residual(nn.Sequential):
     """This runs its layers in turn, and adds their result to its input."""
 
     def forward(self, h: Tensor) -> Tensor:
+        """Return the input plus the result of running the layers on it."""
         added = h
         for layer in self:
             added = layer(added)
@@ -31,6 +32,7 @@ class MixingResidual(Residual, MixesPositions):
     """This residual branch passes an `AttentionContext` to those of its layers that take one."""
 
     def forward(self, h: Tensor, context: AttentionContext = CAUSAL) -> Tensor:
+        """Return the input plus the layers' result, passing masks to the layers that take them."""
         added = h
         for layer in self:
             added = layer(added, context) if isinstance(layer, MixesPositions) else layer(added)
@@ -47,6 +49,7 @@ class Attention(MixesPositions):
         self.out = nn.Linear(width, width)
 
     def forward(self, h: Tensor, context: AttentionContext = CAUSAL) -> Tensor:
+        """Return self-attention over (B, T, width) tokens, under the context's masks and cache."""
         qkv = self.qkv(h).unflatten(2, (3, self.heads, -1))  # (B, T, 3, heads, width / heads)
         query, key, value = qkv.permute(2, 0, 3, 1, 4).unbind()
         if context.masks or context.past:

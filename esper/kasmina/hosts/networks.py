@@ -1,4 +1,4 @@
-"""This module has the built-in networks, with slots after their first, middle and last blocks."""
+"""This module has the built-in networks that Esper grows: a CNN and a causal transformer."""
 
 import math
 from abc import ABC, abstractmethod
@@ -14,7 +14,7 @@ from esper.leyline.slots import SLOT_ORDER, SlotSite
 
 
 class SegmentedHost(nn.Module, ABC):
-    """This base class runs a row of blocks, and can also stop at a slot or start from one."""
+    """This is the base of networks made of a row of blocks, which can also be run in part."""
 
     def __init__(self, blocks: Iterable[nn.Module], widths: Sequence[int], layout: str) -> None:
         super().__init__()
@@ -27,14 +27,15 @@ class SegmentedHost(nn.Module, ABC):
         }
 
     def forward(self, x: Tensor) -> Tensor:
+        """Run the whole network, and return its logits."""
         return self._logits(self._through_blocks(self._embed(x), 0, None))
 
     def forward_to_segment(self, slot: str, x: Tensor) -> Tensor:
-        """Run the network up to a slot, and return the features after that slot's seed."""
+        """Run the network through an attachment point, and return the features that leave it."""
         return self._through_blocks(self._embed(x), 0, self._depth[slot] + 1)
 
     def forward_from_segment(self, slot: str, h: Tensor) -> Tensor:
-        """Run the rest of the network on the features that leave a slot."""
+        """Run the layers after an attachment point on the features `h`, and return the logits."""
         return self._logits(self._through_blocks(h, self._depth[slot] + 1, None))
 
     def _through_blocks(self, h: Tensor, start: int, stop: int | None) -> Tensor:
@@ -61,6 +62,7 @@ class ConvBlock(nn.Module):
             nn.init.kaiming_normal_(self.conv.weight)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply the convolution, any pooling and batch norm, and the ReLU."""
         h = self.conv(x)
         # Pooling first leaves the norm a quarter of the work.
         return torch.relu_(self.norm(max_pool(h) if self.pools else h))
@@ -84,7 +86,7 @@ class CNNHost(SegmentedHost):
         self.head = nn.Linear(channels[-1], classes)
 
     def adapt(self, seed: nn.Module) -> None:
-        """Give a new seed the channels-last memory format that this host trains in."""
+        """Convert a newly added module to the channels-last memory format that this CNN uses."""
         seed.to(memory_format=torch.channels_last)
 
     def _logits(self, h: Tensor) -> Tensor:

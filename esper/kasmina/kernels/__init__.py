@@ -1,4 +1,4 @@
-"""This package has fused CPU kernels for the built-in CNNs and their seeds."""
+"""This package has fused CPU kernels that speed up the built-in CNNs and modules added to them."""
 
 from esper.kasmina.kernels.library import instruction_set, why_unavailable
 

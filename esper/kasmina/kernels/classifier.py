@@ -1,4 +1,4 @@
-"""This module calls the kernels around a classifier's blocks: for its batches, head and loss."""
+"""This module calls the C++ kernels for image batching, a classifier's head and cross-entropy."""
 
 from collections.abc import Sequence
 
@@ -54,7 +54,7 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 
 @operator
 def tally(logits: Tensor, targets: Tensor) -> Tensor:
-    """Return the summed loss, 100 for each right prediction, and the number of examples."""
+    """Return a batch's summed cross-entropy, 100 × its correct predictions, and its size."""
     sums = logits.new_empty(3, dtype=torch.float64)
     launch("tally", logits.shape, *_inputs(logits, targets), sums)
     return sums

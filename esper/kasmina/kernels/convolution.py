@@ -20,7 +20,7 @@ MOST_DEPTHWISE_WORK = 2**16  # likewise, since it runs as a full convolution
 
 
 def norm_inputs(norm: BatchNorm) -> NormInputs:
-    """Return a batch norm's tensors and settings, as an operator's last inputs.
+    """Return a batch norm's tensors and settings, as arguments for a fused kernel.
 
     In evaluation mode the count of batches is None, so the operator only reads the statistics.
     """
@@ -38,7 +38,7 @@ def norm_inputs(norm: BatchNorm) -> NormInputs:
 
 
 def bias_inputs(bias: Tensor) -> NormInputs:
-    """Return the inputs that make an operator add a bias in place of a batch norm."""
+    """Return the arguments that make a fused kernel add a bias in place of a batch norm."""
     return bias, None, None, None, None, 0.0, 0.0
 
 
@@ -58,7 +58,10 @@ def checked_norm(
 
 
 def serves(x: Tensor, *convs: nn.Conv2d) -> bool:
-    """Tell whether the kernel takes these convolutions, by shapes alone so that runs repeat."""
+    """Tell whether the fused kernel supports this input and these convolutions' sizes.
+
+    It goes by shapes and not by timings, so that runs repeat.
+    """
     return is_fused(x) and all(_suits(x, conv) for conv in convs)
 
 

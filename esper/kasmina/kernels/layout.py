@@ -16,17 +16,20 @@ FULL_BATCH = 32  # its multiples need no padding, on any machine
 
 
 def new_in_lanes(like: Tensor, shape: Sequence[int]) -> Tensor:
-    """Allocate an uninitialised float32 tensor in lanes."""
+    """Allocate an uninitialised float32 (B, C, H, W) tensor with the batch innermost in memory."""
     return like.new_empty_strided(shape, _strides(*shape), dtype=torch.float32)
 
 
 def in_lanes(h: Tensor) -> Tensor:
-    """Return `h` if it is in lanes, or else a differentiable copy that is."""
+    """Return `h` with the batch innermost in memory, as the kernels need, copying if necessary."""
     return h if h.stride() == _strides(*h.shape) else new_in_lanes(h, h.shape).copy_(h)
 
 
 def is_fused(h: Tensor) -> bool:
-    """Tell whether the kernels take `h`. They do not under a tracer, autocast or FLOP counter."""
+    """Tell whether the fused CPU kernels can run on this tensor, here and now.
+
+    They cannot under a tracer, autocast or a FLOP counter.
+    """
     return (
         not torch.compiler.is_compiling()
         and type(h) is Tensor

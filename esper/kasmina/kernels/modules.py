@@ -1,4 +1,4 @@
-"""This module switches a built-in CNN, and the seeds that grow in it, to the fused kernels.
+"""This module switches a built-in CNN, and the modules added to it, to the fused CPU kernels.
 
 `fuse` gives each module that has a kernel a subclass, which calls that kernel for inputs that suit
 it and otherwise runs the module's own code. Weights and `state_dict` keys stay as they are.
@@ -30,7 +30,7 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def fuse(model: M) -> M:
-    """Switch a model to the fused kernels in place, with any seed that grows in it later."""
+    """Switch a model, and any module added to it later, to the fused CPU kernels, in place."""
     for module in model.modules():
         module.__class__ = _FUSED.get(type(module), type(module))
     return model
@@ -39,7 +39,7 @@ def fuse(model: M) -> M:
 def fused_blend(
     style: BlendStyle, h: Tensor, s: Tensor, alpha: float, gate: nn.Module | None
 ) -> Tensor:
-    """Blend as `blend` does, and keep the result in the kernels' layout for the next layers."""
+    """Mix an added module's output `s` into the features `h`, in the kernels' memory layout."""
     if not is_fused(h):
         return blend(style, h, s, alpha, gate)
     if style is BlendStyle.GATED_GATE and isinstance(gate, SampleGate):
@@ -48,7 +48,7 @@ def fused_blend(
 
 
 class _FusedHost(CNNHost):
-    """This CNN runs its head as a kernel, and fuses each seed that joins it."""
+    """This CNN runs its classifier head, and each module added to it, with fused kernels."""
 
     def adapt(self, seed: nn.Module) -> None:
         super().adapt(fuse(seed))
@@ -69,7 +69,7 @@ class _FusedConvBlock(ConvBlock):
 
 
 class _FusedSeed(Seed):
-    """This seed blends its output in without leaving the kernels' layout."""
+    """This added module mixes its output into the model's without leaving the kernels' layout."""
 
     def _blended(self, h: Tensor, alpha: float, context: AttentionContext | None) -> Tensor:
         if self._order or not is_fused(h):
@@ -80,7 +80,7 @@ class _FusedSeed(Seed):
 
 
 class _FusedSqueezeExcite(SqueezeExcite):
-    """This runs a whole squeeze-and-excite seed as one kernel."""
+    """This runs a whole squeeze-and-excite block as one kernel."""
 
     def forward(self, h: Tensor) -> Tensor:
         norm, squeeze, _, expand = cast(Any, self.excite)
@@ -122,7 +122,7 @@ class _FusedDepthwise(Depthwise):
 
 
 class _FusedGridDense(GridDense):
-    """This runs a whole `GridDense` seed as one kernel."""
+    """This runs `GridDense` (grid pooling, dense layers and a residual sum) as one kernel."""
 
     def forward(self, h: Tensor) -> Tensor:
         layers: list[Any] = list(self.dense)

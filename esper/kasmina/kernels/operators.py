@@ -23,18 +23,21 @@ _LIBRARY = torch.library.Library("esper", "FRAGMENT")
 
 
 def launch(name: str, numbers: Sequence[float], *tensors: Tensor | None) -> None:
-    """Run a kernel. It gets each tensor's address, which is null for None or an empty tensor."""
+    """Run the named C++ kernel on some numbers and on the memory addresses of some tensors.
+
+    The address is null for None or an empty tensor.
+    """
     if type(tensors[-1]) is not FakeTensor:
         kernel(name)(*numbers, *[0 if each is None else each.data_ptr() for each in tensors])
 
 
 def dense(values: Tensor, *shape: int) -> Tensor:
-    """Check a tensor and return it contiguous, since a kernel does not check its arguments."""
+    """Check that a tensor is float32 on the CPU with that shape, and return it contiguous."""
     return checked(values, shape).contiguous()
 
 
 def maps(h: Tensor, shape: Sequence[int]) -> Tensor:
-    """Check feature maps, and return them in lanes."""
+    """Check the shape and type of feature maps, and return them in the kernels' memory layout."""
     return in_lanes(checked(h, shape))
 
 
@@ -49,7 +52,7 @@ def checked(values: Tensor, shape: Sequence[int], dtype: torch.dtype = torch.flo
 
 
 def operator(function: Callable[Inputs, Result]) -> Callable[Inputs, Result]:
-    """Register a function as an operator that has no gradient."""
+    """Register a function as a custom PyTorch operator that has no gradient."""
     registered = _register(function)
 
     def call(*inputs: Inputs.args, **named: Inputs.kwargs) -> Result:
@@ -62,7 +65,7 @@ def operator(function: Callable[Inputs, Result]) -> Callable[Inputs, Result]:
 def differentiable(
     gradients: Gradients, tensors: int, mutates: Sequence[str] = ()
 ) -> Callable[[Callable[Inputs, tuple[Tensor, Tensor]]], Callable[Inputs, Tensor]]:
-    """Register an operator whose function returns a result and a tensor for the backward pass.
+    """Return a decorator that registers a PyTorch operator with `gradients` as its backward pass.
 
     Its first `tensors` inputs can have gradients: `gradients(wanted, gradient, kept, *inputs)`.
     """

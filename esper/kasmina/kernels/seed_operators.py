@@ -1,4 +1,4 @@
-"""This module calls the kernels of the seeds that are not convolutions, and of the gated blend."""
+"""This module calls the C++ kernels for squeeze-excite, group norm, `GridDense` and gating."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -99,7 +99,10 @@ def _group_norm_backward(
 
 
 def grid_dense(x: Tensor, cells: int, read: nn.Linear, norm: BatchNorm, write: nn.Linear) -> Tensor:
-    """Compute `x + write(norm(read(cell_means(x))))`; `read` and `norm` have no bias or scale."""
+    """Add to `x` a two-layer dense function of its mean features in a grid, with one kernel.
+
+    That is `x + write(norm(read(cell_means(x))))`; `read` and `norm` have no bias or scale.
+    """
     _, _, mean, variance, batches, momentum, eps = norm_inputs(norm)
     assert mean is not None and variance is not None
     weights = read.weight, write.weight, write.bias

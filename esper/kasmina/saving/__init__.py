@@ -1,1 +1,1 @@
-"""This package saves, loads and exports grown models."""
+"""This package saves, loads and exports models together with the modules added in training."""

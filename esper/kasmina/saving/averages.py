@@ -1,4 +1,4 @@
-"""This module keeps a running average of a model in step with the seeds that come and go."""
+"""This module gives a weight-averaged copy of a model the same added modules as the model."""
 
 from copy import deepcopy
 
@@ -12,7 +12,7 @@ from esper.kasmina.seeds.seed import Seed
 
 
 def match_seeds(copy: nn.Module, model: nn.Module) -> None:
-    """Give a copy of a model the seeds that the model has now, so that their tensors pair up.
+    """Add and remove modules in a copy of a model, so that its tensors pair up with the model's.
 
     Call it before each update of a running average of your own. A seed that the copy already has
     keeps its weights, and takes the model's alpha.

@@ -113,7 +113,7 @@ def _on_cpu(model: nn.Module, example: Inputs) -> tuple[nn.Module, Inputs]:
 
 
 def make_portable(program: ExportedProgram) -> None:
-    """Make the tensors that a program creates follow its first weight's device and precision."""
+    """Make the tensors that an exported program creates match its weights' device and precision."""
     graph, inputs = program.graph, program.graph_signature.input_specs
     placeholders = {node.name: node for node in graph.find_nodes(op="placeholder")}
     kinds = {placeholders[spec.arg.name]: spec.kind for spec in inputs}

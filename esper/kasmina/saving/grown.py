@@ -1,4 +1,4 @@
-"""This module has `GrownModel`, which wraps a model that has finished growing."""
+"""This module has `GrownModel`, which wraps a trained model with the modules added to it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
@@ -15,12 +15,12 @@ OLD_PREFIX = "host."  # of every key in a `GrownModel`'s state, up to version 0.
 
 
 def _the_hosts(name: str) -> Any:
-    """Return a property that reads the host's attribute, and ignores `nn.Module`'s first value."""
+    """Return a property that reads the wrapped model's attribute, and ignores assignments."""
     return property(lambda self: getattr(self.host, name), lambda self, value: None)
 
 
 class GrownModel(nn.Module):
-    """This wraps a grown model. It is called as its host is, and has its keys and attributes.
+    """This wraps a trained model with its added modules, and behaves like the model itself.
 
     The host's layers are its own children, so `state_dict` and `named_parameters` give the names
     that the model had before it grew, and the seeds' besides.
@@ -47,10 +47,11 @@ class GrownModel(nn.Module):
 
     @property
     def grafts(self) -> nn.ModuleList:
-        """These are the seeds, each with its `blueprint`, `style` and `alpha`."""
+        """These are the modules (seeds) that were added to the model during training."""
         return nn.ModuleList(seed for _, seed in numbered_seeds(self.host))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the wrapped model, and return its output."""
         return self.host(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -70,11 +71,13 @@ class GrownModel(nn.Module):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def train(self, mode: bool = True) -> Self:
+        """Put the wrapper and the wrapped model in training or evaluation mode."""
         self.host.train(mode)
         self.training = mode
         return self
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        """Call `fn` on every module of the wrapped model, and then on the wrapper."""
         self.host.apply(fn)
         fn(self)
         return self
@@ -82,6 +85,7 @@ class GrownModel(nn.Module):
     def named_modules(
         self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Module]]:
+        """Yield the wrapper, and then the wrapped model's modules under their original names."""
         memo = set() if memo is None else memo
         if self not in memo:
             if remove_duplicate:
@@ -90,9 +94,11 @@ class GrownModel(nn.Module):
             yield from self.host.named_modules(memo, prefix, remove_duplicate)
 
     def get_submodule(self, target: str) -> nn.Module:
+        """Return the wrapped model's submodule of that name, or the wrapper for an empty name."""
         return self.host.get_submodule(target) if target else self  # a child may be named `host`
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the wrapped model's `state_dict`, with no prefix added to its keys."""
         return self.host.state_dict(*args, **kwargs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
@@ -111,7 +117,7 @@ def bare_host(model: nn.Module) -> nn.Module:
 
 
 def as_grown(model: nn.Module) -> GrownModel:
-    """Drop a model's unused seeds in place, and wrap it as a `GrownModel` in evaluation mode."""
+    """Drop a model's inactive added modules, and wrap it as a `GrownModel` in evaluation mode."""
     drop_unused_seeds(host := bare_host(model))
     if isinstance(host, CNNHost):  # it trains with its channels last, which safetensors refuses
         host.to(memory_format=torch.contiguous_format)
@@ -119,14 +125,14 @@ def as_grown(model: nn.Module) -> GrownModel:
 
 
 def drop_unused_seeds(host: nn.Module) -> None:
-    """Remove every seed whose alpha is 0."""
+    """Remove every added module whose blend weight (alpha) is 0, and so has no effect."""
     for site, seeds in sites_in(host).items():
         put_seeds(site, {n: None for n, seed in seeds.by_number.items() if not seed.alpha})
         close_if_empty(site)
 
 
 def likeliest_prefix(host: nn.Module, state: Mapping[str, Any], prefixes: Iterable[str]) -> str:
-    """Return the first of the prefixes under which the state has the most of the host's keys.
+    """Return the key prefix under which a `state_dict` has the most of the model's own keys.
 
     A key alone does not tell, since the model may have a child named `host` or `module` itself.
     """
@@ -135,7 +141,7 @@ def likeliest_prefix(host: nn.Module, state: Mapping[str, Any], prefixes: Iterab
 
 
 def rename_old_keys(model: GrownModel, state: dict[str, Any], prefix: str) -> None:
-    """Give the user's own names, in place, to the keys of a state from before version 0.3.0."""
+    """Rename, in place, the keys of a `state_dict` from before version 0.3.0 to today's names."""
     old = prefix + OLD_PREFIX
     if likeliest_prefix(model.host, state, (prefix, old)) == old:
         moved = {key: state.pop(key) for key in list(state) if key.startswith(old)}
@@ -144,7 +150,7 @@ def rename_old_keys(model: GrownModel, state: dict[str, Any], prefix: str) -> No
 
 
 def _rename_first_format(model: GrownModel, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """Rename the keys of format 1, which has seeds as `grafts.0.seed` and no descriptions.
+    """Convert the added modules' keys in a `state_dict` from file format 1 to today's names.
 
     Pickles of version 0.2.0 name this function.
     """

@@ -1,4 +1,4 @@
-"""This module saves a grown model, and rebuilds its seeds from a `state_dict` or a file."""
+"""This module saves and loads models, rebuilding the modules that were added in training."""
 
 import re
 from collections import OrderedDict
@@ -47,7 +47,7 @@ GROWN_FORMAT = 3  # in 1 and 2, the host's keys begin with `host.`
 
 
 def load_state_dict(model: nn.Module, state_dict: Mapping[str, Any], strict: bool = True) -> None:
-    """Give `model` the seeds that `state_dict` describes, and then all of its weights.
+    """Load a `state_dict` into `model`, after rebuilding the added modules that it describes.
 
     Args:
         model: Of the kind that was grown. It changes in place.
@@ -69,7 +69,7 @@ def load_state_dict(model: nn.Module, state_dict: Mapping[str, Any], strict: boo
 
 
 def accept_any_seeds(host: nn.Module, accepts: bool = True) -> None:
-    """Make the host's own `load_state_dict` rebuild the seeds in a state first, or stop that."""
+    """Install or remove a hook that makes a model's `load_state_dict` rebuild added modules."""
     hooks = host._load_state_dict_pre_hooks
     for key in [key for key, each in hooks.items() if getattr(each, "hook", None) is _take_seeds]:
         del hooks[key]
@@ -78,31 +78,34 @@ def accept_any_seeds(host: nn.Module, accepts: bool = True) -> None:
 
 
 def is_seed_key(key: str) -> bool:
-    """Tell whether a key of a `state_dict` belongs to a seed."""
+    """Tell whether a `state_dict` key belongs to a module that was added during training."""
     return bool(_SEED_KEY.match(key))
 
 
 def seeds_entries(state_dict: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the entries of a `state_dict` that belong to seeds."""
+    """Return the `state_dict` entries of the modules that were added during training."""
     return {key: value for key, value in state_dict.items() if is_seed_key(key)}
 
 
 def drop_seeds(host: nn.Module, first: int) -> None:
-    """Remove every seed whose number is at least `first`."""
+    """Remove from a model every added module whose serial number is at least `first`."""
     for name, module in list(host.named_modules()):
         if seeds_at(module):
             replace_seeds(host, name, {}, first)
 
 
 def _take_seeds(host: nn.Module, whole: Mapping[str, Any], prefix: str, *_: Any) -> None:
-    """Rebuild a state's seeds before loading it. A complete state also removes all others."""
+    """Rebuild the added modules that a `state_dict` describes, just before PyTorch loads it.
+
+    A complete state also removes all other seeds.
+    """
     state = {key.removeprefix(prefix): v for key, v in whole.items() if key.startswith(prefix)}
     is_complete = not _lacking(_own_state(host), state)
     _rebuild_seeds(host, {}, seeds_entries(state), strict=is_complete)
 
 
 def _with_own_keys(model: nn.Module, state_dict: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the state without the prefixes of wrappers, or of grown models within the model."""
+    """Return a `state_dict` without the key prefixes, such as `module.`, that wrappers add."""
     prefix = likeliest_prefix(model, state_dict, _PREFIXES)
     state = OrderedDict((key.removeprefix(prefix), value) for key, value in state_dict.items())
     if not prefix:  # PyTorch notes each layer's version there
@@ -148,7 +151,7 @@ def replace_seeds(
     first: int = 0,
     keeper: str | None = None,
 ) -> dict[int, Seed]:
-    """Replace a site's seeds from number `first` on, and return those that it then holds.
+    """Replace the modules added at a submodule with `wanted`, and return the ones installed.
 
     An existing seed of the same build stays, since an optimizer may hold its weights.
     """
@@ -164,13 +167,13 @@ def replace_seeds(
 
 
 def new_seed(about: dict[str, Any]) -> Seed:
-    """Build a seed from its description, without moving the user's random state."""
+    """Build an added module from its saved description, leaving the global random state alone."""
     with seeded(0):  # loading must not move the user's random stream
         return Seed.described(about)
 
 
 def _place(model: nn.Module, key: re.Match[str]) -> tuple[str, str]:
-    """Return the submodule that a seed's key names, and the path from there to its keeper."""
+    """Parse an added module's key into the submodule it attaches to and the child storing it."""
     path = key["keeper"].split(".")[:-1]
     try:
         model.get_submodule(".".join(path))
@@ -185,7 +188,7 @@ def _place(model: nn.Module, key: re.Match[str]) -> tuple[str, str]:
 def _check_keys(
     own: Mapping[str, Any], grown: Mapping[str, Any], state: Mapping[str, Any], strict: bool
 ) -> None:
-    """Refuse a state that does not fit. PyTorch checks only after it has overwritten weights."""
+    """Raise `ConfigError` if a `state_dict`'s keys or shapes do not fit the model."""
     expected = {**own, **grown}
     if lacking := _lacking(expected if strict else grown, state):
         raise _misfit(f"it lacks {lacking[0]}")
@@ -210,7 +213,7 @@ def _misfit(cause: str) -> ConfigError:
 
 @torch.inference_mode(False)  # weights that were made during a validation could never learn
 def match_host(seed: Seed, host: nn.Module) -> Seed:
-    """Give a seed its site's device and precision, and its host's mode and memory format.
+    """Give an added module the model's device, precision, training mode and memory format.
 
     It is never cast to float16, in which an optimizer's statistics underflow.
     """
@@ -239,7 +242,7 @@ def save_grown(model: GrownModel, path: Path) -> None:
 
 
 def load_grown(path: Path, host: nn.Module) -> GrownModel:
-    """Return a copy of `host` with the seeds and the weights from a file."""
+    """Return a copy of the model `host`, with the added modules and weights from a saved file."""
     if not path.is_file():
         raise ConfigError(f"There is no file {path}.")
     saved, model = load_tensors(path, GROWN_FORMAT), GrownModel(copy_of(bare_host(host)))
@@ -256,7 +259,7 @@ def load_grown(path: Path, host: nn.Module) -> GrownModel:
 
 
 def _load_first_format(model: GrownModel, saved: dict[str, Any]) -> None:
-    """Load format 1, which describes the seeds apart from their weights, and has no stages."""
+    """Load added modules and weights into a model from a file in Esper's oldest format."""
     by_site: dict[str, dict[int, Seed]] = {}
     for number, about in enumerate(saved["grafts"]):
         seed = new_seed({**about, "stage": SeedStage.FOSSILIZED.name})

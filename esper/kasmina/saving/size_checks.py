@@ -60,7 +60,7 @@ class _Axis:
 
 
 class SizeChecks:
-    """This collects the conditions on its inputs' sizes under which a program was traced.
+    """This finds the input sizes that a traced model is valid for, and adds checks for them.
 
     Attributes:
         branches: Those that the model's own code tested. PyTorch's operators test many more while
@@ -92,7 +92,7 @@ class SizeChecks:
         self.fixed = self._as_in_example(key for key, axis in self._axes.items() if axis.dim)
 
     def add_to_program(self, program: ExportedProgram) -> None:
-        """Make the program raise an error at sizes that would take another branch of the model."""
+        """Make an exported program fail on input sizes for which its traced branches are wrong."""
         graph, aten = program.graph, torch.ops.aten
 
         def op(function: Callable[..., Any], *args: Any) -> fx.Node:
@@ -115,7 +115,7 @@ class SizeChecks:
         program.graph_module.recompile()
 
     def add_to_onnx(self, graph: Any, conditions: Iterable[Condition]) -> None:
-        """Make an ONNX graph fail wherever one of the conditions is false.
+        """Make an ONNX graph fail on inputs whose sizes break any of the conditions.
 
         ONNX has no assertion. So a lookup goes out of bounds, in a node whose name gives the cause,
         and the outputs depend on it, so that no optimiser removes it.
@@ -151,7 +151,7 @@ class SizeChecks:
             checked.type, checked.shape = output.type, output.shape
 
     def _checkable(self, conditions: Iterable[Condition]) -> list[Condition]:
-        """Return the conditions, with the example's sizes for any that a file could not test."""
+        """Replace each size condition that an export cannot test with the example's exact sizes."""
         found = []
         for condition in (each for each in conditions if each.free_symbols):
             functions = {type(x).__name__ for x in sympy.preorder_traversal(condition) if x.args}
@@ -174,7 +174,7 @@ class SizeChecks:
 
 
 def _applied(function: Callable[..., Any], arguments: Iterable[Any]) -> Any:
-    """Call a function on its one argument, or on two at a time: a sum may have many terms."""
+    """Apply a function to a single argument, or fold it over several, two at a time."""
     first, *others = arguments
     return reduce(function, others, first) if others else function(first)
 

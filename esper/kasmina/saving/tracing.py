@@ -26,7 +26,7 @@ from esper.kasmina.calls import (
 
 
 def traced(model: nn.Module, example: Inputs) -> ExportedProgram:
-    """Trace a model in evaluation mode, with as many free sizes as still give right outputs."""
+    """Trace a model with `torch.export`, keeping input sizes dynamic where outputs stay right."""
     others = list(_other_sizes(model, example))
     with suppress(Exception):  # the model's own code; if it cannot be traced at all, see below
         program = _trace_at_any_size(model, example, {axis for axis, _ in others})
@@ -85,7 +85,7 @@ def _plain_output(output: Any) -> Any:
 
 
 def _trace(model: nn.Module, example: Inputs, free: Collection[int] | None) -> ExportedProgram:
-    """Trace with the first tensor's `free` axes dynamic, or with None only the batch size."""
+    """Run `torch.export` with the batch axis and the first input's `free` axes dynamic."""
     args, kwargs = arguments(plain(example))
     first, *others = (each for each in tensors_in((args, kwargs)) if each.dim())
     shapes = torch.export.ShapesCollection()
@@ -101,7 +101,7 @@ def _trace(model: nn.Module, example: Inputs, free: Collection[int] | None) -> E
 
 
 def _trace_at_any_size(model: nn.Module, example: Inputs, free: set[int]) -> ExportedProgram:
-    """Trace a model, on a larger example if this one shrinks a map to a pixel and so caps sizes."""
+    """Trace a model with dynamic sizes, retrying on a larger example if the sizes are capped."""
     program, larger = _trace(model, example, free), example
     is_capped = any(sizes.upper != int_oo for sizes in program.range_constraints.values())
     if is_capped and _first(example).dim() > 2:

@@ -1,1 +1,1 @@
-"""This package has the seeds that are added to a model, and the blueprints that build them."""
+"""This package has the modules added to a model in training (seeds), and their builders."""

@@ -1,4 +1,4 @@
-"""This module has the built-in blueprints for 2-D feature maps, (B, C, H, W)."""
+"""This module has the built-in kinds of module (blueprints) that can be added to a 2-D CNN."""
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,7 @@ class BatchNorm(nn.modules.batchnorm._BatchNorm):
     """This batch norm takes any (B, C, ...), and uses its running statistics for a single value."""
 
     def forward(self, h: Tensor) -> Tensor:
+        """Normalise the batch, by the running statistics if it has only one value per channel."""
         if self.training and h.numel() == self.num_features:
             return F.batch_norm(h, self.running_mean, self.running_var, self.weight, self.bias)
         return super().forward(h)
@@ -20,7 +21,7 @@ class BatchNorm(nn.modules.batchnorm._BatchNorm):
 
 
 class SqueezeExcite(nn.Module):
-    """This seed scales each channel by a gate that it computes from all the channels' means."""
+    """This module scales each channel by a gate that it computes from all the channels' means."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -33,18 +34,19 @@ class SqueezeExcite(nn.Module):
         )
 
     def forward(self, h: Tensor) -> Tensor:
+        """Return the feature maps with each channel scaled by a learned gate from 0 to 2."""
         scale: Tensor = 2 * self.excite(channel_means(h)).sigmoid()  # (B, C), near 1 at first
         return h * scale[:, :, None, None]
 
 
 class SampleNorm(nn.GroupNorm):
-    """This seed normalises each example over all of its channels and positions together."""
+    """This module normalises each example over all of its channels and positions together."""
 
     def __init__(self, channels: int) -> None:
         super().__init__(1, channels)
 
     def forward(self, h: Tensor) -> Tensor:
-        """Normalise each example."""
+        """Normalise each example over all of its channels and positions."""
         if torch.__version__ < "2.14" and torch.is_grad_enabled() and not h.requires_grad:
             h = h.contiguous()  # with channels last, an older PyTorch may crash in backward
         return super().forward(h)
@@ -63,7 +65,7 @@ class Depthwise(Residual):
 
 
 class GridDense(nn.Module):
-    """This seed adds to each position a dense function of the mean features in a 4×4 grid.
+    """This module adds to each position a dense function of the mean features in a 4×4 grid.
 
     That restores the spatial layout, which convolutions and a global average lose. It costs very
     little, and takes maps of any size.
@@ -82,6 +84,7 @@ class GridDense(nn.Module):
         silent_at_first(self.dense)
 
     def forward(self, h: Tensor) -> Tensor:
+        """Return the feature maps plus per-channel offsets computed from their 4×4 grid means."""
         # Products, since adaptive pooling is neither deterministic on a GPU nor exported to ONNX.
         rows, columns = (self._cell_means(h, axis) for axis in (2, 3))
         means = (rows[:, None, :, None] * columns[:, None]).reshape(self.CELLS**2, -1)

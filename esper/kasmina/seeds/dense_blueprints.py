@@ -1,4 +1,4 @@
-"""This module has the built-in blueprints for tokens, (B, T, width), and features, (B, width)."""
+"""This module has the built-in kinds of module (blueprints) to add to transformers and MLPs."""
 
 import math
 from functools import partial

@@ -1,4 +1,4 @@
-"""This module has the built-in blueprints for 1-D and 3-D maps, (B, C, L) and (B, C, D, H, W).
+"""This module has the built-in kinds of module (blueprints) to add to 1-D and 3-D CNNs.
 
 They follow those for 2-D maps, but normalise each position by itself, since a batch norm would leak
 padding and later positions into it.
@@ -22,6 +22,7 @@ class ChannelNorm(nn.LayerNorm):
     """This layer norm acts on the second axis, at each position by itself."""
 
     def forward(self, h: Tensor) -> Tensor:
+        """Normalise the channels at each position, and keep the input's shape."""
         return super().forward(h.movedim(1, -1)).movedim(-1, 1)
 
 
@@ -29,12 +30,13 @@ class SequenceConv(nn.Conv1d, MixesPositions):
     """This 1-D convolution is centred or, in a causal model, reads no later position."""
 
     def forward(self, h: Tensor, context: AttentionContext = WHOLE) -> Tensor:
+        """Convolve a sequence and keep its length, padding only on the left if it is causal."""
         reach = self.kernel_size[0] - 1
         return super().forward(F.pad(h, (reach, 0) if context.causal else (reach // 2, reach // 2)))
 
 
 class SqueezeExcite(MixesPositions):
-    """This seed gates the channels by their means, which in a causal model are running means."""
+    """This module gates the channels by their means, which in a causal model are running means."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -44,6 +46,7 @@ class SqueezeExcite(MixesPositions):
         )
 
     def forward(self, h: Tensor, context: AttentionContext = WHOLE) -> Tensor:
+        """Return the features with each channel scaled by a learned gate from 0 to 2."""
         if context.causal:
             counts = torch.arange(1, h.size(2) + 1, device=h.device)
             means = (h.cumsum(2) / counts).to(h.dtype)
@@ -96,7 +99,7 @@ def conv_heavy(dims: int, channels: int) -> nn.Module:
 
 
 def map_blueprints(dims: int) -> dict[str, Blueprint]:
-    """Return the built-in blueprints, by name, for feature maps of 1 or 3 dimensions."""
+    """Return the builders, by name, of the modules that can be added to a 1-D or 3-D CNN."""
     convs: list[Callable[[int, int], nn.Module]]
     convs = [depthwise, bottleneck, conv_small, conv_light, conv_heavy]
     by_name: dict[str, Blueprint] = {conv.__name__: partial(conv, dims) for conv in convs}

@@ -1,4 +1,4 @@
-"""This module makes seeds submodules of any model, so that PyTorch moves, saves and copies them.
+"""This module stores added modules (seeds) in a model, so PyTorch moves, saves and copies them.
 
 Seeds are kept in the submodule that they sit on. So a slice of the model takes them along, and a
 new head or a wrapper loses none.
@@ -29,7 +29,7 @@ ATTACHED: "WeakSet[Seeds]" = WeakSet()  # the containers that are growing now, b
 
 
 class Seeds(nn.Module):
-    """This container holds a submodule's seeds, and runs them on its output in numerical order."""
+    """This stores the modules added at one submodule, and runs them in order on its output."""
 
     def __init__(self, site: nn.Module, keeper: str) -> None:
         super().__init__()
@@ -53,7 +53,7 @@ class Seeds(nn.Module):
 
     @property
     def by_number(self) -> dict[int, Seed]:
-        """These are its seeds, by their numbers in the model."""
+        """These are the added modules stored here, by their serial numbers in the model."""
         return {int(name): cast(Seed, seed) for name, seed in self.named_children()}
 
     def forward(self, h: Any, *_: Any, **__: Any) -> Any:
@@ -61,7 +61,7 @@ class Seeds(nn.Module):
         return h
 
     def on_output(self, site: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
-        """Run the seeds on the submodule's output, as its forward hook."""
+        """Pass the submodule's output through each added module in turn, as a forward hook."""
         if not torch.compiler.is_compiling() and self.on_training:
             (host,) = self.growing_in
             if host.training and (site.training or torch.is_grad_enabled()):
@@ -84,23 +84,23 @@ class Seeds(nn.Module):
 
 
 def seeds_at(site: nn.Module) -> Seeds | None:
-    """Return the container of a submodule's seeds, or None if it has none."""
+    """Return the holder of the modules added at a submodule, or None if there is none."""
     return vars(site).get(_SHORTCUT)
 
 
 def sites_in(host: nn.Module) -> dict[nn.Module, Seeds]:
-    """Return each submodule that has a container of seeds, with that container."""
+    """Map each submodule that is set up for added modules to the `Seeds` that stores them."""
     return {site: seeds for site in host.modules() if (seeds := seeds_at(site))}
 
 
 def numbered_seeds(host: nn.Module) -> list[tuple[int, Seed]]:
-    """Return all of a model's seeds with their numbers, in numerical order."""
+    """List all the modules added to a model, with their serial numbers, in that order."""
     found = (each for seeds in sites_in(host).values() for each in seeds.by_number.items())
     return sorted(found, key=lambda each: each[0])
 
 
 def open_site(host: nn.Module, submodule: str) -> nn.Module:
-    """Give the named submodule a container for seeds if it has none, and return the submodule."""
+    """Return the named submodule, after hooking it so that added modules run on its output."""
     site = host.get_submodule(submodule)
     if seeds_at(site) is None:
         make_compiler_see_hooks()
@@ -111,7 +111,7 @@ def open_site(host: nn.Module, submodule: str) -> nn.Module:
 
 
 def put_seeds(site: nn.Module, changes: Mapping[int, Seed | None]) -> None:
-    """Put seeds into an open site under their numbers, and remove those given as None."""
+    """Attach modules to a submodule under their serial numbers, and remove those given as None."""
     seeds = vars(site)[_SHORTCUT]
     merged = sorted({**seeds.by_number, **changes}.items())
     seeds._modules = {str(number): seed for number, seed in merged if seed is not None}
@@ -120,7 +120,7 @@ def put_seeds(site: nn.Module, changes: Mapping[int, Seed | None]) -> None:
 
 
 def close_if_empty(site: nn.Module) -> None:
-    """Remove a submodule's container and its hooks, if it has no seed and is not growing."""
+    """Remove Esper's hooks from a submodule that has no added module and is no longer growing."""
     if (seeds := seeds_at(site)) and not seeds.by_number and seeds not in ATTACHED:
         for hook in seeds._hooks:
             hook.remove()
@@ -128,13 +128,13 @@ def close_if_empty(site: nn.Module) -> None:
 
 
 def own_modules(host: nn.Module) -> dict[str, nn.Module]:
-    """Return a model's `named_modules`, without its seeds and their layers."""
+    """Return a model's `named_modules`, without any that were added during training."""
     grown = {part for seeds in sites_in(host).values() for part in seeds.modules()}
     return {name: module for name, module in host.named_modules() if module not in grown}
 
 
 def _register(site: nn.Module, *_: Any) -> None:
-    """Make a site's seeds a child of their keeper, the module that holds them in `state_dict`."""
+    """Register a submodule's added modules as children, so that `state_dict` includes them."""
     if (seeds := seeds_at(site)) is None:
         return
     keepers = dict(_keepers(site))
@@ -153,7 +153,7 @@ def _register(site: nn.Module, *_: Any) -> None:
 
 
 def _keepers(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Yield the modules that would not run an extra child: this one, or else its descendants."""
+    """Yield the modules, at or below this one, that can store an extra child without running it."""
     if not isinstance(module, _CLOSED):
         yield path, module
     elif not isinstance(module, torch.jit.ScriptModule):

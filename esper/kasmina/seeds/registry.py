@@ -1,4 +1,4 @@
-"""This module looks up blueprints by topology and name: the built-in ones, and those of users."""
+"""This module registers and looks up blueprints: the kinds of module that a model can gain."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -27,7 +27,7 @@ BUILT_IN = {
 
 @dataclass(frozen=True, eq=False)
 class BlueprintsByTopology:
-    """This holds each topology's blueprint of one name, for a model that mixes topologies."""
+    """This groups the versions of one kind of module for several network types (CNN, MLP, ...)."""
 
     by_topology: Mapping[str, Blueprint]
 
@@ -37,7 +37,7 @@ class BlueprintsByTopology:
 
 @dataclass(frozen=True, eq=False)
 class Configured:
-    """This binds a user's blueprint to its settings, which its seeds then save with them."""
+    """This pairs a user's module builder with the keyword arguments to call it with."""
 
     blueprint: Blueprint
     kwargs: Mapping[str, Any]
@@ -47,7 +47,7 @@ class Configured:
 
 
 class BlueprintRegistry:
-    """The kinds of seed that policies choose among."""
+    """This registry lists the kinds of module (blueprints) that a policy can add to a model."""
 
     _blueprints: ClassVar[dict[str, Registry]] = {
         topology: Registry("blueprint", "blueprints.kwargs", arguments=1, parts=blueprints)
@@ -56,7 +56,7 @@ class BlueprintRegistry:
 
     @classmethod
     def register(cls, name: str, topology: str = "cnn") -> Callable[[B], B]:
-        """Add a blueprint of your own.
+        """Register your own kind of module (a blueprint), which a policy can then add to models.
 
         Args:
             name: What recipes and settings call it.
@@ -72,7 +72,7 @@ class BlueprintRegistry:
 
     @classmethod
     def unregister(cls, name: str, topology: str = "cnn") -> None:
-        """Remove a blueprint.
+        """Remove a kind of module (a blueprint) from those that a policy can add to models.
 
         Args:
             name: Its name.
@@ -84,7 +84,7 @@ class BlueprintRegistry:
 
     @classmethod
     def blueprints(cls, topology: str = "cnn") -> dict[str, Blueprint]:
-        """List a topology's blueprints.
+        """List the kinds of module that can be added to one type of network, such as a CNN.
 
         Args:
             topology: As for `register`.
@@ -99,12 +99,12 @@ class BlueprintRegistry:
 
 
 def blueprints_for(sites: Sites) -> dict[str, Blueprint]:
-    """Return every blueprint that could grow in any of these sites, by name."""
+    """Return the builders, by name, of all modules that suit any of these attachment points."""
     return blueprints_of(topologies_of(sites))
 
 
 def with_bars(site: SlotSite, blueprints: Mapping[str, Blueprint]) -> SlotSite:
-    """Return the site with the blueprints of other topologies added to those that it bars."""
+    """Return a copy of an attachment point that also forbids modules for other network types."""
     foreign = (
         name
         for name, each in blueprints.items()
@@ -114,7 +114,7 @@ def with_bars(site: SlotSite, blueprints: Mapping[str, Blueprint]) -> SlotSite:
 
 
 def blueprints_of(topologies: Sequence[str]) -> dict[str, Blueprint]:
-    """Return the blueprints of these topologies, by name."""
+    """Return the builders, by name, of all modules that can be added to these network types."""
     each = {topology: BlueprintRegistry.blueprints(topology) for topology in topologies}
     if len(each) == 1:
         return each.popitem()[1]
@@ -128,7 +128,7 @@ def blueprints_of(topologies: Sequence[str]) -> dict[str, Blueprint]:
 def configured(
     blueprints: Mapping[str, Blueprint], settings: Mapping[str, Mapping[str, Any]]
 ) -> dict[str, Blueprint]:
-    """Bind each blueprint to the settings under its name, and refuse settings that do not fit."""
+    """Give each module builder its keyword arguments from `settings`, refusing invalid ones."""
     if unknown := [name for name in settings if name not in blueprints]:
         raise not_registered("A name in blueprints.kwargs", unknown[0], list(blueprints))
     return {name: _configured(name, each, settings.get(name)) for name, each in blueprints.items()}
@@ -150,7 +150,7 @@ def _configured(name: str, blueprint: Blueprint, kwargs: Mapping[str, Any] | Non
 
 @seeded(0)
 def mixing_blueprints(topology: str) -> set[str]:
-    """Name the built-in blueprints in which one position of a sequence reads others."""
+    """Name the built-in kinds of module in which one position of a sequence reads others."""
     return {
         name for name, build in BUILT_IN[topology].items() if isinstance(build(4), MixesPositions)
     }

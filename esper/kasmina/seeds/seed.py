@@ -1,4 +1,4 @@
-"""This module has the seed, and the ways in which its output is blended into a host's features."""
+"""This module has the seed, a module added to a model in training, and blends its output in."""
 
 import json
 from typing import Any, Self
@@ -27,7 +27,7 @@ _FIRST_LAYOUTS = {"cnn": "2d", "transformer": "tokens_causal"}  # of seeds that 
 
 
 class Seed(nn.Module):
-    """A seed runs a blueprint's module, its `body`, and blends the result in with weight `alpha`.
+    """A seed is a module added to a model in training, whose output is mixed in by weight `alpha`.
 
     At alpha 0 it returns its input exactly. In the TRAINING stage it then still learns, from the
     gradient that it would get at alpha 1.
@@ -47,7 +47,7 @@ class Seed(nn.Module):
 
     @classmethod
     def new(cls, site: SlotSite, name: str, blueprint: Blueprint) -> Self:
-        """Build a seed from a blueprint, with new weights."""
+        """Build a freshly initialised module of the given kind, sized for an attachment point."""
         if isinstance(blueprint, BlueprintsByTopology):
             blueprint = blueprint.by_topology[site.topology]
         build = with_settings(f"The blueprint {name}", blueprint, {}, arguments=1)
@@ -57,7 +57,7 @@ class Seed(nn.Module):
 
     @classmethod
     def described(cls, about: dict[str, Any]) -> Self:
-        """Build a seed from a saved description, with new weights."""
+        """Build an added module from its saved description, with freshly initialised weights."""
         site, name = _site(about), about["blueprint"]
         blueprints = BlueprintRegistry.blueprints(site.topology)
         if name not in blueprints:
@@ -68,15 +68,16 @@ class Seed(nn.Module):
 
     @property
     def seed(self) -> nn.Module:
-        """This is its body, under the name that format 1 gave it."""
+        """This is an older name for `body`, the layers that this added module runs."""
         return self.body
 
     @property
     def attends(self) -> bool:
-        """This tells whether it mixes tokens, and so needs its site's masks and cache."""
+        """This tells whether the added module mixes tokens, and so needs masks and a cache."""
         return isinstance(self.body, MixesPositions) and "T" in self.layout.axes
 
     def forward(self, h: Tensor, context: AttentionContext | None = None) -> Tensor:
+        """Return the features with this module's output mixed in, or unchanged if it is off."""
         if self.alpha > 0 and not self.ablated:
             return self._blended(h, self.alpha, context)
         if self.training and self.stage is SeedStage.TRAINING:
@@ -84,7 +85,7 @@ class Seed(nn.Module):
         return h
 
     def set(self, style: BlendStyle, alpha: float, stage: SeedStage) -> None:
-        """Set its blend style, alpha and stage, and add or drop the gate that the style needs."""
+        """Set this module's mixing formula, mixing weight and stage, and add or drop its gate."""
         self.style, self.alpha, self.stage = style, alpha, stage
         if style is not BlendStyle.GATED_GATE:
             self.gate = None
@@ -92,23 +93,26 @@ class Seed(nn.Module):
             self.gate = SampleGate(self.site.width, TOPOLOGIES[self.layout.topology].index("C"))
 
     def view(self) -> "Seed":
-        """Return a seed that shares its weights, and keeps its present style, alpha and stage."""
+        """Return a copy that shares this module's weights but has its own blend settings."""
         view = Seed(self.site, self.blueprint, self.body)
         view.kwargs, view.gate = self.kwargs, self.gate
         view.set(self.style, self.alpha, self.stage)
         return view
 
     def is_built_like(self, other: "Seed") -> bool:
-        """Tell whether another seed has the same layers and shapes."""
+        """Tell whether another added module has the same layers and shapes as this one."""
         return _build(self._description()) == _build(other._description())
 
     def get_extra_state(self) -> Tensor:
-        """Return its description as a tensor of JSON bytes, as safetensors takes only tensors."""
+        """Encode this module's kind, place and blend settings as a tensor, for `state_dict`.
+
+        It holds JSON bytes, since safetensors takes only tensors.
+        """
         text = json.dumps(self._description())
         return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
-        """Take the style, alpha and stage from a description of the same kind of seed."""
+        """Restore this module's blend settings and stage from its entry in a `state_dict`."""
         about = read_description(state)
         if _build(about) != _build(self._description()):
             raise ConfigError(
@@ -118,6 +122,7 @@ class Seed(nn.Module):
         self.set(BlendStyle(about["style"]), about["alpha"], SeedStage[about["stage"]])
 
     def extra_repr(self) -> str:
+        """Describe this module's kind, place and blend settings, for printing the model."""
         return f"{self.blueprint} on {self.site.submodule}, {self.style}, alpha={self.alpha:g}"
 
     def _description(self) -> dict[str, Any]:
@@ -132,7 +137,7 @@ class Seed(nn.Module):
         }
 
     def _blended(self, h: Tensor, alpha: float, context: AttentionContext | None) -> Tensor:
-        """Run the body and blend it in, in the blueprint's order of axes and its own precision."""
+        """Run this module's layers on `h`, and return `h` with their output mixed in by `alpha`."""
         own = h if self._order is None else h.permute(self._order)
         precision = next(self.parameters(), h).dtype
         if precision is not h.dtype and not _is_autocast(h):
@@ -166,14 +171,14 @@ def _site(about: dict[str, Any]) -> SlotSite:
 
 
 def _build(about: dict[str, Any]) -> tuple[object, ...]:
-    """Return the parts of a description that fix a seed's layers and shapes."""
+    """Return the fields of a saved description that fix an added module's layers and shapes."""
     is_gated = about["style"] == BlendStyle.GATED_GATE
     blueprint = about["blueprint"], about.get("kwargs")
     return _site(about).layout, about["site"]["width"], blueprint, is_gated
 
 
 def read_description(state: Tensor) -> dict[str, Any]:
-    """Decode the description that a seed stores in its `state_dict`."""
+    """Decode the JSON description that an added module stores in its `state_dict`."""
     try:
         about: dict[str, Any] = json.loads(bytes(state.to(torch.uint8).tolist()))
         newer = about["format"] > SEED_FORMAT
@@ -198,13 +203,14 @@ class SampleGate(nn.Module):
         nn.init.constant_(self.score.bias, 1.0)
 
     def forward(self, h: Tensor) -> Tensor:
+        """Return a weight from 0 to 1 for each image or position, to scale an added output by."""
         if h.dim() != 4:  # pooling over a sequence would read its padding, and its later positions
             return torch.sigmoid(self.score(h.movedim(self.axis, -1))).movedim(-1, self.axis)
         return torch.sigmoid(self.score(channel_means(h)))[:, :, None, None]  # (B, 1, 1, 1)
 
 
 def blend(style: BlendStyle, h: Tensor, s: Tensor, alpha: float, gate: nn.Module | None) -> Tensor:
-    """Mix a seed's output `s` into the host's features `h`, with the weight `alpha`."""
+    """Mix an added module's output `s` into the model's features `h`, with the weight `alpha`."""
     s = s.to(h.dtype)  # under autocast, a norm returns float32
     if style is BlendStyle.LINEAR_MULTIPLY:
         return torch.addcmul(h, h, torch.tanh(s - h), value=alpha)
