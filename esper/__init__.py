@@ -1,4 +1,4 @@
-"""Esper trains networks that grow. `__init__.pyi` lists the public API.
+"""Esper trains neural networks that gain modules as they learn; `__init__.pyi` lists the API.
 
 Each name is imported when it is first used, since PyTorch takes seconds to load.
 """

@@ -1,4 +1,4 @@
-"""This module makes a checkout's `conf/` the package `esper.conf`, which a wheel really has."""
+"""This module makes the `conf/` folder importable as `esper.conf` in a source checkout."""
 
 import sys
 from importlib.util import module_from_spec, spec_from_file_location

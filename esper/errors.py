@@ -12,11 +12,11 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class EsperError(Exception):
-    """Something went wrong, and the message says what to do about it."""
+    """This is the base class of the errors that a user can fix, whose messages say how."""
 
 
 class ConfigError(EsperError, ValueError):
-    """A setting, or a file of settings, is not acceptable."""
+    """This error is raised for an invalid setting, or an invalid file of settings."""
 
 
 def not_registered(key: str, name: str, known: list[str]) -> ConfigError:
@@ -64,7 +64,7 @@ def a_few(names: Sequence[object], most: int = 2) -> str:
 
 
 def legible(text: str) -> str:
-    """Escape the characters that a terminal would obey, or that UTF-8 cannot encode."""
+    """Escape terminal control characters, and characters that UTF-8 cannot encode."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 

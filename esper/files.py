@@ -22,11 +22,11 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class NewerFormatError(ConfigError):
-    """A later release wrote the file, so it is not damaged but cannot be read."""
+    """This error is raised for a file whose format is from a newer release of Esper."""
 
 
 class WriteError(EsperError):
-    """A file could not be written, as on a full disk."""
+    """This error is raised when a file cannot be written, as on a full disk."""
 
 
 def full_path(path: str | os.PathLike[str]) -> Path:

@@ -1,4 +1,4 @@
-"""This module holds Esper's lasting changes to other libraries, and its look at the call stack.
+"""This module holds Esper's monkey patches of PyTorch and Transformers, and a call-stack helper.
 
 Each change is made when it is first needed, and does the work of a hook that the library lacks.
 docs/stacks.md lists them for users.
@@ -29,7 +29,7 @@ def hook_all_optimizers(before: Callable[..., None], after: Callable[..., None])
 
 
 def unhook_all_optimizers() -> None:
-    """Undo `hook_all_optimizers`."""
+    """Remove the global hooks that Esper put around every optimizer's step."""
     while _optimizer_hooks:
         _optimizer_hooks.pop().remove()
 
@@ -67,7 +67,7 @@ def patch_from_pretrained(after_load: Callable[..., None]) -> None:
 
 
 def make_compiler_see_hooks() -> None:
-    """Make `torch.compile` recompile a module that gains a hook, or it would skip a new seed."""
+    """Make `torch.compile` recompile a module that gains a hook, so that added modules are run."""
     if torch._dynamo.config.skip_nnmodule_hook_guards:
         torch._dynamo.config.skip_nnmodule_hook_guards = False
         torch.compiler.reset()

@@ -73,35 +73,35 @@ class RngSeeds:
 
     @classmethod
     def for_training(cls, rng_seed: int, round: int, group: int, env: int, shares: bool) -> Self:
-        """Return the random seeds for one environment in one round of policy training."""
+        """Return the random seeds for one environment in one PPO iteration of policy training."""
         own = derive(rng_seed, Stream.ENVIRONMENTS, round, env)
         return cls(derive(rng_seed, Stream.HOSTS, round, group), own, shares)
 
     @classmethod
     def for_evaluation(cls, rng_seed: int, host: int) -> Self:
-        """Return the random seeds for one host of an evaluation."""
+        """Return the random seeds for one of the models on which a policy is evaluated."""
         own = derive(rng_seed, Stream.EVALUATION, Stream.ENVIRONMENTS, host)
         return cls(derive(rng_seed, Stream.EVALUATION, Stream.HOSTS, host), own)
 
     @classmethod
     def for_plans(cls, rng_seed: int, host: int) -> Self:
-        """Return the random seeds for one host of a warm start."""
+        """Return the random seeds for one of the models used to pretrain the policy before PPO."""
         both = derive(warm_start_seed(rng_seed), Stream.HOSTS, host)
         return cls(both, both)
 
     @property
     def variant(self) -> int:
-        """This random seed picks the architecture and the task, under `vary_hosts`."""
+        """This random seed picks the model's architecture and task, if those vary by episode."""
         return derive(self.group, Stream.VARIANTS)
 
     @property
     def budget(self) -> int:
-        """This random seed picks the size of the budget."""
+        """This random seed picks the size of the episode's training budget."""
         return derive(self.group, Stream.BUDGETS)
 
     @property
     def weights(self) -> int:
-        """This random seed initialises the host's weights."""
+        """This random seed initialises the weights of the model being trained."""
         return derive(self.group, Stream.WEIGHTS)
 
     @property
@@ -111,7 +111,7 @@ class RngSeeds:
 
     @property
     def dropout(self) -> int:
-        """This random seed drives the host's dropout."""
+        """This random seed drives dropout in the model being trained."""
         return derive(self.group, Stream.DROPOUT)
 
     @property
@@ -121,11 +121,11 @@ class RngSeeds:
 
     @property
     def seeds(self) -> int:
-        """This random seed initialises the seed modules' weights."""
+        """This random seed initialises the weights of the modules added during training."""
         return self.group if self.shares_seed_weights else self.own
 
     def seed_weights(self, slots: Sequence[str]) -> dict[str, torch.Generator]:
-        """Return the generator that initialises seeds in each slot."""
+        """Return, by attachment point, the generator that initialises the modules added there."""
         # Shared weights need a generator per slot, or one slot's actions would shift another's.
         if not self.shares_seed_weights:
             return dict.fromkeys(slots, _generator(self.seeds, Stream.SEEDS))
@@ -133,7 +133,7 @@ class RngSeeds:
 
 
 def warm_start_seed(rng_seed: int) -> int:
-    """Derive a warm start's random seed, so that it draws other hosts than training does."""
+    """Derive the random seed for pretraining the policy, so that it sees other models than PPO."""
     return derive(rng_seed, Stream.WARM_START) % 2**32
 
 

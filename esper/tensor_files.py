@@ -12,11 +12,11 @@ from esper.files import check_format, write_atomically
 
 
 class DamagedFileError(ConfigError):
-    """A file of tensors is corrupt, or Esper did not write it."""
+    """This error is raised for a file of tensors that is corrupt, or that Esper did not write."""
 
 
 def save_tensors(content: dict[str, Any], *paths: Path) -> None:
-    """Write `content` atomically to each of the paths."""
+    """Save a dict with `torch.save`, atomically, to each of the paths."""
     buffer = io.BytesIO()
     torch.save(content, buffer)
     for path in paths:

@@ -1,1 +1,1 @@
-"""This package holds the four commands. They load torch late, so that mistakes fail quickly."""
+"""This package implements the four `esper-*` commands, which load torch late to fail quickly."""

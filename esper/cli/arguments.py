@@ -33,7 +33,7 @@ _PLUGINS = {
 
 @dataclass(frozen=True)
 class Command:
-    """A command lists the keys and flags that one of Esper's programs accepts."""
+    """This class lists the keys and flags that an `esper-*` command accepts, to check its input."""
 
     settings: dict[str, Field[Any]]  # by dotted command-line key
     other_keys: tuple[str, ...]
@@ -96,7 +96,7 @@ def prepare(arguments: Sequence[str], command: Command) -> tuple[list[str], list
 
 
 def unswept_keys(overrides: Sequence[str]) -> list[str]:
-    """Return the overridden keys that have a single value."""
+    """Return the keys that the command line sets to a single value, and so does not sweep."""
     latest = {each.key_or_group: each for each in map(_parse, overrides)}
     return [key for key, each in latest.items() if not each.is_sweep_override()]
 
@@ -119,7 +119,7 @@ def _split_flags(arguments: Sequence[str], command: Command) -> tuple[list[str],
 
 
 def _renamed(argument: str, command: Command) -> str:
-    """Rename the key of an argument, if it is an alias."""
+    """Return a `key=value` argument with an alias key replaced by the setting's main name."""
     if command is GROW:  # its `policy` is a single name, and not a section
         argument = re.sub(r"^\+*policy\.kwargs", "policy_kwargs", argument)
     found = re.match(r"([+~]*(?:hydra\.sweeper\.params\.)?)(\w+)(=.*)", argument)
@@ -213,7 +213,7 @@ def split_off_trust(arguments: Sequence[str], command: Command) -> tuple[list[st
 
 
 def named_targets(composed: Mapping[str, Any]) -> list[str]:
-    """Return the `_target_` values in a composed config, which the user wrote and so trusts."""
+    """Return the `_target_` import paths in the user's own Hydra config, which count as trusted."""
     values = flattened(composed)
     return [values[key] for key in TARGET_KEYS if values.get(key)]
 

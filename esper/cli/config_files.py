@@ -27,7 +27,7 @@ HYDRA_FOLDER = ".hydra"
 
 @dataclass(frozen=True)
 class ConfigRequest:
-    """A request holds what Hydra needs to compose a config: its name, folders and overrides."""
+    """A request tells Hydra which config to compose, from which folders, with which overrides."""
 
     name: str
     folders: list[Path]  # searched in this order
@@ -85,7 +85,7 @@ def request_for(default: str, overrides: Sequence[str], flags: Sequence[str]) ->
 
 
 def _with_file(override: str, overrides: Sequence[str], folders: Sequence[Path]) -> str:
-    """Rewrite a `preset=` or `experiment=` whose file Hydra cannot find or read as it is."""
+    """Register a `preset=` or `experiment=` file with Hydra, and return the override to load it."""
     group, _, value = override.partition("=")
     if group == "experiment" and value.lower().endswith((".yaml", ".yml")):
         path = full_path(value)
@@ -129,7 +129,7 @@ def _folder(text: str) -> Path:
 
 
 def as_stored(path: Path, overrides: Sequence[str]) -> str:
-    """Return the override that reads a run's `.hydra/config.yaml` like its `config.json`."""
+    """Return the Hydra override that loads a past run's `.hydra/config.yaml` as plain settings."""
     if split_off("config_json", overrides)[0]:
         raise ConfigError(f"Give either {path} or config_json, and not both.")
     if preset := split_off("preset", overrides)[0]:
@@ -146,7 +146,7 @@ def ready_experiments() -> list[str]:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """Read a YAML file of settings, and rename any aliases in it."""
+    """Read a YAML file of settings, replacing alias keys with the settings' main names."""
     content = read_yaml(path)
     if not isinstance(content, dict):
         raise ConfigError(f"{path} must be a mapping of settings.")
@@ -154,7 +154,7 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def has_only_values(content: dict[str, Any]) -> bool:
-    """Say whether a file has neither a defaults list nor a search path."""
+    """Say whether a YAML config is plain values, with no Hydra defaults list or search path."""
     own = content.get("hydra")
     searches = isinstance(own, dict) and "searchpath" in own
     return content.get("defaults") in (None, [], ["_self_"]) and not searches

@@ -1,4 +1,4 @@
-"""The `esper-grow` command trains one model while a trained policy grows it."""
+"""The `esper-grow` command trains one model while a trained policy adds modules to it."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Implements `esper-grow`, which grows a task's host and writes the trained model's files."""
+"""This module implements `esper-grow`: it trains a task's model, adding modules, and saves it."""
 
 import pkgutil
 import shutil
@@ -40,7 +40,7 @@ MAY_CHANGE = "out", "trust", "device"  # when a run is resumed
 
 
 def grow_on_task(config: GrowConfig, typed: Collection[str] = ()) -> None:
-    """Grow the host of `config.task`, or go on with the same run if `config.out` holds its start.
+    """Train and grow the model of `config.task` and save it, resuming any run in `config.out`.
 
     `typed` are the keys on the command line. They count as chosen even at their usual values.
     """
@@ -102,7 +102,7 @@ def grow_on_task(config: GrowConfig, typed: Collection[str] = ()) -> None:
 
 
 def resume_on_task(folder: Path, changes: Mapping[str, Any]) -> None:
-    """Go on with the unfinished run in a folder. `changes` holds its `trust` and its `device`."""
+    """Resume the `esper-grow` run in a folder, with the `trust` and `device` in `changes`."""
     if not (call := read_call(folder / CHECKPOINT_FOLDER)):
         if not (folder / GROWTH_FILE).exists():
             raise ConfigError(f"{folder} has no checkpoint. Name a folder that esper-grow wrote.")
@@ -120,7 +120,7 @@ def resume_on_task(folder: Path, changes: Mapping[str, Any]) -> None:
 
 
 def _chosen_keys(config: GrowConfig, typed: Collection[str]) -> set[str]:
-    """Return the keys of the length and the optimizer that the user set, in any file or way."""
+    """Return the keys of the training-length and optimizer settings that the user has set."""
     dataset = config.task.dataset
     task = TaskConfig.build(read_option("task", dataset) if dataset in options("task") else {})
     own, usual = flattened(asdict(config)), flattened(asdict(GrowConfig(task=task)))
@@ -145,7 +145,7 @@ def _recorded(score: Metrics) -> dict[str, float]:
 
 
 def _write_model(result: GrowthResult, path: Path) -> Path:
-    """Write a model's weights and its export, and return the export's path."""
+    """Save a model's weights and its `torch.export` program, and return the program's path."""
     result.model.cpu()  # so that the weights open on any machine
     result.save(path)
     return result.export(path.with_suffix(".pt2"))

@@ -32,7 +32,7 @@ from esper.runs.sweep_plan import PlannedJob
 
 @dataclass(frozen=True)
 class Invocation:
-    """An invocation holds what a job needs from the command line, besides the settings."""
+    """This class passes a job its command line, its plugins and the code that it may import."""
 
     words: Sequence[str]
     plugins: str | None
@@ -40,7 +40,7 @@ class Invocation:
 
     @property
     def unsaved(self) -> list[str]:
-        """Return the arguments that a sweep does not store, and so its resume needs again."""
+        """Return the arguments that a sweep does not store, which must be repeated to resume."""
         return [*naming_code(self.words), *filter(is_for_launcher, self.words)]
 
 
@@ -50,7 +50,7 @@ def is_for_launcher(argument: str) -> bool:
 
 
 def launch(arguments: Sequence[str], job: Callable[[DictConfig], float]) -> None:
-    """Have Hydra call `job` once, or for each job of a sweep. A sweeper optimises its result."""
+    """Run `job` through Hydra, once or for each job of a sweep, whose objective it returns."""
     sys.argv[1:] = arguments
     hydra.main(version_base=VERSION_BASE)(lambda composed: job(composed))()
 
@@ -128,7 +128,7 @@ class NewFolderTracker(Callback):
     made: ClassVar[list[Path]] = []
 
     def on_run_start(self, config: DictConfig, **_: Any) -> None:
-        """Record them on the class, since Hydra keeps the instance to itself."""
+        """Note which output folders do not exist yet, on the class, as Hydra hides the instance."""
         run_dir = full_path(config.hydra.run.dir)
         NewFolderTracker.made = [each for each in (run_dir, *run_dir.parents) if not each.exists()]
 

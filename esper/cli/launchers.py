@@ -35,6 +35,7 @@ def waiting_for_every_job(launcher: Any) -> Iterator[None]:
 
     class WaitingExecutor(submitit.AutoExecutor):
         def map_array(self, *arguments: Any) -> Any:
+            """Submit the jobs, and return them once all have ended."""
             jobs = super().map_array(*arguments)
             for job in jobs:
                 job.wait()
@@ -63,7 +64,7 @@ def workers_for_a_job(launcher: Any, backend: str) -> int | None:
 
 
 def exit_with_sweep(launcher: Any) -> None:
-    """End this job's process if its sweep's process dies, or it would train on as an orphan."""
+    """Start a thread that ends this job's process if the process that launched the sweep dies."""
     sweep = int(os.environ.get("ESPER_SWEEP_PID", os.getpid()))
 
     def watch() -> None:
@@ -78,13 +79,13 @@ def exit_with_sweep(launcher: Any) -> None:
 
 
 def slurm_marker() -> dict[str, str]:
-    """Return the file, by name and content, by which a requeued Slurm job finds its run."""
+    """Return the name and content of a marker file that lets a requeued Slurm job find its run."""
     job = os.environ.get("SLURM_JOB_ID")
     return {SLURM_FILE: job} if job else {}
 
 
 def sweep_before_requeue(folder: Path, overrides: Sequence[str]) -> Path | None:
-    """Return the folder in which this Slurm job began this sweep, if it was requeued."""
+    """Return the sweep folder of this Slurm job's earlier attempt, or None if not requeued."""
     for marker in _markers_of_this_job(folder.parent.glob(f"*/*/{SLURM_FILE}")):
         launched = marker.parents[1] / "multirun.yaml"
         if launched.is_file() and OmegaConf.load(launched).hydra.overrides.task == overrides:
@@ -93,7 +94,7 @@ def sweep_before_requeue(folder: Path, overrides: Sequence[str]) -> Path | None:
 
 
 def run_before_requeue(run_dir: Path, config: TrainingConfig) -> Path | None:
-    """Return the folder in which this Slurm job began this run, if it was requeued."""
+    """Return the run folder of this Slurm job's earlier attempt, or None if not requeued."""
     # The default folder has the time in its name, so the first attempt's folder is a sibling.
     beside = run_dir.parent.glob(f"*/{SLURM_FILE}")
     markers = _markers_of_this_job(chain(beside, Path("outputs").glob(f"*/*/{SLURM_FILE}")))
@@ -110,6 +111,6 @@ def _markers_of_this_job(markers: Iterable[Path]) -> list[Path]:
 
 
 def _is_same_run(stored: TrainingConfig, config: TrainingConfig) -> bool:
-    """Compare two configs, ignoring the settings that a run fills in as it starts."""
+    """Say whether two configs are equal, ignoring the settings that a run fills in at its start."""
     filled = replace(config, hardware=stored.hardware, required_plugins=stored.required_plugins)
     return filled == stored

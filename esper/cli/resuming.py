@@ -71,7 +71,7 @@ def resume_from_command(request: ConfigRequest, invocation: Invocation) -> None:
 def _requested_settings(
     request: ConfigRequest, composed: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the settings that must match the run's, and any new `rounds` and `hardware`."""
+    """Split a resume's settings into those that must match the saved run and the changeable."""
     overrides = request.overrides
     typed = typed_values(composed, overrides)
     del typed["resume"]
@@ -146,7 +146,7 @@ def finish_sweep(
 
 
 def _jobs_left(folder: Path, plan: SweepPlan, rounds: int | None) -> Mapping[Path, PlannedJob]:
-    """Return the unfinished jobs, with settings from their own folders or else from the plan."""
+    """Return a sweep's unfinished jobs by folder, each with the settings to run it with."""
     planned = {folder / name: job for name, job in plan.jobs.items()}
     left = {}
     for run_dir in job_folders(folder):

@@ -30,7 +30,7 @@ from esper.files import full_path, read_json
 def job_config(
     composed: dict[str, Any], overrides: Sequence[str], trust: Collection[str], plugins: str | None
 ) -> TrainingConfig:
-    """Build a job's config, and refuse any stored `_target_` that the user has not named."""
+    """Build a job's config, refusing stored `_target_` import paths that are not trusted."""
     config = untrusted_config(composed, overrides, plugins)
     config.check_trusted([*trust, *named_targets(composed)])
     return config
@@ -39,7 +39,7 @@ def job_config(
 def untrusted_config(
     composed: dict[str, Any], overrides: Sequence[str], plugins: str | None
 ) -> TrainingConfig:
-    """Build a job's config without checking whether its `_target_` values are trusted."""
+    """Build a job's config without checking that its `_target_` import paths are trusted."""
     if composed.get("resume"):
         raise ConfigError("resume belongs on the command line, and not in a file.")
     config = TrainingConfig.from_dict(layered_values(composed, overrides))
@@ -49,7 +49,7 @@ def untrusted_config(
 
 
 def layered_values(composed: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
-    """Merge `config_json` over a composed config, and the command line's values over both."""
+    """Merge the `config_json` file over Hydra's config, and command-line values over both."""
     values = {key: value for key, value in composed.items() if key not in COMMAND_KEYS}
     if not composed.get("config_json"):
         return values
@@ -69,7 +69,7 @@ def stored_values(file: str | Path) -> dict[str, Any]:
 
 
 def typed_values(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
-    """Return the part of a composed config that the command line set, with groups in full."""
+    """Return only those values of a Hydra config that were set on the command line."""
     typed: dict[str, Any] = {}
     for override in OverridesParser.create().parse_overrides(list(overrides)):
         typed = overlay(typed, _branch(values, override.key_or_group.split(".")))

@@ -40,7 +40,7 @@ _DEFAULT_SUBDIR = "${esper.job_name:"
 
 @dataclass
 class Sweep:
-    """A sweep tracks the jobs that one command launches."""
+    """This class tracks the job folders of one Hydra sweep, so unfinished jobs can be reported."""
 
     plan: Callable[[DictConfig], Sequence[Path]]  # writes the plan, and returns the folders
     unsaved: Sequence[str]  # the arguments that a resume must be given again
@@ -58,7 +58,7 @@ class Sweep:
 
 
 class SweepCallback(Callback):
-    """This Hydra callback prepares a sweep as it starts.
+    """This Hydra callback records a sweep's folder and list of jobs before the jobs launch.
 
     Hydra constructs the callback, so the current sweep is a class attribute. Jobs may be other
     processes, so they get what they need through environment variables.
@@ -67,7 +67,7 @@ class SweepCallback(Callback):
     sweep: ClassVar[Sweep | None] = None
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
-        """Choose the sweep's folder, and write its plan."""
+        """Choose the sweep's output folder, and write the list of its jobs there."""
         jobs = batch_size(config.hydra)
         os.environ.update(ESPER_SWEEP_PID=str(os.getpid()), ESPER_SWEEP_JOBS=str(jobs))
         if sweep := SweepCallback.sweep:
@@ -124,7 +124,7 @@ def _raise_if_unfinished(sweep: Sweep, error: Exception | None) -> None:
 
 
 def plan_sweep(config: DictConfig, plugins: str | None) -> list[Path]:
-    """Write `sweep.json`, and return the jobs' folders if they are known in advance."""
+    """Write a sweep's list of jobs to `sweep.json`, and return their folders if already known."""
     folder, overrides = full_path(config.hydra.sweep.dir), sweep_overrides(config.hydra)
     plan, jobs = read_plan(folder), {}  # an earlier sweep may have used the folder
     launcher = config.hydra.launcher._target_.rpartition(".")[2]
@@ -188,7 +188,7 @@ def batch_size(hydra: DictConfig) -> int:
 
 
 def search_options(hydra: DictConfig, space: list[Override]) -> dict[str, float] | None:
-    """Return the numeric options of `hydra.sweeper`, or None if the search cannot be replayed."""
+    """Return the Optuna sweeper's numeric options, or None if its search cannot be replayed."""
     stored: Any = OmegaConf.to_container(hydra, enum_to_str=True)
     sweeper = stored["sweeper"]
     sampler = sweeper.get("sampler") or {}
@@ -206,7 +206,7 @@ def search_options(hydra: DictConfig, space: list[Override]) -> dict[str, float]
 
 
 def search_arguments(search: Search, folder: Path) -> list[str]:
-    """Return the overrides that replay a stored search, refusing any that could run code."""
+    """Return the Hydra overrides that replay a saved Optuna search, refusing any that run code."""
     space = OverridesParser.create().parse_overrides(search.space)
     numbers = all(isinstance(value, int | float) for value in search.options.values())
     names = all(key.removeprefix("sampler.").isidentifier() for key in search.options)
@@ -218,7 +218,7 @@ def search_arguments(search: Search, folder: Path) -> list[str]:
 
 
 def trial_of(search: Search, composed: DictConfig, overrides: list[str]) -> PlannedJob:
-    """Return a replayed trial's job: the search's base settings, with the drawn values."""
+    """Return the job for a replayed Optuna trial: the base settings plus the sampled values."""
     drawn = typed_values(plain(composed), overrides)
     return PlannedJob(overrides, overlay(search.base | {"chunk_length": None}, drawn))
 

@@ -14,7 +14,7 @@ PRECISIONS = {"32": None, "bf16-mixed": "bfloat16", "16-mixed": "float16"}  # to
 
 @dataclass
 class EvalConfig(Settings):
-    """These settings say which run's policy to evaluate, and on which hosts."""
+    """These settings say which run's policy `esper-eval` scores, and on which task and hardware."""
 
     run: str | None = setting(None, "The folder of the run whose policy is judged.", path=True)
     episodes: int = setting(30, "Fresh hosts that every policy grows.", within=(2, 10_000))
@@ -33,7 +33,7 @@ class EvalConfig(Settings):
 
 @dataclass
 class GrowConfig(Settings):
-    """These settings say how one model is trained while a fixed policy grows it."""
+    """These settings say how one model is trained while a fixed policy adds modules to it."""
 
     policy: str = setting(
         "pretrained",

@@ -33,7 +33,7 @@ MAX_LABEL = 80
 
 @dataclass
 class TrainSchema(TrainingConfig):
-    """This schema is what `esper-train` accepts: the settings, and three keys of its own."""
+    """This Hydra schema for `esper-train` adds three command-only keys to the training settings."""
 
     config_json: str | None = None
     resume: str | None = None
@@ -46,7 +46,7 @@ class _ExtraFolders(SearchPathPlugin):
     folders: ClassVar[Sequence[Path]] = ()
 
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
-        """Append the folders that `compose` was given."""
+        """Append the extra config folders to Hydra's search path."""
         for folder in self.folders:
             search_path.append("command-line", f"file://{folder}")
 
@@ -96,7 +96,7 @@ def _job_name(number: int, swept: str) -> str:
 
 
 def _label(overrides: str) -> str:
-    """Shorten overrides to a folder's name, which is how TensorBoard lists a run."""
+    """Turn command-line overrides into a short, safe label for a run's folder name."""
     without_folders = re.sub(r"=[^=]*[/\\]", "=", overrides)
     return re.sub(r"[^A-Za-z0-9_.,=-]", "", without_folders)[:MAX_LABEL]
 

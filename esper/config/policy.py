@@ -1,4 +1,4 @@
-"""The `policy.` settings choose and configure the policy that decides how a host grows."""
+"""The `policy.` settings configure the policy that decides which modules to add to a model."""
 
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -69,7 +69,7 @@ class PolicyKind:
 
     @property
     def settings(self) -> tuple[str, ...]:
-        """Return every `policy.` key that applies to this kind."""
+        """Return the names of the `policy.` settings that apply to this kind of policy."""
         return (*self.needs, *self.takes)
 
 

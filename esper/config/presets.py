@@ -1,4 +1,4 @@
-"""This module reads the presets and groups in `conf/` as plain values, and merges such values."""
+"""This module reads the presets and Hydra config groups in `conf/` as dicts, and merges them."""
 
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
@@ -18,19 +18,19 @@ _BUILT_IN_TARGETS = [part.built_in for part in (HostConfig, NetworkConfig, Train
 
 
 def options(group: str) -> list[str]:
-    """List the names of a group's YAML files in `conf/`."""
+    """List the options of a Hydra config group: the names of its YAML files in `conf/`."""
     return sorted(path.stem for path in (CONF_DIR / group).glob("*.yaml"))
 
 
 def unknown_option(group: str, name: str, known: list[str]) -> ConfigError:
-    """Return the error for a name that is not among a group's options."""
+    """Return the error for a name that is not among a Hydra config group's options."""
     if group in users_options():
         return not_registered(group, name, list(dict.fromkeys([*known, *users_options()[group]])))
     return ConfigError(f"{group} must be one of {', '.join(known)}; got {name!r}.")
 
 
 def read_option(group: str, name: str) -> dict[str, Any]:
-    """Return what `esper-train group=name` sets: a section or, for a preset, everything."""
+    """Return the settings that a choice such as `task=digits` or `preset=cifar10` stands for."""
     if name in (own := users_options().get(group, {})):
         return own[name]
     values = _composed(group, name)
@@ -47,7 +47,7 @@ def _composed(group: str, name: str) -> dict[str, Any]:
 
 
 def expand_groups(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Replace each group that is given by name, as in `"task": "digits"`, with its values."""
+    """Replace each section that is given by name, as in `"task": "digits"`, with its settings."""
     named = (group for group in GROUPS if isinstance(values.get(group), str))
     return {**values, **{group: read_option(group, values[group]) for group in named}}
 

@@ -1,4 +1,4 @@
-"""This module finds the parts that users write, and binds each to its settings.
+"""This module looks up parts (user-written tasks, rewards and so on) and checks their settings.
 
 A part is named either by the name that it was registered under, or by an import path in
 `_target_`. Either way, its settings are the keyword arguments in `kwargs`.
@@ -18,7 +18,7 @@ Maker = TypeVar("Maker", bound=Callable[..., Any])
 
 
 class Registry(dict[str, Callable[..., Any]]):
-    """A registry maps names to the functions or classes of one kind of part.
+    """A registry looks up user-written functions or classes of one kind, such as tasks, by name.
 
     `key` is the setting that chooses among them. Esper calls a part with `arguments` positional
     arguments, and with those keywords in `offered` that its signature names. `parts` are there from
@@ -37,7 +37,7 @@ class Registry(dict[str, Callable[..., Any]]):
         self.kind, self.key, self.arguments, self.offered = kind, key, arguments, offered
 
     def register(self, name: str, built_in: Collection[str] = ()) -> Callable[[Maker], Maker]:
-        """Return a decorator that adds a part under `name`, unless a built-in one has that name."""
+        """Return a decorator that registers a function or class as `name`, unless that is taken."""
         if not isinstance(name, str):
             raise ConfigError(f'A {self.kind} needs a name: call the decorator with ("NAME").')
 
@@ -53,7 +53,7 @@ class Registry(dict[str, Callable[..., Any]]):
     def configured(
         self, name: str, kwargs: Mapping[str, Any], built_in: Collection[str] = ()
     ) -> "partial[Any]":
-        """Return the part called `name`, bound to `kwargs` once they have been checked."""
+        """Return the callable registered as `name`, as a `partial` with its checked `kwargs`."""
         if name not in self:
             raise not_registered(self.key, name, [*built_in, *self])
         part = self[name]
@@ -73,7 +73,7 @@ REGISTRIES = (TASKS, REWARDS, POLICIES, LEARNERS, FEATURES, SLOT_FEATURES, CALLB
 
 
 def users_options() -> dict[str, dict[str, dict[str, Any]]]:
-    """Return the values that `task=NAME` and the like set for users' parts, by group and name."""
+    """Return a Hydra config option for each registered task, reward, policy and learner."""
     found = {}
     for registry in (TASKS, REWARDS, POLICIES, LEARNERS):
         group, key = registry.key.split(".")
@@ -88,7 +88,7 @@ def with_settings(
     arguments: int,
     offered: Collection[str] = (),
 ) -> "partial[Any]":
-    """Bind `part` to `kwargs`, and refuse them now if they do not fit its signature."""
+    """Return `partial(part, **kwargs)`, or raise if the arguments do not fit the signature."""
     signature, given = inspect.signature(part), named_by(part, dict.fromkeys(offered))
     try:
         signature.bind_partial(*[None] * arguments)
@@ -107,19 +107,19 @@ def with_settings(
 
 
 def named_by(part: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the entries of `offered` that are parameters of `part`."""
+    """Return the entries of `offered` whose keys are parameter names of the callable `part`."""
     asked = inspect.signature(part).parameters
     return {name: value for name, value in offered.items() if name in asked}
 
 
 def refuse_kwargs(key: str, kwargs: Mapping[str, Any], name: str) -> None:
-    """Raise `ConfigError` if `kwargs` are given for the built-in part `name`."""
+    """Raise `ConfigError` if `kwargs` are given for a built-in component, which takes none."""
     if kwargs:
         raise ConfigError(f"{key}.kwargs is for a part of your own, and {name} is built in.")
 
 
 def trusted(trust: str | Collection[str], *more: str | None) -> list[str]:
-    """Return one import path, or a collection of them, as a list, with `more` added."""
+    """Combine `trust` and `more` into one list of the import paths that the user allows to run."""
     return [*([trust] if isinstance(trust, str) else trust), *filter(None, more)]
 
 
@@ -146,14 +146,14 @@ class Part(Settings):
 
     @property
     def is_built_in(self) -> bool:
-        """Say whether the target is Esper's own."""
+        """Say whether `_target_` names Esper's default class or function, rather than a user's."""
         return self._target_ in (None, self.built_in)
 
     def __str__(self) -> str:
         return f"{self.prefix}_target_={self._target_}"
 
     def builder(self, **offered: Any) -> "partial[Any]":
-        """Import the target, and bind it to `kwargs` and to those of `offered` that it takes."""
+        """Import `_target_`, and return its `partial` with `kwargs` and any `offered` it takes."""
         try:
             target = _imported(self._target_ or self.built_in)
             asked = named_by(target, offered)
@@ -162,7 +162,7 @@ class Part(Settings):
         return partial(target, **asked | self.kwargs)
 
     def check_trusted(self, trust: Collection[str]) -> None:
-        """Refuse a target outside Esper unless `trust` lists it, since importing runs code."""
+        """Raise if the `_target_` import path is neither Esper's default nor listed in `trust`."""
         if not self.is_built_in and self._target_ not in trusted(trust):
             raise ConfigError(
                 f"The saved settings have {self}, and Esper imports no code on a file's word. "

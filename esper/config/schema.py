@@ -24,7 +24,7 @@ CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.paren
 
 @dataclass(frozen=True)
 class Spec:
-    """A spec says what a setting means and accepts. In a list, the limits apply to each item."""
+    """A spec gives a setting's help text and the limits that its value, or each item, must meet."""
 
     help: str
     within: tuple[float, float] | None = None
@@ -93,7 +93,7 @@ def spec_of(item: Field[Any]) -> Spec:
 
 
 def leaves(cls: type[Settings]) -> dict[str, Field[Any]]:
-    """Return the field of every setting in `cls` and its sections, by dotted key."""
+    """Return the dataclass field of every setting in `cls` and its sections, by dotted key."""
 
     def walk(section: Any, prefix: str) -> Iterator[tuple[str, Field[Any]]]:
         for item in fields(section):

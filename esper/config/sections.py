@@ -1,4 +1,4 @@
-"""These are the smaller sections of the settings: hardware, PPO, rewards and users' parts."""
+"""This module defines the smaller sections of settings: hardware, PPO, rewards and plugins."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ BY_NAME = "Their keyword arguments, each as NAME.SETTING."
 
 @dataclass
 class HardwareConfig(Settings):
-    """These settings say where episodes run, and with which precision and kernels."""
+    """These settings say on which devices models are trained, with which precision and kernels."""
 
     prefix: ClassVar[str] = "hardware."
     backend: str = setting(
@@ -48,7 +48,7 @@ class HardwareConfig(Settings):
 
 @dataclass
 class PPOConfig(Settings):
-    """These settings are the hyperparameters of the PPO update that ends each round."""
+    """These settings are the hyperparameters of the PPO update that trains the growth policy."""
 
     prefix: ClassVar[str] = "ppo."
     lr: float = setting(3e-4, "Adam's learning rate.", within=(1e-8, 1))
@@ -146,7 +146,7 @@ class TelemetryConfig(Settings):
 
 @dataclass
 class TrainerConfig(Part):
-    """These settings name the class that runs the rounds."""
+    """These settings name the trainer class, which runs the policy's training loop."""
 
     prefix: ClassVar[str] = "trainer."
     built_in: ClassVar[str] = "esper.Trainer"
@@ -176,7 +176,7 @@ class LearnerConfig(Settings):
 
 
 class PartList(Settings):
-    """This base class is for sections that list parts in `names`, with `kwargs` for each."""
+    """This base class is for settings that list user-written extensions, with `kwargs` for each."""
 
     names: list[str]
     kwargs: dict[str, Any]
@@ -191,7 +191,7 @@ class PartList(Settings):
 
     @property
     def chosen(self) -> dict[str, dict[str, Any]]:
-        """Return the keyword arguments of each listed part, by its name."""
+        """Return the keyword arguments of each listed extension, by its name."""
         return {name: self.kwargs.get(name, {}) for name in self.names}
 
 
@@ -219,7 +219,7 @@ class CallbacksConfig(PartList):
 
 @dataclass
 class BlueprintsConfig(Settings):
-    """These settings hold the keyword arguments of users' blueprints."""
+    """These settings configure user-defined blueprints (kinds of module that can be added)."""
 
     prefix: ClassVar[str] = "blueprints."
     kwargs: dict[str, Any] = setting({}, f"Blueprints of your own. {BY_NAME}")
@@ -236,7 +236,7 @@ def _check_by_name(prefix: str, kwargs: Mapping[str, Any]) -> None:
 
 
 def budget_setting(default: str | None = "batches") -> Any:
-    """Declare the `budget` setting, which training, evaluating and growing share."""
+    """Declare the setting that gives grown and ungrown models equal compute or equal batches."""
     about = "Whether a grown host and its ungrown twin get equal compute, or equal batches."
     about += "" if default else " null is the run's own."
     return setting(default, about, choices=("compute", "batches"))

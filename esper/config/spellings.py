@@ -1,4 +1,4 @@
-"""Six settings have a second name, an alias, which is renamed as soon as settings are read."""
+"""This module maps the aliases of six settings, such as `n_envs`, to their main names."""
 
 from collections.abc import Collection, Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""The `task.` settings choose the data, the host network, and how the host trains."""
+"""The `task.` settings choose the data, the host (the model being trained), and how it trains."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +16,7 @@ FILE_KEYS = ("train", "val", "test", "labels")
 
 @dataclass
 class HostConfig(Part):
-    """These settings describe the host, which is the network that grows."""
+    """These settings give the architecture of the host, the model that is trained and grown."""
 
     prefix: ClassVar[str] = "task.host."
     built_in: ClassVar[str] = "esper.default_host"
@@ -64,7 +64,7 @@ class HostConfig(Part):
 
     @property
     def blocks(self) -> int:
-        """Return the number of blocks, whether `depth` gives it or the lists' length does."""
+        """Return the model's number of blocks, from `depth` or the per-block lists' length."""
         return self.depth or len(self.channels or self.kernels or self.pools or ()) or 3
 
 
@@ -75,7 +75,7 @@ def _split_path(help: str) -> Any:
 
 @dataclass
 class TaskConfig(Settings):
-    """These settings choose the data and the host, and say how the host trains."""
+    """These settings choose the data set, the model to train, and its optimizer and batches."""
 
     prefix: ClassVar[str] = "task."
     dataset: str = setting(

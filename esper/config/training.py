@@ -55,7 +55,7 @@ def _accepting_aliases(cls: type[_Config]) -> type[_Config]:
 @_accepting_aliases
 @dataclass
 class TrainingConfig(Settings):
-    """This class holds every setting of a training run. docs/configuration.md explains them.
+    """This class holds every setting of a policy's training run; see docs/configuration.md.
 
     Start from a preset, such as `for_digits()`, and set attributes; a name that is no setting
     raises `ConfigError`. The constructor gives the bare defaults, before any preset.
@@ -187,11 +187,11 @@ class TrainingConfig(Settings):
 
     @property
     def parts(self) -> tuple[Part, ...]:
-        """Return the sections that have a `_target_`: host, policy network and trainer."""
+        """Return the sections that name code by import path: model, policy network and trainer."""
         return self.task.host, self.policy.network, self.trainer
 
     def check_trusted(self, trust: Collection[str]) -> None:
-        """Refuse stored settings that name code outside Esper, unless `trust` names it too.
+        """Raise if the settings name code to import that is neither Esper's nor listed in `trust`.
 
         Args:
             trust: Import paths that may be run.
@@ -200,7 +200,7 @@ class TrainingConfig(Settings):
             part.check_trusted(trust)
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the settings as a run's `config.json` holds them.
+        """Return the settings as a plain dict, in the form that a run's `config.json` has.
 
         Returns:
             Plain values, with `chunk_length`. A setting that has two names is under its
@@ -211,7 +211,7 @@ class TrainingConfig(Settings):
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        """Build from a mapping, or from what `hydra.compose` returns.
+        """Build a validated config from a mapping, or from what `hydra.compose` returns.
 
         Args:
             values: Settings under either spelling. A group may be given by name, as in
@@ -235,7 +235,7 @@ class TrainingConfig(Settings):
 
     @classmethod
     def from_json_path(cls, path: str | os.PathLike[str]) -> Self:
-        """Build from a JSON file, such as a run's `config.json`.
+        """Build a validated config from a JSON file, such as a run's `config.json`.
 
         Args:
             path: A file that holds what `from_dict` takes.
@@ -247,7 +247,7 @@ class TrainingConfig(Settings):
 
     @classmethod
     def for_cifar10(cls) -> Self:
-        """Return the default preset: CIFAR-10 on three small blocks.
+        """Return the default config, which trains a policy to grow a three-block CNN on CIFAR-10.
 
         Returns:
             What `esper-train preset=cifar10` runs.
@@ -256,7 +256,7 @@ class TrainingConfig(Settings):
 
     @classmethod
     def for_cifar10_stable(cls) -> Self:
-        """Return the CIFAR-10 preset with smaller and more careful PPO updates.
+        """Return the CIFAR-10 training config with smaller and more careful PPO updates.
 
         Returns:
             What `esper-train preset=cifar10_stable` runs.
@@ -265,7 +265,7 @@ class TrainingConfig(Settings):
 
     @classmethod
     def for_cifar10_deep(cls) -> Self:
-        """Return the preset for CIFAR-10 on five blocks.
+        """Return the config that trains a policy to grow a five-block CNN on CIFAR-10.
 
         Returns:
             What `esper-train preset=cifar10_deep` runs.
@@ -274,7 +274,7 @@ class TrainingConfig(Settings):
 
     @classmethod
     def for_cifar10_blind(cls) -> Self:
-        """Return the preset for CIFAR-10 on a host that sees one pixel at a time.
+        """Return the CIFAR-10 training config for a CNN whose kernels see only one pixel each.
 
         Returns:
             What `esper-train preset=cifar10_blind` runs.
@@ -283,7 +283,7 @@ class TrainingConfig(Settings):
 
     @classmethod
     def for_digits(cls) -> Self:
-        """Return the preset for the 8×8 digits, which takes a minute and downloads nothing.
+        """Return a one-minute training config on the 8×8 digits data, which needs no download.
 
         Returns:
             What `esper-train preset=digits` runs.
@@ -292,7 +292,7 @@ class TrainingConfig(Settings):
 
     @classmethod
     def for_tinystories(cls) -> Self:
-        """Return the preset for TinyStories on a small transformer.
+        """Return the config that trains a policy to grow a small transformer on TinyStories.
 
         Returns:
             What `esper-train preset=tinystories` runs.
@@ -301,7 +301,7 @@ class TrainingConfig(Settings):
 
     @classmethod
     def for_slotwise(cls) -> Self:
-        """Return the preset that trains a policy for any model, on assorted hosts.
+        """Return the config that trains a general growth policy on varied models and tasks.
 
         Returns:
             What `esper-train preset=slotwise` runs.

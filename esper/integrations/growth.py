@@ -1,4 +1,4 @@
-"""This module holds what the callbacks for Lightning and for Transformers share."""
+"""This module holds the base class of the growth callbacks for Lightning and Transformers."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -20,7 +20,7 @@ _FROM_THE_TRAINER = {"model", "example_input", "scaler"}
 
 
 class TrainersGrowth:
-    """This base class drives an `esper.attach` controller from another library's trainer."""
+    """This base class lets a policy add modules to a model inside another library's trainer."""
 
     def __init__(self, policy: PolicyChoice = GrowConfig.policy, **options: Any) -> None:
         known = inspect.signature(attach).parameters.keys() - _FROM_THE_TRAINER
@@ -34,7 +34,7 @@ class TrainersGrowth:
         self._has_trained = False  # in this step
 
     def result(self) -> GrowthResult:
-        """Return the model as it has grown so far.
+        """Return a copy of the model with the modules added so far, and its training history.
 
         Returns:
             A result with a copy of the model, and the record of each step.

@@ -1,4 +1,4 @@
-"""This module offers the growth of one host as a Gymnasium environment."""
+"""This module defines a Gymnasium environment whose agent adds modules to a model as it trains."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -51,7 +51,7 @@ class Codec:
 
     @property
     def heads(self) -> dict[str, tuple[Any, ...]]:
-        """This maps each entry of an action to the values that it indexes."""
+        """Return the choices that each entry of the MultiDiscrete action indexes, by name."""
         wait, *others = LifecycleOp
         moves = (wait, ""), *((op, slot) for op in others for slot in self.space.slots)
         return {"move": moves, **{head: self.space.values[head] for head in HEADS[2:]}}
@@ -62,7 +62,7 @@ class Codec:
         return values.clip(-LIMIT, LIMIT).astype(np.float32)
 
     def mask(self, masks: ActionMasks) -> Mask:
-        """Return one flag for each value of each head, which is true if the value is legal."""
+        """Return a flat boolean action mask, which is true for each legal value of each head."""
         moves, blueprints, *others = self.heads.values()
         legal = [op is LifecycleOp.WAIT or slot in masks.slots_for[op] for op, slot in moves]
         free = masks.slots_for[LifecycleOp.GERMINATE]
@@ -72,7 +72,7 @@ class Codec:
     def action(
         self, indices: Indices, state: HostState, masks: ActionMasks
     ) -> tuple[FactoredAction, str | None]:
-        """Decode an action. If it is illegal, return a wait and the reason instead."""
+        """Decode Gymnasium's indices to an action, or to a no-op and a reason if it is illegal."""
         move, *details = map(int, indices)
         op, slot = self.heads["move"][move]
         first = self.space.encode(FactoredAction(op, slot, self.space.blueprints[0]))[:2]
@@ -83,7 +83,7 @@ class Codec:
 
 @dataclass(frozen=True)
 class AgentPolicy:
-    """This policy lets an agent that was trained in the environment grow other models."""
+    """This class wraps an agent trained in the Gymnasium environment as a policy for `grow`."""
 
     codec: Codec
     predict: Predict
@@ -92,13 +92,13 @@ class AgentPolicy:
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
     ) -> FactoredAction:
-        """Ask the agent for an action, and wait if that action is illegal."""
+        """Return the agent's action for the current state, or a no-op if that action is illegal."""
         indices = self.predict(self.codec.observation(signals, reports), self.codec.mask(masks))
         return self.codec.action(indices, HostState(signals, reports), masks)[0]
 
 
 class GrowthEnv(gymnasium.Env[Observation, Indices]):
-    """This Gymnasium environment, which `make_env` returns, grows one host in each episode.
+    """In this Gymnasium environment, each episode trains one model while the agent adds modules.
 
     Attributes:
         feature_names: What each entry of an observation is.
@@ -125,7 +125,10 @@ class GrowthEnv(gymnasium.Env[Observation, Indices]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, dict[str, Any]]:
-        """Begin the next episode. As in a round, `group_size` in a row share a host and a twin."""
+        """Begin an episode on an untrained model, and return the first observation.
+
+        As in policy training, `group_size` episodes in a row share a host and its ungrown twin.
+        """
         super().reset(seed=seed)
         if seed is not None or self._rng_seed is None:
             self._rng_seed = int(self.np_random.integers(2**32)) if seed is None else seed
@@ -142,7 +145,10 @@ class GrowthEnv(gymnasium.Env[Observation, Indices]):
         return self._observation(), {}
 
     def step(self, action: Indices) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
-        """Act, train and validate. An illegal action waits, and `info` says why."""
+        """Apply an action (a no-op if illegal), train and validate, and return the transition.
+
+        For an illegal action, `info` gives the reason.
+        """
         episode = self._running()
         if episode.done:
             raise ResetNeeded("The episode is over. Call reset().")
@@ -172,7 +178,7 @@ class GrowthEnv(gymnasium.Env[Observation, Indices]):
         return self._codec.mask(self._running().masks)
 
     def as_policy(self, predict: Predict) -> AgentPolicy:
-        """Let an agent that was trained here grow other models.
+        """Wrap a trained agent's `predict` as a policy that `grow` and `attach` accept.
 
         Args:
             predict: From an observation and its masks, an action.
@@ -199,7 +205,7 @@ class GrowthEnv(gymnasium.Env[Observation, Indices]):
         return self._codec.observation(state.signals, state.reports)
 
     def _beside_twin(self, episode: Episode) -> PairedEpisode:
-        """Pair the episode so far with the same steps of its ungrown twin."""
+        """Pair the episode so far with the same steps of the same model trained without growth."""
         group = episode.spec.rng_seeds.group
         if group not in self._twins:
             (twin,) = run_episodes(self._setup, [episode.spec])

@@ -11,7 +11,9 @@ if TYPE_CHECKING:
 
 
 def make_env(config: TrainingConfig) -> "GrowthEnv":
-    """Make a Gymnasium environment in which each episode grows a host. It needs the extra `gym`.
+    """Make a Gymnasium environment in which an agent adds modules to a model while it trains.
+
+    It needs the extra `gym`.
 
     Args:
         config: The task, the rules, the features and the reward, as for `train`.

@@ -1,4 +1,4 @@
-"""This module grows a model under Lightning's `Trainer`."""
+"""This module lets a policy add modules to a model while Lightning's `Trainer` trains it."""
 
 import math
 from collections.abc import Iterator
@@ -27,7 +27,9 @@ __all__ = ["GrowthCallback"]
 
 
 class GrowthCallback(TrainersGrowth, Callback):
-    """This callback grows the module in place during `fit`. A step ends at each validation.
+    """This callback lets a policy add modules to the model after each validation during `fit`.
+
+    The model grows in place, and each validation ends a step.
 
     Args:
         policy: As for `esper.grow`.
@@ -50,7 +52,7 @@ class GrowthCallback(TrainersGrowth, Callback):
         self._began_at = 0, 0  # the trainer's epoch and update, since it may have trained before
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Check the strategy, and let the module load a checkpoint that has seeds."""
+        """Refuse unsupported strategies, and let the model load checkpoints with added modules."""
         self._detach()
         self._saved, self._fitting = None, pl_module if stage == "fit" else None
         if stage == "fit":
@@ -59,14 +61,14 @@ class GrowthCallback(TrainersGrowth, Callback):
             accept_any_seeds(model)  # Lightning loads a checkpoint before it tells any callback
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the controller's state, for Lightning's checkpoint."""
+        """Return the state of the model's growth, to be saved in Lightning's checkpoint."""
         if self._controller is None:
             return {}
         is_due = self._has_trained and self._validation.is_due()
         return self._controller.state_dict() | {"began_at": self._began_at, "is_due": is_due}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Keep a checkpoint's state until training starts."""
+        """Hold a checkpoint's growth state, to be restored when training starts."""
         if self._fitting is not None:
             # The optimizer is about to be rebuilt, and must hold the same parameters as before.
             drop_seeds(self._fitting, first_seed_number(state_dict))
@@ -74,7 +76,7 @@ class GrowthCallback(TrainersGrowth, Callback):
             self._fitting.trainer.num_sanity_val_steps = 0  # the seeds are not restored yet
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Attach the controller, and restore it if this is a resume."""
+        """Start growing the model, restoring the saved growth state if this is a resume."""
         if len(trainer.optimizers) != 1:
             raise ConfigError(
                 f"Seeds follow one optimizer, and the module has {len(trainer.optimizers)}. "
@@ -103,25 +105,25 @@ class GrowthCallback(TrainersGrowth, Callback):
             self._loss /= scaler.scale(torch.ones((), device=loss.device))
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Tell the controller that a batch has been trained."""
+        """Pass the batch's loss to the growth controller, once the gradients are computed."""
         self._after_batch(self._loss)
         _match_averages(trainer, pl_module)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """End the step, and let the policy act."""
+        """Measure the validation loss, and let the policy take its next growth action."""
         if self._has_trained:
             self._after_validation(self._validation.loss)
             _match_averages(trainer, pl_module)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Detach the controller, and leave the seeds in the module."""
+        """Stop growing the model, and leave the added modules in it."""
         vars(trainer.precision_plugin).pop("main_params", None)
         for optimizer in trainer.optimizers:
             vars(optimizer).pop("add_param_group", None)
         self._detach()
 
     def _add_group(self, trainer: Trainer, group: dict[str, Any]) -> None:
-        """Add a parameter group without its seeds, or the optimizer could not be resumed."""
+        """Add an optimizer parameter group, without added modules, which would break a resume."""
         first, (optimizer,) = first_seed_number(self._started.state_dict()), trainer.optimizers
         seeds = (seed for n, seed in numbered_seeds(trainer.lightning_module) if n >= first)
         grown = {each for seed in seeds for each in seed.parameters()}
@@ -164,7 +166,7 @@ def _scaler(trainer: Trainer) -> torch.amp.GradScaler | None:
 
 
 def _with_seeds(module: nn.Module, optimizer: Optimizer) -> Iterator[Tensor]:
-    """Yield the parameters for Lightning to clip: the optimizer's and the seeds'."""
+    """Yield the parameters for gradient clipping: the optimizer's and the added modules'."""
     own = (each for group in optimizer.param_groups for each in group["params"])
     grown = (each for _, seed in numbered_seeds(module) for each in seed.parameters())
     return iter(dict.fromkeys(chain(own, grown)))

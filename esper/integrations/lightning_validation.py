@@ -133,7 +133,7 @@ class Validation:
         )
 
     def _first_call(self, batch: Any, index: int, loader: int) -> Inputs | None:
-        """Return the inputs of the first module with weights that `validation_step` calls."""
+        """Run `validation_step`, and return the inputs to the first layer with weights it calls."""
         calls: list[Inputs] = []
 
         def note(called: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ from esper.runs.sweep_plan import holds_sweep
 
 
 class MlflowRun:
-    """This class records a run with a separate client, so the user's active run is untouched."""
+    """This class logs a run to MLflow with its own client, leaving the user's active run alone."""
 
     def __init__(self, run_dir: Path, settings: dict[str, Any], earlier_id: str | None) -> None:
         self._client = MlflowClient()
@@ -32,7 +32,7 @@ class MlflowRun:
         self._client.log_batch(self.id, params=params)
 
     def log(self, number: int, scalars: Mapping[str, float]) -> None:
-        """Record the metrics of round `number`."""
+        """Log the metrics of PPO iteration `number` to MLflow."""
         now = round(time.time() * 1000)
         metrics = [Metric(_key(name), value, now, number) for name, value in scalars.items()]
         self._client.log_batch(self.id, metrics=metrics)

@@ -1,4 +1,4 @@
-"""This module grows a model under Hugging Face's `Trainer`.
+"""This module lets a policy add modules to a model while Hugging Face's `Trainer` trains it.
 
 Importing it also makes `from_pretrained` load the seeds that `save_pretrained` wrote.
 """
@@ -35,7 +35,9 @@ _HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfold
 
 
 class GrowthCallback(TrainersGrowth, TrainerCallback):
-    """This callback grows the model in place during `train`. A step ends at each evaluation.
+    """This callback lets a policy add modules to the model after each evaluation during `train`.
+
+    The model grows in place, and each evaluation ends a step.
 
     Args:
         policy: As for `esper.grow`.
@@ -45,7 +47,7 @@ class GrowthCallback(TrainersGrowth, TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any
     ) -> None:
-        """Attach the controller, and restore it if this is a resume."""
+        """Start growing the model, restoring the saved growth state if this is a resume."""
         trainer, checkpoint = _calling_trainer()
         _check_trainer(trainer)
         names = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else [None]
@@ -70,24 +72,24 @@ class GrowthCallback(TrainersGrowth, TrainerCallback):
         vars(trainer)["training_step"] = self._training_step  # no callback is told of the loss
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
-        """End a step at regular intervals, if the trainer itself never evaluates."""
+        """Validate and let the policy act at regular intervals, if the trainer never evaluates."""
         if self._interval and state.global_step % self._interval == 0:
             self._after_validation(self._loss)
 
     def on_evaluate(self, *_: Any, **__: Any) -> None:
-        """End the step, and let the policy act."""
+        """Measure the evaluation loss, and let the policy take its next growth action."""
         if self._has_trained and not self._interval:
             self._after_validation(self._loss)
 
     def on_save(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
-        """Save the controller's state in the checkpoint's folder."""
+        """Save the state of the model's growth in the trainer's checkpoint folder."""
         run = Path(self._trainer._get_output_dir(self._trainer._trial))
         folder = run / f"checkpoint-{state.global_step}"
         if args.should_save and not args.save_only_model:
             save_tensors(self._started.state_dict(), folder / STATE_FILE)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        """Detach the controller, and leave the seeds in the model."""
+        """Stop growing the model, and leave the added modules in it."""
         del vars(self._trainer)["training_step"]
         self._detach()
 
@@ -145,7 +147,7 @@ def _evaluations(args: TrainingArguments, state: TrainerState) -> int:
 def _load_seeds(
     model: PreTrainedModel, info: dict[str, Any], source: Any, options: Mapping[str, Any]
 ) -> None:
-    """Load the seeds whose keys `from_pretrained` has just left out as unexpected."""
+    """Restore the added modules whose weights `from_pretrained` skipped as unexpected keys."""
     if keys := set(filter(is_seed_key, info["unexpected_keys"])):
         saved = options.get("state_dict") or _read_seeds(source, options)
         load_state_dict(model, _renamed(saved, keys, model), strict=False)

@@ -30,7 +30,7 @@ class WandbRun:
         self._run.define_metric("*", step_metric="round")
 
     def log(self, number: int, scalars: Mapping[str, float]) -> None:
-        """Record the metrics of round `number`."""
+        """Log the metrics of PPO iteration `number` to Weights & Biases."""
         self._run.log({"round": number, **scalars})
 
     def tag(self, name: str, text: str) -> None:

@@ -1,4 +1,4 @@
-"""This module detects unhealthy PPO updates, and raises the telemetry level after one."""
+"""This module detects unhealthy PPO updates, and turns on more detailed logging after one."""
 
 import math
 from collections.abc import Iterator
@@ -18,7 +18,10 @@ LOW_ROUNDS = 10
 
 @dataclass
 class AnomalyDetector:
-    """This class checks each PPO update. It reports a lasting fault once, when it begins."""
+    """This class checks PPO updates for NaNs, extreme ratios, entropy collapse and a poor critic.
+
+    It reports a lasting fault once, when it begins.
+    """
 
     config: TelemetryConfig
     raised_until: int = 0
@@ -26,12 +29,12 @@ class AnomalyDetector:
     collapsed: bool = False
 
     def level(self, number: int) -> str:
-        """Return the telemetry level for round `number`."""
+        """Return the logging level for PPO iteration `number`, which is higher after an anomaly."""
         raised = number <= self.raised_until and self.config.level != "DEBUG"
         return self.config.anomaly_level if raised else self.config.level
 
     def check(self, number: int, update: Update) -> list[Anomaly]:
-        """Return the anomalies in a round's update, and raise the telemetry level if any."""
+        """Return the signs of trouble in a PPO update, and turn on detailed logging if any."""
         is_ppo_update = update.stats.keys() >= WATCHED
         anomalies = list(self._find(number, update)) if is_ppo_update else []
         if anomalies:

@@ -11,11 +11,11 @@ Callback = Callable[[Any], object]
 
 
 class StopRun(Exception):
-    """A callback raises this, with a reason, to end the run after the current round or step."""
+    """A callback raises this, with a reason, to stop training after this iteration or step."""
 
 
 def register_callback(name: str) -> Callable[[Maker], Maker]:
-    """Add a callback of your own.
+    """Return a decorator that registers a callback, which will be called with a run's events.
 
     Args:
         name: What `callbacks.names` calls it.
@@ -28,7 +28,7 @@ def register_callback(name: str) -> Callable[[Maker], Maker]:
 
 
 class Callbacks:
-    """This event sink calls every callback, even after an earlier one has asked to stop."""
+    """This class passes each event to all the user's callbacks, and notes any request to stop."""
 
     def __init__(self, config: CallbacksConfig, given: Sequence[Callback] = ()) -> None:
         self.stop_reason: str | None = None

@@ -1,4 +1,4 @@
-"""This module prints a training run: its config, a progress bar, each round and the result."""
+"""This module prints a training run: its config, a progress bar, each iteration and the result."""
 
 import json
 import textwrap
@@ -35,7 +35,7 @@ from esper.leyline.traces import PairedEpisode
 
 
 class _PlainConsole(Console):
-    """This console shows names literally, and its failure to print never stops a run."""
+    """This Rich console escapes unprintable text, and never stops a run by failing to print."""
 
     def render_str(self, text: str, **options: Any) -> Text:
         """Escape the control characters in a line or a table's cell."""
@@ -86,7 +86,7 @@ def progress_bar(console: Console) -> progress.Progress:
 
 
 class Terminal:
-    """This class prints a training run's events. The two arms of `dual_ab` share one."""
+    """This class prints the events of one training run, or of both runs of an A/B comparison."""
 
     def __init__(self, quiet: bool = False) -> None:
         self._console = plain_console(quiet)
@@ -95,7 +95,7 @@ class Terminal:
         self._rounds = 0
 
     def sink(self, name: str = "") -> Sink:
-        """Return an event sink that starts its lines with `name`."""
+        """Return a function that prints a run's events, starting each line with `name`."""
         return partial(self._show, f"{name}: " if name else "")
 
     def say(self, text: str, style: str | None = None) -> None:
@@ -176,7 +176,7 @@ class Terminal:
 
 
 def _what_was_grown(episodes: Sequence[PairedEpisode], most: int = 3) -> str:
-    """List the commonest seeds in the final models, as in `norm@early ×5, conv_light@late ×3`."""
+    """List the commonest added modules and their places, as in `norm@early ×5, norm@late ×3`."""
     seeds = Counter(f"{r.blueprint}@{r.slot}" for e in episodes for r in e.trace.grown)
     phrases = [f"{seed} ×{count}" for seed, count in seeds.most_common(most)]
     if others := sum(count for _, count in seeds.most_common()[most:]):

@@ -1,4 +1,4 @@
-"""This module decides which of the two rewards of a `dual_ab` run trained the better policy."""
+"""This module decides which of an A/B run's two rewards (`dual_ab`) trained the better policy."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ DUEL_FORMAT = 1
 
 
 def judge_duel(histories: Mapping[str, Sequence[RoundRecord]]) -> dict[str, Any]:
-    """Compare the two arms' gains in their last rounds, which used the same hosts and batches."""
+    """Return the winner of an A/B run, if any, by a paired test of the last iterations' scores."""
     from esper.evaluation.intervals import paired_difference  # SciPy is slow to load
 
     first, second = histories

@@ -43,17 +43,17 @@ class EventFile:
         self._write(step=step, session_log=event_pb2.SessionLog(status=event_pb2.SessionLog.START))
 
     def add(self, step: int, summaries: Iterable[Summary]) -> None:
-        """Write summaries of any kind."""
+        """Write TensorBoard `Summary` messages of any kind at `step`."""
         for each in summaries:
             self._write(step=step, summary=each)
 
     def add_scalars(self, step: int, scalars: Mapping[str, float]) -> None:
-        """Write a point of each curve, by its tag."""
+        """Write each scalar's value at `step`, under its TensorBoard tag."""
         values = [Summary.Value(tag=tag, simple_value=each) for tag, each in scalars.items()]
         self.add(step, [Summary(value=values)])
 
     def add_text(self, step: int, tag: str, text: str) -> None:
-        """Write a text, which is not read as Markdown."""
+        """Write a text entry at `step`, which TensorBoard shows literally and not as Markdown."""
         self.add(step, [summary.text(tag, plain_markdown(text))])
 
     def close(self) -> None:

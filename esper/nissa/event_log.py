@@ -1,4 +1,4 @@
-"""This module logs a run's decisions, stage changes and anomalies in `events.jsonl`."""
+"""This module logs a run's policy decisions, module lifecycles and anomalies in `events.jsonl`."""
 
 import json
 import math
@@ -48,7 +48,7 @@ def _parsed(raw: bytes) -> Line | None:
 
 
 class EventLog:
-    """This event sink appends to a run's `events.jsonl`, whose format docs/files.md gives."""
+    """This class appends a run's events to `events.jsonl`, whose format is in docs/files.md."""
 
     def __init__(self, run_dir: Path) -> None:
         self._run_dir, self._round = run_dir, 0
@@ -93,7 +93,7 @@ class EventLog:
                 yield {"event": "warning", "round": self._round + 1, "message": event.message}
 
     def _forget_later_rounds(self) -> int:
-        """Cut off what a resumed run will play again, and return the bytes that are left."""
+        """Truncate the log to the iterations done before a resume, and return its new size."""
         earlier = (end for end, line in read_events(self._run_dir) if line["round"] <= self._round)
         return self._file.truncate(max(earlier, default=0))
 

@@ -1,4 +1,4 @@
-"""This module shows one model's growth on the terminal, in TensorBoard and in a notebook."""
+"""This module shows a growing model's training on the terminal, in TensorBoard and notebooks."""
 
 import warnings
 from base64 import b64encode
@@ -21,7 +21,7 @@ from esper.nissa.timeline import Timeline, draw_timeline
 
 
 def say_slots(sites: Sites, console: Console) -> None:
-    """Print the slots, and the submodule that each is on."""
+    """Print the slots (places where modules can be added), each with its submodule's name."""
     submodules = {slot: site.submodule for slot, site in sites.items()}
     places = (name if slot == name else f"{slot} = {name}" for slot, name in submodules.items())
     console.print(f"Slots: {', '.join(places)}")
@@ -34,7 +34,7 @@ def say_outcome(
     described: Callable[[Metrics], str],
     console: Console,
 ) -> None:
-    """Print the scores before and after training and on the test data, and what grew."""
+    """Print a model's scores before and after training, and which modules were added to it."""
     before, after, test = scores
     kept, last = states[0 if best_step is None else best_step + 1], states[-1].signals.metrics
     console.print(f"\nBefore: validation {described(before)}, {last.host_params:,} parameters")
@@ -106,7 +106,7 @@ def described(measure: Measure, metric: str, score: Metrics) -> str:
 
 
 def what_happened(record: StepRecord) -> str:
-    """Describe a step's action and any rollback, or return "" if there was neither."""
+    """Describe the policy's action in a step and any weight rollback, or return "" if neither."""
     parts = (str(record.action.get(head, "")) for head in ("op", "blueprint", "slot"))
     action = " ".join(part for part in parts if part not in ("", "WAIT"))
     return action + "  (diverged, and was rolled back)" * record.rolled_back
@@ -144,7 +144,7 @@ def _tensorboard(
 def growth_html(
     history: Sequence[StepRecord], best_step: int | None, timeline: Timeline, verdict: str
 ) -> str:
-    """Render a run's outcome, timeline and decisions as HTML for a notebook."""
+    """Render a growth run's result, chart and policy decisions as HTML for a notebook."""
     if not history:
         return "<p>No step is over yet.</p>"
     last, best = history[-1], history[best_step or 0]

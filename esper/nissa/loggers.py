@@ -31,12 +31,12 @@ _NO_TELEMETRY = {"WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "
 
 
 class TrackedRun(Protocol):
-    """A tracked run is a tracker's record, built from a folder, settings and any earlier id."""
+    """This protocol is the interface to one run in an experiment tracker, such as W&B or MLflow."""
 
     id: str
 
     def log(self, number: int, scalars: Mapping[str, float]) -> None:
-        """Record the metrics of round `number`."""
+        """Record the metrics of PPO iteration `number`."""
 
     def tag(self, name: str, text: str) -> None:
         """Attach a named text to the run."""
@@ -46,7 +46,7 @@ class TrackedRun(Protocol):
 
 
 class Logger:
-    """This event sink feeds a tracker. If the tracker fails, it warns and the run goes on."""
+    """This class forwards a run's events to an experiment tracker, and only warns if that fails."""
 
     def __init__(self, name: str, warn: Callable[[str], None]) -> None:
         self._name, self._warn = name, warn

@@ -1,4 +1,4 @@
-"""This module computes the metrics that are logged for each round of policy training."""
+"""This module computes the metrics that are logged for each round (PPO iteration) of training."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ _MILESTONES = {
 
 
 def round_scalars(event: RoundFinished) -> dict[str, float]:
-    """Return a round's metrics by tag. The tags' numbers order TensorBoard's sections."""
+    """Return a PPO iteration's metrics by tag, numbered to order TensorBoard's sections."""
     record = event.record
     measure = Measure(record.measure)
     twin = fmean(e.twin.validation.quality for e in event.episodes if e.twin.measure is measure)
@@ -62,7 +62,7 @@ def _choices(event: RoundFinished) -> dict[str, float]:
 
 
 def _lifecycle(event: RoundFinished) -> dict[str, float]:
-    """Count the seeds germinated, fossilized and pruned, and the rollbacks, per episode."""
+    """Count the modules added, kept for good and removed, and the weight rollbacks, per episode."""
     counts = Counter(dict.fromkeys([*_MILESTONES.values(), "rollbacks"], 0))
     for step in (step for episode in event.episodes for step in episode.trace.steps):
         counts["rollbacks"] += step.rolled_back

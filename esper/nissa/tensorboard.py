@@ -25,7 +25,7 @@ PICTURES = 10  # sample episodes drawn per run, at least 10 rounds apart, since 
 
 
 class TensorBoardSink:
-    """This event sink writes a training run to an event file in its folder."""
+    """This class logs a training run's events to a TensorBoard file in the run's folder."""
 
     def __init__(self, run_dir: Path) -> None:
         self._file = EventFile(run_dir)

@@ -1,4 +1,4 @@
-"""This module records and draws each slot's stage and the model's quality over an episode."""
+"""This module charts each added module's lifecycle, and the model's score, during training."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -25,15 +25,16 @@ STAGE_COLOURS = {
 
 
 def timeline_of(episode: PairedEpisode) -> Timeline:
-    """Return the timeline of an episode and its ungrown twin."""
+    """Return an episode's per-step module stages and scores, with the ungrown model's scores."""
     return timeline_from(episode.trace.states, episode.twin.states, episode.trace.measure)
 
 
 def timeline_from(
     own: Sequence[HostState], twins: Sequence[HostState], measure: Measure, metric: str = ""
 ) -> Timeline:
-    """Build a timeline of plain lists, whose entry n is the state after step n, from 0.
+    """Return per-step lists of each added module's stage and blend weight, and of the scores.
 
+    Entry n is the state after step n, from 0.
     If a user's `metric` is named, it is recorded in place of the quality.
     """
 
@@ -60,7 +61,7 @@ def timeline_from(
 
 
 def draw_timeline(timeline: Timeline, title: str) -> "Figure":
-    """Draw each slot's stage and alpha by step, above the validation curves."""
+    """Plot each added module's lifecycle stage and blend weight, above the validation curves."""
     from matplotlib.patches import Patch
 
     slots = timeline["slots"]

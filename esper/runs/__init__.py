@@ -1,1 +1,1 @@
-"""This package reads and writes a run's folder, its provenance, and a sweep's plan."""
+"""This package reads and writes a run's files: results, provenance, and a sweep's list of jobs."""

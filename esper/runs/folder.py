@@ -55,7 +55,7 @@ def locked(run_dir: Path) -> Iterator[None]:
 
 @contextmanager
 def beginning_with(run_dir: Path, files: Mapping[str, str]) -> Iterator[None]:
-    """Queue `files` to be written with a new run's first result, once it has been accepted."""
+    """Queue extra files to be written into a new run's folder with its first `result.json`."""
     _first_files[run_dir] = files
     try:
         yield
@@ -100,7 +100,7 @@ def read_note(path: Path) -> str:
 
 
 def read_result(run_dir: Path) -> tuple[TrainingConfig, list[RoundRecord]]:
-    """Read a run's config and the records of its rounds."""
+    """Read a run's config, and the record of each of its PPO iterations."""
     return read_whole_result(run_dir)[:2]
 
 
@@ -171,7 +171,7 @@ def newest_checkpoint(run_dir: Path) -> tuple[Path, dict[str, Any]] | None:
 def write_result(
     run_dir: Path, config: TrainingConfig, history: Sequence[RoundRecord], ran_on: RanOn
 ) -> None:
-    """Write `result.json`, and any files that `beginning_with` has queued."""
+    """Write a run's config and history to `result.json`, along with any queued extra files."""
     for name, text in _first_files.pop(run_dir, {}).items():
         (run_dir / name).parent.mkdir(exist_ok=True)
         write_atomically(run_dir / name, text.encode(errors="replace"))

@@ -28,7 +28,7 @@ _command: ContextVar[Sequence[str]] = ContextVar("command")
 
 @dataclass(frozen=True)
 class Launch:
-    """A launch describes one process that worked on a run. Each resume adds another."""
+    """A launch records the command, code and hardware of one start or resume of a run."""
 
     first_round: int
     command: list[str]
@@ -83,7 +83,7 @@ def command_line() -> list[str]:
 
 
 def naming_code(words: Iterable[str]) -> list[str]:
-    """Pick the arguments that name code to run. A resume must repeat them: no file stores them."""
+    """Return the `plugins=` and `trust=` arguments, which must be repeated to resume a run."""
     return [word for word in words if word.lstrip("+").startswith(("plugins=", "trust="))]
 
 

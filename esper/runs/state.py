@@ -31,12 +31,12 @@ class RunState:
 
     @property
     def is_finished(self) -> bool:
-        """This is true if the run played all its rounds, or a callback ended it."""
+        """Say whether the run completed all its PPO iterations, or a callback ended it."""
         return self.status == "finished"
 
 
 def state_of(run_dir: Path) -> RunState:
-    """Read the state of the run in a folder."""
+    """Read whether the run in a folder has finished or failed, with its config and history."""
     failure = run_dir / FAILURE_FILE
     cause = (read_note(failure) or "it left no cause.") if failure.exists() else ""
     if not holds_run(run_dir):

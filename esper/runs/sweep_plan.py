@@ -17,7 +17,7 @@ SEARCH_RESULT_FILE = "optimization_results.yaml"  # Hydra writes it when a searc
 
 @dataclass(frozen=True)
 class PlannedJob:
-    """A planned job holds its overrides, and either its settings or why they were refused."""
+    """This class records one job of a sweep before it starts, so that a resume can run it."""
 
     overrides: list[str]
     config: dict[str, Any] | None  # None if its settings were refused
@@ -26,7 +26,7 @@ class PlannedJob:
 
 @dataclass(frozen=True)
 class Search:
-    """A search holds what is needed to draw an Optuna sweep's trials again."""
+    """This class records an Optuna search, so that a resume can sample the same trials again."""
 
     base: dict[str, Any]  # the settings that every trial starts from
     space: list[str]  # as overrides
@@ -35,7 +35,7 @@ class Search:
 
 @dataclass(frozen=True)
 class SweepPlan:
-    """A plan lists a sweep's jobs, or describes the search that draws them."""
+    """This class is the content of `sweep.json`: a sweep's jobs, or the search that draws them."""
 
     jobs: Mapping[str, PlannedJob] = field(default_factory=dict)  # by folder, below the sweep's
     search: Search | None = None
@@ -51,7 +51,7 @@ def holds_sweep(folder: Path) -> bool:
 
 
 def read_plan(folder: Path) -> SweepPlan:
-    """Read a sweep's plan, or return an empty one if the folder has none."""
+    """Read a sweep's planned jobs from `sweep.json`, or return an empty plan without that file."""
     path = folder / PLAN_FILE
     if not path.is_file():
         return SweepPlan()
@@ -72,7 +72,7 @@ def read_plan(folder: Path) -> SweepPlan:
 
 
 def write_plan(folder: Path, plan: SweepPlan) -> None:
-    """Write a sweep's plan, creating its folder if need be."""
+    """Write a sweep's list of jobs to `sweep.json`, creating the folder if need be."""
     folder.mkdir(parents=True, exist_ok=True)
     write_json(folder / PLAN_FILE, {"format": PLAN_FORMAT, **asdict(plan)})
 
@@ -91,6 +91,6 @@ def run_folders(root: Path) -> list[Path]:
 
 
 def job_folders(sweep: Path) -> list[Path]:
-    """Return the folders of a sweep's jobs, counting a `dual_ab` job's two runs as one."""
+    """Return the folders of a sweep's jobs, counting the two runs of an A/B job as one."""
     folders = set(run_folders(sweep))
     return sorted(folder for folder in folders if folder.parent not in folders)

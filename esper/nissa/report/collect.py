@@ -28,7 +28,7 @@ Tested = dict[Path, Evaluation]  # by the run's folder
 
 
 def validation_gain(run: FoundRun) -> float | None:
-    """Return a run's mean validation gain over its last rounds."""
+    """Return a run's validation gain over no growth, averaged over its last PPO iterations."""
     return run.figure("gain")
 
 
@@ -41,35 +41,35 @@ class Group:
 
     @property
     def label(self) -> str:
-        """The label lists the settings that set this group apart."""
+        """Return the `key=value` settings that distinguish this group of runs from the others."""
         return spelled(self.swept) or "all runs"
 
     @cached_property
     def finished(self) -> list[FoundRun]:
-        """These runs have finished, and only they count in the group's figures."""
+        """Return the group's finished runs, the only ones that count in its statistics."""
         return [run for run in self.runs if run.state.is_finished]
 
     def by_seed(self, score: Score) -> dict[int | None, float]:
-        """Score the finished runs by random seed, and average any repeats of one."""
+        """Return the finished runs' scores by random seed, averaging runs that share a seed."""
         scored = [(run.seed, found) for run in self.finished if (found := score(run)) is not None]
         repeats = _grouped_by(scored, lambda pair: pair[0])
         return {pairs[0][0]: fmean(value for _, value in pairs) for pairs in repeats}
 
     def figure(self, name: str) -> float | None:
-        """Return the mean, over random seeds, of one field of the runs' last rounds."""
+        """Return a metric's mean over the last PPO iterations, averaged over random seeds."""
         values = self.by_seed(lambda run: run.figure(name)).values()
         return fmean(values) if values else None
 
     @cached_property
     def interval(self) -> Estimate | None:
-        """This is the gain's confidence interval over random seeds, if there are two or more."""
+        """Return the confidence interval of the runs' score, or None with only one random seed."""
         gains = list(self.by_seed(validation_gain).values())
         return estimate(gains) if len(gains) > 1 else None
 
 
 @dataclass
 class Ranking:
-    """A ranking orders the groups that share a task and a measure, best first."""
+    """A ranking orders the experiments that share a task and a metric, best first."""
 
     title: str
     measure: Measure
@@ -77,12 +77,12 @@ class Ranking:
 
     @property
     def ranked(self) -> list[Group]:
-        """These groups have at least one finished run."""
+        """Return the experiments that have at least one finished run, best first."""
         return [group for group in self.groups if group.finished]
 
 
 def rank(runs: Sequence[FoundRun]) -> list[Ranking]:
-    """Sort runs into one ranking per task, without the experiments that have played no round."""
+    """Group runs into experiments and rank those within each task, skipping any with no results."""
     experiments = _grouped_by((run for run in runs if run.traits), lambda run: run.traits)
     begun = [each for each in experiments if any(run.history for run in each)]
     problems = _grouped_by(begun, _problem)
@@ -124,7 +124,7 @@ def _grouped_by(items: Iterable[T], identity: Callable[[T], Any]) -> list[list[T
 
 
 def evaluations_of(ranking: Ranking) -> dict[str, Tested]:
-    """Gather a ranking's evaluations under titles. Those with one title used the same hosts."""
+    """Return the ranked runs' saved test results, grouped under a title for each test setup."""
     found: dict[str, Tested] = defaultdict(dict)
     for run in (run for group in ranking.ranked for run in group.finished):
         for evaluation in read_evaluations(run.folder):

@@ -1,4 +1,4 @@
-"""This module measures each swept setting's effect on the gain, paired by random seed."""
+"""This module measures how each swept setting changes the runs' score, paired by random seed."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ FEWEST_SEEDS = 3  # two may agree by luck, and then their interval is narrow
 
 @dataclass
 class Difference:
-    """A difference compares the gain under two values of a setting."""
+    """This class compares runs' gain (score over no growth) under two values of a swept setting."""
 
     first: dict[str, Any]  # values of one key, or of several that only change together
     second: dict[str, Any]
@@ -26,7 +26,7 @@ class Difference:
 
     @property
     def by_seed(self) -> list[float]:
-        """This is the first value's gain minus the second's, for each random seed."""
+        """Return the first value's score minus the second's, for each random seed."""
         return [fmean(each) for each in self.samples.values()]
 
     @property
@@ -41,12 +41,12 @@ class Difference:
 
     @property
     def can_tell(self) -> bool:
-        """This is true if there are enough random seeds for a verdict."""
+        """Say whether enough random seeds finished to compare the two values statistically."""
         return len(self.by_seed) >= FEWEST_SEEDS
 
     @property
     def verdict(self) -> str:
-        """The verdict says in words which value gains more, if either clearly does."""
+        """Say in words which of the setting's two values scores higher, if either clearly does."""
         if self.interval is None:
             return "too few seeds to tell"
         if not any(self.by_seed):
@@ -73,7 +73,7 @@ def differences(groups: Sequence[Group], score: Score) -> list[Difference]:
 
 
 def _closest_pairs(swept: Sequence[dict[str, Any]]) -> Iterator[tuple[int, int, list[str]]]:
-    """Yield, for each two values of a key, the pairs of groups that differ least otherwise.
+    """Yield the pairs of experiments that best isolate a change in one swept setting.
 
     In a full grid they differ in nothing else. Keys that only change together are compared as one.
     """

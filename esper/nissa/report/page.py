@@ -35,7 +35,7 @@ def to_html(title: str, runs: Sequence[FoundRun], findings: Sequence[Findings]) 
 
 
 def _pictures(ranking: Ranking) -> dict[str, list[tuple[str, str]]]:
-    """Draw a ranking's charts, and return each one's caption and base64 PNG, by heading."""
+    """Draw the charts for a set of ranked runs, and return captions and base64 PNGs by heading."""
     groups, ranked = ranking.groups, ranking.ranked
     started = [run for group in groups for run in group.runs if run.history]
     keys = list(groups[0].swept)[:MOST_DRAWN] or ["seed"]
@@ -59,7 +59,7 @@ def _by_value(runs: Sequence[FoundRun], key: str) -> dict[str, list[FoundRun]]:
 
 
 def _curves(sets: dict[str, list[FoundRun]]) -> Figure:
-    """Plot the gain by round: a thin line for each run, and a thick one for each set's mean."""
+    """Plot learning curves: a thin line for each run, and a thick one for each set's mean."""
     figure = new_figure(5.6, 3.6)
     axes = figure.subplots()
     for number, (label, runs) in enumerate(list(sets.items())[:MOST_DRAWN]):
@@ -92,7 +92,7 @@ def _scatter(groups: Sequence[Group]) -> Figure:
 
 
 def _timeline(group: Group) -> list[tuple[str, Figure]]:
-    """Draw the last undamaged timeline of the group's longest run."""
+    """Draw when modules were added in the last logged episode of the group's longest run."""
     run, lines = max(group.runs, key=lambda run: len(run.history)), []
     with suppress(OSError):
         lines = [line for _, line in read_events(run.folder) if line["event"] == "timeline"]

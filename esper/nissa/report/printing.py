@@ -34,7 +34,7 @@ def print_table(table: Table, console: Console) -> None:
 
 
 def print_runs(evaluations: Mapping[str, Evaluation], console: Console) -> None:
-    """Print several runs' evaluations on the same hosts, best first, then their baselines."""
+    """Print a table of several trained policies' test results, best first, then the baselines'."""
     first, *others = evaluations.values()
     runs = [(name, each, "learned") for name, each in evaluations.items()]
     runs.sort(key=lambda run: -run[1]["policies"]["learned"]["gain"])

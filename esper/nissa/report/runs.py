@@ -1,4 +1,4 @@
-"""This module finds the runs under a folder, and what identifies each one's experiment."""
+"""This module finds the runs under a folder, and reads the settings, data and code of each."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
@@ -29,7 +29,7 @@ _IGNORED = (
 
 @dataclass
 class FoundRun:
-    """A found run has its state, and its traits: the settings, data and code that define it."""
+    """This class represents one run on disk for the report, with its progress and settings."""
 
     name: str
     folder: Path
@@ -44,18 +44,18 @@ class FoundRun:
 
     @property
     def history(self) -> list[RoundRecord]:
-        """These are the records of the rounds that the run has played."""
+        """Return the record of each PPO iteration that the run has finished."""
         return self.state.history
 
     def figure(self, name: str) -> float | None:
-        """Return the mean of one field over the run's last rounds, or None if they lack it."""
+        """Return a metric's mean over the run's last PPO iterations, or None if it is missing."""
         values = [getattr(record, name) for record in last_rounds(self.history)]
         known = [value for value in values if value is not None]
         return fmean(known) if known else None
 
 
 def factor_of(runs: Iterable[FoundRun]) -> float | None:
-    """Return the FLOPs of the runs' last rounds, as a multiple of their ungrown twins'."""
+    """Return the runs' recent training FLOPs, as a multiple of the same training without growth."""
     return compute_factor([record for run in runs for record in last_rounds(run.history)])
 
 
@@ -109,7 +109,7 @@ def _read(folder: Path, root: Path) -> FoundRun:
 
 
 def _origins(provenance: Provenance) -> dict[str, Any]:
-    """Return a run's data hash, and the versions, plugins and blueprints of all its launches."""
+    """Return a run's data hash, and the Esper versions, plugins and module kinds that it used."""
     launches = provenance.launches
     plugins = (f"{n}@{(sha or '?')[:8]}" for each in launches for n, sha in each.plugins.items())
     return {

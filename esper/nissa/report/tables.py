@@ -25,7 +25,7 @@ MOST_UNDECIDED = 12  # rows with too few seeds; a search has hundreds
 
 @dataclass
 class Table:
-    """A table has a title, rows of formatted cells, and notes to print below them."""
+    """This class is a text table of the report, ready to print or to render as HTML."""
 
     title: str
     columns: Sequence[str]
@@ -35,7 +35,7 @@ class Table:
 
 @dataclass
 class Findings:
-    """The findings are all the tables and differences that the report has for one ranking."""
+    """This class gathers the report's tables and comparisons for one set of comparable runs."""
 
     ranking: Ranking
     tables: list[Table]
@@ -43,7 +43,7 @@ class Findings:
 
 
 def findings_of(ranking: Ranking) -> Findings:
-    """Build a ranking's tables, on validation data and on each evaluation's test data."""
+    """Build the report's tables for a set of comparable runs, on validation and on test data."""
     found = {"validation": differences(ranking.groups, validation_gain)}
     tables = [_ranks(ranking), _differences("validation", found["validation"], factor_of)]
     for title, tested in evaluations_of(ranking).items():
@@ -54,7 +54,7 @@ def findings_of(ranking: Ranking) -> Findings:
 
 
 def limits(rankings: Sequence[Ranking]) -> list[str]:
-    """Return a note on the settings that keep the rankings from being compared, if any do."""
+    """Return a note naming the settings that make the report's rankings incomparable, if any do."""
     keys = ", ".join(keys_not_compared(rankings))
     return [f"Not compared, since they change the task or the measure: {keys}."] if keys else []
 
