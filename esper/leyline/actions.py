@@ -5,7 +5,7 @@ from enum import StrEnum
 
 
 class LifecycleOp(StrEnum):
-    """An op says what an action does to a slot.
+    """This enum lists what a policy can do: wait, or add, advance, reweight, keep or remove.
 
     It is WAIT, GERMINATE, ADVANCE, SET_ALPHA_TARGET, FOSSILIZE or PRUNE.
     """
@@ -19,7 +19,7 @@ class LifecycleOp(StrEnum):
 
 
 class BlendStyle(StrEnum):
-    """A blend style says how a seed's output is combined with the host's features."""
+    """A blend style says how an added module's output is combined with the model's features."""
 
     LINEAR_ADD = "LINEAR_ADD"
     SIGMOID_ADD = "SIGMOID_ADD"
@@ -28,7 +28,7 @@ class BlendStyle(StrEnum):
 
 
 class AlphaCurve(StrEnum):
-    """A curve is the shape of the schedule on which a seed's blend weight, alpha, changes."""
+    """A curve is the shape of the schedule for an added module's blend weight, alpha."""
 
     LINEAR = "linear"
     COSINE = "cosine"
@@ -52,7 +52,7 @@ ARGUMENTS: dict[LifecycleOp, tuple[str, ...]] = {
 
 @dataclass(frozen=True, slots=True)
 class FactoredAction:
-    """An action is what a policy does in one step: an op, and the arguments of that op.
+    """An action is a policy's choice for one step, such as adding a module, with its arguments.
 
     Each op reads only some of the fields. An enum's value may be given as text.
 
@@ -77,7 +77,7 @@ class FactoredAction:
     alpha_curve: AlphaCurve = AlphaCurve.LINEAR
 
     def to_dict(self) -> dict[str, str | float]:
-        """Return the op and the arguments that it reads, as strings and numbers."""
+        """Return the operation and its relevant arguments as a dict of strings and numbers."""
         values = {name: getattr(self, name) for name in ("op", *ARGUMENTS[self.op])}
         return {k: v.value if isinstance(v, StrEnum) else v for k, v in values.items()}
 

@@ -12,7 +12,7 @@ from esper.leyline.traces import PairedEpisode
 
 @dataclass(frozen=True)
 class RoundRecord:
-    """This summarises one round of a run, as an entry of its history.
+    """This summarises one round (PPO iteration) of a run: its mean results and its cost.
 
     Gain, quality, params and FLOPs are means over the round's episodes.
     """
@@ -30,7 +30,7 @@ class RoundRecord:
 
 @dataclass(frozen=True)
 class RanOn:
-    """This records the device and the kernels that a run used, which decide its rounding."""
+    """This records the device and the kernels that a run used, which affect numerical results."""
 
     device: str | None  # such as cpu or cuda; None if that was not recorded
     kernels: str  # torch, or the instruction set of the fused ones
@@ -40,17 +40,17 @@ class RanOn:
 
 
 def last_rounds(history: Sequence[RoundRecord]) -> Sequence[RoundRecord]:
-    """Return the rounds that a run is judged by: its last 10, or the last half if that is fewer."""
+    """Return the last 10 PPO iterations' records, or the last half of them if that is fewer."""
     return history[max(len(history) - 10, len(history) // 2) :]
 
 
 def final_gain(history: Sequence[RoundRecord]) -> float:
-    """Return the mean gain over a run's last rounds."""
+    """Return a run's score: the mean gain over no-growth baselines in its last iterations."""
     return fmean(record.gain for record in last_rounds(history))
 
 
 def compute_factor(records: Sequence[RoundRecord]) -> float | None:
-    """Return the hosts' training FLOPs divided by their ungrown twins', or None if unknown."""
+    """Return the ratio of training FLOPs with growth to those without, or None if unknown."""
     twins = sum(record.twin_flops or 0 for record in records)
     return sum(record.train_flops or 0 for record in records) / twins if twins else None
 
@@ -100,7 +100,7 @@ class RunStarted:
 
 @dataclass(frozen=True)
 class RoundFinished:
-    """This event is sent after a round's policy update, and before its checkpoint.
+    """This event reports a round's (PPO iteration's) results, after the policy update.
 
     Attributes:
         record: The round's entry in the history: `round`, `gain`, `quality`, `params` and more.
@@ -139,7 +139,7 @@ class Notice:
 
 @dataclass(frozen=True)
 class Progress:
-    """This event tells the console how far a warm start has got. Callbacks do not receive it."""
+    """This event tells the console how far the policy's pretraining (warm start) has got."""
 
     message: str
 

@@ -1,11 +1,11 @@
-"""This module names the tensor layouts that a slot can have, which decide what can grow there."""
+"""This module names the tensor layouts, such as BCHW, that decide which modules can be added."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A layout says what each axis of the features at a slot means."""
+    """A layout says which axes of a layer's output are the batch, channels and positions."""
 
     topology: str  # the family of blueprints that fit it
     axes: str  # B is the batch, C the channels, and any other letter an axis of positions
@@ -18,7 +18,7 @@ class Layout:
 
     @property
     def order(self) -> tuple[int, ...]:
-        """This is the permutation that puts the axes in the order that blueprints expect."""
+        """This is the permutation that puts the axes in the order that added modules expect."""
         return tuple(map(self.axes.index, TOPOLOGIES[self.topology]))
 
 

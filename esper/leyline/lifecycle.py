@@ -1,4 +1,4 @@
-"""This module is the state machine that takes a seed from germination to its end.
+"""This module is the state machine by which a seed (added module) is trained, kept or removed.
 
 It is plain data, so a model's seeds can follow it and a recipe can be checked without a model.
 """
@@ -21,7 +21,7 @@ STRICT_GRADIENT_RATIO = 0.1
 def gate_is_open(
     stage: SeedStage, steps_in_stage: int, alpha_settled: bool, metrics: SeedMetrics, strict: bool
 ) -> bool:
-    """Tell whether a seed meets the conditions to leave `stage` for the next one.
+    """Tell whether an added module meets the conditions to leave `stage` for the next one.
 
     The gates are G1 into TRAINING, G2 into BLENDING, G3 into HOLDING and G5 into FOSSILIZED.
     """
@@ -42,13 +42,13 @@ def gate_is_open(
 
 
 def first_curve(style: BlendStyle) -> AlphaCurve:
-    """Return the curve on which a new seed of this style is blended in."""
+    """Return the shape of the schedule on which a new module of this style is blended in."""
     return AlphaCurve.SIGMOID if style is BlendStyle.SIGMOID_ADD else AlphaCurve.LINEAR
 
 
 @dataclass
 class AlphaRamp:
-    """A ramp moves a seed's blend weight, alpha, from `start` to `target` over some steps."""
+    """A ramp moves an added module's blend weight from `start` to `target` over some steps."""
 
     start: float = 0.0
     target: float = 0.0
@@ -58,7 +58,7 @@ class AlphaRamp:
 
     @property
     def settled(self) -> bool:
-        """This tells whether alpha has reached its target."""
+        """This tells whether the blend weight has reached its target."""
         return self.elapsed >= self.steps
 
     @property
@@ -85,7 +85,7 @@ UNMEASURED: Measured = {}
 
 @dataclass
 class Slot:
-    """A slot is a place in a host that holds one seed at a time, and tracks that seed's stage."""
+    """A slot (attachment point) tracks the stage and blend weight of the module added there."""
 
     name: str
     width: int
@@ -101,53 +101,53 @@ class Slot:
 
     @property
     def seed_id(self) -> str:
-        """This identifies the slot's latest seed among all the seeds of an episode."""
+        """This is the ID of the latest module added here, unique within the model's training."""
         return f"{self.name}-{self.germinations}"
 
     @property
     def alpha(self) -> float:
-        """This is the seed's current blend weight."""
+        """This is the current weight of the added module's output in the model."""
         return self.ramp.alpha
 
     def germinate(self, plan: FactoredAction) -> None:
-        """Start a new seed, as the GERMINATE action `plan` describes it."""
+        """Start tracking a newly added module, with the settings of the action `plan`."""
         self.germinations += 1
         self.plan, self.style, self.ramp, self.age = plan, plan.style, AlphaRamp(), 0
         self._move_to(SeedStage.GERMINATED)
 
     def advance(self) -> None:
-        """Move the seed to its next stage. From HOLDING, that fossilizes it."""
+        """Move the added module to its next stage: training, blending, holding or permanent."""
         self._move_to(SeedStage(self.stage + 1))
         if self.stage is SeedStage.BLENDING:
             self._ramp_to(self.plan.alpha_target, self.plan.tempo, first_curve(self.plan.style))
 
     def fossilize_at_once(self) -> None:
-        """Make the seed permanent at its target alpha, skipping every gate and ramp."""
+        """Make the added module permanent at its target blend weight, skipping all checks."""
         while self.stage < SeedStage.FOSSILIZED:
             self.advance()
         self._ramp_to(self.plan.alpha_target, 0, AlphaCurve.LINEAR)
 
     def set_alpha_target(self, action: FactoredAction) -> None:
-        """Change the seed's blend style, and start moving its alpha to a new target."""
+        """Set the added module's blend style, and start moving its weight to a new target."""
         self.style, moving = action.style, action.alpha_target != self.alpha
         self._ramp_to(action.alpha_target, action.alpha_speed if moving else 0, action.alpha_curve)
         if moving and self.stage is SeedStage.HOLDING:
             self._move_to(SeedStage.BLENDING)
 
     def prune(self, steps: int = 0, curve: AlphaCurve = AlphaCurve.LINEAR) -> None:
-        """Fade the seed out over `steps` steps, after which the slot is embargoed."""
+        """Start removing the added module, by fading its weight to 0 over `steps` steps."""
         if self.stage is not SeedStage.PRUNED:  # a fade already under way may be cut short
             self._move_to(SeedStage.PRUNED)
         self._ramp_to(0.0, steps if self.alpha > 0 else 0, curve)
         self._free_if_faded()
 
     def begin_step(self) -> None:
-        """Move alpha along its ramp, so that the step trains and validates at one value."""
+        """Move the blend weight one step along its schedule, before the step trains."""
         self.ramp.elapsed += 1
         self._free_if_faded()
 
     def end_step(self) -> None:
-        """Count the finished step, and make the slot dormant again if its embargo is over."""
+        """Count a finished step, and allow a new module here once a removal's cooldown is over."""
         self.steps_in_stage += 1
         self.age += 1
         if self.stage is SeedStage.EMBARGOED and self.steps_in_stage >= EMBARGO_STEPS:
@@ -155,7 +155,7 @@ class Slot:
             self._move_to(SeedStage.DORMANT)
 
     def report(self, measured: Measured, strict_gates: bool) -> SeedStateReport:
-        """Return a snapshot of the slot and of its seed, for a policy to read."""
+        """Return a snapshot of this attachment point and its added module, for the policy."""
         stage, steps = self.stage, self.steps_in_stage
         empty = SeedStateReport(
             self.name, stage, self.width, steps_in_stage=steps, barred=self.barred
@@ -195,24 +195,24 @@ class Slot:
 
 @dataclass
 class Lifecycle:
-    """A lifecycle holds all of a host's slots, and applies actions to them under its rules."""
+    """This state machine applies a policy's actions to all of a model's attachment points."""
 
     slots: dict[str, Slot]
     rules: LifecycleRules
 
     @classmethod
     def dormant(cls, sites: Sites, rules: LifecycleRules) -> Self:
-        """Create a lifecycle with an empty slot at each site."""
+        """Create the initial state, in which no attachment point has a module yet."""
         slots = (Slot(name, sites[name].width, sites[name].barred) for name in ordered_slots(sites))
         return cls({slot.name: slot for slot in slots}, rules)
 
     @property
     def max_seeds(self) -> int:
-        """This is how many seeds the host may hold at once; by default, one in each slot."""
+        """This is how many added modules the model may hold; by default, one at each place."""
         return self.rules.max_seeds or len(self.slots)
 
     def reports(self, measured: Measured = UNMEASURED) -> dict[str, SeedStateReport]:
-        """Return a snapshot of every slot, by name."""
+        """Return a snapshot of every attachment point and its added module, by name."""
         strict = self.rules.strict_gates
         return {name: slot.report(measured, strict) for name, slot in self.slots.items()}
 
@@ -236,18 +236,18 @@ class Lifecycle:
         self._pass_open_gates(measured)
 
     def begin_step(self) -> None:
-        """Update every seed's alpha for the step that is about to train."""
+        """Update every added module's blend weight for the step that is about to train."""
         for slot in self.slots.values():
             slot.begin_step()
 
     def end_step(self, measured: Measured = UNMEASURED) -> None:
-        """Count the finished step and, with `auto_advance`, move seeds through open gates."""
+        """Count a finished step and, with `auto_advance`, move ready modules to later stages."""
         for slot in self.slots.values():
             slot.end_step()
         self._pass_open_gates(measured)
 
     def take_stage_changes(self) -> tuple[StageChange, ...]:
-        """Return the stage changes since the last call, and forget them."""
+        """Return the added modules' stage changes since the last call, and clear that log."""
         changes = tuple(change for slot in self.slots.values() for change in slot.stage_changes)
         for slot in self.slots.values():
             slot.stage_changes.clear()

@@ -1,4 +1,4 @@
-"""This module defines how quality is measured, and how quality and FLOPs are printed."""
+"""This module defines a model's quality score, and formats scores and FLOPs for printing."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ POINTS_PER_LOG_LOSS = 10  # a point is 10% of the loss, as it is 10% of the erro
 
 
 def loss_unit(first_loss: float, nats: float = UNTRAINED_NATS) -> float:
-    """Return the loss that counts as one nat, given that the initial loss counts as `nats`.
+    """Return the divisor that rescales a task's loss so that its initial value is `nats`.
 
     This puts a loss in any units on the scale of a cross-entropy, which policies are trained on.
     """
@@ -22,14 +22,14 @@ def loss_unit(first_loss: float, nats: float = UNTRAINED_NATS) -> float:
 
 @dataclass(frozen=True, slots=True)
 class Units:
-    """These are the amounts of a task's loss and quality that count as one nat and one point."""
+    """These divisors put any task's loss and quality score on a scale common to all tasks."""
 
     loss: float = 1.0
     quality: float = 1.0
     is_plain_loss: bool = False  # quality is neither an accuracy nor a perplexity
 
     def gain(self, before: Metrics, after: Metrics) -> float:
-        """Return the points by which `after` is better than `before`.
+        """Return how much better the metrics `after` are than `before`, on a common scale.
 
         A plain loss is compared by its ratio. It may end at a thousandth of where it began, so in
         fixed units a doubled error would count for nothing.
@@ -55,7 +55,7 @@ class Measure(StrEnum):
         return 35.0 if self is Measure.ACCURACY else POINTS_PER_NAT
 
     def units(self, loss: float) -> Units:
-        """Return the units of a task on which `loss` stands for one nat."""
+        """Return the divisors that normalise a task's loss and quality, given the loss's one."""
         return Units(loss, 1.0 if self is Measure.ACCURACY else loss, self is Measure.LOSS)
 
     @property
@@ -106,5 +106,5 @@ def in_flops(flops: float) -> str:
 
 
 def extra_compute(factor: float | None) -> str:
-    """Return a note such as ` at 1.20× the compute`, or "" if no more than the twin's was used."""
+    """Return a note such as ` at 1.20× the compute`, or "" if growth cost nothing extra."""
     return f" at {factor:.2f}× the compute" if factor and factor > 1 + SAME_WITHIN else ""

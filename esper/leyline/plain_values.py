@@ -15,7 +15,7 @@ PLAIN.register_unstructure_hook(IntEnum, attrgetter("value"))
 
 
 def store_under(kind: type, **keys: str) -> None:
-    """Store some fields of a dataclass under other keys: those that its files have always had."""
+    """Make a dataclass's fields serialise under other key names, to keep old files readable."""
     renamed: dict[str, Any] = {name: override(rename=key) for name, key in keys.items()}
     PLAIN.register_unstructure_hook(kind, make_dict_unstructure_fn(kind, PLAIN, **renamed))
     PLAIN.register_structure_hook(kind, make_dict_structure_fn(kind, PLAIN, **renamed))

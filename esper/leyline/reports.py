@@ -1,4 +1,4 @@
-"""This module defines the reports on slots and seeds that policies and rewards read."""
+"""This module defines the snapshots of a model's added modules that policies and rewards read."""
 
 import math
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ class PathSummary:
 
 @dataclass(frozen=True, slots=True)
 class Surroundings:
-    """This describes the features at a slot, and the layers before and after it."""
+    """This tells a policy about the tensor at an attachment point, and the layers around it."""
 
     topology: str = "cnn"
     positions: int = 1  # pixels or tokens
@@ -36,7 +36,7 @@ class Surroundings:
 
 @dataclass(frozen=True, slots=True)
 class Candidate:
-    """This describes a seed that could be germinated in a slot."""
+    """This tells a policy the size, layers and initial effect of a module that it could add."""
 
     params: int
     body: PathSummary
@@ -54,7 +54,7 @@ class Metrics:
 
 @dataclass(frozen=True, slots=True)
 class SeedMetrics:
-    """These are the measurements of one seed. A value is None until it has been measured."""
+    """These measure one seed (added module): its size, gradients and effect when ablated."""
 
     host_param_count: int = 0
     seed_param_count: int = 0
@@ -69,7 +69,7 @@ class SeedMetrics:
 
 @dataclass(frozen=True, slots=True)
 class SeedStateReport:
-    """This is a snapshot of one slot, and of its seed if it has one.
+    """This is a policy's snapshot of one slot (attachment point) and any module added there.
 
     Attributes:
         slot: The slot's name.
@@ -115,7 +115,7 @@ Reports = Mapping[str, SeedStateReport]  # by slot
 
 @dataclass(frozen=True, slots=True)
 class StageChange:
-    """This records that a seed moved from one stage to another."""
+    """This records that an added module changed stage, such as from training to blending."""
 
     slot: str
     seed_id: str

@@ -18,7 +18,7 @@ _STAGES_FOR = {
 
 @dataclass(frozen=True)
 class LifecycleRules:
-    """These rules limit what may grow, and say how seeds move from stage to stage."""
+    """These rules limit how many modules a model may gain, and say how they change stage."""
 
     max_seeds: int | None = None
     auto_advance: bool = True
@@ -30,7 +30,7 @@ class LifecycleRules:
 
 
 def unseen_rate_under(budget: str, chosen: float | None = None) -> float:
-    """Return the factor on a seed's learning rate in TRAINING: `chosen`, or the budget's default.
+    """Return the factor on a new module's learning rate before its output is blended in.
 
     In that stage the seed is unseen: its output does not reach the loss, so it repeats the same
     correction at every batch. At the full learning rate it overshoots, and the host spends compute
@@ -41,7 +41,7 @@ def unseen_rate_under(budget: str, chosen: float | None = None) -> float:
 
 
 def refusal(op: LifecycleOp, slot: str, reports: Reports, max_seeds: int) -> str | None:
-    """Return the reason that `op` is illegal in `slot`, or None if it is legal."""
+    """Return why an operation is illegal at an attachment point now, or None if it is legal."""
     if op is LifecycleOp.WAIT:
         return None
     if slot not in reports:
@@ -61,7 +61,7 @@ def refusal(op: LifecycleOp, slot: str, reports: Reports, max_seeds: int) -> str
 
 
 def action_refusal(action: FactoredAction, reports: Reports, max_seeds: int) -> str | None:
-    """Return the reason that an action's op or blueprint is illegal, or None if both are legal."""
+    """Return why an action's operation or kind of module is illegal now, or None if legal."""
     if reason := refusal(action.op, action.slot, reports, max_seeds):
         return reason
     barred = reports[action.slot].barred if action.op is LifecycleOp.GERMINATE else ()
@@ -74,5 +74,5 @@ def action_refusal(action: FactoredAction, reports: Reports, max_seeds: int) -> 
 
 
 def seed_count(reports: Reports) -> int:
-    """Count the slots that hold a seed."""
+    """Count the added modules (seeds) that the model currently holds."""
     return sum(report.stage.has_seed for report in reports.values())

@@ -1,4 +1,4 @@
-"""This module defines the measurements of a host's training that a policy observes."""
+"""This module defines the measurements of a model's training that a policy observes."""
 
 from dataclasses import dataclass, field
 
@@ -7,7 +7,7 @@ from esper.leyline.measures import Units
 
 @dataclass(frozen=True, slots=True)
 class StepMetrics:
-    """These are the raw measurements after `step` steps of training; step 0 is before any."""
+    """These are a model's losses, quality, size and compute after `step` steps of training."""
 
     step: int
     episode_length: int

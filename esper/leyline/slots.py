@@ -1,4 +1,4 @@
-"""This module says where slots sit in a model, and fixes the order in which they are listed."""
+"""This module describes and orders slots: the places in a model where modules can be added."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ SLOT_ORDER = ("early", "mid", "late")
 
 @dataclass(frozen=True)
 class SlotSite:
-    """A site is where a slot sits: on the output of `submodule`, which has `width` channels."""
+    """A site names the submodule whose output a new module can attach to, and gives its shape."""
 
     submodule: str
     width: int
@@ -19,7 +19,7 @@ class SlotSite:
 
     @property
     def topology(self) -> str:
-        """This is the family of blueprints that fit the site, such as `cnn`."""
+        """This is the family of modules, such as `cnn`, that suits the tensor layout here."""
         return LAYOUTS[self.layout].topology
 
 
@@ -27,16 +27,16 @@ Sites = dict[str, SlotSite]  # by slot
 
 
 def topologies_of(sites: Sites) -> tuple[str, ...]:
-    """Return the distinct topologies of the sites, in order."""
+    """Return the distinct layer families, such as `cnn` and `mlp`, of the attachment points."""
     return tuple(dict.fromkeys(site.topology for site in sites.values()))
 
 
 def topology_of(sites: Sites) -> str:
-    """Return one name for the sites' topologies, such as `cnn` or `cnn+mlp`."""
+    """Join the attachment points' layer families into one name, such as `cnn+mlp`."""
     return "+".join(topologies_of(sites))
 
 
 def ordered_slots(names: Iterable[str]) -> tuple[str, ...]:
-    """Sort slot names: early, mid and late come first, and any others keep their order."""
+    """Sort attachment points' names: early, mid and late first, then the others as given."""
     given = list(names)
     return tuple(dict.fromkeys([*(name for name in SLOT_ORDER if name in given), *given]))

@@ -1,14 +1,14 @@
-"""This module defines the stages of a seed's lifecycle, and the transitions between them."""
+"""This module defines the stages that a seed (added module) passes through, and their order."""
 
 from enum import IntEnum
 
 
 class InvalidStateMachineError(RuntimeError):
-    """This error reports a transition or a state that the lifecycle does not allow."""
+    """This error reports an illegal action, stage change or state of an added module."""
 
 
 class SeedStage(IntEnum):
-    """A stage says how far a slot's seed has come in its lifecycle.
+    """A stage says how far a seed (added module) has come, from created to kept or removed.
 
     In order, the stages are DORMANT, GERMINATED, TRAINING, BLENDING, HOLDING, FOSSILIZED, PRUNED,
     EMBARGOED and RESETTING.
@@ -26,12 +26,12 @@ class SeedStage(IntEnum):
 
     @property
     def is_live(self) -> bool:
-        """This is true from GERMINATED to HOLDING, while the seed can still be pruned."""
+        """This tells whether the added module is still on trial: neither permanent nor removed."""
         return SeedStage.GERMINATED <= self <= SeedStage.HOLDING
 
     @property
     def has_seed(self) -> bool:
-        """This is true from GERMINATED to PRUNED, while the slot holds a module."""
+        """This tells whether an added module exists in this stage, even one that is fading out."""
         return SeedStage.GERMINATED <= self <= SeedStage.PRUNED
 
 

@@ -1,4 +1,4 @@
-"""This module defines the records of an episode, which rewards, PPO and reports are made from."""
+"""This module defines the records of an episode (one model's training), for PPO and reports."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from esper.leyline.signals import TrainingSignals
 
 @dataclass(frozen=True, slots=True)
 class HostState:
-    """This is what a policy observes between two steps: training signals and slot reports."""
+    """This is what a policy observes between steps: training metrics and the added modules."""
 
     signals: TrainingSignals
     reports: Reports
@@ -20,7 +20,7 @@ class HostState:
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """This records one step's decision, its stage changes, and whether the step was undone."""
+    """This records the policy's decision in one training step, its effects, and any rollback."""
 
     decision: TamiyoDecision
     stage_changes: tuple[StageChange, ...]
@@ -29,7 +29,7 @@ class Step:
 
 @dataclass(frozen=True)
 class EpisodeTrace:
-    """A trace records one host's episode: every state, every decision and the final metrics."""
+    """A trace records one model's training run: every state and decision, and the final metrics."""
 
     states: list[HostState]  # before the first step, then after each
     steps: list[Step]
@@ -51,7 +51,7 @@ class EpisodeTrace:
 
     @property
     def params(self) -> int:
-        """This is the latest parameter count, of the host and its seeds with alpha above 0."""
+        """This is the model's latest parameter count, with the added modules that it uses."""
         return self.states[-1].signals.metrics.params
 
     @property
@@ -61,12 +61,12 @@ class EpisodeTrace:
 
     @property
     def grown(self) -> list[SeedStateReport]:
-        """These are the reports of the seeds that are part of the final model."""
+        """These are the snapshots of the added modules that are part of the final model."""
         return [report for report in self.states[-1].reports.values() if report.alpha > 0]
 
 
 def of_usual_measure(traces: Sequence[EpisodeTrace]) -> list[EpisodeTrace]:
-    """Keep the traces with the most common measure, as accuracies and losses cannot be averaged."""
+    """Keep the runs scored by the most common metric type, so that scores can be averaged."""
     usual = mode(trace.measure for trace in traces)
     return [trace for trace in traces if trace.measure is usual]
 
@@ -80,7 +80,7 @@ def samples_trained(traces: Sequence[EpisodeTrace]) -> int:
 
 @dataclass(frozen=True)
 class PairedEpisode:
-    """This pairs an episode with its twin, a baseline that never grows.
+    """This pairs a model's training run with its twin: the same model trained without growth.
 
     The twin starts from the same weights and trains on the same batches.
     """
@@ -92,12 +92,12 @@ class PairedEpisode:
 
     @property
     def rent(self) -> float:
-        """This is the parameter penalty for what the episode grew, in points of quality."""
+        """This is the penalty for the parameters added to the model, in points of quality."""
         return rent(self.trace.params, self.twin.params, self.rent_weight)
 
     @property
     def gain(self) -> float:
-        """This is the lead over the twin in validation quality, less the parameter penalty."""
+        """This is the validation lead over the no-growth baseline, less the parameter penalty."""
         return self.trace.validation.quality - self.twin.validation.quality - self.rent
 
 
@@ -137,7 +137,7 @@ class StepRecord:
 
 
 def step_record(step: Step, after: HostState) -> StepRecord:
-    """Build the record that users see from a step and the state after it."""
+    """Build the user-facing record of one training step: its decision and resulting metrics."""
     decision, metrics = step.decision, after.signals.metrics
     return StepRecord(
         step=metrics.step - 1,

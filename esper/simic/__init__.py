@@ -1,1 +1,1 @@
-"""Simic is the outer loop: it runs rounds of episodes on many hosts, and trains the policy."""
+"""Simic is the outer RL loop: it trains many models as episodes, and updates the policy on them."""

@@ -1,4 +1,4 @@
-"""This module turns a round's episodes into tensors, and computes their steps' advantages."""
+"""This module turns one PPO iteration's episodes into tensors, and computes their advantages."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from esper.tamiyo.space import ActionSpace
 
 @dataclass(frozen=True)
 class Trajectory:
-    """A trajectory holds one episode of T steps as tensors; those of states have T + 1 rows."""
+    """A trajectory is one episode's observations, actions and rewards, as tensors for PPO."""
 
     observations: Tensor  # (T + 1, features), or (T + 1, slots, blueprints, features)
     twin_leads: Tensor  # (T + 1, 2), leads in quality and loss, which only the value head sees
@@ -72,7 +72,7 @@ def padded(tensors: Sequence[Tensor], filler: float = 0) -> Tensor:
 
 
 class RolloutBuffer:
-    """The buffer holds a round's episodes as padded tensors, one to a row, for a learner's update.
+    """The buffer batches one PPO iteration's episodes as padded tensors, for the policy update.
 
     A state's value is `offset + scale × the value head`. The offset is the mean total reward of the
     other episodes in the group, less what this one has earned so far. That removes the luck of the
@@ -117,7 +117,7 @@ class RolloutBuffer:
         self.privileged = torch.cat([stacked("twin_leads"), standing[..., None]], -1)
 
     def evaluate_actions(self, network: PolicyNetwork) -> tuple[Tensor, Tensor, Tensor]:
-        """Run the network over the episodes again, with gradients.
+        """Return the values, log-probabilities and entropies of the stored steps, with grad.
 
         Args:
             network: The network that is being trained.
@@ -153,7 +153,7 @@ def _peer_means(totals: Tensor, groups: Tensor) -> Tensor:
 
 
 def _spreads(deviations: Tensor, groups: Tensor) -> Tensor:
-    """Return, for each episode, the root mean square of its group's deviations from their peers.
+    """Return each episode's reward scale: the root mean square of its group's deviations.
 
     Each group needs its own scale, since growth is worth 40 points on one host and 1 on the next.
     It is at least a tenth of the round's, and an episode that is alone gets the round's.

@@ -1,4 +1,4 @@
-"""This module fits the slotwise network's predicted gains to the gains measured on forks."""
+"""This module trains the policy network, by regression, to predict the gain of adding a module."""
 
 import math
 from collections.abc import Sequence
@@ -21,14 +21,14 @@ NOISE = (0.7, 0.25)  # in standard deviations: on the host's and slots' features
 
 @dataclass(frozen=True)
 class Example:
-    """An example pairs the observations up to a fork with the gain of each seed tried there."""
+    """This regression example pairs observations with the measured gain of each module tried."""
 
     observations: Tensor  # (steps, slots, blueprints, features)
     gains: Tensor  # (slots, blueprints), in points; NaN where none was tried
 
 
 def examples_of(forks: Sequence[Fork], view: View, rent_weight: float) -> list[Example]:
-    """Turn forks into training examples, leaving out those with no finite gain."""
+    """Turn forks (runs branched to try different modules) into examples for gain regression."""
 
     def example(fork: Fork) -> Example:
         space, gains = view.space(fork.states[0].reports), fork.gains(rent_weight)
@@ -41,7 +41,7 @@ def examples_of(forks: Sequence[Fork], view: View, rent_weight: float) -> list[E
 
 @single_thread()
 def fit_gains(network: SlotwiseNetwork, examples: Sequence[Example], rng_seed: int) -> None:
-    """Train the network by regression to predict the examples' gains."""
+    """Train the network by regression to predict the measured gain from adding each module."""
     network.is_fitted.fill_(False)
     for example in examples:
         network.adjust_scale(example.observations[-1:])
@@ -60,7 +60,7 @@ def fit_gains(network: SlotwiseNetwork, examples: Sequence[Example], rng_seed: i
 
 
 def _with_noise(example: Example, noise: Tensor) -> Example:
-    """Add noise to the features, or the policy memorises its training hosts.
+    """Return the example with noisy features, so that the policy cannot memorise models.
 
     The noise is the same at every step of the example.
     """

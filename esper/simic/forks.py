@@ -1,4 +1,4 @@
-"""This module forks an episode, to compare seeds with growing nothing from the very same state."""
+"""This module forks a training run, to measure what each added module gains over adding none."""
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ MEAN_WAIT, LATEST = 0.15, 0.85  # fractions of the episode
 
 @dataclass(frozen=True)
 class Ending:
-    """An ending is a host's validation score and size when its episode is over."""
+    """An ending is a model's validation score and parameter count at the end of its training."""
 
     validation: Metrics
     params: int
@@ -27,7 +27,7 @@ class Ending:
 
 @dataclass(frozen=True)
 class Fork:
-    """A fork records a state, and how the episode ended with each seed grown there or with none.
+    """A fork compares a run's outcomes from one state, with each module added or with none.
 
     It holds raw measurements, so that any features and any target can be made from it.
     """
@@ -37,7 +37,7 @@ class Fork:
     grown: list[tuple[str, str, Ending]]  # by slot and blueprint
 
     def gains(self, rent_weight: float) -> dict[tuple[str, str], float]:
-        """Return the points that each seed gained over waiting, less the parameter penalty."""
+        """Return each added module's gain over adding none, less the parameter penalty."""
         waited, units = self.waited, self.states[0].signals.metrics.units
         return {
             (slot, name): units.gain(waited.validation, ending.validation)
@@ -47,7 +47,7 @@ class Fork:
 
 
 class DrawingTamiyo(PlannedTamiyo):
-    """This policy germinates a random legal seed at each of the given times.
+    """This policy adds a random legal module at each of the given times in training.
 
     `places` maps a fraction of the episode to an index into the legal seeds. `shuffle` is the
     random seed of their order, so that policies which share it try different seeds.
@@ -60,7 +60,7 @@ class DrawingTamiyo(PlannedTamiyo):
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
     ) -> TamiyoDecision:
-        """Germinate if one of the times has come, and otherwise advance the seeds."""
+        """Add a random module if one is due; otherwise advance an earlier one, or wait."""
         step, length = signals.metrics.step, signals.metrics.episode_length
         if self._waiting and step >= int(self._waiting[0][0] * length):
             _, place = self._waiting.pop(0)
@@ -72,7 +72,7 @@ class DrawingTamiyo(PlannedTamiyo):
 
 
 def forking_policies(rng_seed: int) -> list[PolicyFactory]:
-    """Return the policies that fork one host: with no seed, with one seed, and with two.
+    """Return policies that add zero, one or two random modules, to compare on the same model.
 
     The second seeds all follow the same, random, first seed. The best first seed would also be the
     luckiest, and would make every second seed look bad.
@@ -86,7 +86,7 @@ def forking_policies(rng_seed: int) -> list[PolicyFactory]:
 
 
 def forks_in(traces: Sequence[EpisodeTrace]) -> list[Fork]:
-    """Find the forks in one host's episodes: pairs in which one grew just one more seed."""
+    """Group one model's runs into forks: a base run, and those that added one more module."""
     by_seeds = {tuple(_germinations(trace)): trace for trace in traces}
     forks: dict[tuple[object, ...], Fork] = {}
     for seeds, trace in by_seeds.items():

@@ -20,7 +20,7 @@ WORST = 5  # transitions that a report of exploding ratios lists
 
 @dataclass(frozen=True)
 class _Targets:
-    """These tensors stay fixed through an update. Values are in the value head's units."""
+    """These are the advantages, old values and returns that one PPO update's loss uses."""
 
     advantages: Tensor
     values: Tensor
@@ -29,7 +29,7 @@ class _Targets:
 
 @dataclass
 class PPOAgent:
-    """The agent trains a policy network by PPO, with one update for each round."""
+    """The agent trains a policy network by PPO, with one update for each batch of episodes."""
 
     network: PolicyNetwork
     config: PPOConfig
@@ -44,7 +44,7 @@ class PPOAgent:
         self._evaluate = torch.compile(evaluate) if self.compile else evaluate
 
     def update(self, buffer: RolloutBuffer, debug: bool = False) -> Update:
-        """Learn from one round. An update that is not finite is undone."""
+        """Run one PPO update and return its statistics, undoing it if anything is not finite."""
         valid, before = buffer.valid, deepcopy(self.state_dict())
         with torch.no_grad():
             old, values = self._evaluate(self.network, buffer)
@@ -95,7 +95,7 @@ class PPOAgent:
         self.rounds_done, self.usual_total = state["rounds_done"], state["usual_total"]
 
     def entropy_coef(self, op_entropy: float) -> float:
-        """Return the weight of the entropy bonus in this round.
+        """Return the weight of the entropy bonus for the current PPO update.
 
         It is annealed down to a floor, which rises as the choice of operation grows certain.
         """

@@ -1,4 +1,4 @@
-"""Records which code and data a run uses, and refuses to resume it with different data."""
+"""This module records a run's code and data, and refuses to resume it with different data."""
 
 import hashlib
 import inspect
@@ -36,7 +36,7 @@ SCRIPT = "__main__"  # stands for all code that cannot be imported by a name
 
 
 def plugins_to_require(scenario: Scenario) -> list[str]:
-    """Return the plugins that a run needs: those named, and those that registered its parts."""
+    """Return the names of the plugin modules that must be imported to repeat or resume a run."""
     modules = _by_module(_registered(scenario)).keys() - {SCRIPT}
     return sorted({*scenario.config.required_plugins, *modules})
 
@@ -44,7 +44,10 @@ def plugins_to_require(scenario: Scenario) -> list[str]:
 def provenance_of(
     scenario: Scenario, run_dir: Path, rounds_done: int, warn: Callable[[str], None]
 ) -> Provenance | None:
-    """Return the run's provenance with this launch added, or None for a run that never had one."""
+    """Return the run's record of data, code and hardware, with this launch added.
+
+    An existing run that never had such a record gives None.
+    """
     earlier = read_provenance(run_dir)
     if earlier is None and holds_run(run_dir):
         return None
@@ -90,7 +93,7 @@ def _plugins(scenario: Scenario) -> dict[str, str | None]:
 
 
 def _registered(scenario: Scenario) -> list[Any]:
-    """Return the parts that the settings name, and every blueprint, since all are offered."""
+    """Return the registered components that a run may use, including every kind of module."""
     each = map(BlueprintRegistry.blueprints, topologies_of(scenario.task.sites))
     parts: list[Any] = [blueprint for named in each for blueprint in named.values()]
     settings = flattened(scenario.config.to_dict())

@@ -1,4 +1,4 @@
-"""A race tries simple plans against each other, and the policy starts by imitating the winner.
+"""This module finds the best of some fixed growth schedules, for the policy to imitate first.
 
 Under a compute budget most random growth loses, and PPO alone learns never to grow before it has
 met a seed that pays. So in a run's first rounds each environment plays one fixed plan instead.
@@ -20,7 +20,7 @@ NO_SEEDS = SeedsInTurn(0, ())
 
 @dataclass
 class Race:
-    """A race chooses the plans for each of its rounds, and ranks them by their rewards."""
+    """A race is a warm-up contest that finds the fixed growth schedule with the best reward."""
 
     seeds: list[tuple[str, str]]  # each slot and blueprint that may be grown
     episode_length: int
@@ -29,11 +29,11 @@ class Race:
 
     @property
     def standings(self) -> list[SeedsInTurn]:
-        """Return the plans that have been played, best first."""
+        """Return the growth schedules that have been tried, highest score first."""
         return sorted(self.played, key=lambda plan: -self._score(plan))
 
     def entrants(self, count: int) -> list[SeedsInTurn]:
-        """Return the `count` plans to play in the next round.
+        """Return the `count` growth schedules to try in the next iteration.
 
         First every single seed is tried once. After that, half of the environments replay the
         leaders, and half try variations on them.
@@ -49,13 +49,13 @@ class Race:
         return [*plans, *islice(cycle(standings or singles), count - len(plans))]
 
     def record(self, trajectories: Sequence[Trajectory]) -> None:
-        """Add the results of a round, given in the order of `entrants`."""
+        """Store one iteration's trajectories under the schedules that produced them."""
         for plan, trajectory in zip(self.entrants(len(trajectories)), trajectories, strict=True):
             self.played.setdefault(plan, []).append(trajectory)
         self.rounds_left -= 1
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the race as tensors and plain values."""
+        """Return the contest's progress and results as tensors and plain values, to checkpoint."""
         played = {tuple(plan): list(map(asdict, own)) for plan, own in self.played.items()}
         return {**vars(self), "played": played}
 
@@ -73,12 +73,12 @@ class Race:
         return [int(share * self.episode_length) for share in STARTS]
 
     def _score(self, plan: SeedsInTurn) -> float:
-        """Return a plan's mean reward, shrunk towards 0 because one episode is half luck."""
+        """Return a schedule's mean reward, shrunk towards 0 because one episode is half luck."""
         totals = [each.rewards.sum().item() for each in self.played[plan]]
         return sum(totals) / (len(totals) + 1)
 
     def _variations(self, plan: SeedsInTurn) -> Iterator[SeedsInTurn]:
-        """Yield the plan with other starting steps, and with one of the best single seeds added."""
+        """Yield variants of a schedule: with other start steps, or with one more good module."""
         yield from (plan._replace(start=start) for start in self._starts)
         taken = {slot for slot, _ in plan.seeds}
         singles = (each.seeds[0] for each in self.standings if len(each.seeds) == 1)
@@ -87,7 +87,7 @@ class Race:
 
 
 def race_for(scenario: Scenario) -> Race | None:
-    """Return the race that a run begins with, or None if it has none or is too short for one."""
+    """Build the warm-up contest among fixed growth schedules, or return None if a run has none."""
     config, choices = scenario.config, scenario.host.space
     has_a_start = config.policy.init_from or config.policy.warm_start
     if not config.ppo.race_episodes or has_a_start or not config.learner.is_built_in:

@@ -21,7 +21,7 @@ Parts = dict[str, list[float]]  # by name, then by step
 
 
 def register_reward(name: str) -> Callable[[Maker], Maker]:
-    """Add a reward of your own. A step pays the change in its score.
+    """Return a decorator that registers a score function, whose change is each step's reward.
 
     Args:
         name: What `rewards=` calls it.
@@ -60,17 +60,17 @@ def summed(parts: Parts) -> list[float]:
 
 
 def leads(episode: PairedEpisode, lead: Callable[[Metrics, Metrics], float]) -> list[float]:
-    """Return the host's lead over its ungrown twin, before the first step and after each."""
+    """Return a model's lead over its no-growth baseline, before the first step and after each."""
     return list(map(lead, _scores(episode.trace), _scores(episode.twin)))
 
 
 def quality_lead(own: Metrics, twin: Metrics) -> float:
-    """Return how much higher the host's quality, such as its accuracy, is than the twin's."""
+    """Return how much higher a model's quality, such as accuracy, is than its baseline's."""
     return own.quality - twin.quality
 
 
 def loss_lead(own: Metrics, twin: Metrics) -> float:
-    """Return how much lower the host's loss is than the twin's."""
+    """Return how much lower a model's loss is than that of its no-growth baseline (twin)."""
     return twin.loss - own.loss
 
 

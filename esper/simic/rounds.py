@@ -1,4 +1,4 @@
-"""This module splits a round into groups, each with an ungrown twin, and submits its episodes."""
+"""This module runs one PPO iteration's episodes on workers, with a no-growth baseline per group."""
 
 from collections.abc import Callable, Sequence
 
@@ -15,7 +15,7 @@ _TracesAndTwins = Callable[[], tuple[list[EpisodeTrace], list[EpisodeTrace]]]
 
 
 class RoundRunner:
-    """The runner plays a run's rounds on a pool of workers."""
+    """The runner collects each round's (PPO iteration's) episodes from a pool of workers."""
 
     def __init__(self, config: TrainingConfig, pool: Pool) -> None:
         self._config, self._pool = config, pool
@@ -24,7 +24,7 @@ class RoundRunner:
     def start(
         self, number: int, policies: Sequence[PolicyFactory]
     ) -> Callable[[], list[PairedEpisode]]:
-        """Submit round `number`, counted from 1, and return a function that waits for it."""
+        """Submit one iteration's episodes, and return a function that waits for their results."""
         config, placement = self._config, self._pool.placement
         envs = [self._environment(number, env, policy) for env, policy in enumerate(policies)]
         ahead = placement.on_cpu and placement.workers > 1
@@ -43,7 +43,7 @@ class RoundRunner:
         return wait
 
     def _submit_together(self, number: int, envs: list[Placed]) -> _TracesAndTwins:
-        """Submit each twin just before its group, so that they share their batches."""
+        """Submit each group of episodes with its no-growth baseline, so they share batches."""
         size, order = self._config.group_size, []
         for group, twin in enumerate(self._twins(number)):
             order += [twin, *envs[group * size : (group + 1) * size]]
@@ -56,9 +56,9 @@ class RoundRunner:
         return apart
 
     def _submit_with_twins_ahead(self, number: int, envs: list[Placed]) -> _TracesAndTwins:
-        """Submit a round's episodes, and also the next round's twins.
+        """Submit an iteration's episodes, and the no-growth baselines for it and the next.
 
-        A twin needs no policy, so idle workers can play it while the slowest one finishes.
+        A baseline needs no policy, so idle workers can play it while the slowest one finishes.
         """
         traces = submit_episodes(self._pool, envs)
         for upcoming in range(number, min(number + 1, self._config.rounds) + 1):

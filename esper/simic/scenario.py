@@ -29,7 +29,7 @@ _VARIED_TASK = "assorted"
 
 @dataclass(frozen=True)
 class Scenario:
-    """A scenario holds a run's settings, data and hardware; episodes and policies come from it."""
+    """A scenario builds a run's episodes and policies from its settings, data and hardware."""
 
     config: TrainingConfig
     task: Task
@@ -44,12 +44,12 @@ class Scenario:
 
     @property
     def setup(self) -> EpisodeSetup:
-        """Return what all of the run's episodes have in common."""
+        """Return the task, module kinds and training settings that all episodes share."""
         return _setup(self.config, self.task, self.blueprints, self.mix)
 
     @property
     def host(self) -> HostSpec:
-        """Return what a policy is told about the hosts that it will grow."""
+        """Return the description of the models to grow that is needed to build a policy."""
         setup, length = self.setup, self.config.episode_length
         blueprints, varies = tuple(self.blueprints), self.mix is not None
         rules, topologies = setup.settings.rules, self.task.topologies
@@ -73,14 +73,14 @@ class Scenario:
         return self.task.summary + (varied if self.mix else "")
 
     def policy(self, choice: PolicyChoice) -> PolicyFactory:
-        """Build a policy for these hosts. The name `heuristic` gets this run's settings for it."""
+        """Return a factory for the chosen policy, set up for this run's models and settings."""
         if choice == "heuristic":
             choice = PolicyConfig("heuristic", heuristic=self.config.policy.heuristic)
         return resolve_policy(choice, self.host).factory
 
 
 def check_scenario(config: TrainingConfig, hosts: int | None = None) -> None:
-    """Refuse the mistakes in a scenario's settings that show without its data.
+    """Raise `ConfigError` for mistakes in a run's settings that show without loading data.
 
     Reading data can mean a long download, which a misspelt setting should not cost.
     """
@@ -96,7 +96,7 @@ def check_scenario(config: TrainingConfig, hosts: int | None = None) -> None:
 
 
 def check_blueprint_settings(settings: Mapping[str, Mapping[str, Any]]) -> None:
-    """Refuse `blueprints.kwargs` that would be refused whatever the host's topology is."""
+    """Raise `ConfigError` for module settings (`blueprints.kwargs`) that no model could use."""
     by_topology = list(map(BlueprintRegistry.blueprints, TOPOLOGIES))
     for name, kwargs in settings.items():
         versions = {own[name] for own in by_topology if name in own}
@@ -107,7 +107,7 @@ def check_blueprint_settings(settings: Mapping[str, Mapping[str, Any]]) -> None:
 def load_scenario(
     config: TrainingConfig, hosts: int | None = None, earlier: RanOn | None = None
 ) -> Scenario:
-    """Check the settings, load the data, and choose hardware to train `hosts` hosts at once.
+    """Check a run's settings, load its data and choose its hardware, giving a `Scenario`.
 
     By default that is a round's hosts. `earlier` is the hardware that a resumed run began on.
     """
@@ -120,7 +120,7 @@ def load_scenario(
 def scenario_on(
     task: Task, config: TrainingConfig, hosts: int | None = None, earlier: RanOn | None = None
 ) -> Scenario:
-    """Build a scenario as `load_scenario` does, on a task that is already loaded."""
+    """Build a run's `Scenario`, choosing its hardware, for a task whose data is already loaded."""
     mix = mix_of(task) if config.vary_hosts else None
     setup = _setup(config, task, blueprints_of(task.topologies), mix)
     configured(setup.blueprints, config.blueprints.kwargs)  # to refuse a mistake at once

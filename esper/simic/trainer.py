@@ -1,4 +1,4 @@
-"""This module holds a training run's state: it learns from each round, and keeps checkpoints."""
+"""This module has the trainer, which updates the policy each iteration and keeps checkpoints."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -43,9 +43,10 @@ from esper.workers.pool import open_pool
 
 
 class Trainer:
-    """The trainer trains one policy, round by round. `trainer._target_` may name a subclass.
+    """The trainer updates, logs and checkpoints one policy after each round (PPO iteration).
 
-    The subclass passes its positional arguments on, and takes `trainer.kwargs` by name.
+    `trainer._target_` may name a subclass, which passes its positional arguments on, and takes
+    `trainer.kwargs` by name.
 
     Attributes:
         config: The run's settings.
@@ -78,7 +79,7 @@ class Trainer:
 
     @contextmanager
     def started(self) -> Iterator[RoundRunner]:
-        """Start the workers, do any warm start, and yield what plays the rounds."""
+        """Start the workers, do any pretraining, and yield the runner that collects episodes."""
         setup, hardware = self.scenario.setup, self.scenario.hardware
         with open_pool(setup, hardware, self.placement, self.warn) as pool:
             settings, choice = asdict(self.config), self.scenario.choice
@@ -100,7 +101,7 @@ class Trainer:
         self.emit(RunFinished(self.history, self.folder))
 
     def finish_round(self, episodes: Sequence[PairedEpisode]) -> None:
-        """Learn from a round's episodes, add its record to `history`, and store the run."""
+        """Update the policy from one iteration's episodes, log the results, and checkpoint."""
         number = len(self.history) + 1
         rewards = [reward_parts(episode, self.config.rewards) for episode in episodes]
         debug = self._detector.level(number) == "DEBUG"
@@ -123,7 +124,7 @@ class Trainer:
         write_result(self.folder, self.config, self.history, self.scenario.choice.ran_on)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return what a checkpoint holds."""
+        """Return the run's state for a checkpoint: its settings, history and learner."""
         return {
             "config": self.config.to_dict(),
             "history": [asdict(record) for record in self.history],
@@ -176,7 +177,7 @@ def save_checkpoint(run_dir: Path, state: dict[str, Any], is_best: bool) -> None
 
 
 def load_checkpoint(run_dir: Path, warn: Callable[[str], None]) -> dict[str, Any] | None:
-    """Return the newest readable checkpoint, or None if the run never finished a round."""
+    """Return the newest readable checkpoint's content, or None if the run has not saved one."""
     paths, found = [p for p in checkpoint_paths(run_dir) if p.exists()], newest_checkpoint(run_dir)
     if found is None:
         if paths:

@@ -1,4 +1,4 @@
-"""This module has the main training loop, which runs one policy or the two arms of `dual_ab`."""
+"""This module has the main training loop, for one policy or an A/B test of two rewards."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -11,7 +11,7 @@ from esper.workers.placement import Placement, place
 
 
 def train_ppo_vectorized(*trainers: Trainer) -> None:
-    """Play rounds of episodes, each followed by an update, up to the run's last round.
+    """Train each trainer's policy, alternating parallel episodes and updates until the run ends.
 
     Several trainers advance round by round together, each on its own workers.
     """
@@ -30,7 +30,7 @@ def train_ppo_vectorized(*trainers: Trainer) -> None:
 
 
 def _stop_together(trainers: Sequence[Trainer], rounds_done: int) -> bool:
-    """Say whether to stop: a callback has stopped one trainer, and all are at the same round."""
+    """Say whether to stop: a callback has asked to, and all trainers are at the same iteration."""
     reason = next(filter(None, (each.callbacks.stop_reason for each in trainers)), None)
     if not (reason and rounds_done and all(len(each.history) == rounds_done for each in trainers)):
         return False
@@ -42,7 +42,7 @@ def _stop_together(trainers: Sequence[Trainer], rounds_done: int) -> bool:
 def arms_of(
     config: TrainingConfig, hardware: HardwareConfig
 ) -> dict[str, tuple[TrainingConfig, Placement]]:
-    """Return the config and the half of the hardware for each arm of `dual_ab`, by name.
+    """Return the config and half of the hardware for each arm of an A/B test of rewards.
 
     The arms differ only in their rewards, and meet the same hosts and batches.
     """

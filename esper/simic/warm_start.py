@@ -17,7 +17,7 @@ MAX_STEPS = 300
 
 
 def heuristic_episodes(scenario: Scenario, pool: Pool) -> list[PairedEpisode]:
-    """Let the heuristic play the warm start's rounds, on hosts that the run never meets again."""
+    """Collect demonstration episodes from the rule-based policy, for the network to imitate."""
     config, rounds = scenario.config, scenario.config.policy.warm_start_rounds
     runner = RoundRunner(replace(config, seed=warm_start_seed(config.seed), rounds=rounds), pool)
     policies = [scenario.policy("heuristic")] * config.envs

@@ -1,1 +1,1 @@
-"""Tamiyo holds the policies that decide what grows, with their observations and action masks."""
+"""Tamiyo holds the policies that decide which modules to add to a model while it trains."""

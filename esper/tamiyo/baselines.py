@@ -1,4 +1,4 @@
-"""This module has two baseline policies: one that never grows, and one that acts at random."""
+"""This module has two baseline policies: one never adds modules, and one acts at random."""
 
 import random
 from functools import partial
@@ -14,17 +14,17 @@ from esper.tamiyo.space import ActionSpace
 
 
 def build_never(host: HostSpec, settings: PolicyConfig) -> PolicyFactory:
-    """Return the factory for `policy=never`."""
+    """Return a factory of policies that never add a module, for `policy=never`."""
     return NeverTamiyo
 
 
 def build_random(host: HostSpec, settings: PolicyConfig) -> PolicyFactory:
-    """Return the factory for `policy=random`."""
+    """Return a factory of policies that take random legal actions, for `policy=random`."""
     return partial(RandomTamiyo, host.space)
 
 
 class NeverTamiyo:
-    """This policy always waits, so its host trains without growing."""
+    """This baseline policy always waits, so the model trains with no modules added."""
 
     def __init__(self, rng_seed: int = 0) -> None:
         pass
@@ -45,7 +45,7 @@ class RandomTamiyo:
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
     ) -> TamiyoDecision:
-        """Draw a legal op uniformly, then a slot for it, then each of its other arguments."""
+        """Return a random legal action, drawing first its operation and then each argument."""
         ops = [op for op in LifecycleOp if masks.slots_for[op]]
         op = self._random.choice(ops)
         values = {**self._space.values, "slot": masks.slots_for[op]}

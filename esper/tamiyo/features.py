@@ -48,7 +48,7 @@ def _relative_to_initial_loss(value: float, signals: TrainingSignals) -> float:
 
 
 def _planned_examples(signals: TrainingSignals) -> float:
-    """Return the number of examples that the ungrown host trains on in the whole episode."""
+    """Return how many examples the model would see in its whole run if nothing were added."""
     return signals.metrics.planned_flops / signals.metrics.host_flops
 
 
@@ -123,20 +123,20 @@ def feature_names(use_telemetry: bool = True, priced: Sequence[str] = ()) -> lis
 
 
 def without_costs(names: Sequence[str]) -> list[str]:
-    """Drop the features that exist only under a compute budget from a list of names."""
+    """Return the feature names without those about compute budgets and compute costs."""
     of_slots = tuple(f"{slot}.{name}" for slot in _SLOTS for name in ("cost", "price."))
     return [name for name in names if name not in BUDGET_FEATURES and not name.startswith(of_slots)]
 
 
 def observe(signals: TrainingSignals, reports: Reports, features: Features) -> list[float]:
-    """Compute the values of the given features. Those of a disabled slot are all 0."""
+    """Return a policy's observation vector: the value of each of the given features."""
     signals, reports = in_nats(signals, reports)
     readers = (_feature(each) if isinstance(each, str) else each for each in features)
     return finite(read(signals, reports) for read in readers)
 
 
 def finite(values: Iterable[float]) -> list[float]:
-    """Replace NaN and infinity by 0, since an unblended seed can overflow in a healthy host."""
+    """Return the values with 0 for NaN and infinity, which a newly added module can produce."""
     return [value if math.isfinite(value) else 0.0 for value in map(float, values)]
 
 

@@ -22,7 +22,7 @@ from esper.tamiyo.users import users_features
 
 @dataclass(frozen=True)
 class FixedView:
-    """This view gives a network the same features, slots and blueprints on every host."""
+    """This adapter gives the LSTM policy a fixed observation and action space on every model."""
 
     features: Features
     choices: ActionSpace
@@ -32,7 +32,7 @@ class FixedView:
         return observe(signals, reports, self.features)
 
     def space(self, reports: Reports) -> ActionSpace:
-        """Return the action space, which is the same on every host."""
+        """Return the fixed action space, whichever model is being trained."""
         return self.choices
 
     def offered(
@@ -61,7 +61,7 @@ class PolicyFit:
 
     @property
     def view(self) -> FixedView:
-        """This is the view through which the network observes a host, with users' features."""
+        """This is the adapter that turns a model's training state into the network's inputs."""
         features: Features = [*self.features, *users_features(self.users_features)]
         return FixedView(features, ActionSpace(tuple(self.slots), tuple(self.blueprints)))
 
@@ -80,7 +80,7 @@ class PolicyFit:
         return partial(LearnedTamiyo, network, self.view, deterministic=deterministic)
 
     def check(self, source: str, host: HostSpec, to_train_as: Any = None) -> None:
-        """Raise `ConfigError` if the policy cannot act on this host, or train as `to_train_as`.
+        """Raise `ConfigError` if this policy does not suit the model, or the run's settings.
 
         To act, it needs only its blueprints and one of its slots. To train, the two must match.
         """

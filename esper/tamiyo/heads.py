@@ -18,7 +18,7 @@ class MaskedCategorical:
     """This is a categorical distribution that gives illegal values zero probability."""
 
     def __init__(self, logits: Tensor, mask: Tensor | None = None, check: bool = True) -> None:
-        """Take `logits` and `mask` of shape (..., values). Without a mask, all are legal."""
+        """Build the distribution from `logits`, allowing only values where `mask` is true."""
         if mask is None:
             mask = torch.ones_like(logits, dtype=torch.bool)
         elif check and not mask.any(-1).all():
@@ -53,7 +53,7 @@ PRIVILEGED_FEATURES = 3  # inputs that only the critic sees; see esper.simic.buf
 
 @dataclass(frozen=True)
 class Choice:
-    """This holds a chosen action as tensors of shape (..., heads).
+    """This is an action that a network chose, with each head's log-probability and entropy.
 
     A head that the chosen op does not read has a log-probability and an entropy of 0.
     """
@@ -106,7 +106,7 @@ class PolicyNetwork(nn.Module, ABC):
     def choose(
         self, features: Any, legal: Tensor, pick: Pick, affordable: Tensor | None = None
     ) -> Choice:
-        """Choose an op, then a slot where that op is legal, then the other heads for that slot.
+        """Choose a legal action head by head, and return it with log-probabilities and entropy.
 
         `legal` is (..., ops, slots). `affordable` is (..., slots, blueprints), or None if all are.
         `pick` samples, takes the mode, or replays recorded indices, so acting and learning cannot

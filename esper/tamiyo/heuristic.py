@@ -1,4 +1,4 @@
-"""This module has the rule-based policy: grow on a plateau, and keep the seeds that help."""
+"""This module has the rule-based policy: add a module on a plateau, and keep it if it helps."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -31,7 +31,7 @@ ROTATIONS = {  # by topology, unless the settings give one
 
 
 def build(host: HostSpec, settings: PolicyConfig) -> PolicyFactory:
-    """Return the factory for `policy=heuristic`, after checking its list of blueprints."""
+    """Check the settings of the rule-based policy, and return a factory that builds it."""
     rotation = settings.heuristic.blueprints or _default_rotation(host)
     if unknown := [name for name in rotation if name not in host.blueprints]:
         raise ConfigError(
@@ -42,7 +42,7 @@ def build(host: HostSpec, settings: PolicyConfig) -> PolicyFactory:
 
 
 def _default_rotation(host: HostSpec) -> list[str]:
-    """List the blueprints to try in turn, interleaving those of the host's topologies."""
+    """List the kinds of module (blueprints) to try in turn, to suit the model's layer types."""
     sites = host.sites
     turns = zip_longest(*(ROTATIONS[each] for each in host.topologies or topologies_of(sites)))
     rotation = list(dict.fromkeys(name for turn in turns for name in turn if name))
@@ -53,7 +53,7 @@ def _default_rotation(host: HostSpec) -> list[str]:
 
 @dataclass(frozen=True)
 class _Trend:
-    """This is the host's quality, and its slope, just before a seed germinated."""
+    """This predicts how validation quality would have risen had a module not been added."""
 
     quality: float
     slope: float  # points a step
@@ -64,7 +64,7 @@ class _Trend:
 
 
 class HeuristicTamiyo:
-    """This policy germinates when training plateaus, and keeps or prunes seeds by ablation."""
+    """This rule-based policy adds a module on a plateau, and keeps it if ablation shows a gain."""
 
     def __init__(self, config: HeuristicConfig, rng_seed: int = 0) -> None:
         self._rotation = list(config.blueprints or CONV_ROTATION)
@@ -80,7 +80,7 @@ class HeuristicTamiyo:
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
     ) -> TamiyoDecision:
-        """Prune, advance or fossilize a live seed if one is due; otherwise consider growing."""
+        """Remove, advance or keep a module on trial if one is due; otherwise add one or wait."""
         signals, reports = in_nats(signals, reports)
         signals = self._tracker.update(signals.metrics, reports)  # by this policy's own thresholds
         self._note_prunes(signals.metrics.step, reports)
@@ -93,7 +93,7 @@ class HeuristicTamiyo:
         return min(possible, key=lambda verdict: URGENCY.index(verdict.action.op))
 
     def _note_prunes(self, step: int, reports: Reports) -> None:
-        """Start an embargo, and penalise the blueprint, for each seed that was just pruned.
+        """Pause growth after a module is removed, and penalise that kind of module.
 
         Prunes are read from the reports, so that those of a rollback count too.
         """
@@ -113,7 +113,7 @@ class HeuristicTamiyo:
                 self._trends[slot] = trend
 
     def _judge(self, seed: SeedStateReport, signals: TrainingSignals) -> Iterator[TamiyoDecision]:
-        """Yield the decision that a live seed calls for, if there is one."""
+        """Yield the decision to advance, permanently keep or remove one module on trial."""
         config, contribution = self._config, seed.metrics.counterfactual_contribution
         prune = FactoredAction(LifecycleOp.PRUNE, seed.slot, alpha_speed=PRUNE_SPEED)
         if seed.stage is not SeedStage.HOLDING:
@@ -156,7 +156,7 @@ class HeuristicTamiyo:
         return TamiyoDecision(action, f"stable, and on a plateau for {signals.plateau_steps} steps")
 
     def _next_blueprint(self, affords: Callable[[str], bool]) -> str:
-        """Take the next affordable blueprint in the rotation, preferring an unpenalised one."""
+        """Return the next allowed kind of module to try, avoiding kinds that recently failed."""
         limit = self._config.penalty_limit
         turns = [n for n, blueprint in enumerate(self._rotation) if affords(blueprint)]
         turn = next((n for n in turns if self._penalties[self._rotation[n]] < limit), turns[0])

@@ -27,7 +27,7 @@ def lstm(size: int) -> nn.LSTM:
 
 
 def value_head(size: int) -> nn.Sequential:
-    """Build the critic's MLP, which reads `size` features and the privileged inputs."""
+    """Build the critic's MLP, which maps `size` features and critic-only inputs to a value."""
     return nn.Sequential(linear(size + PRIVILEGED_FEATURES, size), nn.Tanh(), linear(size, 1, 1.0))
 
 

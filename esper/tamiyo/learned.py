@@ -15,13 +15,13 @@ from esper.tamiyo.space import ActionSpace
 
 
 class View(Protocol):
-    """A view adapts a host's state and legal actions to the inputs of one kind of network."""
+    """A view turns a model's training state and legal actions into a policy network's inputs."""
 
     def observe(self, signals: TrainingSignals, reports: Reports) -> list[Any]:
         """Compute the network's observation, as nested lists of numbers."""
 
     def space(self, reports: Reports) -> ActionSpace:
-        """Return the slots and blueprints that the network's outputs stand for."""
+        """Return the action space: where the policy may add modules, and of which kinds."""
 
     def offered(
         self, masks: ActionMasks, signals: TrainingSignals, reports: Reports

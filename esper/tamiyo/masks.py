@@ -33,14 +33,14 @@ class ActionMasks:
         )
 
     def affords(self, slot: str, blueprint: str) -> bool:
-        """Tell whether a blueprint suits a slot, and keeps the model within its size limits."""
+        """Tell whether a kind of module may be added at this place, within the size limits."""
         return (slot, blueprint) not in self.over_budget and (slot, blueprint) not in self.barred
 
 
 def action_masks(
     reports: Reports, max_seeds: int, fits: Mapping[str, Mapping[str, bool]] | None = None
 ) -> ActionMasks:
-    """Compute the masks from the slots' reports.
+    """Compute which actions are legal now, from the state of each slot (attachment point).
 
     Under a limit on size, `fits` says by slot and blueprint whether a new seed stays within it.
     """

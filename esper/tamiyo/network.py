@@ -60,7 +60,10 @@ class ActorCritic(PolicyNetwork):
         self.value_head = value_head(memory_size)
 
     def forward(self, observations: Tensor, memory: Memory | None = None) -> tuple[Tensor, Memory]:
-        """Turn observations, (episodes, steps, size), into features and the LSTM's new state."""
+        """Encode sequences of observations, and return the features and the LSTM's new state.
+
+        `observations` is (episodes, steps, size).
+        """
         output, new_memory = self.lstm(self.feature_net(self.normalizer(observations)), memory)
         return self.memory_norm(output), new_memory
 

@@ -1,4 +1,4 @@
-"""This module defines plans, which say what to germinate and when, for searches to try out."""
+"""This module defines plans: fixed schedules of which modules to add to a model, and when."""
 
 import random
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ Plan = Mapping[int, FactoredAction]  # germinations, by step
 
 
 def random_plan(space: ActionSpace, episode_length: int, draw: random.Random) -> Plan:
-    """Draw a plan of one or more random seeds, most of them early in the episode."""
+    """Draw a random schedule of modules to add, most of them early in the model's training."""
     plan, step = {}, -1
     for slot in draw.sample(space.slots, draw.randint(1, len(space.slots))):
         step += 1 + int(draw.expovariate(12 / episode_length))
@@ -32,7 +32,7 @@ def random_plan(space: ActionSpace, episode_length: int, draw: random.Random) ->
 
 
 def quick_germination(slot: str, blueprint: str) -> FactoredAction:
-    """Return the action that germinates a seed and blends it in linearly, as fast as allowed.
+    """Return the action that adds a module and blends it in linearly, as fast as allowed.
 
     A sigmoid starts slowly, and a seed costs its full compute however small its alpha is.
     """
@@ -41,19 +41,19 @@ def quick_germination(slot: str, blueprint: str) -> FactoredAction:
 
 
 class SeedsInTurn(NamedTuple):
-    """This describes a plan that germinates one seed per step, beginning at step `start`."""
+    """This is a schedule that adds the listed modules (seeds), one per step, from `start`."""
 
     start: int
     seeds: tuple[tuple[str, str], ...]  # each a slot and a blueprint
 
     def plan(self, style: BlendStyle = BlendStyle.LINEAR_ADD) -> Plan:
-        """Return the plan, with every seed blended in as fast as allowed."""
+        """Return the schedule as actions by step, each adding a module at the fastest blend."""
         numbered = enumerate(self.seeds, self.start)
         return {step: replace(quick_germination(*seed), style=style) for step, seed in numbered}
 
 
 class PlannedTamiyo:
-    """This policy germinates as a plan says, and advances each seed as soon as it may."""
+    """This policy adds modules on a fixed schedule, and keeps each one as soon as it may."""
 
     def __init__(self, plan: Plan, rng_seed: int = 0) -> None:
         self._plan = plan
@@ -61,7 +61,7 @@ class PlannedTamiyo:
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
     ) -> TamiyoDecision:
-        """Take this step's planned action if it is legal, or else advance a seed, or wait."""
+        """Return the scheduled action if legal; else move a module to its next stage, or wait."""
         planned = self._plan.get(signals.metrics.step)
         if planned and masks.allows(planned):
             return TamiyoDecision(planned, "as planned")

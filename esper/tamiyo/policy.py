@@ -1,4 +1,4 @@
-"""This module defines the interface of every policy, and names the one that comes trained."""
+"""This module defines the interface of every growth policy, and locates the pretrained one."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from esper.tamiyo.space import ActionSpace
 
 @runtime_checkable
 class TamiyoPolicy(Protocol):
-    """A policy chooses one host's actions for one episode, so it may keep state between steps."""
+    """A policy decides at each step of one model's training whether to add or remove modules."""
 
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
@@ -29,7 +29,7 @@ PolicyFactory = Callable[[int], TamiyoPolicy]  # builds a policy from an episode
 
 @dataclass(frozen=True)
 class HostSpec:
-    """This tells a policy's builder about the hosts that the policy will grow."""
+    """This tells a policy which modules can be added to a model, where, and by what rules."""
 
     sites: Sites
     blueprints: tuple[str, ...]
@@ -40,12 +40,12 @@ class HostSpec:
 
     @property
     def topology(self) -> str:
-        """This names the topologies of the host's slots, such as `cnn` or `cnn+mlp`."""
+        """This names the layer families at the model's attachment points, such as `cnn+mlp`."""
         return topology_of(self.sites)
 
     @property
     def space(self) -> ActionSpace:
-        """This is the action space of the host's slots and blueprints."""
+        """This is the action space: where modules can be added to the model, and which kinds."""
         return ActionSpace(ordered_slots(self.sites), self.blueprints)
 
 

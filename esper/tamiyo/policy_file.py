@@ -1,4 +1,4 @@
-"""This module saves and loads a learned policy: its weights, and what they were built for."""
+"""This module saves and loads a learned policy's weights and its network's specification."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, replace
@@ -66,7 +66,7 @@ def read_policy(source: Path, trust: Collection[str] = ()) -> SavedPolicy:
 
 
 def _inferred_unseen_rate(saved: Mapping[str, Any], fit: Fit, path: Path) -> float:
-    """Work out the `unseen_rate` that a policy was trained with, for a file that lacks it.
+    """Infer the learning-rate factor for new modules, for an old policy file that omits it.
 
     A checkpoint or the run's folder has the settings. For a lone file, use its budget's default: a
     network observes costs only if it was made under `budget=compute`.

@@ -24,7 +24,7 @@ BASELINES = [name for name, kind in POLICY_KINDS.items() if not kind.learns and 
 
 @dataclass(frozen=True)
 class ResolvedPolicy:
-    """This holds a policy's factory, and the lifecycle rules that the policy must run under."""
+    """This is a ready-to-use policy: its factory, and the growth rules that it must run under."""
 
     factory: PolicyFactory
     rules: LifecycleRules  # a policy from a run keeps that run's rules
@@ -53,7 +53,7 @@ def _path_of(choice: object) -> Path:
 def resolve_policy(
     choice: PolicyChoice, host: HostSpec, trust: Collection[str] = (), deterministic: bool = True
 ) -> ResolvedPolicy:
-    """Build the policy that `choice` names, and find the rules that it must run under.
+    """Turn a policy's name, path or object into a factory and the growth rules to use with it.
 
     `choice` is a name, a recipe's or a policy's file, a run's folder, settings, or an object. A
     learned policy is frozen and, if `deterministic`, takes its most probable actions.
@@ -88,7 +88,7 @@ def resolve_policy(
 
 
 def _unseen_rate_of_recipe(path: Path, host: HostSpec) -> float | None:
-    """Return the `unseen_rate` that a recipe was found with, or else the host's own."""
+    """Return new modules' learning-rate factor for a saved schedule, or else the current one."""
     if (rate := recorded_rate(path)) is not None:
         return rate
     if path.name == RECIPE_FILE and holds_run(path.parent):
@@ -97,13 +97,13 @@ def _unseen_rate_of_recipe(path: Path, host: HostSpec) -> float | None:
 
 
 def _with_rules(rules: LifecycleRules, host: HostSpec) -> HostSpec:
-    """Give the host the rules that a policy was trained under, but keep its limits on size."""
+    """Return the model's description with `rules` swapped in, but its own size limits kept."""
     limited = replace(rules, max_params=host.rules.max_params, max_flops=host.rules.max_flops)
     return replace(host, rules=limited)
 
 
 def rules_of(config: TrainingConfig) -> LifecycleRules:
-    """Return a run's lifecycle rules, with `unseen_rate` resolved so that no budget changes it."""
+    """Build the rules for adding and advancing modules from a training run's settings."""
     return LifecycleRules(
         config.max_seeds,
         config.advance == "auto",

@@ -33,7 +33,7 @@ HEAD_COUNTS = [[head in ("op", *ARGUMENTS[op]) for head in HEADS] for op in Life
 
 @dataclass(frozen=True)
 class ActionSpace:
-    """An action space lists the values that each head can take, given slots and blueprints."""
+    """An action space lists the values of each action head, and maps actions to indices."""
 
     slots: tuple[str, ...]
     blueprints: tuple[str, ...]
@@ -53,22 +53,22 @@ class ActionSpace:
         }
 
     def decode(self, indices: Sequence[int]) -> FactoredAction:
-        """Build an action from one index per head, ignoring the heads that its op does not read."""
+        """Build an action from one index per head, ignoring heads that its operation omits."""
         heads = zip(HEADS, indices, HEAD_COUNTS[indices[0]], strict=True)
         return FactoredAction(**{head: self.values[head][i] for head, i, counts in heads if counts})
 
     def encode(self, action: FactoredAction) -> list[int]:
-        """Convert an action to one index per head, with 0 for heads that its op does not read."""
+        """Convert an action to one index per head, with 0 for heads that its operation omits."""
         parts = action.to_dict()
         return [self.values[head].index(parts[head]) if head in parts else 0 for head in HEADS]
 
     def legal(self, masks: ActionMasks) -> list[list[bool]]:
-        """Return a table, (ops, slots), of whether each op is legal in each slot."""
+        """Return a boolean table of which operations are legal at which attachment points."""
         table = {op: [slot in masks.slots_for[op] for slot in self.slots] for op in LifecycleOp}
         pairs = zip(table[LifecycleOp.GERMINATE], self.affordable(masks), strict=True)
         table[LifecycleOp.GERMINATE] = [free and any(fits) for free, fits in pairs]
         return list(table.values())
 
     def affordable(self, masks: ActionMasks) -> list[list[bool]]:
-        """Return a table, (slots, blueprints), of whether each blueprint may grow in each slot."""
+        """Return a boolean table of which module kinds may be added at each attachment point."""
         return [[masks.affords(slot, name) for name in self.blueprints] for slot in self.slots]

@@ -12,7 +12,7 @@ HISTORY = 6
 
 @dataclass
 class SignalTracker:
-    """A tracker follows one host's metrics, and detects when its training plateaus or is stable."""
+    """A tracker follows a model's metrics, and detects when its training plateaus or is stable."""
 
     plateau_threshold: float = 0.5  # a step that adds fewer points than this is on a plateau
     stable_threshold: float = 0.03  # a step that cuts the loss by less than this share is calm
@@ -21,14 +21,14 @@ class SignalTracker:
     _calm_steps: int = field(default=0, init=False)
 
     def update(self, metrics: StepMetrics, reports: Reports) -> TrainingSignals:
-        """Record a step's metrics, and return the signals after it."""
+        """Record a step's metrics, and return their history, plateau length and stability."""
         signals = self.peek(metrics, reports)
         self._calm_steps = self._calm_steps_after(metrics)
         self._last = signals
         return signals
 
     def peek(self, metrics: StepMetrics, reports: Reports) -> TrainingSignals:
-        """Return the signals that `update` would, without recording the step."""
+        """Return the history, plateau length and stability, without recording the step."""
         loss, quality, last = metrics.val_loss, metrics.val_quality, self._last
         live = rank_live_slots(reports)
         if last is None:
@@ -54,7 +54,10 @@ class SignalTracker:
 
 
 def rank_live_slots(reports: Reports) -> tuple[str, ...]:
-    """Sort the slots with live seeds by latest stage, highest alpha, then lowest contribution."""
+    """List the attachment points whose added module is still on trial, most advanced first.
+
+    The order is by latest stage, then highest alpha, then lowest contribution.
+    """
     ids = [report.seed_id for report in reports.values() if report.seed_id is not None]
     if len(set(ids)) < len(ids):
         raise InvalidStateMachineError(f"Duplicate seed id among {ids}.")

@@ -106,7 +106,7 @@ def register_feature(name: str, *, per_slot: bool = False) -> Callable[[Maker], 
 
 @dataclass(frozen=True)
 class UsersFeature:
-    """This computes one user's feature, and checks that it depends on its arguments alone.
+    """This computes a user's observation feature, and checks that it is deterministic.
 
     It holds the function itself, since a worker may not have imported the module that registers it.
     """

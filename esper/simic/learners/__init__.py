@@ -1,4 +1,4 @@
-"""A learner chooses the policies that play each round, and learns from their episodes."""
+"""A learner chooses the policies for each round (PPO iteration), and learns from the episodes."""
 
 import pkgutil
 from collections.abc import Callable, Sequence
@@ -17,31 +17,34 @@ Rewards = Sequence[Sequence[float]]  # by environment and step
 
 
 class Learner(Protocol):
-    """This protocol is what the training loop needs of a learner. Only `policies` is required."""
+    """A learner supplies the training loop with policies, and learns from their episodes.
+
+    Only `policies` is required.
+    """
 
     def policies(self, number: int) -> Sequence[PolicyFactory]:
-        """Return the policy for each environment in round `number`."""
+        """Return a policy factory for each environment in training iteration `number`."""
 
     def prepare(self, pool: Pool, run_dir: Path, say: Callable[[str], None]) -> None:
-        """Do any work that comes before round 1, reporting progress through `say`."""
+        """Do any pretraining before the first iteration, reporting progress through `say`."""
         return None
 
     def announcement(self) -> str | None:
-        """Return a line about the coming rounds, to be printed when the run starts."""
+        """Return a line about the coming training, to be printed when the run starts, or None."""
         return None
 
     def is_warming_up(self) -> bool:
-        """Say whether fixed plans play the next round, so that its gain is not the policy's."""
+        """Say whether the next iteration runs fixed warm-up schedules in place of the policy."""
         return False
 
     def learn(
         self, episodes: Sequence[PairedEpisode], rewards: Rewards, debug: bool = False
     ) -> Update:
-        """Learn from a round's episodes, and return the statistics of the update."""
+        """Learn from one iteration's episodes, and return the statistics of the update."""
         return Update()
 
     def recipe(self, episodes: Sequence[PairedEpisode]) -> Recipe:
-        """Return the recipe to save with the run: by default, that of the round's best episode."""
+        """Return the schedule of growth actions to save: by default, the best episode's."""
         return recipe_of(max(episodes, key=lambda episode: episode.gain).trace)
 
     def state_dict(self) -> dict[str, Any]:
@@ -59,7 +62,7 @@ class Learner(Protocol):
 
 @dataclass
 class FixedLearner(Learner):
-    """This learner plays the same policies in every round, and learns nothing."""
+    """This learner runs the same policies in every iteration, and learns nothing."""
 
     factories: Sequence[PolicyFactory]
 

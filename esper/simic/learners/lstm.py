@@ -27,7 +27,7 @@ from esper.workers.pool import Pool
 
 
 class PPOLearner(Learner):
-    """This learner owns the policy network: it warm-starts it, and updates it after each round."""
+    """This learner pretrains the policy network, then updates it by PPO after each iteration."""
 
     def __init__(self, scenario: Scenario, fresh: bool = True) -> None:
         self._config, self._host = config, host = scenario.config, scenario.host
@@ -46,7 +46,7 @@ class PPOLearner(Learner):
             self._adopt(fit.new_network(derive(config.seed, Stream.NETWORK)), fit)
 
     def prepare(self, pool: Pool, run_dir: Path, say: Callable[[str], None]) -> None:
-        """Clone the heuristic, if that is the run's warm start."""
+        """Pretrain the network to imitate the rule-based policy, if the settings ask for that."""
         if self._config.policy.warm_start == "heuristic":
             episodes = heuristic_episodes(self._scenario, pool)
             rewards = [episode_rewards(each, self._config.rewards) for each in episodes]
@@ -54,18 +54,18 @@ class PPOLearner(Learner):
             clone_decisions(self.network, shown, seen=shown)
 
     def announcement(self) -> str | None:
-        """Say how many rounds the race among plans has left, if there is one."""
+        """Return a line on how long the warm-up contest of fixed schedules will last, or None."""
         if self._race:
             rounds = self._race.rounds_left
             return f"{rounds} rounds race simple plans. The policy starts from the winner."
         return None
 
     def is_warming_up(self) -> bool:
-        """Say whether the race among plans is still going."""
+        """Say whether the warm-up contest among fixed growth schedules is still going."""
         return self._race is not None
 
     def policies(self, number: int) -> Sequence[PolicyFactory]:
-        """Return the race's next plans or, after the race, the network for every environment."""
+        """Return each environment's policy: a fixed schedule in warm-up, and then the network."""
         envs = self._config.envs
         if self._race:
             return [partial(PlannedTamiyo, each.plan()) for each in self._race.entrants(envs)]
@@ -74,7 +74,7 @@ class PPOLearner(Learner):
     def learn(
         self, episodes: Sequence[PairedEpisode], rewards: Rewards, debug: bool = False
     ) -> Update:
-        """Update the network. In the race, record the round, and at its end clone the winner."""
+        """Update the network by PPO or, in warm-up, rank fixed schedules and imitate the best."""
         trajectories, race = self._trajectories(episodes, rewards), self._race
         if not race:
             return self.agent.update(RolloutBuffer(trajectories, self.agent.usual_total), debug)
@@ -88,12 +88,12 @@ class PPOLearner(Learner):
         return Update()
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the network's description, the agent's state, and any unfinished race."""
+        """Return the network's specification, the agent's state, and any warm-up results."""
         race = {"race": self._race.state_dict()} if self._race else {}
         return {"fit": asdict(self._fit), **race, **self.agent.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Restore a checkpoint, rebuilding the network if it had other features or blueprints."""
+        """Restore a checkpoint, rebuilding the network if its saved specification differs."""
         fit = fit_from(state["fit"])
         fit.check("the checkpoint", self._host, to_train_as=self._fit)
         if fit != self._fit:  # its features, blueprints or seeds' learning rate differ
@@ -102,7 +102,7 @@ class PPOLearner(Learner):
         self._race = Race.from_state_dict(state["race"]) if "race" in state else None
 
     def save(self, run_dir: Path) -> None:
-        """Write the policy's file."""
+        """Write the policy network's weights and specification to the run's folder."""
         save_policy(self.network, self._fit, run_dir)
 
     def _new_fit(self) -> Fit:

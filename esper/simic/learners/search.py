@@ -1,4 +1,4 @@
-"""This module searches recipes at random, which is the strongest cheap baseline for a policy."""
+"""This module runs a random search over fixed growth schedules, as a baseline for a policy."""
 
 import random
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ class _Candidate:
 
 
 class RecipeSearch(Learner):
-    """This learner tries a new plan in every episode, and spends the last rounds on the best few.
+    """This learner finds a good growth schedule by random search, then retests the best few.
 
     The best of hundreds of noisy scores is mostly luck. In the finals each environment keeps one
     plan, and the best mean validation gain wins.
@@ -42,7 +42,7 @@ class RecipeSearch(Learner):
         self._best: list[_Candidate] = []
 
     def policies(self, number: int) -> Sequence[PolicyFactory]:
-        """Return a new random plan for each environment or, in the finals, the best plans."""
+        """Return policies that follow new random schedules or, near the end, the best so far."""
         self._round = number
         origins = [(number, env) for env in range(self._config.envs)]
         if number >= self._first_final:
@@ -52,7 +52,7 @@ class RecipeSearch(Learner):
     def learn(
         self, episodes: Sequence[PairedEpisode], rewards: Rewards, debug: bool = False
     ) -> Update:
-        """Keep the best plans so far or, in the finals, add up their gains."""
+        """Keep the best-scoring schedules so far or, when retesting those, add up their gains."""
         if self._round >= self._first_final:
             for candidate, episode in zip(self._best, episodes, strict=True):
                 candidate.final_gains += episode.gain
@@ -67,12 +67,12 @@ class RecipeSearch(Learner):
         return Update()
 
     def recipe(self, episodes: Sequence[PairedEpisode]) -> Recipe:
-        """Return the recipe of the plan that leads."""
+        """Return the best schedule of growth actions that the search has found."""
         winner = max(self._best, key=lambda each: (each.final_gains, each.gain))
         return parse_recipe(winner.recipe, self._space)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the best plans, and the blueprints that plans are drawn from."""
+        """Return the search's state: the best schedules, and the module kinds it draws from."""
         best = [asdict(candidate) for candidate in self._best]
         return {"best": best, "blueprints": list(self._space.blueprints)}
 

@@ -1,4 +1,4 @@
-"""This module trains the slotwise policy."""
+"""This module trains the slotwise policy, which scores each module that a model could gain."""
 
 from collections.abc import Callable
 from itertools import chain
@@ -15,10 +15,10 @@ from esper.workers.pool import Pool
 
 
 class SlotwiseLearner(PPOLearner):
-    """This learner trains the slotwise network by PPO, after an optional fit to forks."""
+    """This learner trains the slotwise policy by PPO, after optional regression on module gains."""
 
     def prepare(self, pool: Pool, run_dir: Path, say: Callable[[str], None]) -> None:
-        """Do the run's warm start, which may be to play forks and fit the network to them."""
+        """Pretrain the network as configured: by regression on measured gains, or by imitation."""
         config, network = self._config, self.network
         if config.policy.warm_start != "forks":
             return super().prepare(pool, run_dir, say)

@@ -32,7 +32,7 @@ def register_learner(name: str) -> Callable[[Maker], Maker]:
 
 
 class UsersAgent:
-    """This agent wraps a user's rule, adding feature normalisation and an exact resume."""
+    """This agent trains the policy by a user's algorithm, adding normalisation and checkpoints."""
 
     usual_total = 0.0
 
@@ -46,7 +46,7 @@ class UsersAgent:
             raise ConfigError(f"{self._title} needs a method {missing[0]}.")
 
     def update(self, buffer: RolloutBuffer, debug: bool = False) -> Update:
-        """Run the rule on a round's buffer, check the weights, and return its statistics."""
+        """Run the user's update on a rollout buffer, check the weights, and return statistics."""
         self._rounds_done += 1
         with seeded(self._round_rng_seed):
             figures = self._rule.update(buffer)
@@ -57,7 +57,7 @@ class UsersAgent:
             return Update({str(k): torch.as_tensor(v).item() for k, v in (figures or {}).items()})
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the network's and the rule's state, refusing any that could not be loaded."""
+        """Return the state of the network and the user's algorithm, checking it can be loaded."""
         own, file = self._rule.state_dict(), io.BytesIO()
         try:  # or the checkpoint would be found damaged only when it is needed
             torch.save(own, file)

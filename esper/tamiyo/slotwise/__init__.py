@@ -1,4 +1,4 @@
-"""This package has `policy=slotwise`, one network that works with any slots and blueprints.
+"""This package has `policy=slotwise`, one network that can add any kind of module to any model.
 
 It observes their measured properties, and never their names.
 """

@@ -1,4 +1,4 @@
-"""This module computes the slotwise policy's features for each slot and blueprint.
+"""This module computes the policy's features for each kind of module at each attachment point.
 
 Features have no units and counts saturate, so no model is far out of range. docs/features.md lists
 them.
@@ -29,7 +29,7 @@ MARKS = 2
 
 
 class Pair(NamedTuple):
-    """A pair is one blueprint in one slot, with everything that its features are computed from."""
+    """A pair is the input to the features of one option: one kind of module at one place."""
 
     signals: TrainingSignals
     slot: SeedStateReport
@@ -48,7 +48,7 @@ def _log_ratio(first: float, second: float) -> float:
 
 
 def _examples_left(signals: TrainingSignals, per: float) -> float:
-    """Compare the number of examples that the remaining budget buys with `per`.
+    """Return the squashed log-ratio of the training examples left in the budget to `per`.
 
     It is 0 while the budget is unknown, as it is before the first step of a user's own loop.
     """
@@ -130,7 +130,7 @@ FEATURES = (*HOST, *SLOT, *PAIR)
 
 
 def space_of(reports: Reports) -> ActionSpace:
-    """Return the action space of a host: its slots, and every blueprint that suits any of them."""
+    """Return a model's action space: its attachment points and the module kinds that fit them."""
     names = dict.fromkeys(name for report in reports.values() for name in report.candidates)
     return ActionSpace(ordered_slots(reports), tuple(names))
 
@@ -138,9 +138,10 @@ def space_of(reports: Reports) -> ActionSpace:
 def observe(
     signals: TrainingSignals, reports: Reports, names: Sequence[str]
 ) -> list[list[list[float]]]:
-    """Compute the observation, of shape (slots, blueprints, MARKS + features).
+    """Compute a feature vector for each kind of module (blueprint) at each attachment point.
 
-    The host's features come first, then the slot's, then the pair's.
+    The shape is (slots, blueprints, MARKS + features). The host's features come first, then the
+    slot's, then the pair's.
     """
     signals, reports = in_nats(signals, reports)
     host = [HOST[name](signals, reports) for name in names if name in HOST]

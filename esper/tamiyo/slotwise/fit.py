@@ -1,4 +1,4 @@
-"""This module describes the inputs that a slotwise network is built for."""
+"""This module specifies the slotwise policy network's features and size, and builds it."""
 
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -21,7 +21,7 @@ from esper.tamiyo.space import ActionSpace
 
 @dataclass(frozen=True)
 class SlotwiseFit:
-    """This specifies a slotwise policy's features and size. It is saved with the weights."""
+    """This saved specification builds the slotwise policy's network and its observations."""
 
     memory_size: int
     blueprint_kwargs: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -31,21 +31,21 @@ class SlotwiseFit:
 
     @property
     def view(self) -> Self:
-        """This is the view through which the network observes a host: the object itself."""
+        """This is the adapter from training state to network inputs, which is this same object."""
         return self
 
     def observe(self, signals: TrainingSignals, reports: Reports) -> list[list[list[float]]]:
-        """Compute the features of every pair of a slot and a blueprint."""
+        """Compute a feature vector for each kind of module at each place it could be added."""
         return observe(signals, reports, self.features)
 
     def space(self, reports: Reports) -> ActionSpace:
-        """Return the action space of the host that gave these reports."""
+        """Return the action space: the model's attachment points and the module kinds for them."""
         return space_of(reports)
 
     def offered(
         self, masks: ActionMasks, signals: TrainingSignals, reports: Reports
     ) -> ActionMasks:
-        """Mask out seeds that could not be measured, and all seeds once too few steps are left."""
+        """Return masks that also forbid adding unmeasured modules, or any too late in training."""
         pairs = product(reports, space_of(reports).blueprints)
         unmeasured = {(slot, name) for slot, name in pairs if name not in reports[slot].candidates}
         if is_too_late(signals):
@@ -63,7 +63,7 @@ class SlotwiseFit:
         return partial(SlotwiseTamiyo, network, self, deterministic=deterministic)
 
     def check(self, source: str, host: HostSpec, to_train_as: Any = None) -> None:
-        """Raise `ConfigError` if a feature is unknown, or `to_train_as` has other settings.
+        """Raise `ConfigError` if the policy has unknown features or differs from the run's.
 
         The host is not checked, since this policy can act on any.
         """

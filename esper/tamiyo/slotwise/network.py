@@ -1,4 +1,4 @@
-"""This module has the slotwise network, which scores every blueprint in every slot.
+"""This module has the network that scores each kind of module at each place it could be added.
 
 Each slot is a token. Attention mixes the tokens, and an LSTM carries their mean across steps.
 """
@@ -37,7 +37,7 @@ BREAK_EVEN = -OP_PRIOR[LifecycleOp.GERMINATE] / LOGITS_PER_POINT
 
 @dataclass(frozen=True)
 class Encoding:
-    """This holds the network's embeddings of the host, its slots and its pairs, and their gains.
+    """This is the encoder's output: embeddings, and the predicted gain of each module to add.
 
     Its leading axes are episodes and steps, and it can be indexed by them like a tensor.
     """
@@ -52,7 +52,7 @@ class Encoding:
 
 
 class SlotwiseNetwork(PolicyNetwork):
-    """This network predicts the gain of each blueprint in each slot, and acts on it.
+    """This actor-critic predicts the gain from adding each kind of module at each place.
 
     After the supervised fit to forked episodes, only the action and value heads are trained, so
     that the predicted gains stay calibrated.
@@ -90,7 +90,10 @@ class SlotwiseNetwork(PolicyNetwork):
     def forward(
         self, observations: Tensor, memory: Memory | None = None
     ) -> tuple[Encoding, Memory]:
-        """Encode observations of shape (episodes, steps, slots, blueprints, MARKS + features)."""
+        """Return embeddings and predicted gains for observations, and the LSTM's new state.
+
+        `observations` is (episodes, steps, slots, blueprints, MARKS + features).
+        """
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self.is_fitted):
             around, seeds = self.normalizer(observations[..., MARKS:]).split(self.parts, -1)
             absent = observations[..., 0, 0] == 0  # (E, T, slots)
@@ -125,15 +128,15 @@ class SlotwiseNetwork(PolicyNetwork):
         return Logits(ops, lambda op: row(slots, op), details)
 
     def value(self, features: Encoding, privileged: Tensor) -> Tensor:
-        """Estimate the return from the host's embedding and the privileged inputs."""
+        """Estimate the return from the whole model's embedding and the critic-only inputs."""
         return super().value(features.whole, privileged)
 
     def policy_biases(self) -> list[Tensor]:
-        """Return the biases of the op's head and of the heads for its details."""
+        """Return the biases of the heads that choose the operation and its blend settings."""
         return [head.get_parameter("bias") for head in (self.op_head, *self.detail_heads)]
 
     def adjust_scale(self, observations: Tensor) -> None:
-        """Update the normaliser from the pairs that exist, unless the network is already fitted."""
+        """Update the observation normaliser from unpadded rows, unless the encoder is frozen."""
         if not self.is_fitted:
             self.normalizer.update(observations[observations[..., 1] > 0][:, MARKS:])
 

@@ -1,4 +1,4 @@
-"""This module runs a slotwise network as a policy, and explains each of its decisions."""
+"""This module chooses growth actions with the slotwise network, and gives a reason for each."""
 
 import math
 
@@ -14,12 +14,12 @@ from esper.tamiyo.slotwise.pruning import HarmWatch
 
 
 def is_too_late(signals: TrainingSignals) -> bool:
-    """Tell whether too few steps are left to train a new seed for one step and blend it in."""
+    """Tell whether too few training steps are left to add a module and blend it in."""
     return signals.metrics.episode_length - signals.metrics.step <= min(TEMPOS)
 
 
 class SlotwiseTamiyo(LearnedTamiyo):
-    """This policy acts with a slotwise network and, if deterministic, prunes harmful seeds.
+    """This policy adds modules as its network says and, if deterministic, removes harmful ones.
 
     Sampled actions are left alone, since PPO needs them to be the network's own.
     """
@@ -33,7 +33,7 @@ class SlotwiseTamiyo(LearnedTamiyo):
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
     ) -> TamiyoDecision:
-        """Return the network's decision, unless a seed must be pruned first."""
+        """Return the network's decision, unless a harmful added module must be removed first."""
         own = super().decide(signals, reports, self._watch.narrowed(masks, reports))
         pruning = self._watch.pruning(signals.metrics, reports) if self._deterministic else None
         return pruning or own
@@ -70,7 +70,7 @@ class SlotwiseTamiyo(LearnedTamiyo):
 
 
 def _describe_candidate(report: SeedStateReport, name: str, gain: float | None) -> str:
-    """Describe what a new seed would cost and, if it is known, its predicted gain."""
+    """Return a sentence on what adding a module would cost and, if known, its predicted gain."""
     cost = f"{report.prices[name]:.0%} more compute an example"
     cost += f" and {report.candidates[name].params:,} parameters"
     promise = "takes" if gain is None else f"should bring {gain:+.1f} points, after paying for"
@@ -78,7 +78,7 @@ def _describe_candidate(report: SeedStateReport, name: str, gain: float | None) 
 
 
 def _describe_seed(report: SeedStateReport, now: StepMetrics) -> str:
-    """Describe what a live seed contributes and what it costs."""
+    """Return a sentence on what an added module contributes to quality and costs in compute."""
     quality, loss = report.metrics.counterfactual_contribution, report.metrics.loss_contribution
     worth = "has not been seen yet"
     if quality is not None and loss is not None:

@@ -1,4 +1,4 @@
-"""This module has the rule that prunes a seed which raises the loss while it blends in.
+"""This module has the rule that removes an added module (a seed) if it raises the loss.
 
 The forked episodes that the network is fitted to never prune, so it cannot learn this. Ablation
 alone does not show harm either: a host that has adapted to a seed does worse without it, however
@@ -17,7 +17,7 @@ HARMFUL_COST = 0.03  # the share of the validation loss that ablation removes, i
 
 
 class HarmWatch:
-    """This detects harmful seeds in one episode. It must be shown every state, in order."""
+    """This watches one model's losses, step by step, to find and remove harmful added modules."""
 
     def __init__(self) -> None:
         self._before: dict[str | None, StepMetrics] = {}  # by seed id
@@ -25,12 +25,12 @@ class HarmWatch:
         self._pruned: set[str | None] = set()  # the blueprints of the pruned seeds
 
     def narrowed(self, masks: ActionMasks, reports: Reports) -> ActionMasks:
-        """Mask out the blueprints that have harmed this host, so that they are not grown again."""
+        """Return masks that also forbid the kinds of module that have harmed this model."""
         pairs = {(slot, name) for slot in reports for name in self._pruned if name}
         return replace(masks, barred=masks.barred | pairs)
 
     def pruning(self, metrics: StepMetrics, reports: Reports) -> TamiyoDecision | None:
-        """Return the decision to prune a harmful seed, if there is one."""
+        """Return the decision to remove an added module that raises the loss, or None."""
         live = [report for report in reports.values() if report.stage.is_live]
         for report in live:
             if not report.alpha or report.seed_id not in self._before:
