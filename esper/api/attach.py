@@ -80,7 +80,7 @@ class Controller:
             trainer.update()
 
     def after_validation(self, validate: Validate) -> StepRecord | None:
-        """Validate the model, record the finished step, and let the policy pick its next action.
+        """Score the model by calling `validate`, then let the policy add or adjust a module.
 
         Args:
             validate: Returns the mean validation loss, or that and the accuracy from 0 to 100.
@@ -114,7 +114,7 @@ class Controller:
         return record
 
     def result(self) -> GrowthResult:
-        """Return the model as it has grown so far, with its history.
+        """Return a copy of the model with the modules added so far, and its training history.
 
         Returns:
             A result with a copy of the model. Right after a validation, the one that was validated.
@@ -128,7 +128,7 @@ class Controller:
         return growth_result(self._inner, model, self._example, measure, self._examples_dtype)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state needed to resume, except for the model and your own optimizer.
+        """Return a checkpoint of the added modules, their optimizers and the policy's history.
 
         Returns:
             Tensors and plain values, which `torch.load` opens with `weights_only=True`.
@@ -184,7 +184,7 @@ class Controller:
         self._show_as_validated()
 
     def _show_as_validated(self) -> None:
-        """Expose the added modules as last validated, in case the user saves the model now."""
+        """Make the model use its added modules as last validated, until it next trains."""
         self._model.show_until_training(self._as_validated or {})
         if self._ranks:
             seeds = *self._model.seeds.values(), *self._model.held_seeds.values()
@@ -261,7 +261,7 @@ def attach(
     trust: Sequence[str] = (),
     quiet: bool = False,
 ) -> Controller:
-    """Prepare a model to gain modules in your own training loop, and return their controller.
+    """Hook a model so a policy can add modules in your training loop, and return the handle.
 
     Args:
         model: It changes in place, but its outputs stay as they are until a seed is blended in.

@@ -63,7 +63,7 @@ def evaluate(
     trust: Sequence[str] = (),
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """Compare a trained growth policy with baselines, by the test scores of the models they grow.
+    """Compare a trained module-adding policy with baselines, by their models' test scores.
 
     Args:
         run: The folder of a run with a learned policy or one of your own; or of a sweep; or a
@@ -115,7 +115,7 @@ def evaluate(
 def _config(
     run_dir: Path, changes: dict[str, Any], options: EvalConfig, trust: Sequence[str]
 ) -> TrainingConfig:
-    """Return a run's settings, with the changes that the evaluation asks for."""
+    """Return a saved run's config, with the evaluation's task and hardware overrides applied."""
     trained, task = read_result(run_dir)[0].to_dict(), changes["task"]
     config = TrainingConfig.from_dict(overlay({**trained, "hardware": {}}, changes))
     config.budget = options.budget or config.budget
@@ -130,7 +130,7 @@ def _config(
 def _check_run(
     run_dir: Path, config: TrainingConfig, options: EvalConfig, trust: Sequence[str]
 ) -> None:
-    """Raise an error if a run's settings, policy or schedule file rule out evaluating it."""
+    """Raise an error if a run cannot be evaluated, due to a bad config or an unreadable file."""
     check_scenario(config, options.episodes)
     if config.policy.is_users:
         POLICIES.configured(config.policy.name, config.policy.kwargs, POLICY_KINDS)
@@ -159,7 +159,7 @@ def evaluate_run(
     trust: Sequence[str] = (),
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """Evaluate one run, write its `eval.json` and `eval.png`, and return the evaluation.
+    """Compare one run's policy with baselines, write `eval.json`, and return its contents.
 
     `baselines` collects the baselines' episodes, for other runs in the same scenario to reuse.
     """

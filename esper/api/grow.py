@@ -225,7 +225,7 @@ def check_new_optimizer(name: str, given: object) -> None:
 def policy_and_settings(
     policy: PolicyChoice, sites: Sites, config: GrowConfig, trust: Sequence[str]
 ) -> tuple[PolicyFactory, EpisodeSettings]:
-    """Return a factory for the growth policy that the user chose, and the training settings."""
+    """Return a constructor for the user's chosen module-adding policy, and the run's settings."""
     blueprints = tuple(blueprints_for(sites))
     rules = LifecycleRules(max_params=config.max_params, max_flops=config.max_flops)
     resolved = resolve_policy(

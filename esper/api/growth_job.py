@@ -121,7 +121,7 @@ class GrowthJob:
                 raise KeyboardInterrupt from None
 
     def grow(self, log_dir: Path | None, callbacks: Callbacks) -> GrowthResult:
-        """Train the model that grows, until its budget is spent or a callback stops it."""
+        """Train the model while a policy adds modules, and return it with its training history."""
         task, console = self._setup.task, self._console
         console.print(f"Training for {self._training.length}.")
         if task.summary:
@@ -168,7 +168,7 @@ class GrowthJob:
         return replace(result, comparison=comparison, _timeline=timeline)
 
     def _plan(self) -> tuple[RunPlan, TrainingBatches | None]:
-        """Return the main run's settings and any open batch stream, choosing its learning rate."""
+        """Choose the learning rate, and return the run's settings and any open batch iterator."""
         training, task, batches = self._training, self._setup.task, None
         if saved := self._checkpoints and self._checkpoints.read(OPENING):
             opening = Opening.from_state(saved)
@@ -229,7 +229,7 @@ class GrowthJob:
         return bool(saved)
 
     def _train(self, name: str, run: TrainingRun) -> Iterator[StepRecord]:
-        """Train a run, and yield the record of each step."""
+        """Train one model, checkpointing when due, and yield a summary after each validation."""
         checkpoints = self._checkpoints
         with watching_progress(self._console, run.share) as show_share:
             for record in run:
@@ -265,7 +265,7 @@ class GrowthJob:
             print(f"To finish it, {how_to_go_on(checkpoints.folder)}", file=sys.stderr)
 
     def _save_best(self, folder: Path) -> Path | None:
-        """End the grown model's run and save its best weights. Return None if the disk refuses."""
+        """Stop training, save the best weights, and return their path, or None if saving fails."""
         self._runs[GROWN].finish()
         with suppress(EsperError, OSError):
             folder.mkdir(parents=True, exist_ok=True)
@@ -292,7 +292,7 @@ class GrowthJob:
         return replace(result, best_step=best_step, test=test, loss=objective.own_loss)
 
     def _description(self) -> dict[str, Any]:
-        """Return what identifies this job besides its settings, such as its model and its data."""
+        """Return fingerprints of the model, data and loss, to check that a checkpoint matches."""
         task, training = self._setup.task, self._training
         with seeded(0):
             shapes = [tuple(each.shape) for each in task.build_host().parameters()]

@@ -60,13 +60,13 @@ class GrowthResult:
 
     @property
     def best(self) -> GrownModel:
-        """Return the grown model, or its ungrown baseline if a comparison favours keeping that."""
+        """Return the model with added modules, or the baseline if it was not clearly beaten."""
         if self.comparison is None or self.comparison.keep == "grown":
             return self.model
         return cast(GrownModel, self.comparison.ungrown.model)
 
     def export(self, path: str | os.PathLike[str]) -> Path:
-        """Write a model that runs without Esper, at any batch size and any input size it allows.
+        """Export the model as an ONNX or `torch.export` file that runs without Esper.
 
         Args:
             path: Such as `grown.onnx` for ONNX, or `grown.pt2` for a `torch.export` program.
@@ -129,7 +129,7 @@ class GrowthResult:
 
 
 def restore(path: str | os.PathLike[str], model: nn.Module) -> GrownModel:
-    """Open a grown model that `GrowthResult.save` wrote.
+    """Return a copy of `model` with the added modules and weights loaded from a saved file.
 
     Args:
         path: The file that was saved.
@@ -151,7 +151,7 @@ def growth_result(
     dtype: torch.dtype | None = None,
     metric: str = "",
 ) -> GrowthResult:
-    """Build a `GrowthResult` from a trained model and its growth controller's history."""
+    """Return the user-facing result that bundles a trained model with its training history."""
     if isinstance(example, Mapping):  # the export is for predicting, where there are no labels
         example = {name: value for name, value in example.items() if name != "labels"}
     history = list(map(step_record, controller.steps, controller.states[1:]))

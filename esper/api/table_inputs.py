@@ -12,7 +12,7 @@ from esper.tasks.tables.task import INPUTS_FORMAT
 
 
 def table_inputs(table: str | os.PathLike[str], inputs_json: str | os.PathLike[str]) -> Tensor:
-    """Encode a table's rows in the way that a model's training rows were encoded.
+    """Return a table file's rows as an input tensor, encoded like the model's training data.
 
     Args:
         table: A CSV, TSV or Parquet file. Columns that the model does not read are ignored.

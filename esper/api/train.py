@@ -61,7 +61,7 @@ class TrainingResult:
 
     @property
     def gain(self) -> float:
-        """Return the mean validation gain over ungrown models in the last (up to 10) iterations."""
+        """Return the mean gain over no-growth baselines in the last (up to 10) PPO iterations."""
         return final_gain(self.history)
 
 

@@ -1,1 +1,1 @@
-"""Compares growth policies with baselines, and grown models with ungrown ones, with intervals."""
+"""Measures whether adding modules in training beats baselines, with confidence intervals."""

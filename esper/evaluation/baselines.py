@@ -22,7 +22,7 @@ Traces = dict[str, list[EpisodeTrace]]  # by policy, then by host
 
 
 def fresh_hosts(count: int, rng_seed: int) -> list[EpisodeSpec]:
-    """Return specs for `count` evaluation models, with random seeds that training never uses."""
+    """Return settings for `count` evaluation runs, with random seeds that training never uses."""
     streams = (RngSeeds.for_evaluation(rng_seed, host) for host in range(count))
     return [EpisodeSpec(each, NeverTamiyo, score_test=True) for each in streams]
 
@@ -33,7 +33,7 @@ def play_all(
     hosts: Sequence[EpisodeSpec],
     on_host_done: Callable[[], None],
 ) -> Traces:
-    """Grow each model with each policy and two derived baselines, and return the runs' records.
+    """Train each model under each policy and two extra baselines, and return results by policy.
 
     `scratch` trains the policy's final architecture from the start. `replay` repeats the policy's
     most common sequence of actions, whatever it observes.
@@ -53,7 +53,7 @@ def play_all(
 def replayed(
     learned: Sequence[EpisodeTrace], pool: Pool, hosts: Sequence[EpisodeSpec]
 ) -> list[EpisodeTrace]:
-    """Return runs of each model under the policy's most common action schedule, as a baseline."""
+    """Return baseline runs that blindly repeat the learned policy's most common action sequence."""
     recipe = usual_recipe(learned)
     unusual = [number for number, trace in enumerate(learned) if recipe_of(trace) != recipe]
     blind = partial(ScriptedTamiyo, recipe, lenient=True)
@@ -76,7 +76,7 @@ def _final_seeds(trace: EpisodeTrace) -> tuple[FactoredAction, ...]:
 
 
 class HeavyTamiyo(PlannedTamiyo):
-    """Is a baseline policy that adds the costliest module at every position, as fast as it can."""
+    """Serves as a baseline policy that quickly adds the costliest module wherever one can go."""
 
     def __init__(self, rng_seed: int = 0) -> None:
         super().__init__({})
@@ -84,7 +84,7 @@ class HeavyTamiyo(PlannedTamiyo):
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
     ) -> TamiyoDecision:
-        """Add the costliest module at the last free position, or else advance those added."""
+        """Return an action that adds the costliest module, or else phases in one already added."""
         for slot in reversed(masks.slots_for[LifecycleOp.GERMINATE]):
             prices = reports[slot].prices
             largest = max(prices, key=prices.__getitem__)
@@ -94,7 +94,7 @@ class HeavyTamiyo(PlannedTamiyo):
 
 
 def usual_recipe(traces: Sequence[EpisodeTrace]) -> Recipe:
-    """Return the schedule of growth actions that occurs most often among these training runs."""
+    """Return the sequence of policy actions, keyed by step, that is most common in these runs."""
     recipes = Counter(tuple(recipe_of(trace).items()) for trace in traces)
 
     def differences(recipe: tuple[object, ...]) -> int:

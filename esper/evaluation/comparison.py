@@ -67,7 +67,7 @@ def _test_quality(trace: EpisodeTrace) -> float:
 
 
 def describe_behaviour(traces: Sequence[EpisodeTrace], heuristic: PolicyFactory) -> dict[str, Any]:
-    """Summarise a policy's actions, and how often the heuristic would have chosen the same."""
+    """Return counts of a policy's actions, and how often a rule-based policy agrees with them."""
     pairs = []
     for trace in traces:
         adviser = heuristic(0)

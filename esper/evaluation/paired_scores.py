@@ -60,7 +60,7 @@ def paired_scores(
     batches: Iterable[Batch],
     batch_axis: int,
 ) -> PairedScores:
-    """Score two models by the user's metric, or else by their accuracy or loss.
+    """Return two models' scores on the same batches, with the noise in their difference.
 
     One pass serves both, since a loader may shuffle. Their objectives differ at most in the weights
     of the loss. `batch_axis` is that of the models' inputs.
@@ -93,7 +93,7 @@ def _by_sums(sums: Sequence[Sequence[tuple[Tensor, Tensor]]]) -> PairedScores:
 def _sums(
     model: nn.Module, objective: Objective, batch: Batch, batch_axis: int
 ) -> tuple[Tensor, Tensor]:
-    """Return a score's sum and count, for the batch as (2,) and for each example as (B, 2)."""
+    """Return a model's summed accuracy or loss and its target count, per batch and per example."""
     inputs, targets = batch
     examples = next(tensors_in(inputs)).size(1) if batch_axis else len(targets)
     output, axis = call(model, inputs), batch_axis * _has(examples, 1, targets)
@@ -129,13 +129,13 @@ def _has(examples: int, axis: int, tensor: Tensor) -> bool:
 
 
 def _means(samples: Tensor) -> tuple[float, float]:
-    """Return each model's mean score, from `samples` of the shape (N, 2 models, sum and count)."""
+    """Return each of two models' mean score, from their per-sample sums and counts."""
     (first, count), (second, _) = samples.sum(0).tolist()
     return first / count, second / count
 
 
 def _deviations(samples: Tensor) -> list[float]:
-    """Return each sample's deviation from the mean difference, weighted by its count of tokens."""
+    """Return how far each sample's score gap between two models lies from the mean gap."""
     differences, counts = samples[:, 0, 0] - samples[:, 1, 0], samples[:, 0, 1]
     residuals = (differences - counts * differences.sum() / counts.sum()) / counts.mean()
     return list((residuals / math.sqrt(len(samples))).tolist())

@@ -19,7 +19,7 @@ CHOOSING_ONE_IN = 10  # one host in this many is used to choose the size
 def play_plain(
     pool: Pool, hosts: Sequence[EpisodeSpec], traces: Traces, config: TrainingConfig
 ) -> list[EpisodeTrace]:
-    """Train ungrown baselines at their best-validating size, with the learned policy's compute.
+    """Train fixed-size baselines of several sizes on equal compute, and return the best runs.
 
     The score includes the parameter penalty. If the hosts differ, each gets its own size. Otherwise
     the first few choose one size for all.

@@ -23,7 +23,7 @@ Evaluation = dict[str, Any]
 
 
 def save_evaluation(run_dir: Path, evaluation: Evaluation, picture: bytes) -> None:
-    """Write `eval.json` and its picture, and keep an earlier one if its settings differ."""
+    """Write `eval.json` and its plot, archiving any earlier evaluation that had other settings."""
     path, folder = run_dir / EVAL_FILE, run_dir / EARLIER_FOLDER
     if path.is_file() and (kept := _name_of(path)) != _name(evaluation):
         folder.mkdir(exist_ok=True)

@@ -33,7 +33,7 @@ class _Scores(NamedTuple):
 def against_twins(
     first: TrainingRun, pairs: int, other_seeds: Sequence[RngSeeds], train: Train
 ) -> tuple[Comparison, TrainingRun | None]:
-    """Compare a grown run with ungrown baselines, and return the comparison and the baseline run.
+    """Retrain a model with no added modules, and return the comparison and that baseline run.
 
     Further runs take their randomness from `other_seeds`. They are `pairs - 1` more pairs or, if
     one pair's examples alone would name a winner, more twins.
@@ -67,7 +67,7 @@ def against_twins(
 
 
 def _best_twin(grown: TrainingRun, train: Train) -> TrainingRun:
-    """Train the ungrown baseline, with the best of three rates if the optimizer is the default."""
+    """Return the baseline trained with no added modules, at its best of up to 3 learning rates."""
     plan = _twin_plan(grown)
     if not isinstance(optimizer := plan.optimizer, DefaultOptimizer):
         return train("twin", "the ungrown twin", plan)

@@ -40,7 +40,7 @@ def over_examples(pair: PairedScores) -> Spread:
 
 
 def over_pairs(pairs: Sequence[PairedScores]) -> Spread:
-    """Return the 95% margin of the mean score difference over several grown and ungrown pairs.
+    """Return the 95% margin of error of the mean score gap over several model-baseline pairs.
 
     All are scored on the same examples, so more pairs do not average those examples' luck away.
     """

@@ -95,7 +95,7 @@ class Comparison:
 
     @property
     def keep(self) -> Literal["grown", "ungrown"]:
-        """Recommend a model: "grown" if it scored significantly better, or else "ungrown"."""
+        """Return "grown" if the model with added modules was clearly better, or else "ungrown"."""
         return self.winner or "ungrown"
 
     def to_dict(self) -> dict[str, Any]:
@@ -173,7 +173,7 @@ def comparison_of(
     objective: Objective,
     split: str,
 ) -> Comparison:
-    """Build the `Comparison` of a grown model (first) and an ungrown one, timing their inference.
+    """Return a comparison of score, size and speed for models with and without added modules.
 
     `example` has `EXAMPLES` examples, since a model may squeeze away a batch axis of length 1.
     """

@@ -20,7 +20,7 @@ class Budget:
     spent: float = 0.0
 
     def take(self, examples: float) -> bool:
-        """Add a batch's allowance to the budget, pay for it if possible, and return whether so."""
+        """Credit a batch's FLOP allowance, and return whether the budget then paid for it."""
         self.granted += self.allowance * examples
         if affords := not self.binds or self.spent + self.cost * examples <= self.granted:
             self.spent += self.cost * examples
@@ -32,7 +32,7 @@ class Budget:
         self.granted += (self.cost if self.binds else self.allowance) * examples
 
     def take_remainder(self) -> int:
-        """Pay for a last, short batch and return its size, or 0 if too little is left."""
+        """Spend leftover FLOPs on one last, short batch, and return its size (0 for none)."""
         left = self.granted - self.spent
         if not self.binds or left <= max(MOST_UNSPENT * self.granted, self.cost):
             return 0

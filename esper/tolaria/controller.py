@@ -34,12 +34,12 @@ Validate = Callable[[Sequence[str]], list[Metrics]]
 
 
 def lr_factor(step: int, episode_length: int) -> float:
-    """Return the learning rate's factor: 1 for half of an episode, then falling linearly to 0."""
+    """Return the learning rate multiplier: 1 for half of a run, then falling linearly to 0."""
     return min(1.0, 2 * (episode_length - step - 0.5) / episode_length)
 
 
 class GrowthController:
-    """Grows one model by applying a policy's actions and measuring the modules that they add."""
+    """Runs the loop in which a policy adds modules to a model and their effect is measured."""
 
     def __init__(
         self,
@@ -87,7 +87,7 @@ class GrowthController:
         return lr_factor(len(self.steps), self.settings.length)
 
     def start(self, score: Metrics, units: Units) -> None:
-        """Record the first state, from the model's validation `score` before any training."""
+        """Record the policy's first observation, from the untrained model's validation score."""
         self.budget.granted = self.budget.spent = self.flops_before
         self._record_state(score.loss, score, units)
 
@@ -97,7 +97,7 @@ class GrowthController:
         action: FactoredAction | None = None,
         rollback: Rollback | None = None,
     ) -> Iterator[None]:
-        """Apply the policy's action, yield once for the caller to train, and then validate.
+        """Apply the policy's action, yield while the caller trains, then score the model.
 
         An `action` replaces the policy's. A step that was left paused is resumed by the next call.
         """
@@ -137,7 +137,7 @@ class GrowthController:
         self.decision = None
 
     def masks(self, state: HostState) -> ActionMasks:
-        """Return masks of the growth actions that are legal and within the size limits."""
+        """Return masks of which actions on added modules are legal and fit the size limits."""
         fits = self.model.within_limits(state.reports, self.costs)
         return action_masks(state.reports, self.model.lifecycle.max_seeds, fits)
 
@@ -153,7 +153,7 @@ class GrowthController:
         self.decision = decision
 
     def _validate(self, validate: Validate) -> tuple[Metrics, dict[str, Metrics]]:
-        """Score the model, then again with each active added module (seed) switched off.
+        """Return validation scores of the whole model, and with each added module turned off.
 
         A fossilized seed is not ablated, and keeps the contribution that was last measured.
         """

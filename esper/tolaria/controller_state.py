@@ -1,4 +1,4 @@
-"""Saves a growth controller as tensors and plain values, and restores it from them."""
+"""Saves and restores the state of the loop that adds modules to a model during training."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -28,7 +28,7 @@ store_under(SlotProfile, backprop_flops="way_back")
 
 @dataclass(frozen=True)
 class _Record:
-    """Defines the checkpoint layout for the non-tensor part of a growth controller's state."""
+    """Defines how a checkpoint stores the policy's past decisions, observations and budget."""
 
     sites: Sites
     episode_length: int
@@ -44,7 +44,7 @@ class _Record:
 
 
 def save_controller(controller: GrowthController) -> dict[str, Any]:
-    """Return a growth controller's checkpoint, with its added modules and their optimizers."""
+    """Return a checkpoint of a model's added modules, their optimizers and the policy's history."""
     model = controller.model
     record = _Record(
         model.sites,
@@ -68,7 +68,7 @@ def save_controller(controller: GrowthController) -> dict[str, Any]:
 
 
 def load_controller(controller: GrowthController, state: Mapping[str, Any]) -> None:
-    """Restore a growth controller from a checkpoint, or raise an error and change nothing."""
+    """Load saved added modules and policy history into `controller`, or raise if they mismatch."""
     if not isinstance(state, Mapping) or "seed_trainer" not in state:
         raise ConfigError("This is not what a controller's state_dict() gave.")
     if state["format"] > CONTROLLER_FORMAT:
@@ -112,7 +112,7 @@ def load_controller(controller: GrowthController, state: Mapping[str, Any]) -> N
 
 
 def lengthened(state: Mapping[str, Any], length: int) -> tuple[dict[str, Any], int]:
-    """Return a controller's checkpoint with its total of steps changed, and the new total.
+    """Return a copy of a checkpoint with a new total of decision steps, and that total.
 
     The length is never less than the number of steps that have already begun.
     """
@@ -122,7 +122,7 @@ def lengthened(state: Mapping[str, Any], length: int) -> tuple[dict[str, Any], i
 
 
 def first_seed_number(state: Mapping[str, Any]) -> int:
-    """Return the serial number of the first module that a saved controller adds to its model."""
+    """Return the number from which a checkpoint's run counts the modules that it adds."""
     return int(state["model"]["first_number"])
 
 
@@ -130,7 +130,7 @@ def first_seed_number(state: Mapping[str, Any]) -> int:
 def _replayed_policy(
     controller: GrowthController, record: _Record, must_agree: bool
 ) -> TamiyoPolicy:
-    """Rebuild the policy's memory and random state, by showing it the saved states again."""
+    """Return a new policy with its recurrent state rebuilt by replaying saved observations."""
     policy = controller.new_policy(record.policy_rng_seed)
     decisions = [*(step.decision for step in record.steps), *filter(None, [record.decision])]
     for step, (state, saved) in enumerate(zip(record.states, decisions, strict=False)):

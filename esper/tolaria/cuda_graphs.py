@@ -124,7 +124,7 @@ class CudaGraphs:
 
 
 class _TrainingGraph:
-    """Runs a batch's forward pass, backward pass and optimizer steps as one graph."""
+    """Captures a batch's forward pass, backward pass and optimizer steps as one CUDA graph."""
 
     def __init__(self, trainer: HostTrainer, groups: list[dict[str, Any]], like: Batch) -> None:
         self._trainer, self._groups = trainer, groups
@@ -135,16 +135,16 @@ class _TrainingGraph:
             self._graph = _Graph(partial(trainer.train_uncounted, (self._inputs, self._targets)))
 
     def read_learning_rates(self) -> None:
-        """Copy the optimizers' learning rates to where the graph reads them."""
+        """Copy the optimizers' learning rates into the GPU tensors that the CUDA graph reads."""
         for learning_rate, group in zip(self._learning_rates, self._groups, strict=True):
             learning_rate.fill_(group["lr"])
 
     def fits(self, batch: Batch) -> bool:
-        """Tell whether the batch has the shapes that were captured."""
+        """Tell whether a batch has the tensor shapes that this CUDA graph was captured with."""
         return bool(batch[0].shape == self._inputs.shape and batch[1].shape == self._targets.shape)
 
     def train(self, batch: Batch) -> None:
-        """Replay the graph on the batch, and record its loss and gradient norms."""
+        """Train on a batch by replaying the CUDA graph, and record the loss and gradient norms."""
         self._inputs.copy_(batch[0])
         self._targets.copy_(batch[1])
         self._trainer.count(batch, self._graph.replay())

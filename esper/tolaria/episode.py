@@ -46,7 +46,7 @@ class Episode:
         seed_optimizer: NewOptimizer | None = None,
         flops: tuple[float, float] | None = None,
     ) -> None:
-        """Build the model with its controller and trainer, and validate it once.
+        """Build the model, its policy and its trainer, and take a first validation score.
 
         By default the optimizers are the task's, and the budget is the setup's. A caller that draws
         the batches itself gives as `flops` its whole budget, and the part that is already spent.
@@ -107,16 +107,16 @@ class Episode:
 
     @property
     def masks(self) -> ActionMasks:
-        """Return masks of the growth actions that the policy may take now."""
+        """Return masks of the actions, such as adding a module, that the policy may take now."""
         return self.controller.masks(self.state)
 
     def step(self, action: FactoredAction | None = None) -> HostState:
-        """Take `action`, or else the policy's, then train, validate and return the new state."""
+        """Apply `action` (or the policy's), train for one step, and return the new observation."""
         step_group([self], [action])
         return self.state
 
     def fork(self) -> "Episode":
-        """Return an independent copy, which continues bit for bit as this episode would."""
+        """Return an independent copy of this training run, which will continue identically."""
         setup, past = self.setup, (*self.controller.states, *self.controller.steps)
         shared = setup, setup.costs, setup.blueprints, self.spec, self.trainer.objective
         self.isolated.wait()
@@ -128,7 +128,7 @@ class Episode:
             return self._scores(batches, ())[0]
 
     def trace(self) -> EpisodeTrace:
-        """Return the run's states and decisions, with final validation and any test scores."""
+        """Score the final model, and return a record of the run's observations and decisions."""
         task, spec, states = self.setup.task, self.spec, self.controller.states
         validation = self.score(task.scoring("validation"))
         test = self.score(task.scoring("test")) if spec.score_test else None
@@ -148,7 +148,7 @@ class Episode:
         )
 
     def train(self, batch: Batch) -> None:
-        """Train on one batch."""
+        """Update the model's weights on one batch, using this run's own random state."""
         with self.isolated(batch):
             self.trainer.train_batch(batch)
 
@@ -207,7 +207,7 @@ def step_group(episodes: Sequence[Episode], actions: Sequence[FactoredAction | N
 
 
 def compile_blocks(host: nn.Module, sites: Sites) -> None:
-    """Apply `torch.compile` to a model's blocks, or to the submodules where it can grow.
+    """Wrap the `forward` of a model's main blocks in `torch.compile`, in place.
 
     Slots hook onto their outputs and stay eager, so a seed that germinates later takes effect,
     and neither a new seed nor a new alpha causes a recompilation.

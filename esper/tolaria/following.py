@@ -1,4 +1,4 @@
-"""Makes added modules (seeds) step, skip and decay with the optimizer of a user's own loop.
+"""Hooks a user's optimizer, so that modules added to the model are updated whenever it steps.
 
 Whatever the loop does between `backward` and `step`, such as accumulating or clipping, therefore
 applies to them. The user's optimizer never steps a seed itself, even if it holds one.

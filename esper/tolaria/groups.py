@@ -20,7 +20,7 @@ def run_episodes(
     specs: Sequence[EpisodeSpec],
     on_step: Callable[[], None] = lambda: None,
 ) -> list[EpisodeTrace]:
-    """Train one model for each spec, sharing identical work, and return each run's record."""
+    """Run each specified model training to its end, sharing identical work, and return records."""
     members: dict[object, dict[int, EpisodeSpec]] = {}
     for number, spec in enumerate(specs):
         members.setdefault((spec.rng_seeds.group, spec.stand_in), {})[number] = spec
@@ -43,7 +43,7 @@ class _Player:
         self._isolated = Isolation(CPU, spec.rng_seeds.policy, deterministic=False)
 
     def move(self, episode: Episode) -> Move:
-        """Ask the policy for its next action, and record the decision."""
+        """Record the policy's next decision, and return its action and RNG seed (None to wait)."""
         state = episode.state
         with self._isolated():
             self.decisions.append(self.policy.decide(state.signals, state.reports, episode.masks))
@@ -62,11 +62,11 @@ class _Branch:
 
     @property
     def action(self) -> FactoredAction:
-        """Return the growth action that this branch's policies last chose, which may be WAIT."""
+        """Return the latest action chosen by the policies sharing this model, which may be WAIT."""
         return move[0] if (move := self.moves[-1]) else FactoredAction()
 
     def split(self) -> Iterator["_Branch"]:
-        """Ask each policy for an action, and yield a branch with its own model per distinct one."""
+        """Ask each policy for an action, and yield one model copy per group that chose alike."""
         agreed: dict[Move, dict[int, _Player]] = {}
         for number, player in self.players.items():
             agreed.setdefault(player.move(self.episode), {})[number] = player
@@ -130,7 +130,7 @@ class _Group:
             branch.count_samples()
 
     def traces(self) -> dict[int, EpisodeTrace]:
-        """Return the record of each finished training run, keyed by the run's index."""
+        """Return each finished training run's history and scores, keyed by the run's index."""
         shared = dict(each for branch in self._branches for each in branch.traces())
         return shared | {number: _finish(episode) for number, episode in self._unshared.items()}
 

@@ -27,7 +27,7 @@ class Isolation:
 
     @contextmanager
     def __call__(self, shared: Any = ()) -> Iterator[None]:
-        """Run a block with this run's random state and stream, keeping `shared` tensors valid."""
+        """Run a `with` block using this training run's own RNG state and CUDA stream."""
         callers = self._swap_random(self._random)
         try:
             if self._device.type != "cpu":

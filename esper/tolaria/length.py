@@ -29,7 +29,7 @@ class Length:
     batch_size: float | None = None
 
     def with_validations_of(self, seconds: float) -> Self:
-        """Return a copy with few enough steps that validation takes at most 20% of the time."""
+        """Return a copy with few enough validation passes to take at most 20% of the time limit."""
         assert self.seconds
         affordable = int(VALIDATING * self.seconds / seconds)
         return replace(self, steps=max(min(self.steps, affordable), 1))
@@ -54,7 +54,7 @@ def planned_length(
     steps: int | None,
     batches_per_step: int | None,
 ) -> Length | None:
-    """Turn the user's options into a training length, or None if epochs cannot be counted.
+    """Return how long to train, from the user's options, or None if epochs are uncountable.
 
     Whatever the user left out is None.
     """

@@ -1,4 +1,4 @@
-"""Chooses a run's learning rate, and fits its steps to a time limit, before training begins."""
+"""Picks the learning rate, and how many validations a time limit allows, before training starts."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -63,7 +63,7 @@ def opening_of(
     elapsed: float,
     chooses_optimizer: bool,
 ) -> Opening:
-    """Choose the learning rate and fit the steps to any time limit, before training starts.
+    """Return the learning rate and number of steps to train with, found by short trial runs.
 
     `elapsed` seconds of that budget are gone already. The model is left as it was.
     """

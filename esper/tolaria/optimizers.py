@@ -22,7 +22,7 @@ class Optimizers:
         self._parts: Parts = {}
 
     def keep(self, parts: Parts) -> None:
-        """Give each new part an optimizer, and free those of parts that are gone."""
+        """Create an optimizer for each new parameter group, and drop those of removed groups."""
         kept = {}
         for name, parameters in parts.items():
             before = self._parts.get(name, {})
@@ -49,7 +49,7 @@ class Optimizers:
         return [each for state in states for each in state.values() if isinstance(each, Tensor)]
 
     def state_dict(self) -> dict[str, Any]:
-        """Return each optimizer's state, by part."""
+        """Return each optimizer's `state_dict`, keyed by the name of the model part it trains."""
         return {name: optimizer.state_dict() for name, optimizer in self.by_part.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

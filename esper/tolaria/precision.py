@@ -10,7 +10,7 @@ from esper.kasmina.seeds.seed import Seed
 
 
 def amp_dtype(name: str | None, device: torch.device) -> torch.dtype | None:
-    """Return the dtype that a setting of mixed precision names, or None for full precision.
+    """Return the autocast dtype for a name like "bfloat16" or "auto", or None for full precision.
 
     `auto` is bfloat16, which needs no gradient scaling, unless the GPU would only emulate it.
     """

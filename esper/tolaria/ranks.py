@@ -31,13 +31,13 @@ class Ranks:
         self._users_ignored = list(getattr(host, IGNORED, []))
 
     def gather(self, value: T) -> list[T]:
-        """Return every rank's value, in the order of the ranks."""
+        """Gather a value from every distributed process, and return the list in rank order."""
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, self._group)
         return values
 
     def mean(self, *values: float) -> list[float]:
-        """Return the mean of each value over the ranks."""
+        """Return each value averaged over all the distributed processes."""
         return [sum(column) / self.size for column in zip(*self.gather(values), strict=True)]
 
     def share_statistics(self, seeds: Iterable[Seed]) -> None:
@@ -46,7 +46,7 @@ class Ranks:
             dist.broadcast(buffer, group=self._group, group_src=0)
 
     def check_same_host(self) -> None:
-        """Raise an error if the ranks hold different weights."""
+        """Raise an error if the distributed processes hold different model weights."""
         weight = next((each for each in self._host.parameters() if each.requires_grad), None)
         if weight is not None and len(set(self.gather(repr(weight.sum().item())))) > 1:
             raise ConfigError(

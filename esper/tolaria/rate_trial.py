@@ -46,7 +46,7 @@ FAR_LOSS = 20.0  # more than a classifier's guess costs
 
 
 def default_schedule(share: float) -> float:
-    """Return the factor on the learning rate when `share` of the budget is spent.
+    """Return the warm-up-then-decay learning rate multiplier at fraction `share` of training.
 
     It rises linearly from 0, holds at 1, and falls linearly to 0.
     """
@@ -145,7 +145,7 @@ class _Trial:
 
     @cached_property
     def _mismatched_loss(self) -> float:
-        """Return the loss with targets shifted to the wrong examples, as a scale for the loss."""
+        """Return the loss on deliberately mismatched targets, as a reference for a bad loss."""
         inputs, targets = self._probes[0]
         # A target may fit only its own example.
         with suppress(ConfigError), users_code("The loss fails"), _restoring(self.model):
@@ -165,7 +165,7 @@ class _Trial:
 
 
 def _lowered(trial: _Trial, choice: DefaultOptimizer) -> DefaultOptimizer:
-    """Lower the learning rate until it stops harming the loss, or the trial's budget runs out."""
+    """Return optimizer settings with the learning rate cut until a test run does no harm."""
     while True:
         choice = replace(choice, lr=choice.lr / RATE_STEP)
         if not trial.can_run() or not trial.is_damage(trial.run(choice)):
@@ -175,7 +175,7 @@ def _lowered(trial: _Trial, choice: DefaultOptimizer) -> DefaultOptimizer:
 def _with_faster_head(
     trial: _Trial, choice: DefaultOptimizer, losses: list[float]
 ) -> tuple[DefaultOptimizer, list[float]]:
-    """Give the last layer a higher learning rate, if a short trial shows that the loss improves."""
+    """Return optimizer settings and losses, with a higher last-layer learning rate if it helps."""
     faster = replace(choice, head=head_of(trial.model))
     if faster.head and choice.lr * RATE_STEP < HEAD_RATE and trial.can_run():
         tried = trial.run(faster)

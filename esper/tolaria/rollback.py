@@ -23,7 +23,7 @@ class Rollback:
         self._keep()
 
     def if_diverged(self, *losses: float) -> bool:
-        """Roll back if any loss is too large or not finite, and return whether it did.
+        """Restore the last good weights if a loss is huge or not finite; return True if so.
 
         The host and its fossilized seeds are restored, and every other seed is pruned at once.
         """

@@ -70,7 +70,7 @@ class SeedTrainer:
         self.limit_rates(lr_factor)
 
     def limit_rates(self, lr_factor: float) -> None:
-        """Rescale the added modules' learning rates, by no more than the scheduled factor."""
+        """Set added modules' learning rate multiplier to `lr_factor`, capped by the schedule's."""
         factor = min(lr_factor, self._lr_factor)
         for part, optimizer in self.optimizers.by_part.items():
             seed = self.model.seeds.get(part.rpartition(".")[0])
@@ -117,7 +117,7 @@ class SeedTrainer:
         self._updates += 1
 
     def record_apart(self, train_batch: Callable[[], None]) -> BatchRecord:
-        """Run one batch and return its loss and gradient norms, leaving the totals unchanged."""
+        """Call `train_batch`, and return its loss and gradient norms without accumulating them."""
         so_far = self.losses, self._norms, self._updates, self._reached
         self.forget_batches()
         train_batch()
@@ -134,7 +134,7 @@ class SeedTrainer:
         self._updates += 1
 
     def end_step(self) -> tuple[float, dict[str, Gradients]]:
-        """Return the mean training loss and each added module's norms, and reset the totals."""
+        """Return the step's mean loss and added modules' gradient norms, and reset the totals."""
         norms = torch.stack(self._norms).cpu() if self._norms else torch.empty(0, 1)
         norms = norms[norms.isfinite().all(1)]  # float16 overflows until its scale has settled
         gradients, seeds = {}, self.model.seeds
@@ -151,11 +151,11 @@ class SeedTrainer:
         return loss, gradients
 
     def forget_batches(self) -> None:
-        """Discard the losses and norms that this step has collected."""
+        """Discard the batch losses and gradient norms collected since the last validation."""
         self.losses, self._norms, self._updates, self._reached = [], [], 0, set()
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the optimizers' state and what this step has collected so far."""
+        """Return a checkpoint of added modules' optimizers, recent losses and gradient norms."""
         return {
             "optimizers": self.optimizers.state_dict(),
             "lr_factor": self._lr_factor,

@@ -25,7 +25,7 @@ from esper.tolaria.settings import EpisodeSettings
 
 @dataclass(frozen=True)
 class StandIn:
-    """Requests a resized built-in model as a baseline, given `effort` times the usual compute."""
+    """Specifies a wider or deeper model, and its compute, to train as a fixed-size baseline."""
 
     size: Resize
     effort: float = 1.0
@@ -46,7 +46,7 @@ class EpisodeSpec:
 
 @dataclass(frozen=True)
 class EpisodeSetup:
-    """Specifies what many training runs share: the task, the addable modules and the settings."""
+    """Specifies the task, settings and kinds of insertable module that many training runs share."""
 
     task: Task
     blueprints: Mapping[str, Blueprint]
@@ -58,7 +58,7 @@ class EpisodeSetup:
 
     @property
     def sites(self) -> Sites:
-        """Return the enabled attachment points, each with the module kinds that it forbids."""
+        """Return the layers after which a module may be added, with the kinds barred at each."""
         disabled = set(SLOT_ORDER) - set(self.slots)
         enabled = ((slot, site) for slot, site in self.task.sites.items() if slot not in disabled)
         return {slot: with_bars(site, self.blueprints) for slot, site in enabled}
@@ -70,12 +70,12 @@ class EpisodeSetup:
 
     @cached_property
     def costs(self) -> Costs:
-        """Return the FLOPs of the ungrown model, and of each addable module at each position."""
+        """Return the base model's FLOPs, and those of each module that could be added to it."""
         blueprints = configured(self.blueprints, self.settings.rules.blueprint_kwargs)
         return self.task.analysis.costs(blueprints, self.sites)
 
     def spending(self, flops: float) -> Self:
-        """Return a setup with its batches per step scaled to a budget of `flops` per example."""
+        """Return a copy that trains with the compute of a model costing `flops` per example."""
         task, settings = self.task, replace(self.settings, budget="compute")
         batches = task.batches_per_step * flops / self.costs.reference.training
         whole = math.ceil(batches)
@@ -89,17 +89,17 @@ class EpisodeSetup:
         return allowance * self.task.examples_per_step * self.settings.length
 
     def to(self, device: torch.device) -> Self:
-        """Return the setup with its task on another device."""
+        """Return a copy of this training setup with its data on another device."""
         return replace(self, task=self.task.to(device))
 
     def variant(self, spec: EpisodeSpec) -> Variant:
-        """Sample a training run's model, task, length and number of attachment points."""
+        """Return a random model, task and run length, drawn with the run's random seed."""
         mix = spec.mix or self.mix
         assert mix
         return draw_variant(mix, spec.rng_seeds.variant, self.settings.length, spec.score_test)
 
     def for_group(self, spec: EpisodeSpec) -> "EpisodeSetup":
-        """Return the setup with the model, task and budget that a spec's random seeds select."""
+        """Return this setup with the model, task and compute budget drawn for one training run."""
         setup = self._drawn_from_mix(spec) if self.mix else self
         if self.budget_range:
             low, high = map(math.log, self.budget_range)

@@ -70,20 +70,20 @@ class HostTrainer:
         self.batches += 1
 
     def train_uncounted(self, batch: Batch) -> BatchRecord:
-        """Train on a batch and return its measurements unrecorded, for CUDA graph capture."""
+        """Train on a batch and return its loss and gradient norms, for CUDA graph capture."""
         counts = self.samples, self.batches
         record = self.seed_trainer.record_apart(lambda: self.train_batch(batch))
         self.samples, self.batches = counts
         return record
 
     def count(self, batch: Batch, record: BatchRecord) -> None:
-        """Record a batch that a CUDA graph has trained on."""
+        """Add a CUDA-graph-trained batch's loss, gradient norms and size to the running totals."""
         self.seed_trainer.add_record(record)
         self.samples += len(batch[1])
         self.batches += 1
 
     def _clip(self, largest: float) -> None:
-        """Clip the gradient norm, separately for added modules that do not affect the output."""
+        """Clip gradient norms in place, treating added modules with blend weight 0 separately."""
         self.seed_trainer.unscale()
         model = list(self._parameters)
         for seed in self.seed_trainer.model.seeds.values():
@@ -113,7 +113,7 @@ def _train_all_but(host: nn.Module, frozen: Sequence[nn.Module]) -> None:
 
 
 def _frozen_norms(module: nn.Module, in_frozen: bool = False) -> Iterator[nn.Module]:
-    """Yield the frozen norm layers. One without parameters is frozen if its parent is."""
+    """Yield the batch-norm-like layers whose weights (or whose parent's weights) are frozen."""
     is_norm = hasattr(module, "running_mean")  # it may keep seeds, which are not its own
     learns = [each.requires_grad for each in module.parameters(recurse=not is_norm)]
     is_frozen = not any(learns) if learns else in_frozen

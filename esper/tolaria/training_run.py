@@ -33,7 +33,7 @@ MOST_FROZEN_BYTES = 2**28  # a snapshot copies the frozen weights too, unless th
 
 @dataclass(frozen=True)
 class RunPlan:
-    """Holds all the settings that determine a training run.
+    """Specifies how to train one model: its task, policy, length, optimizers and rate schedule.
 
     Attributes:
         start: The position in the training data of its first batch.
@@ -79,7 +79,7 @@ class TrainingRun:
     def __init__(
         self, plan: RunPlan, started: float, batches: TrainingBatches | None = None
     ) -> None:
-        """Build the model and validate it.
+        """Build the model and its trainer, and score it on the validation data before training.
 
         `started` is when its set-up began, by `time.perf_counter`. `batches` is the stream that
         stands at `plan.start`, if one is already open.
@@ -119,17 +119,17 @@ class TrainingRun:
 
     @property
     def history(self) -> list[StepRecord]:
-        """Return a record of each finished step."""
+        """Return the policy's action and the validation scores for each finished training step."""
         return list(map(step_record, self.controller.steps, self.controller.states[1:]))
 
     @property
     def can_be_saved(self) -> bool:
-        """Tell whether the run is between two batches, and its latest loss is finite."""
+        """Tell whether a checkpoint is safe now: no batch is under way, and the loss is finite."""
         latest = self.controller.seed_trainer.losses[-1:]
         return self._is_consistent and all(each.isfinite() for each in latest)
 
     def __iter__(self) -> Iterator[StepRecord | None]:
-        """Train, and yield None after each batch and a record after each step."""
+        """Train the model, yielding None after each batch and a summary after each validation."""
         episode, controller = self.episode, self.controller
         while not self.done:
             step = controller.step(episode.validate, None, episode.rollback)
@@ -158,7 +158,7 @@ class TrainingRun:
 
     @property
     def _current_is_best(self) -> bool:
-        """Tell whether the model's current weights are its best."""
+        """Tell whether the model's current weights are the best-validating ones so far."""
         is_last = self.progress.best_step == len(self.controller.steps) - 1
         return is_last and self.controller.decision is None
 
@@ -262,7 +262,7 @@ class TrainingRun:
         return factor
 
     def _price_of(self, batch: Batch) -> float:
-        """Return what a batch takes out of the budget, with the model as it is now."""
+        """Return a batch's training cost, in units of one normal batch of the original model."""
         budget, usual = self.controller.budget, self.plan.length.batch_size
         size = self.controller.costs.examples_in(*batch) / usual if usual else 1.0
         return size * budget.cost / budget.allowance if budget.binds else size
@@ -287,7 +287,7 @@ class TrainingRun:
         return self.progress.seconds
 
     def _note_best(self) -> None:
-        """Keep this step's weights if they score at least as well as the best so far.
+        """Snapshot the current weights if their validation score is at least the best so far.
 
         The first weights also yield to a lower loss: an untrained model's score is mere luck.
         """

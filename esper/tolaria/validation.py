@@ -34,7 +34,7 @@ def validate(
 
 
 def mean_scores(sums: Tensor) -> list[Metrics]:
-    """Turn each row of summed loss, quality and count into a mean loss and a mean quality."""
+    """Return the mean loss and score (such as accuracy) from each row of sums and a count."""
     return [Metrics(loss / n, quality / n) for loss, quality, n in sums.cpu().tolist()]
 
 
@@ -45,7 +45,7 @@ def tally(
     batches: Iterable[Batch],
     ablate: Sequence[str] = (),
 ) -> tuple[Tensor, list[Predicted]]:
-    """Sum the loss, quality and count over batches, and collect what a metric needs, if any.
+    """Return the model's summed loss, score and example count, and predictions for any metric.
 
     The sums stay on the device, with the shape (1 + ablations, 3).
     """

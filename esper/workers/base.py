@@ -42,7 +42,7 @@ class InlineWorker:
     def run(
         self, specs: Sequence[EpisodeSpec], on_step: Callable[[], None] = lambda: None
     ) -> list[EpisodeTrace]:
-        """Execute training runs on one thread and return their records, calling `on_step`."""
+        """Train the specified models on one thread in this process, and return their histories."""
         device = self._setup.task.device
         with single_thread(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             return run_episodes(self._setup, specs, on_step=on_step)

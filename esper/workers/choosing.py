@@ -1,4 +1,4 @@
-"""This module chooses the device and the kernels for a run whose settings say `auto`."""
+"""Chooses CPU or GPU, and fused or stock PyTorch kernels, when a run's settings say `auto`."""
 
 import gc
 import math
@@ -33,7 +33,7 @@ class Choice:
 
     @property
     def fused(self) -> bool:
-        """This tells whether the run uses the fused CPU kernels."""
+        """Tell whether the run uses Esper's fused CPU kernels in place of PyTorch's own."""
         return self.ran_on.kernels != "torch"
 
 
@@ -91,7 +91,7 @@ def choose(
 def _cpu_kernels(
     setup: EpisodeSetup, hardware: HardwareConfig, earlier: RanOn | None
 ) -> tuple[str, list[str]]:
-    """Return the kernels to use on a CPU, and any notes on the choice for the user."""
+    """Return which CPU kernels to use (fused or PyTorch's), and notes on why for the user."""
     demanded = hardware.kernels == "fused"
     began_on_torch = earlier in (RanOn("cpu", "torch"), RanOn(None, "torch"))
     unwanted = hardware.kernels == "torch" or hardware.amp or hardware.compile or began_on_torch

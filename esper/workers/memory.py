@@ -37,7 +37,7 @@ class Workload:
 
 @dataclass(frozen=True)
 class Need:
-    """A need is one item of the memory estimate, with the settings that would lower it."""
+    """Describes one item of a run's estimated memory use, and the settings that would lower it."""
 
     size: float  # bytes
     what: str
@@ -45,7 +45,7 @@ class Need:
 
 
 def workload_of(config: TrainingConfig, hosts: int | None = None) -> Workload:
-    """Return the load to estimate memory for: a PPO iteration, or evaluating `hosts` models."""
+    """Return how many models train at once and the policy update's size, to estimate memory."""
     slots = tuple(config.slots)
     if hosts:
         return Workload(hosts, hosts * COMPARED, slots, config.max_seeds)
@@ -72,7 +72,7 @@ def check_memory(task: StoredTask[Any], hardware: HardwareConfig, workload: Work
 
 
 def estimate(task: StoredTask[Any], placement: Placement, workload: Workload) -> list[Need]:
-    """Itemise the memory needed on each device, beyond that of the loaded task."""
+    """Return an itemised estimate of the memory that training will need on each device."""
     size = task_footprint(task, workload.slots, workload.max_seeds)
     return _needs(task, size, placement, workload)
 

@@ -14,7 +14,7 @@ from esper.errors import ConfigError
 
 @dataclass(frozen=True)
 class Placement:
-    """A placement says which devices a run uses, and how many workers each device has."""
+    """Assigns RL environments to devices, and says how many workers each device has."""
 
     devices: tuple[str, ...]
     workers: int  # on each device
@@ -24,7 +24,7 @@ class Placement:
 
     @property
     def on_cpu(self) -> bool:
-        """This is true if every device is a CPU."""
+        """Tell whether every device that the run uses is a CPU."""
         return all(torch.device(device).type == "cpu" for device in self.devices)
 
     @property
@@ -33,7 +33,7 @@ class Placement:
         return math.ceil(self.envs / len(self.devices)) + 1
 
     def device_of(self, env: int) -> str:
-        """Return an environment's device. Neighbours share one, so groups stay together."""
+        """Return the device that runs RL environment number `env`; neighbours share a device."""
         return self.devices[env % self.envs * len(self.devices) // self.envs]
 
     def describe(self) -> str:

@@ -33,7 +33,7 @@ START_SECONDS = 120  # extra time for the first step, which has to import PyTorc
 
 @contextmanager
 def process_workers(setup: EpisodeSetup, hang_seconds: float) -> Iterator[Callable[[str], Worker]]:
-    """Yield a function that starts a worker. All of them memory-map one copy of the data."""
+    """Save the training setup to a temporary file, and yield a factory of worker subprocesses."""
     with tempfile.TemporaryDirectory(prefix="esper-") as folder:
         path = Path(folder) / "setup.pt"
         try:

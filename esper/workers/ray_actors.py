@@ -49,7 +49,7 @@ def ray_workers(
 
 @contextmanager
 def local_only() -> Iterator[None]:
-    """Keep a Ray that starts inside the block on loopback, with no outside connections.
+    """Make any Ray instance started in this `with` block use only localhost networking.
 
     With usage statistics off, Ray's API server still asks three clouds' metadata services which
     of them it is on, and no setting stops that. Esper has no use for that server.
@@ -113,5 +113,5 @@ class RayWorker:
         return traces
 
     def close(self) -> None:
-        """Kill the actor."""
+        """Kill this worker's Ray actor process."""
         ray.kill(self._actor)
