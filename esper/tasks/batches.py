@@ -1,4 +1,4 @@
-"""Yields shuffled training batches, gathered once for all the models that train on them."""
+"""Provides endless iterators over shuffled training batches, which several models can share."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy, deepcopy
@@ -18,7 +18,7 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 class SharedBatchIterator(Iterator[Iterator[B]]):
-    """Walks `size` examples in shuffled epochs, and yields the batches of one step at a time."""
+    """Yields shuffled training batches without end, in one group per interval between decisions."""
 
     def __init__(
         self,

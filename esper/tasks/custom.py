@@ -57,7 +57,7 @@ class Pairs:
 
 @dataclass(frozen=True, kw_only=True)
 class PairsTask(StoredTask[Pairs]):
-    """This task serves batches from splits that are each a tensor of inputs and one of targets."""
+    """This base class batches a data set that is held in memory as input and target tensors."""
 
     def training_batches(self, index: Tensor, stream: torch.Generator) -> Iterator[Batch]:
         """Yield a batch of inputs and targets for each row of example numbers in `index`."""
@@ -72,7 +72,7 @@ class PairsTask(StoredTask[Pairs]):
 
 @dataclass(frozen=True, kw_only=True)
 class TensorTask(PairsTask):
-    """This task trains the model that a given function builds, on tensors held in memory."""
+    """This task pairs a model-building function with in-memory tensors to train the model on."""
 
     new_host: Callable[[], nn.Module]
 
@@ -82,7 +82,7 @@ class TensorTask(PairsTask):
 
 
 def tensor_task(given: object, config: TaskConfig) -> TensorTask:
-    """Validate a user's `CustomTask`, and convert it to a task that Esper can train on."""
+    """Check a user's `CustomTask` (data and model) for errors, and return a trainable task."""
     if not isinstance(given, CustomTask):
         raise ConfigError(f"The task {config.dataset} must return an esper.CustomTask.")
     if isinstance(given.loss, nn.Module) and any(p.requires_grad for p in given.loss.parameters()):

@@ -22,7 +22,7 @@ LONGEST_KERNEL = 31  # a 3-D weight with a longer last axis is a stack of matric
 
 @dataclass(frozen=True)
 class DefaultOptimizer:
-    """Describes an optimizer in plain values, and builds it when called with parameters.
+    """Builds the default AdamW or Muon optimizer for given parameters, from stored learning rates.
 
     Attributes:
         lr: The peak learning rate.
@@ -87,7 +87,7 @@ def has_attention(model: nn.Module) -> bool:
 
 
 def muon_matrices(model: nn.Module) -> dict[str, Tensor]:
-    """Return by name the weights that Muon suits: the real matrices and kernels below the head."""
+    """Return by name the hidden layers' weight matrices and kernels, for the Muon optimizer."""
     head = head_of(model)
     return {
         name: each
@@ -98,7 +98,7 @@ def muon_matrices(model: nn.Module) -> dict[str, Tensor]:
 
 
 def head_of(model: nn.Module) -> tuple[str, ...]:
-    """Name the last layer's parameters, or none if it is frozen or is tied to an embedding."""
+    """Return the parameter names of a model's last layer, or none if it is frozen or tied."""
     owned = (list(module.parameters(recurse=False)) for module in model.modules())
     layers = [set(each) for each in owned if any(weight.dim() > 1 for weight in each)]
     trained = (each for each in _matrices(model).values() if each.requires_grad)
@@ -108,7 +108,7 @@ def head_of(model: nn.Module) -> tuple[str, ...]:
 
 
 def _matrices(model: nn.Module) -> dict[str, Tensor]:
-    """Return the weights that multiply their inputs, and so no tables of embeddings."""
+    """Return a model's weight matrices and convolution kernels by name, leaving out embeddings."""
     kinds = nn.Embedding | nn.EmbeddingBag
     tables = {w for each in model.modules() if isinstance(each, kinds) for w in each.parameters()}
     return {

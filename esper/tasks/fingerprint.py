@@ -13,7 +13,7 @@ from esper.tasks.text.windows import Tokens
 
 
 def fingerprint(task: StoredTask[Any]) -> str:
-    """Return a hash of the loaded splits, which does not depend on their files' names or place."""
+    """Return a hash of a task's training, validation and test examples, to identify its data."""
     digest = hashlib.sha256()
     for piece in _pieces([task.train, task.validation, task.test]):
         digest.update(piece)

@@ -31,7 +31,7 @@ class TaskFootprint:
 def task_footprint(
     task: StoredTask[Any], slots: Collection[str], max_seeds: int | None
 ) -> TaskFootprint:
-    """Estimate a training run's memory, if the largest possible modules are added at `slots`."""
+    """Estimate a training run's memory, assuming the largest modules are added to the model."""
     inputs, targets = task.example()
     with seeded(0):
         host, inputs = _host_to_measure(task, inputs)
@@ -63,7 +63,7 @@ def task_footprint(
 
 
 def _host_to_measure(task: StoredTask[Any], inputs: Inputs) -> tuple[nn.Module, Inputs]:
-    """Build the task's model and inputs, on the `meta` device if it is a large built-in one."""
+    """Return a model and inputs for estimating memory, on the `meta` device if large."""
     if not (task.own_host or isinstance(task, TensorTask)):
         with torch.device("meta"):
             host = task.build_host()

@@ -1,4 +1,4 @@
-"""This module tells which tasks the fused CPU kernels serve, and switches a task to them."""
+"""This module switches image tasks to faster, fused CPU kernels, where those can be used."""
 
 from dataclasses import replace
 
@@ -25,17 +25,17 @@ class _FusedAccuracy(Objective):
 
 
 def can_fuse(task: Task) -> bool:
-    """Tell whether the fused kernels can run a task's model on its batches."""
+    """Tell whether a task's model and batch size allow the use of the faster, fused CPU kernels."""
     return isinstance(task, ImageTask) and not task.own_host and task.batch_size >= SMALLEST_BATCH
 
 
 def is_fused(task: Task) -> bool:
-    """Tell whether a task has been switched to the fused kernels."""
+    """Tell whether a task is set to run its CNN with the faster, fused CPU kernels."""
     return isinstance(task, ImageTask) and task.fused
 
 
 def with_kernels(task: Task, fused: bool) -> Task:
-    """Switch an image task to the fused CPU kernels if `fused`; return any other unchanged."""
+    """Return a copy of an image task that uses fused CPU kernels if `fused`, or else the task."""
     if not (fused and isinstance(task, ImageTask)):
         return task
     return replace(task, fused=True, objective=_FusedAccuracy(Measure.ACCURACY))

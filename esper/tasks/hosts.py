@@ -31,7 +31,7 @@ def default_host(task: StoredTask[Any]) -> nn.Module:
 
 
 def with_own_host(task: StoredTask[Any]) -> StoredTask[Any]:
-    """Return the task with the user's model, after trying that model once on the data."""
+    """Return a copy of the task that trains the user's model class, after a trial forward pass."""
     config, known = task.config.host, task.host_arguments()
     about, build = str(config), config.builder(**known)
     task = replace(task, own_host=build, slot_names=config.slots)
@@ -54,7 +54,7 @@ def with_own_host(task: StoredTask[Any]) -> StoredTask[Any]:
 
 
 def first_output(build_host: Callable[[], nn.Module], inputs: Inputs) -> tuple[nn.Module, Any]:
-    """Return a new model and its output on `inputs`; refuse a builder that reuses weights."""
+    """Return a newly built model and its output on `inputs`; raise if builds share weights."""
     with seeded(0), torch.no_grad():
         host, another = build_host(), build_host()
         check_host(host)

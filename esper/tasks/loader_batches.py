@@ -22,7 +22,7 @@ from esper.tasks.task import Batch
 
 
 class OutOfBatchesError(ConfigError):
-    """Says that a loader which cannot start again ended before the run did."""
+    """Raised when a single-use data loader runs out of batches before training has finished."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Batches:
         return moved(batch[0], self.device, self.staying), send(batch[1], self.device)
 
     def unmoved(self, passes_before: int = 0) -> Iterator[Batch]:
-        """Yield one pass of batches, on whichever device the loader has them."""
+        """Yield one epoch of `(inputs, targets)` batches, not yet moved to the model's device."""
         found = usable = False
         for batch in map(self._parts, self.loader):
             found = True
@@ -90,7 +90,7 @@ class Batches:
         return None if counted == limit else counted
 
     def afresh(self) -> Self:
-        """Return a copy that shares no iterator with this loader, if it has persistent workers.
+        """Return these batches with their own copy of the loader, if it has persistent workers.
 
         Such a loader has one iterator, which every new pass resets. A copy has its own, whose
         workers are seeded when it starts, as ordinary ones are.
@@ -197,7 +197,7 @@ def _is_streamed(loader: DataLoader[Any]) -> bool:
 
 
 def _is_stateless(loader: Iterable[Any]) -> bool:
-    """Tell whether an epoch is the same whether or not the earlier ones were run."""
+    """Tell whether a loader keeps no state between epochs, so resuming can skip earlier ones."""
     if not isinstance(loader, DataLoader):
         return isinstance(loader, Sequence)
     samplers = loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)

@@ -59,7 +59,7 @@ class LoaderTask(Task):
 
     @property
     def analysis(self) -> ModelAnalysis:
-        """Return the model's shapes, FLOPs and slots (places where modules can be added)."""
+        """Return the model's shapes, its FLOPs, and the layers where modules can be added."""
         return self.model_analysis
 
     @property
@@ -98,7 +98,7 @@ class LoaderTask(Task):
 
     @property
     def verdict_split(self) -> str:
-        """Name the final scoring's data: "test" if the user gave some, or else "held-out"."""
+        """Return the final evaluation data's name in reports: "test" if given, or "held-out"."""
         return "test" if self.has_users_test else "held-out"
 
     @property
@@ -117,7 +117,7 @@ class LoaderTask(Task):
         return f"{checksum(self.example[1]):x}"
 
     def build_host(self) -> nn.Module:
-        """Return the task's model itself, without building or copying one."""
+        """Return the model to train, which is the task's existing instance and not a new one."""
         return self.model
 
     def copy(self) -> Self:
@@ -131,7 +131,7 @@ class LoaderTask(Task):
         return BatchStream(self.train, rng_seed)
 
     def count_epoch(self, most: int | None) -> int | None:
-        """Return the number of batches in an epoch, or None if unknown after counting `most`."""
+        """Return the number of batches in a training epoch, or None if it cannot be determined."""
         return self.train.count(most)
 
     def steps(self, rng_seed: int) -> Iterator[Iterable[Batch]]:
@@ -213,7 +213,7 @@ def _summary(objective: Objective, loss_weights: nn.Module) -> str:
 def scoring_on(
     model: nn.Module, val_loader: Iterable[Any], loss: Loss | None, metric: Metric | None
 ) -> tuple[Batches, Batch, Objective]:
-    """Return the validation batches, the first of them, and the objective that fits the model."""
+    """Try a model on validation data; return the batches, the first batch, and the loss to use."""
     if isinstance(val_loader, Iterator):  # it is needed more than once
         val_loader = list(val_loader)
     device = next(model.parameters()).device

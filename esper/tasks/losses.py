@@ -1,4 +1,4 @@
-"""This module has the losses that Esper chooses by itself, and reads the targets to choose one."""
+"""This module defines the default loss functions, and picks one from a model's targets."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -87,7 +87,7 @@ CHOSEN = mean_squared_error, binary_cross_entropy, binary_cross_entropy_of_proba
 def fitting_loss(
     model: nn.Module, batch: tuple[Inputs, Tensor], output: Any, all_targets: Iterable[Tensor]
 ) -> tuple[Loss, Loss] | SoftLabels:
-    """Choose the losses for evaluation and for training, for targets that are not class numbers.
+    """Choose a loss (MSE, binary or soft-label cross-entropy) for targets that are not class ids.
 
     `output` is the model's, for that batch. Soft labels need no loss of their own.
     """

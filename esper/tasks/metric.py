@@ -47,7 +47,7 @@ def function_name(function: object) -> str:
 
 
 def users_metric(function: MetricFunction | None, higher_is_better: bool | None) -> Metric | None:
-    """Validate a user's metric function and direction, and return a `Metric`, or None if unset."""
+    """Check a user's metric function and wrap it as a `Metric`, or return None if none is given."""
     if function is None:
         if higher_is_better is not None:
             raise ConfigError("higher_is_better is the direction of a metric=, and none is given.")

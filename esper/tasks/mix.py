@@ -38,13 +38,13 @@ class Variant:
 
 
 def mix_of(task: Task) -> Mix:
-    """Return the sampler of random models and data that a `task=assorted` task carries."""
+    """Return a task's sampler of random model architectures and data sets."""
     assert isinstance(task, AssortedTask)
     return task.mix
 
 
 def draw_variant(mix: Mix, rng_seed: int, longest_episode: int, held_out: bool) -> Variant:
-    """Draw a random model, data and run length, from the evaluation set only if `held_out`."""
+    """Sample a model, its data and a run length; `held_out` picks evaluation-only models."""
     draw = random.Random(rng_seed)
     large = draw.random() < LARGE_SHARE
     while is_held_out(host := mix.draw_host(draw, large)) != held_out:
@@ -56,7 +56,7 @@ def draw_variant(mix: Mix, rng_seed: int, longest_episode: int, held_out: bool) 
 
 
 def is_held_out(host: HostConfig | Host) -> bool:
-    """Say whether an architecture is kept for evaluation.
+    """Tell whether an architecture is reserved for evaluating the policy, and never trained on.
 
     Only its layers' shapes count, so that no near copy of it is ever trained on.
     """

@@ -21,7 +21,7 @@ UPDATE_RMS = 0.2  # about that of AdamW's updates, so that one learning rate sui
 
 
 class MuonAdamW(Optimizer):
-    """Updates the groups whose "muon" is true with Muon, and the others with AdamW.
+    """An optimizer that applies Muon to the parameter groups flagged "muon", and AdamW to the rest.
 
     Weights may be complex, and gradients sparse. A state of all zeros is a fresh start.
     """

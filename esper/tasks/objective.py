@@ -66,7 +66,7 @@ class Objective:
         return torch.stack([loss, points, count])
 
     def right(self, output: Any, targets: Tensor) -> Tensor:
-        """Tell which predictions are right. A soft label stands for its likeliest class."""
+        """Return a mask of the predictions whose top class matches the target."""
         numbers = self._class_numbers(targets)
         return (self._logits(output).argmax(-1) == numbers) & self.labelled(numbers)
 
@@ -171,7 +171,7 @@ def infer_objective(
 
 
 def _kind_of_labels(inputs: Inputs, prediction: Any, targets: Tensor) -> tuple[Measure, int]:
-    """Return the measure and the class axis if the targets are class numbers, or else LOSS."""
+    """Infer from shapes the score to use (accuracy, perplexity or loss) and the class axis."""
     shape = tuple(getattr(prediction, "shape", ()))
     if targets.is_floating_point() or len(shape) < 2:
         return Measure.LOSS, -1
@@ -208,7 +208,7 @@ def _tried(loss: Loss, output: Any, targets: Tensor) -> float:
 
 
 def _of_a_guess(loss: Loss, output: Any, targets: Tensor) -> float:
-    """Estimate the loss of an uninformed guess: the larger of those on true and shifted targets."""
+    """Estimate a chance-level loss, as the larger of the losses on true and mismatched targets."""
     size = abs(_tried(loss, output, targets))
     with suppress(ConfigError):  # a target may fit only its own example
         size = max(size, abs(_tried(loss, output, targets.roll(1, 0))))

@@ -13,7 +13,7 @@ SGD_SETTINGS = ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maxi
 
 
 class Parameters(list[nn.Parameter]):
-    """This list of parameters for an optimizer also offers `named_parameters`, as a module does."""
+    """This passes parameters to an optimizer's constructor as a list that keeps their names."""
 
     def __init__(self, named: Mapping[str, nn.Parameter]) -> None:
         super().__init__(named.values())

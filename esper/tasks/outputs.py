@@ -43,7 +43,7 @@ def gives_probabilities(model: nn.Module, inputs: Inputs, output: Any) -> tuple[
 @torch.no_grad()
 @seeded(0)
 def ends_in_weights(model: nn.Module, inputs: Inputs) -> bool:
-    """Tell whether nothing follows a model's last linear or convolutional layer."""
+    """Tell whether a model's output comes straight from a linear or convolutional layer."""
     last = torch.empty(0)
 
     def note(_layer: nn.Module, _inputs: Any, output: Tensor) -> None:

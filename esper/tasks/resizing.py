@@ -11,7 +11,7 @@ from esper.tasks.task import StoredTask, Task
 
 @dataclass(frozen=True)
 class Resize:
-    """Describes how to resize a model: a factor on its width, and blocks to append."""
+    """Describes how to resize a model: a width multiplier, and extra blocks to append."""
 
     widening: float = 1.0
     more_blocks: tuple[int, ...] = ()  # in a CNN, their widths, in multiples of the last block's

@@ -36,7 +36,7 @@ def split_named_in(name: str) -> str | None:
 
 
 def splits_among(names: Iterable[str], maybe_classes: Collection[str] = ()) -> dict[str, str]:
-    """Map the sibling file or folder names that mean train, validation or test to that split.
+    """Return which of some file or folder names denote train, validation or test data, as a map.
 
     `seg_test` and `test_set` do. `test_tube` does only beside a name for training, and if it
     may be a class, only beside `train_tube`.
@@ -57,7 +57,7 @@ def splits_among(names: Iterable[str], maybe_classes: Collection[str] = ()) -> d
 def splits_in_column(
     name: str, cells: Iterable[str], path: Path, keys: str = ""
 ) -> dict[str, str] | None:
-    """Map a column's values to splits, if it is a column such as `split` or `is_test`.
+    """Map a table column's values to train/validation/test, or return None if it is ordinary data.
 
     An ambiguous column is refused. `keys` names the settings that mark it as an ordinary column.
     """

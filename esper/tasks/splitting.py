@@ -73,7 +73,7 @@ def users_files(
 
 
 def files_by_split(config: TaskConfig, files: Collection[Path]) -> dict[str, list[Path]]:
-    """Sort files of many examples each into splits, by the settings or by their names."""
+    """Return data files grouped into train, validation and test, by the settings or their names."""
     root = Path(config.path or "")
     inside = (file for file in files if config.path and root in file.parents)
     names = {file: (*file.relative_to(root).parts[:-1], file.stem) for file in inside}
@@ -90,7 +90,7 @@ def place_files(
     classes: bool = False,
     elsewhere: Collection[str] = (),
 ) -> dict[Path, SplitAssignment]:
-    """Assign each file to a split, and tell the user of any that are left out.
+    """Return each data file's split (train, validation or test), and report files left out.
 
     Args:
         config: The settings.

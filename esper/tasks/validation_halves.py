@@ -18,7 +18,7 @@ FEWEST_TO_CUT = 4  # examples in a batch; a model may squeeze a batch of one awa
 
 @seeded(0)
 def halves(validation: Batches, model: nn.Module) -> tuple[Batches, Batches]:
-    """Split validation data into two disjoint halves, for training decisions and final scoring.
+    """Split validation data in two: one half to guide training, the other for final evaluation.
 
     They are read once and kept in memory, since a loader that shuffles would mix them again. Each
     batch is cut at random where that is safe, and otherwise whole batches go to the two in turn.
@@ -44,7 +44,7 @@ def halves(validation: Batches, model: nn.Module) -> tuple[Batches, Batches]:
 
 
 def _rows_of(batch: Batch, rows: Tensor) -> Batch:
-    """Return some of a batch's examples, in order, as packed sequences may need."""
+    """Return the sub-batch of the examples at `rows`, kept in their original order."""
     size, rows = len(batch[1]), rows.sort().values
     part: Batch = map_tensors(lambda x: x[rows] if x.shape[:1] == (size,) else x, batch)
     return part

@@ -1,1 +1,1 @@
-"""`task=assorted` draws varied random models and data, to train a policy that suits any model."""
+"""This package samples varied models and data, to train a growth policy that generalises."""

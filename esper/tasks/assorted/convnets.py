@@ -1,4 +1,4 @@
-"""This module draws common kinds of convolutional network, each as a sequence of blocks."""
+"""This module samples random CNN architectures of common kinds, and builds them."""
 
 import math
 import random
@@ -59,12 +59,12 @@ class ConvNet:
         )
 
     def for_photos(self) -> Self:
-        """Return a version for large images: it downsamples early, with no kernel above 3×3."""
+        """Return a copy of this CNN design for large images: early downsampling, small kernels."""
         halved = tuple(range(min(len(self.halved) + 1, len(self.channels))))
         return replace(self, halved=halved, kernels=tuple(min(each, 3) for each in self.kernels))
 
     def build(self, shape: Shape, outputs: int) -> nn.Sequential:
-        """Build the model for examples of this shape."""
+        """Build a new network of this architecture, for inputs of `shape` and `outputs` outputs."""
         (inputs, *sides), blocks = shape, []
         dims = len(sides)
         for number, (width, kernel) in enumerate(zip(self.channels, self.kernels, strict=True)):
@@ -116,7 +116,7 @@ class Backbone:
         )
 
     def build(self, shape: Shape, outputs: int) -> nn.Sequential:
-        """Build the model for examples of this shape."""
+        """Build a new network of this architecture, for inputs of `shape` and `outputs` outputs."""
         pool = [nn.MaxPool2d(2)] if self.pools_first else []
         blocks = [
             nn.Sequential(*self._unit(shape[0], self.channels[0], self.stem_kernel, 2), *pool)
@@ -146,7 +146,7 @@ class Backbone:
 
 
 def _channels_last(net: nn.Sequential) -> nn.Sequential:
-    """Lay the weights out channels last, unless the net has a strided 1×1 convolution.
+    """Convert a CNN to channels-last memory format, unless it has a strided 1×1 convolution.
 
     With few channels, PyTorch's backward pass of that corrupts memory on AVX2 processors.
     """

@@ -27,13 +27,13 @@ def pictures(source: ImageTask, kept: Tensor, size: int) -> Splits:
 
 
 def as_rows(splits: Splits) -> Splits:
-    """Turn each image into a signal that runs from left to right, with its rows as channels."""
+    """Return the splits with each image reshaped to a 1-D signal, whose channels are its rows."""
     train, validation, test = (Pairs(each.inputs.flatten(1, 2), each.targets) for each in splits)
     return train, validation, test
 
 
 def signals(draw: random.Random, size: int) -> Splits:
-    """Make signals to classify, in which each class is a smooth shape placed anywhere in noise."""
+    """Generate a synthetic data set of 1-D signals, each its class's waveform hidden in noise."""
     count, classes = size + 2 * SCORED, draw.choice((4, 10, 20))
     channels, length = draw.choice((1, 3, 8)), draw.choice((32, 64))
     span, labels = draw.choice((8, 16, 24)), torch.randint(classes, (count,))
@@ -45,7 +45,7 @@ def signals(draw: random.Random, size: int) -> Splits:
 
 
 def table(draw: random.Random, size: int) -> Splits:
-    """Make a table to classify, in which each class is several overlapping clusters."""
+    """Generate a synthetic tabular classification data set, with several clusters per class."""
     count, classes = size + 2 * SCORED, draw.choice((2, 5, 10, 20))
     factors, columns = draw.choice((4, 6, 10)), draw.choice((10, 20, 40))
     centres = torch.randn(classes * draw.choice((2, 6, 16)), factors)
@@ -56,7 +56,7 @@ def table(draw: random.Random, size: int) -> Splits:
 
 
 def regression(draw: random.Random, size: int) -> Splits:
-    """Make a table whose target is a noisy sum of sine waves."""
+    """Generate a synthetic tabular regression data set, whose target is a noisy sum of sines."""
     rows = torch.randn(size + 2 * SCORED, columns := draw.choice((4, 8, 16)))
     rates = torch.randn(columns, draw.choice((4, 16))) * draw.uniform(0.5, 2) / columns**0.5
     targets = (rows @ rates + 6 * torch.rand(rates.size(1))).sin().sum(1, keepdim=True)

@@ -68,14 +68,14 @@ class TextMix:
     source: TextTask
 
     def draw_host(self, draw: random.Random, large: bool) -> HostConfig:
-        """Draw a transformer's shape, a wide one with MLPs if `large`."""
+        """Return a random width, depth and head count for a transformer, a wider one if `large`."""
         width = draw.choice((40, 44, 48, 56) if large else (12, 16, 20, 24, 28, 32))
         depth, heads = draw.choice((3, 3, 4)), draw.choice((1, 2, 4))
         mlp_ratio = draw.choice((2, 4) if large else (0, 0, 0, 1, 4))
         return HostConfig(width=width, depth=depth, heads=heads, mlp_ratio=mlp_ratio)
 
     def draw_task(self, draw: random.Random, host: HostConfig, large: bool) -> TextTask:
-        """Draw a language model's text and settings; if `large`, so little that it overfits."""
+        """Return a language-modelling task with random settings, and little text if `large`."""
         source, context = self.source, draw.choice((4, 8, 16))
         tokens = draw.choice(SCARCE_TOKENS if large else (20_000, 1_000_000))
         config = replace(
@@ -101,7 +101,7 @@ class TextMix:
 
 @dataclass(frozen=True)
 class AssortedMix:
-    """This draws random models of every kind in `KINDS`, each with data that suits it."""
+    """This samples random models (CNNs, MLPs, RNNs, transformers), each with data to train on."""
 
     config: TaskConfig
     small_images: tuple[ImageTask, ...]  # the digits, then the photos at each of SMALL_SIDES
@@ -116,7 +116,7 @@ class AssortedMix:
         return Host(kind, MODELS.get(kind, ConvNet).drawn(draw, large or kind == "fine_tuning"))
 
     def draw_task(self, draw: random.Random, host: Host, large: bool) -> StoredTask[Any]:
-        """Draw a model's data, training length, optimizer and slots (places to add modules)."""
+        """Return a task for an architecture, with randomly chosen data and training settings."""
         kind, model = host
         if isinstance(model, HostConfig):
             return self.text.draw_task(draw, model, large)
@@ -164,7 +164,7 @@ class AssortedMix:
         return pictures if kind == "pictures" else data.as_rows(pictures), None
 
     def _settings(self, draw: random.Random, model: Model, cost: float) -> TaskConfig:
-        """Draw an optimizer and the batches per step, capped by `cost`, one example's FLOPs."""
+        """Return settings with a random optimizer and a random, FLOP-capped amount of training."""
         times = math.exp(draw.uniform(*map(math.log, BUDGETS)))
         optimizers = [("adamw", 1e-3), ("adamw", 3e-3), ("adamw", 3e-3)]
         if isinstance(model, Backbone) or (isinstance(model, ConvNet | Perceptron) and model.norm):
@@ -183,13 +183,13 @@ def _slot_names(draw: random.Random, model: Model, blocks: int) -> list[str] | N
 
 @dataclass(frozen=True, kw_only=True)
 class AssortedTask(DrawnTask):
-    """This task is never trained itself: it supplies random models and data through `mix`."""
+    """This task is a source of random models and data sets, on which to train the growth policy."""
 
     mix: AssortedMix
 
     @property
     def topologies(self) -> tuple[str, ...]:
-        """Return the names of all the model families that this task can draw."""
+        """Return the names of the model families, such as `cnn`, that this task can sample."""
         return "cnn", "cnn1d", "mlp", "transformer"
 
 

@@ -1,4 +1,4 @@
-"""This module draws MLPs, transformers and recurrent networks, each as a sequence of blocks."""
+"""This module samples random MLP, transformer and RNN architectures, and builds them."""
 
 import math
 import random
@@ -32,7 +32,7 @@ class Perceptron:
         return cls(widths, draw.random() < 0.25, draw.random() < 0.4, draw.choice((0, 0, 0.1)))
 
     def build(self, shape: Shape, outputs: int) -> nn.Sequential:
-        """Build the model for examples of this shape."""
+        """Build a new network of this architecture, for inputs of `shape` and `outputs` outputs."""
         sizes = math.prod(shape), *self.widths
         blocks = [nn.Sequential(nn.Flatten(), *self._unit(*sizes[:2]))]
         for inputs, width in pairwise(self.widths):
@@ -62,7 +62,7 @@ class Encoder:
         return cls(width, depth, draw.choice((1, 2, 4)), draw.random() < 0.7)
 
     def build(self, shape: Shape, outputs: int) -> nn.Sequential:
-        """Build the model for examples of this shape."""
+        """Build a new network of this architecture, for inputs of `shape` and `outputs` outputs."""
         sizes = self.width, 2, self.mlp_ratio * self.width
         blocks = [
             nn.TransformerEncoderLayer(*sizes, dropout=0, batch_first=True, norm_first=True)
@@ -93,7 +93,7 @@ class Recurrent:
         return cls(width, draw.choice((1, 1, 2)), cell, norm=large)
 
     def build(self, shape: Shape, outputs: int) -> nn.Sequential:
-        """Build the model for examples of this shape."""
+        """Build a new network of this architecture, for inputs of `shape` and `outputs` outputs."""
         width = self.width
         blocks = [_States(self.cell(width, width, batch_first=True)) for _ in range(self.depth)]
         norm = [nn.LayerNorm(width)] if self.norm else []

@@ -73,7 +73,7 @@ class RegressionMix:
 
 
 def _table(draw: random.Random, count: int) -> tuple[Tensor, Tensor]:
-    """Return correlated columns, and targets that are a function of their hidden factors."""
+    """Generate synthetic regression data: correlated input columns, and targets to predict."""
     factors = torch.randn(count, draw.choice((3, 6, 12)))
     rows = factors @ torch.randn(factors.size(1), draw.choice((8, 16, 40)))
     rows = rows / rows.std(0) + draw.uniform(0, 0.3) * torch.randn_like(rows)
@@ -91,7 +91,7 @@ def _table(draw: random.Random, count: int) -> tuple[Tensor, Tensor]:
 
 
 def _signals(draw: random.Random, count: int) -> tuple[Tensor, Tensor]:
-    """Return noisy waves, and each one's amplitude or frequency."""
+    """Generate noisy sine waves as inputs, with their amplitudes or frequencies as targets."""
     amplitude, frequency, phase = torch.rand(3, count, 1, 1)
     waves = (0.3 + 2 * amplitude) * ((0.2 + frequency) * torch.arange(32) + 6 * phase).sin()
     return waves + 0.3 * torch.randn_like(waves), draw.choice((amplitude, frequency))[:, 0]

@@ -1,4 +1,4 @@
-"""This module defines the task of one randomly drawn model, trained as `esper.grow` would."""
+"""This module defines the training task and optimizers for one randomly sampled model."""
 
 from copy import deepcopy
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ def head_and_body(head: frozenset[str], rate: float, parameters: Parameters) -> 
 
 @dataclass(frozen=True, kw_only=True)
 class DrawnTask(TensorTask):
-    """This task trains one randomly drawn model on its data, with optimizers like `grow`'s."""
+    """This task pairs one randomly sampled model with its data and the optimizers that train it."""
 
     def host_optimizer(self) -> NewOptimizer:
         """Return a function that builds the model's optimizer, a fine-tuning one if pretrained."""
@@ -48,7 +48,7 @@ class DrawnTask(TensorTask):
 
 @dataclass(frozen=True)
 class TrainedBody:
-    """Calling this builds a model that was pretrained on other classes, under a new head."""
+    """This builds a model to fine-tune: a body pretrained on other classes, and a new head."""
 
     model: Model
     earlier: Pairs
@@ -61,7 +61,7 @@ class TrainedBody:
 
     @property
     def head(self) -> frozenset[str]:
-        """Return the names of the new head's parameters."""
+        """Return the parameter names of the new output layer that is put on the pretrained body."""
         with seeded(0):
             host = self()
         return frozenset(name for name, _ in host[-1].named_parameters(str(len(host) - 1)))

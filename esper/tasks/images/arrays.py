@@ -1,4 +1,4 @@
-"""This module tells which arrays are images and which are labels, and normalises their shapes."""
+"""This module reads images and labels from `.npz` or IDX arrays, and normalises their shapes."""
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -21,7 +21,7 @@ Pair = tuple[str, str]  # the names of images and of their labels
 
 
 def read_arrays(root: Path | None, given: Mapping[str, Path]) -> tuple[Found, dict[str, list[str]]]:
-    """Read each split's images and labels from arrays, and say where each came from."""
+    """Return each split's images and labels from `.npz` or IDX files, and where they came from."""
     chosen = {split: _named_pair(path, split) for split, path in given.items()}
     bundles = {path: open_bundle(path) for path, _ in chosen.values()}
 
@@ -81,7 +81,7 @@ def _pairs(names: Collection[str], source: Path, needed: bool) -> dict[str, Pair
 
 
 def labelled(x: Array, y: Array, x_name: str, y_name: str) -> tuple[Array, Array]:
-    """Validate arrays of images and labels, and return them shaped (N, H, W, C) and (N,)."""
+    """Check image and label arrays for errors, and return them shaped (N, H, W, C) and (N,)."""
     pixels, labels = _pixels(x, x_name), _labels(y, y_name)
     if len(pixels) != len(labels):
         raise ConfigError(f"{x_name} has {len(pixels):,} images, for {len(labels):,} labels.")

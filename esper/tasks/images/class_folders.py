@@ -26,7 +26,7 @@ USE_A_TABLE = "If a table has the labels, name it with task.labels=FILE"
 
 
 def folder_names(config: TaskConfig, images: Collection[Path]) -> dict[Path, Names]:
-    """Return the folder names on each image's path, plus any split that its file name gives."""
+    """Return the folder names on each image's path, from which its class and split are inferred."""
     root = Path(config.path or "")
     inside = (image for image in images if config.path and image.is_relative_to(root))
     names = {image: image.relative_to(root).parts[:-1] for image in inside}
@@ -37,7 +37,7 @@ def folder_names(config: TaskConfig, images: Collection[Path]) -> dict[Path, Nam
 
 
 def label_by_folders(config: TaskConfig, images: Collection[Path]) -> Labelled:
-    """Give each image a class and a split from its folders, and refuse an ambiguous layout."""
+    """Return each image file's class and train/validation/test split, read from folder names."""
     given, root = given_splits(config), Path(config.path or "")
     places = _unwrapped(place_files(config, images, folder_names(config, images), classes=True))
     labelled = {image: place for image, place in places.items() if place.names}
@@ -64,7 +64,7 @@ def label_by_folders(config: TaskConfig, images: Collection[Path]) -> Labelled:
 
 
 def _unwrapped(places: Mapping[Path, SplitAssignment]) -> dict[Path, SplitAssignment]:
-    """Drop the outer folders that merely wrap a whole split, as unzipping leaves them."""
+    """Return files' split assignments without the outer folder names that a whole split shares."""
     above: dict[Path, set[Names]] = defaultdict(set)
     for place in places.values():
         if place.names:
@@ -74,7 +74,7 @@ def _unwrapped(places: Mapping[Path, SplitAssignment]) -> dict[Path, SplitAssign
 
 
 def _check_classes(names: Collection[Names], root: Path) -> None:
-    """Refuse a class folder that looks like a split, since its subfolders recur elsewhere."""
+    """Raise an error if a supposed class folder seems to be a train/test split holding classes."""
     inside: dict[str, set[str]] = defaultdict(set)
     for name, *below in sorted(set(names)):
         inside[name].update(below[:1])
@@ -94,7 +94,7 @@ def _check_classes(names: Collection[Names], root: Path) -> None:
 
 
 def _check_file_names(labelled: Labelled, root: Path) -> None:
-    """Refuse training data in which every class has a file named like `test_1.jpg`."""
+    """Raise an error if names such as `test_1.jpg` suggest test images in the training data."""
     training = {
         image: place.names[0] for image, place in labelled.items() if place.split == "train"
     }

@@ -34,13 +34,13 @@ class Images:
         return Images(self.pixels.to(device), self.labels.to(device))
 
     def of_classes(self, kept: Tensor, most: int) -> "Images":
-        """Return up to `most` images of the sorted classes `kept`, renumbered from 0."""
+        """Return up to `most` images of the classes in `kept`, with labels renumbered from 0."""
         chosen = self[torch.isin(self.labels, kept).nonzero()[:most, 0]]
         return Images(chosen.pixels, torch.searchsorted(kept, chosen.labels))
 
 
 def hold_out(images: Images, size: int) -> tuple[Images, Images]:
-    """Return the remaining images and `size` held-out ones, picked with a fixed random seed."""
+    """Split images at random, reproducibly, into a training set and a held-out set of `size`."""
     if size > len(images) - 2:
         raise ConfigError(
             f"task.val_size must be at most {len(images) - 2:,}, so that some of the "
@@ -51,7 +51,7 @@ def hold_out(images: Images, size: int) -> tuple[Images, Images]:
 
 
 def gather_augmented(pixels: Tensor, index: Tensor, offsets: Tensor, mirrored: Tensor) -> Tensor:
-    """Pick, shift and mirror images in one gather. Edge pixels fill what a shift uncovers.
+    """Return a batch of the images at `index`, augmented with the given shifts and mirrorings.
 
     `index` and `mirrored` are (B,), `offsets` is (B, 2), and the result is (B, H, W, C).
     """
@@ -66,7 +66,7 @@ def gather_augmented(pixels: Tensor, index: Tensor, offsets: Tensor, mirrored: T
 
 
 def common_size(sizes: Sequence[tuple[int, int]], wanted: int | None) -> tuple[int, int]:
-    """Choose one size for all images: a square of side `wanted`, or else their capped median."""
+    """Return the height and width to resize all images to: `wanted`, or their capped median."""
     if wanted:
         return wanted, wanted
     height, width = map(median_low, zip(*sizes, strict=True))
@@ -75,7 +75,7 @@ def common_size(sizes: Sequence[tuple[int, int]], wanted: int | None) -> tuple[i
 
 
 def resized(splits: Sequence[Images], wanted: int | None) -> list[Images]:
-    """Resize all splits' images to a square of side `wanted`, or else shrink oversized ones."""
+    """Return the splits with images resized to `wanted` pixels square, or shrunk if too large."""
     _, height, width, channels = splits[0].pixels.shape
     size, dtype = common_size([(height, width)], wanted), splits[0].pixels.dtype
     if size == (height, width):

@@ -32,7 +32,7 @@ class Row:
 def label_by_tables(
     config: TaskConfig, images: Collection[Path], by_split: Mapping[str, Path]
 ) -> Labelled:
-    """Give each image a class and a split from `task.labels`, or from a table for each split."""
+    """Return each image file's class and train/validation/test split, read from CSV-like tables."""
     index, labelled = ImageIndex(images), Labelled()
     for split, table in by_split.items():
         for image, row in read_labels(table, index, config, split).items():
@@ -62,7 +62,7 @@ def _warn_of_typos(counts: Counter[str]) -> None:
 def _placed(
     config: TaskConfig, rows: Mapping[Path, Row], table: Path, by_split: Mapping[str, Path]
 ) -> Labelled:
-    """Assign each image in a table to a split, held out if its row or its folder says so."""
+    """Return the label and split of each image in a label table, going by its row or its folder."""
     labelled, given = Labelled(), given_splits(config)
     places = place_files(config, rows, folder_names(config, rows), elsewhere=by_split)
     for image, place in places.items():
@@ -82,7 +82,7 @@ def _placed(
 
 
 def check_folders_are_the_classes(table: Path, labelled: Labelled, config: TaskConfig) -> None:
-    """Refuse class folders if a table beside them seems to give other labels or splits."""
+    """Raise an error if a table beside the images contradicts the labels from folder names."""
     try:
         is_consistent = _agrees(table, labelled, config)
     except ConfigError:  # class folders inside splits' folders are plain enough without it
@@ -149,7 +149,7 @@ def _classes(cells: "pd.Series[str]") -> "pd.Series[str]":
 
 
 def _file_columns(table: pd.DataFrame, index: ImageIndex) -> dict[str, int]:
-    """Count the different images that each column names, for the columns that name any."""
+    """Return, for each table column that holds image file names, how many images it matches."""
     counts = {name: sum(map(bool, map(index.find, set(table[name])))) for name in table.columns}
     return {name: count for name, count in counts.items() if count}
 

@@ -18,7 +18,7 @@ LISTS = (".txt", ".lst")
 
 
 class ImageIndex:
-    """This index finds images by the end of their paths, with or without the suffix."""
+    """This index looks up image files by name or partial path, with or without the extension."""
 
     def __init__(self, images: Collection[Path]) -> None:
         self._by_name: dict[str, list[Path]] = defaultdict(list)
@@ -47,7 +47,7 @@ def _folded(name: str) -> str:
 
 
 def only_image(found: list[Path], split: str | None, naming: str) -> Path:
-    """Return the one image that a row names, and refuse a row that names none or several."""
+    """Return the single image file that matches a listed name; raise if none or several match."""
     if len(found) > 1 and split:
         own = [i for i in found if split in map(split_named_in, i.parts[-3:-1])]
         found = own or found
@@ -59,7 +59,7 @@ def only_image(found: list[Path], split: str | None, naming: str) -> Path:
 
 
 def placed_by_lists(labelled: Labelled, lists: Mapping[str, Path]) -> Labelled:
-    """Assign images to the splits whose list files name them; a training list drops the rest."""
+    """Return the images reassigned to splits according to list files such as `test.txt`."""
     index, placed = ImageIndex(labelled), Labelled()
     for split, path in lists.items():
         if not (lines := list(_lines(path, index))):
@@ -79,7 +79,7 @@ def placed_by_lists(labelled: Labelled, lists: Mapping[str, Path]) -> Labelled:
 def check_none_is_held_out(
     labelled: Labelled, files: Iterable[Path], images: Collection[Path]
 ) -> None:
-    """Refuse to train on images that an unused list such as `test.txt` seems to hold out."""
+    """Raise an error if training images appear in an unused list file such as `test.txt`."""
     training = {image for image, place in labelled.items() if place.split == "train"}
     for path in files:
         split = split_named_in(path.stem)
@@ -97,7 +97,7 @@ def check_none_is_held_out(
 
 
 def _lines(path: Path, index: ImageIndex) -> Iterator[tuple[str, list[Path]]]:
-    """Yield a description of each line of a list, and the images that it may name."""
+    """Yield, for each line of a file of image names, a label for errors and the matching images."""
     with open_text(path) as file:
         for number, line in enumerate(map(str.strip, file), start=1):
             if line and not line.startswith("#"):

@@ -32,7 +32,7 @@ SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations
 
 @dataclass(frozen=True)
 class _Header:
-    """A header holds what is known of an image before it is decoded."""
+    """This records an image file's size and colour format, read without decoding its pixels."""
 
     size: tuple[int, int]  # height and width, once upright
     is_grey: bool
@@ -40,7 +40,7 @@ class _Header:
 
 
 def read_pictures(labels: Mapping[str, Mapping[Path, str]], image_size: int | None) -> Found:
-    """Decode the image files of each split. `labels` gives each file's class, by split."""
+    """Decode each split's image files, and return arrays of same-sized images and their labels."""
     headers = [_header(path) for paths in labels.values() for path in paths]
     size = common_size([header.size for header in headers], image_size)
     channels = 1 if all(header.is_grey for header in headers) else 3

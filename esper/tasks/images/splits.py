@@ -18,7 +18,7 @@ Found = Mapping[str, tuple[NDArray[Any], NDArray[Any]]]
 
 
 def three_splits(found: Found, val_size: int | None) -> tuple[list[Images], tuple[str, ...]]:
-    """Return the training, validation and test images, the same in every run, and the classes."""
+    """Return train, validation and test images and class names, holding out any missing split."""
     if "train" not in found:
         raise ConfigError(f"The data has {' and '.join(found)} images, but none for training.")
     if len(shapes := {pixels.shape[1:] for pixels, _ in found.values()}) > 1:

@@ -27,7 +27,7 @@ CLASSES_SHOWN = 100
 
 @dataclass(frozen=True, kw_only=True)
 class ImageTask(StoredTask[Images]):
-    """This task of image classification serves normalised batches, and builds a CNN for them."""
+    """This image-classification task supplies normalised batches, and a default CNN to train."""
 
     classes: tuple[str, ...]
     mean: float
@@ -35,7 +35,7 @@ class ImageTask(StoredTask[Images]):
     fused: bool = False  # lay batches out for the fused kernels, where those can serve the host
 
     def builtin_host(self) -> CNNHost:
-        """Build the CNN that `task.host` describes."""
+        """Build the default image classifier, a CNN sized by the `task.host` settings."""
         host, (_, height, width, in_channels) = self.config.host, self.train.pixels.shape
         blocks = range(host.blocks)
         channels = host.channels or [(host.width or WIDTH) << min(n, DOUBLINGS) for n in blocks]
@@ -55,7 +55,7 @@ class ImageTask(StoredTask[Images]):
         return {"inputs.json": {"format": 1, **about, "classes": self.classes}}
 
     def training_batches(self, index: Tensor, stream: torch.Generator) -> Iterator[Batch]:
-        """Yield a randomly shifted and mirrored batch for each row of `index`."""
+        """Yield a batch of augmented images and their labels for each row of indices in `index`."""
         shift = self.config.shift
         offsets = torch.randint(-shift, shift + 1, (*index.shape, 2), generator=stream)
         mirrored = torch.rand(index.shape, generator=stream) < (0.5 if self.config.flip else 0)
@@ -97,7 +97,7 @@ class ImageTask(StoredTask[Images]):
 def image_task(
     config: TaskConfig, train: Images, validation: Images, test: Images, classes: tuple[str, ...]
 ) -> ImageTask:
-    """Build an image task, with its mean and deviation measured on the training images."""
+    """Build an image-classification task from three splits, normalised by training statistics."""
     _, height, width, channels = train.pixels.shape
     sample = train.pixels[:2000].numpy()
     names = ", ".join(classes[:CLASSES_SHOWN]) + ", ..." * (len(classes) > CLASSES_SHOWN)

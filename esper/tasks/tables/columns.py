@@ -1,4 +1,4 @@
-"""This module encodes a table's cells as inputs, with statistics from the training rows only."""
+"""This module encodes a table's columns as numeric model inputs, fitted on the training rows."""
 
 import re
 from collections.abc import Sequence
@@ -79,7 +79,7 @@ def is_missing(cells: "pd.Series[str]") -> "pd.Series[bool]":
 
 
 def quantities(cells: "pd.Series[str]", kind: Quantity, remedy: str = "") -> "pd.Series[float]":
-    """Parse cells as numbers or as days since 1970, with NaN if missing. Refuse any other."""
+    """Return cells as numbers or days since 1970, with NaN if missing; raise on unparsable ones."""
     values = as_numbers(cells) if kind == "numbers" else _as_days(cells)
     for row, cell in cells[values.isna() & ~is_missing(cells)].items():
         raise ConfigError(
@@ -112,7 +112,7 @@ def is_identifier(cells: "pd.Series[str]") -> bool:
 
 
 def fit_numbers(values: "pd.Series[float]", kind: Quantity) -> Numbers | None:
-    """Fit the encoder for a column of quantities, or return None if the column is constant."""
+    """Return a standardising encoder for a column of numbers or dates, or None if constant."""
     if values.nunique(dropna=False) < 2:
         return None
     mean, std = float(values.mean()), float(values.std(ddof=0)) or 1.0
@@ -120,7 +120,7 @@ def fit_numbers(values: "pd.Series[float]", kind: Quantity) -> Numbers | None:
 
 
 def fit_text(cells: "pd.Series[str]", are_categories: bool) -> Text | None:
-    """Fit the encoder for a column of text, or return None if it has nothing to learn from."""
+    """Return a one-hot or bag-of-words encoder for a text column, or None if uninformative."""
     name = str(cells.name)
     counts = _terms(cells, "categories").value_counts()
     if are_categories or (len(counts) <= MOST_VALUES and counts.median() > 1):

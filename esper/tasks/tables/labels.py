@@ -15,13 +15,13 @@ MOST_NUMBERED_CLASSES = 30
 
 
 def has_label(cells: "pd.Series[str]") -> "pd.Series[bool]":
-    """Flag the rows that have a label. `NA` is missing among numbers, but a class among words."""
+    """Return a mask of the rows whose label cell is not empty or a missing number."""
     is_numeric = as_numbers(cells[~is_missing(cells)]).notna().all()
     return ~is_missing(cells) if is_numeric else cells != ""
 
 
 def class_names(cells: "pd.Series[str]", is_sure: bool) -> pd.Categorical:
-    """Parse labels as classes. Unless `is_sure`, refuse what looks like a quantity or a typo."""
+    """Return a label column as categories; unless `is_sure`, raise on typos or quantities."""
     numbers, about = as_numbers(cells), f"task.label={cells.name}"
     if numbers.notna().all():
         is_quantity = (numbers % 1 != 0).any() or numbers.nunique() > MOST_NUMBERED_CLASSES

@@ -34,7 +34,7 @@ def read_table(path: Path) -> pd.DataFrame:
 
 
 def tidy(name: str) -> str:
-    """Strip a column's name and normalise its Unicode."""
+    """Return a column's name without surrounding spaces, and with its Unicode normalised."""
     return unicodedata.normalize("NFC", name.strip())
 
 

@@ -20,7 +20,7 @@ class TableTask(PairsTask):
     encoding: dict[str, Any]  # of the columns and the label
 
     def builtin_host(self) -> nn.Module:
-        """Build the MLP that `task.host` describes."""
+        """Build the default model for a table, an MLP sized by the `task.host` settings."""
         host, features = self.config.host, self.train.inputs.size(1)
         widths = host.channels or [host.width or WIDTH] * host.blocks
         blocks = [

@@ -29,7 +29,7 @@ Files = Mapping[str, Sequence[Path]]  # by split; only "train" need be there
 
 
 def tokenized(files: Files, vocab_size: int) -> Path:
-    """Return the cache folder with the files' tokenizer and tokens, and fill it if needed."""
+    """Tokenize text files unless already cached, and return the folder that holds the result."""
     folder = cache_folder() / "tokens" / _key(files, vocab_size)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -52,7 +52,7 @@ def document_counts(folder: Path) -> dict[str, int]:
 
 
 def marked_splits(folder: Path) -> list[str]:
-    """Return the held-out splits that the training files' JSON records name in a `split` field."""
+    """Return which of "validation" and "test" the corpus's JSON records name in a `split` field."""
     return list(json.loads((folder / MANIFEST_FILE).read_bytes())["marked"])
 
 
@@ -78,13 +78,13 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _fingerprints(folder: Path) -> dict[str, int]:
-    """Return the tokenizer's checksum and the token files' sizes, since those may be huge."""
+    """Return the tokenizer's checksum and the token files' sizes, to detect a damaged cache."""
     sizes = {f"{split}.tokens": (folder / f"{split}.tokens").stat().st_size for split in SPLITS}
     return sizes | {TOKENIZER_FILE: zlib.crc32((folder / TOKENIZER_FILE).read_bytes())}
 
 
 def _build(files: Files, vocab_size: int, folder: Path) -> list[Path]:
-    """Write the tokenizer, the tokens and the manifest, and return their paths in that order."""
+    """Train a BPE tokenizer, write it and the tokenized text to `folder`, and return the paths."""
     held_out, marked = _held_out(files)
 
     def documents(split: str) -> Iterator[str]:
@@ -110,7 +110,7 @@ def _content_hash(document: str) -> int:
 
 
 def _held_out(files: Files) -> tuple[dict[int, str], set[str]]:
-    """Choose the validation and test documents, by hash, and say which splits JSON records set."""
+    """Map held-out documents' hashes to splits, and also return the splits JSON records name."""
     identities = {split: array("Q") for split in SPLITS}
     for document, split in read_marked(files["train"]):
         identities[split].append(_content_hash(document))

@@ -36,12 +36,12 @@ SAMPLE_TOKENS, SAMPLE_TEMPERATURE = 80, 0.7
 
 @dataclass(frozen=True, kw_only=True)
 class TextTask(StoredTask[Windows]):
-    """This task of next-token prediction serves windows of tokens, and builds a transformer."""
+    """This language-modelling task supplies batches of tokens, and a default transformer."""
 
     tokenizer: Tokenizer
 
     def builtin_host(self) -> TransformerHost:
-        """Build the transformer that `task.host` describes."""
+        """Build the default language model, a transformer sized by the `task.host` settings."""
         host, width = self.config.host, checked_width(self.config.host)
         sizes = self.tokenizer.get_vocab_size(), self.config.context, width
         return TransformerHost(*sizes, host.blocks, host.heads, host.mlp_ratio)
@@ -59,17 +59,17 @@ class TextTask(StoredTask[Windows]):
 
     @property
     def step_validation(self) -> Windows:
-        """These evenly spaced validation windows are scored after each step."""
+        """Return the subset of validation sequences evaluated between the policy's decisions."""
         return self.validation.spread(self.config.step_val_size)
 
     def training_batches(self, index: Tensor, stream: torch.Generator) -> Iterator[Batch]:
-        """Yield a batch of randomly offset windows for each row of `index`."""
+        """Yield token sequences and their next-token targets, a batch for each row of `index`."""
         offsets = torch.randint(self.config.context, index.shape, generator=stream)
         for rows, offset in zip(index, offsets, strict=True):
             yield self._batch(self.train.gather(rows, offset))
 
     def scoring_batches(self, split: Windows) -> Iterator[Batch]:
-        """Yield a whole split in batches."""
+        """Yield a split's token sequences and next-token targets in batches, for evaluation."""
         tokens = SCORING_TOKENS if self.device.type == "cpu" else GPU_SCORING_TOKENS
         size = max(tokens // split.context, 1)
         return (self._batch(split.gather(rows)) for rows in torch.arange(len(split)).split(size))

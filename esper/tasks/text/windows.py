@@ -27,7 +27,7 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Windows:
-    """This class is a sequence of windows of `context` tokens, which begin at `starts`."""
+    """This is a data set of fixed-length token sequences (windows), cut from one token array."""
 
     tokens: Tokens
     context: int
@@ -46,7 +46,7 @@ class Windows:
         return replace(self, starts=self.starts[index])
 
     def spread(self, most: int) -> "Windows":
-        """Return at most `most` of the windows, evenly spaced."""
+        """Return an evenly spaced subset of at most `most` of the token sequences."""
         return self[:: max(1, len(self) // most)][:most]
 
     def to(self, device: torch.device) -> "Windows":
@@ -54,7 +54,7 @@ class Windows:
         return self  # a batch at a time goes to the device
 
     def gather(self, index: Tensor, offsets: Tensor | int = 0) -> Tensor:
-        """Return the indexed windows, each with its next token, as (..., context + 1)."""
+        """Return the token sequences at `index`, each with one extra token as the last target."""
         ids = self.tokens.ids
         starts = self.starts.start + index * self.starts.step + offsets
         places = starts.clamp(max=len(ids) - self.context - 1)[..., None]
