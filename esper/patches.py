@@ -22,7 +22,7 @@ _optimizer_hooks: list[RemovableHandle] = []
 
 
 def hook_all_optimizers(before: Callable[..., None], after: Callable[..., None]) -> None:
-    """Call two functions around every optimizer's step, since `attach` is given no optimizer."""
+    """Register global hooks that run before and after every PyTorch optimizer's step."""
     if not _optimizer_hooks:
         _optimizer_hooks.append(register_optimizer_step_pre_hook(before))
         _optimizer_hooks.append(register_optimizer_step_post_hook(after))
@@ -36,7 +36,7 @@ def unhook_all_optimizers() -> None:
 
 @cache
 def patch_averaged_model(before_update: Callable[[nn.Module, nn.Module], None]) -> None:
-    """Make every `AveragedModel` call `before_update(its copy, the model)` before each update."""
+    """Patch PyTorch's `AveragedModel` to call `before_update` before each averaging update."""
     original = AveragedModel.update_parameters
 
     @wraps(original)
@@ -49,7 +49,7 @@ def patch_averaged_model(before_update: Callable[[nn.Module, nn.Module], None]) 
 
 @cache
 def patch_from_pretrained(after_load: Callable[..., None]) -> None:
-    """Make `from_pretrained` call `after_load(model, loading info, source, options)`."""
+    """Patch Transformers' `from_pretrained` to call `after_load` on every model that it loads."""
     from transformers import PreTrainedModel  # an extra
 
     original = vars(PreTrainedModel)["from_pretrained"].__func__

@@ -11,7 +11,7 @@ import torch
 
 
 class Stream(IntEnum):
-    """A stream names one use of randomness, so that its draws do not shift those of another."""
+    """This enum lists the uses of randomness, so that each gets an independent random seed."""
 
     NETWORK = 0
     HOSTS = 1
@@ -29,7 +29,7 @@ class Stream(IntEnum):
 
 
 def derive(rng_seed: int, *path: int) -> int:
-    """Derive a random seed from `rng_seed` and a path of integers that starts with a `Stream`."""
+    """Return a new random seed, derived deterministically from `rng_seed` and more integers."""
     state = np.random.SeedSequence(rng_seed, spawn_key=path).generate_state(1, np.uint64)
     return int(state[0]) >> 1
 
@@ -60,7 +60,7 @@ def single_thread() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class RngSeeds:
-    """These random seeds determine every random draw in one episode."""
+    """This class derives the random seeds (weights, batches, dropout) for training one model."""
 
     group: int  # the host, its initial weights, its batches and its dropout, shared with the twin
     own: int  # the policy's draws and the seeds' weights
@@ -68,7 +68,7 @@ class RngSeeds:
 
     @classmethod
     def for_growing(cls, rng_seed: int) -> Self:
-        """Return the random seeds for a call of `grow` or `attach`."""
+        """Return the random seeds for training one model with `esper.grow` or `esper.attach`."""
         return cls(derive(rng_seed, Stream.HOSTS), derive(rng_seed, Stream.ENVIRONMENTS))
 
     @classmethod
@@ -96,7 +96,7 @@ class RngSeeds:
 
     @property
     def budget(self) -> int:
-        """This random seed picks the size of the episode's training budget."""
+        """This random seed picks how long the episode's model is allowed to train."""
         return derive(self.group, Stream.BUDGETS)
 
     @property
@@ -125,7 +125,7 @@ class RngSeeds:
         return self.group if self.shares_seed_weights else self.own
 
     def seed_weights(self, slots: Sequence[str]) -> dict[str, torch.Generator]:
-        """Return, by attachment point, the generator that initialises the modules added there."""
+        """Return, for each layer where modules can be added, the RNG that initialises them."""
         # Shared weights need a generator per slot, or one slot's actions would shift another's.
         if not self.shares_seed_weights:
             return dict.fromkeys(slots, _generator(self.seeds, Stream.SEEDS))
@@ -133,7 +133,7 @@ class RngSeeds:
 
 
 def warm_start_seed(rng_seed: int) -> int:
-    """Derive the random seed for pretraining the policy, so that it sees other models than PPO."""
+    """Return the random seed for pretraining the policy, which differs from the one PPO uses."""
     return derive(rng_seed, Stream.WARM_START) % 2**32
 
 

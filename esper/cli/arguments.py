@@ -41,7 +41,7 @@ class Command:
 
     @property
     def keys(self) -> set[str]:
-        """Return every accepted key: the settings, their sections, and the command's own."""
+        """Return every `key=value` key that the command accepts, section names included."""
         sections = {key.rpartition(".")[0] for key in self.settings} - {""}
         return {*self.settings, *sections, *self.other_keys}
 
@@ -67,7 +67,7 @@ GROW = Command(leaves(GrowConfig), ("plugins", "resume"), takes_hydra_flags=Fals
 
 
 def split_off(key: str, arguments: Sequence[str]) -> tuple[str | None, list[str]]:
-    """Return the last value given for `key`, unparsed, and the remaining arguments."""
+    """Return the last value of `key=` on a command line, unparsed, and the other arguments."""
     own = [each for each in arguments if each.lstrip("+").startswith(f"{key}=")]
     value = own[-1].partition("=")[2].strip("[]'\"") if own else None
     return value, [each for each in arguments if each not in own]
@@ -200,7 +200,7 @@ TARGET_KEYS = [key for key in TRAIN.settings if key.endswith("._target_")]
 
 
 def split_off_trust(arguments: Sequence[str], command: Command) -> tuple[list[str], list[str]]:
-    """Return the import paths that `trust=` lists, and the remaining arguments.
+    """Return the import paths that `trust=` allows to run, and the other command-line arguments.
 
     A `_target_` key that this command has no setting for can only repeat a stored run's, so its
     value counts as trusted too.

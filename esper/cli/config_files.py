@@ -27,7 +27,7 @@ HYDRA_FOLDER = ".hydra"
 
 @dataclass(frozen=True)
 class ConfigRequest:
-    """A request tells Hydra which config to compose, from which folders, with which overrides."""
+    """This class describes a Hydra config to compose: its name, search folders and overrides."""
 
     name: str
     folders: list[Path]  # searched in this order
@@ -45,7 +45,7 @@ class ConfigRequest:
 
 
 def request_for(default: str, overrides: Sequence[str], flags: Sequence[str]) -> ConfigRequest:
-    """Work out from a command line which config Hydra is to compose, and from where.
+    """Return the config name, folders and overrides that a command line asks Hydra to compose.
 
     A file with a defaults list becomes Hydra's primary config. Any other file is merged over
     Esper's config of the name `default`.
@@ -120,7 +120,7 @@ def _find(name: str, folders: Sequence[Path]) -> Path:
 
 
 def _folder(text: str) -> Path:
-    """Make a config folder absolute, since Hydra would look for it beside Esper's source."""
+    """Return a config folder's absolute path, as Hydra would look beside Esper's source."""
     if text == "pkg://esper.conf":
         return CONF_DIR
     if not (folder := full_path(text)).is_dir():
@@ -141,7 +141,7 @@ def as_stored(path: Path, overrides: Sequence[str]) -> str:
 
 
 def ready_experiments() -> list[str]:
-    """List the names of the experiments that ship with Esper."""
+    """Return the names of the ready-made `experiment=` configs that ship with Esper."""
     return sorted(path.stem for path in EXPERIMENTS.glob("*.yaml"))
 
 
@@ -203,5 +203,5 @@ def is_runs_yaml(path: Path) -> bool:
 
 
 def read_runs_yaml(path: Path) -> Any:
-    """Read a run's YAML as plain values, since Hydra would run any code that it names."""
+    """Read a run's saved YAML config as plain values, since Hydra would run any code it names."""
     return json.loads(json.dumps(read_yaml(path), default=str).replace(r"\\${", "${"))

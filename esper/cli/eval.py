@@ -1,4 +1,4 @@
-"""The `esper-eval` command compares a trained policy with the baselines."""
+"""The `esper-eval` command tests a trained module-adding policy against baseline policies."""
 
 import sys
 
@@ -32,7 +32,7 @@ def main() -> None:
 
 
 def _several_runs(arguments: list[str]) -> tuple[list[str], list[str]]:
-    """Split off the folders in `run=A run=B` or `run=[A,B]`. A single run is left to Hydra."""
+    """Return the folders in `run=A run=B` or `run=[A,B]`, if several, and the other arguments."""
     runs: list[str] = []
     for value in (each.partition("=")[2] for each in arguments if each.startswith("run=")):
         is_list = value.startswith("[") and not full_path(value).exists()

@@ -40,7 +40,7 @@ MAY_CHANGE = "out", "trust", "device"  # when a run is resumed
 
 
 def grow_on_task(config: GrowConfig, typed: Collection[str] = ()) -> None:
-    """Train and grow the model of `config.task` and save it, resuming any run in `config.out`.
+    """Train the task's model while a policy adds modules, and save or resume in `config.out`.
 
     `typed` are the keys on the command line. They count as chosen even at their usual values.
     """
@@ -102,7 +102,7 @@ def grow_on_task(config: GrowConfig, typed: Collection[str] = ()) -> None:
 
 
 def resume_on_task(folder: Path, changes: Mapping[str, Any]) -> None:
-    """Resume the `esper-grow` run in a folder, with the `trust` and `device` in `changes`."""
+    """Resume the `esper-grow` run saved in a folder, with any new `trust` and `device` settings."""
     if not (call := read_call(folder / CHECKPOINT_FOLDER)):
         if not (folder / GROWTH_FILE).exists():
             raise ConfigError(f"{folder} has no checkpoint. Name a folder that esper-grow wrote.")

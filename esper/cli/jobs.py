@@ -1,4 +1,4 @@
-"""This module runs one job of `esper-train`, in whichever process its launcher chose."""
+"""This module starts or resumes one `esper-train` run, alone or as a job of a Hydra sweep."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -32,7 +32,7 @@ from esper.runs.sweep_plan import PlannedJob
 
 @dataclass(frozen=True)
 class Invocation:
-    """This class passes a job its command line, its plugins and the code that it may import."""
+    """This class carries the command line, plugins and trusted import paths to each Hydra job."""
 
     words: Sequence[str]
     plugins: str | None
@@ -40,7 +40,7 @@ class Invocation:
 
     @property
     def unsaved(self) -> list[str]:
-        """Return the arguments that a sweep does not store, which must be repeated to resume."""
+        """Return the command-line arguments that a sweep does not save but needs for a resume."""
         return [*naming_code(self.words), *filter(is_for_launcher, self.words)]
 
 
@@ -50,13 +50,13 @@ def is_for_launcher(argument: str) -> bool:
 
 
 def launch(arguments: Sequence[str], job: Callable[[DictConfig], float]) -> None:
-    """Run `job` through Hydra, once or for each job of a sweep, whose objective it returns."""
+    """Call `job` through `hydra.main` with the composed config, once or for each job of a sweep."""
     sys.argv[1:] = arguments
     hydra.main(version_base=VERSION_BASE)(lambda composed: job(composed))()
 
 
 def run_job(composed: DictConfig, invocation: Invocation) -> float:
-    """Start a run, or resume it if Slurm has requeued it, and return its validation gain."""
+    """Start or resume a training run, and return its validation gain over adding no modules."""
     runtime = HydraConfig.get()
     run_dir, overrides = Path(runtime.runtime.output_dir), runtime.overrides.task
     try:
@@ -78,7 +78,7 @@ def run_job(composed: DictConfig, invocation: Invocation) -> float:
 def finish_job(
     run_dir: Path, job: PlannedJob, changes: dict[str, Any], invocation: Invocation
 ) -> float:
-    """Start or resume one job of a resumed sweep, and return its validation gain."""
+    """Start or resume a sweep's unfinished job, and return its validation score for the sweeper."""
     try:
         with _as_job(invocation):
             if job.config is None:
@@ -128,7 +128,7 @@ class NewFolderTracker(Callback):
     made: ClassVar[list[Path]] = []
 
     def on_run_start(self, config: DictConfig, **_: Any) -> None:
-        """Note which output folders do not exist yet, on the class, as Hydra hides the instance."""
+        """Record which of the run's output folders do not exist yet, before Hydra creates them."""
         run_dir = full_path(config.hydra.run.dir)
         NewFolderTracker.made = [each for each in (run_dir, *run_dir.parents) if not each.exists()]
 
@@ -142,7 +142,7 @@ def remove_if_empty(run_dir: Path) -> None:
 
 
 def hydra_files(config: TrainingConfig, overrides: Sequence[str]) -> dict[str, str]:
-    """Return the files for a job's `.hydra` folder, with the settings that it really runs."""
+    """Return the config files to write in a job's `.hydra` folder, with its final settings."""
     own = HydraConfig.instance().cfg
     return {
         f"{HYDRA_FOLDER}/config.yaml": OmegaConf.to_yaml(without_interpolation(asdict(config))),

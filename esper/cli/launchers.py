@@ -53,7 +53,7 @@ def _shares_this_machine(launcher: Any) -> bool:
 
 
 def workers_for_a_job(launcher: Any, backend: str) -> int | None:
-    """Return this job's share of the cores, or None unless jobs share one machine's CPU."""
+    """Return how many CPU workers this job gets, or None unless jobs share one machine's CPU."""
     jobs = int(os.environ.get("ESPER_SWEEP_JOBS", 0))
     if not jobs or not _shares_this_machine(launcher) or backend in ("cuda", "multi_gpu"):
         return None

@@ -1,4 +1,4 @@
-"""The `esper-report` command ranks the runs in a folder."""
+"""The `esper-report` command ranks the training runs in a folder by their scores."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""This module carries out `resume=`, for a single run or for a sweep's unfinished jobs."""
+"""This module resumes an interrupted run, or a sweep's unfinished jobs, for `resume=`."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -71,7 +71,7 @@ def resume_from_command(request: ConfigRequest, invocation: Invocation) -> None:
 def _requested_settings(
     request: ConfigRequest, composed: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Split a resume's settings into those that must match the saved run and the changeable."""
+    """Return a resume's settings in two dicts: those that must match the saved run, and changes."""
     overrides = request.overrides
     typed = typed_values(composed, overrides)
     del typed["resume"]

@@ -30,7 +30,7 @@ from esper.files import full_path, read_json
 def job_config(
     composed: dict[str, Any], overrides: Sequence[str], trust: Collection[str], plugins: str | None
 ) -> TrainingConfig:
-    """Build a job's config, refusing stored `_target_` import paths that are not trusted."""
+    """Return a job's `TrainingConfig`, or raise if it names code to import that is not trusted."""
     config = untrusted_config(composed, overrides, plugins)
     config.check_trusted([*trust, *named_targets(composed)])
     return config
@@ -39,7 +39,7 @@ def job_config(
 def untrusted_config(
     composed: dict[str, Any], overrides: Sequence[str], plugins: str | None
 ) -> TrainingConfig:
-    """Build a job's config without checking that its `_target_` import paths are trusted."""
+    """Return a job's `TrainingConfig`, without checking that the code it names is trusted."""
     if composed.get("resume"):
         raise ConfigError("resume belongs on the command line, and not in a file.")
     config = TrainingConfig.from_dict(layered_values(composed, overrides))
@@ -49,7 +49,7 @@ def untrusted_config(
 
 
 def layered_values(composed: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
-    """Merge the `config_json` file over Hydra's config, and command-line values over both."""
+    """Return Hydra's settings overridden by the `config_json` file, then by the command line."""
     values = {key: value for key, value in composed.items() if key not in COMMAND_KEYS}
     if not composed.get("config_json"):
         return values
@@ -77,7 +77,7 @@ def typed_values(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, 
 
 
 def _branch(values: Any, path: list[str]) -> dict[str, Any]:
-    """Return the part of `values` along a key's `path`, or nothing if there is no such key."""
+    """Return a nested dict cut down to the one key at `path`, or an empty one if that is absent."""
     key, *rest = path
     if key not in values:
         return {}
@@ -88,7 +88,7 @@ def _branch(values: Any, path: list[str]) -> dict[str, Any]:
 def for_printing(
     request: ConfigRequest, plugins: str | None, trust: Sequence[str]
 ) -> ConfigRequest:
-    """Under `--cfg job`, add `config_json` and the plugins to the config that Hydra will print."""
+    """Return the config request for `--cfg job` to print, with `config_json` and plugins added."""
     if not re.search(r"--cfg[= ]job\b", " ".join(request.flags)):
         return request
     whole = request.compose()
@@ -103,7 +103,7 @@ def for_printing(
 
 
 def load_plugins(names: str | None) -> None:
-    """Import the modules or `.py` files in a comma-separated list, to register their parts."""
+    """Import the user's plugins, given as a comma-separated list of modules or `.py` files."""
     if str(Path.cwd()) not in sys.path:  # so that modules in this folder can be imported
         sys.path.append(str(Path.cwd()))
     for name in _plugin_names(names):

@@ -1,4 +1,4 @@
-"""This module plans a sweep's jobs before they launch, and reports those that did not finish.
+"""This module records a Hydra sweep's jobs before launch, and reports any that did not finish.
 
 The plan lets a resume work from the sweep's folder alone. An Optuna search has no list of jobs, so
 it is replayed: given the same random seed and the same results, it draws the same trials.
@@ -50,7 +50,7 @@ class Sweep:
     cleanup: ExitStack = field(default_factory=ExitStack)
 
     def jobs(self) -> Sequence[Path]:
-        """Return the jobs' folders: those planned, or else those written since the sweep began."""
+        """Return the sweep's job folders: those listed in advance, or else those written since."""
         if self.folder is None or self.began is None:
             return []
         found = (job for job in job_folders(self.folder) if job.is_dir())
@@ -159,7 +159,7 @@ def _repeatable_search(
 def _planned_job(
     sweep: DictConfig, number: int, overrides: list[str], plugins: str | None
 ) -> tuple[str, PlannedJob]:
-    """Compose one job as a launcher would, and return its folder's name and its settings."""
+    """Compose one sweep job's config in advance, and return its folder's name and its settings."""
     composed = GlobalHydra.instance().config_loader().load_sweep_config(sweep, overrides)
     with open_dict(composed):
         composed.hydra.job.num = number
@@ -173,7 +173,7 @@ def _planned_job(
 
 
 def sweep_overrides(hydra: DictConfig) -> list[Override]:
-    """Return the overrides that the sweeper expands: its `params`, then the command line."""
+    """Return a sweep's parsed Hydra overrides: the sweeper's `params`, then the command line's."""
     params = [f"{key}={value}" for key, value in (hydra.sweeper.get("params") or {}).items()]
     typed: Any = OmegaConf.to_container(hydra.overrides.task)  # with any ${...} left as it is
     return OverridesParser.create().parse_overrides([*params, *typed])

@@ -1,4 +1,4 @@
-"""These are the settings of `esper-eval` and `esper-grow`, and of their Python functions."""
+"""This module defines the settings for evaluating a policy and for using one to grow a model."""
 
 from dataclasses import dataclass, field
 from typing import Any

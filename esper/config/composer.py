@@ -1,4 +1,4 @@
-"""This module has Hydra compose the files in `conf/`, for Python and for the commands.
+"""This module builds a config from the YAML files in `conf/`, using Hydra.
 
 Importing it registers the schemas and resolvers that those files refer to.
 """
@@ -33,7 +33,7 @@ MAX_LABEL = 80
 
 @dataclass
 class TrainSchema(TrainingConfig):
-    """This Hydra schema for `esper-train` adds three command-only keys to the training settings."""
+    """This Hydra schema is the training settings plus `config_json`, `resume` and `plugins`."""
 
     config_json: str | None = None
     resume: str | None = None
@@ -41,7 +41,7 @@ class TrainSchema(TrainingConfig):
 
 
 class _ExtraFolders(SearchPathPlugin):
-    """This plugin adds to Hydra's search path, as `--config-dir` does on a command line."""
+    """This Hydra plugin adds config folders to the search path, as `--config-dir` does."""
 
     folders: ClassVar[Sequence[Path]] = ()
 

@@ -11,7 +11,7 @@ from esper.leyline.actions import TEMPOS
 
 @dataclass
 class HeuristicConfig(Settings):
-    """These settings are the thresholds of the rule-based policy."""
+    """These settings are the thresholds at which the rule-based policy adds and removes modules."""
 
     prefix: ClassVar[str] = "policy.heuristic."
     blueprints: list[str] | None = setting(
@@ -56,7 +56,7 @@ class HeuristicConfig(Settings):
 
 @dataclass(frozen=True)
 class PolicyKind:
-    """A kind says how one sort of policy is built, and which settings apply to it.
+    """This class describes one type of policy: its constructor, its settings and if it learns.
 
     The builder is named and not imported, because settings are checked before torch loads.
     """
@@ -97,7 +97,7 @@ USERS_KIND = PolicyKind("esper.tamiyo.users.build")
 
 @dataclass
 class NetworkConfig(Part):
-    """These settings name the class of the LSTM policy's network."""
+    """These settings choose the neural network class that the LSTM policy uses, by import path."""
 
     prefix: ClassVar[str] = "policy.network."
     built_in: ClassVar[str] = "esper.ActorCritic"
@@ -109,7 +109,7 @@ class NetworkConfig(Part):
 
 @dataclass
 class PolicyConfig(Settings):
-    """These settings choose the policy, and where its first weights come from."""
+    """These settings choose the policy that adds modules to models, and its initial weights."""
 
     prefix: ClassVar[str] = "policy."
     name: str = setting("lstm", f"{', '.join(POLICY_KINDS)}, or a policy of your own.")
@@ -150,10 +150,10 @@ class PolicyConfig(Settings):
 
     @property
     def kind(self) -> PolicyKind:
-        """Return the kind of policy that `name` chooses."""
+        """Return the constructor path and accepted settings of the policy type called `name`."""
         return POLICY_KINDS.get(self.name, USERS_KIND)
 
     @property
     def is_users(self) -> bool:
-        """Say whether the policy is one that a user registered."""
+        """Say whether the chosen policy is a user's plugin, rather than one of Esper's own."""
         return self.kind is USERS_KIND

@@ -47,13 +47,13 @@ def _composed(group: str, name: str) -> dict[str, Any]:
 
 
 def expand_groups(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Replace each section that is given by name, as in `"task": "digits"`, with its settings."""
+    """Return the settings with each shorthand such as `"task": "digits"` expanded to a dict."""
     named = (group for group in GROUPS if isinstance(values.get(group), str))
     return {**values, **{group: read_option(group, values[group]) for group in named}}
 
 
 def overlay(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
-    """Merge the settings in `top` over those in `base`, section by section."""
+    """Return a recursive merge of two nested dicts of settings, in which `top` overrides `base`."""
     return _merged(without_aliases(base), without_aliases(top))
 
 
@@ -85,7 +85,7 @@ def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def plain(composed: Mapping[Any, Any]) -> dict[str, Any]:
-    """Return a config that Hydra composed as dicts and lists, without its `hydra` section."""
+    """Return a Hydra config converted to plain dicts and lists, without its `hydra` section."""
     return {str(key): _resolved(composed[key]) for key in composed if key != "hydra"}
 
 

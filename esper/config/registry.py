@@ -1,4 +1,4 @@
-"""This module looks up parts (user-written tasks, rewards and so on) and checks their settings.
+"""This module registers user-written tasks, rewards and so on, and checks their arguments.
 
 A part is named either by the name that it was registered under, or by an import path in
 `_target_`. Either way, its settings are the keyword arguments in `kwargs`.
@@ -124,7 +124,7 @@ def trusted(trust: str | Collection[str], *more: str | None) -> list[str]:
 
 
 class Part(Settings):
-    """This base class is for sections that name a class or function by its import path.
+    """This base class is for settings that choose a class or function by its import path.
 
     A subclass declares `_target_` and `kwargs` as settings. A null target means `built_in`.
     """
@@ -153,7 +153,7 @@ class Part(Settings):
         return f"{self.prefix}_target_={self._target_}"
 
     def builder(self, **offered: Any) -> "partial[Any]":
-        """Import `_target_`, and return its `partial` with `kwargs` and any `offered` it takes."""
+        """Import the callable at `_target_`, and return it as a `partial` with its arguments."""
         try:
             target = _imported(self._target_ or self.built_in)
             asked = named_by(target, offered)

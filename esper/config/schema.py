@@ -1,4 +1,4 @@
-"""Settings are dataclasses that check their own fields and can say what each one accepts."""
+"""This module defines self-validating settings dataclasses, with help text for each field."""
 
 import difflib
 import json
@@ -49,7 +49,7 @@ def setting(default: Any, help: str, **limits: Any) -> Any:
 
 @dataclass
 class Settings:
-    """This base class checks every field on construction, and refuses unknown attributes."""
+    """This base class for settings validates each field's value, and refuses unknown attributes."""
 
     prefix: ClassVar[str] = ""
 
@@ -67,7 +67,7 @@ class Settings:
 
     @classmethod
     def build(cls, values: Any) -> Self:
-        """Make the settings from a mapping; keys that are left out keep their defaults."""
+        """Return an instance built from a mapping of settings, with defaults for missing keys."""
         if not isinstance(values, Mapping):
             name = cls.prefix.rstrip(".") or "A config"
             raise ConfigError(f"{name} must be a mapping of settings; got {reprlib.repr(values)}.")
@@ -93,7 +93,7 @@ def spec_of(item: Field[Any]) -> Spec:
 
 
 def leaves(cls: type[Settings]) -> dict[str, Field[Any]]:
-    """Return the dataclass field of every setting in `cls` and its sections, by dotted key."""
+    """Return the dataclass field of every setting in `cls`, nested ones too, by dotted key."""
 
     def walk(section: Any, prefix: str) -> Iterator[tuple[str, Field[Any]]]:
         for item in fields(section):
@@ -106,7 +106,7 @@ def leaves(cls: type[Settings]) -> dict[str, Field[Any]]:
 
 
 def nearest_key(key: str, known: Collection[str]) -> str:
-    """Return the known key that a mistyped one most likely means."""
+    """Return the valid setting name that is closest to a mistyped one."""
     section, dot, last = key.rpartition(".")
     initials = section + dot + "".join(word[:1] for word in last.split("_"))  # learning_rate: lr
     for wanted in (key, initials):
@@ -116,7 +116,7 @@ def nearest_key(key: str, known: Collection[str]) -> str:
 
 
 def unknown_key(key: str, nearest: str) -> ConfigError:
-    """Return the error for a key that does not exist, with a suggestion."""
+    """Return the error for an unknown setting name, with a suggested correction."""
     return ConfigError(f"Unknown key {key!r}. The nearest valid one is {nearest!r}.")
 
 

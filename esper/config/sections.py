@@ -1,4 +1,4 @@
-"""This module defines the smaller sections of settings: hardware, PPO, rewards and plugins."""
+"""This module defines the settings for hardware, PPO, rewards, logging and user extensions."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -48,7 +48,7 @@ class HardwareConfig(Settings):
 
 @dataclass
 class PPOConfig(Settings):
-    """These settings are the hyperparameters of the PPO update that trains the growth policy."""
+    """These settings are the hyperparameters of PPO, which trains the policy that adds modules."""
 
     prefix: ClassVar[str] = "ppo."
     lr: float = setting(3e-4, "Adam's learning rate.", within=(1e-8, 1))
@@ -197,7 +197,7 @@ class PartList(Settings):
 
 @dataclass
 class FeaturesConfig(PartList):
-    """These settings add users' features to the policy's observation."""
+    """These settings list user-written functions that add inputs to the policy's observation."""
 
     prefix: ClassVar[str] = "features."
     names: list[str] = setting(
@@ -208,7 +208,7 @@ class FeaturesConfig(PartList):
 
 @dataclass
 class CallbacksConfig(PartList):
-    """These settings list the users' callbacks that a run calls."""
+    """These settings list the user-written callbacks that receive a training run's events."""
 
     prefix: ClassVar[str] = "callbacks."
     names: list[str] = setting(
@@ -219,7 +219,7 @@ class CallbacksConfig(PartList):
 
 @dataclass
 class BlueprintsConfig(Settings):
-    """These settings configure user-defined blueprints (kinds of module that can be added)."""
+    """These settings configure the user's own blueprints: layer types that a policy can add."""
 
     prefix: ClassVar[str] = "blueprints."
     kwargs: dict[str, Any] = setting({}, f"Blueprints of your own. {BY_NAME}")
@@ -236,7 +236,7 @@ def _check_by_name(prefix: str, kwargs: Mapping[str, Any]) -> None:
 
 
 def budget_setting(default: str | None = "batches") -> Any:
-    """Declare the setting that gives grown and ungrown models equal compute or equal batches."""
+    """Declare the setting for whether compared models train for equal FLOPs or equal batches."""
     about = "Whether a grown host and its ungrown twin get equal compute, or equal batches."
     about += "" if default else " null is the run's own."
     return setting(default, about, choices=("compute", "batches"))

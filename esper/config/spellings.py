@@ -17,7 +17,7 @@ ALIAS_OF = {key: alias for alias, key in ALIASES.items()}
 
 
 class Alias:
-    """This descriptor lets an alias read and write the attribute that it stands for."""
+    """This descriptor makes a setting's alternative name read and write the setting itself."""
 
     def __set_name__(self, owner: type, alias: str) -> None:
         self.key = ALIASES[alias]

@@ -158,7 +158,7 @@ class TaskConfig(Settings):
             raise ConfigError("task.name needs task=torchvision.")
 
     def _located(self, name: str) -> Path:
-        """Resolve `name` inside `task.path` (a folder or an `.npz`), or else as a plain path."""
+        """Return a data file's path, looking first inside `task.path` (a folder or an `.npz`)."""
         given, root = full_path(name), Path(self.path or "")
         if not self.path or not (root.is_dir() or root.suffix.lower() == ".npz"):
             return given

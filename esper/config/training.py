@@ -182,12 +182,12 @@ class TrainingConfig(Settings):
 
     @property
     def chunk_length(self) -> int:
-        """Return the length of PPO's recurrent sequences, which is always a whole episode."""
+        """Return how many steps PPO's LSTM is unrolled over, which is always a whole episode."""
         return self.episode_length
 
     @property
     def parts(self) -> tuple[Part, ...]:
-        """Return the sections that name code by import path: model, policy network and trainer."""
+        """Return the settings that pick a class by import path: model, policy network, trainer."""
         return self.task.host, self.policy.network, self.trainer
 
     def check_trusted(self, trust: Collection[str]) -> None:
@@ -301,7 +301,7 @@ class TrainingConfig(Settings):
 
     @classmethod
     def for_slotwise(cls) -> Self:
-        """Return the config that trains a general growth policy on varied models and tasks.
+        """Return the config that trains one module-adding policy across varied models and tasks.
 
         Returns:
             What `esper-train preset=slotwise` runs.
@@ -327,7 +327,7 @@ def check_plugins(config: TrainingConfig) -> None:
 
 
 def settings_in(content: Any) -> dict[str, Any]:
-    """Return the settings in a mapping or a composed config as a dict without aliases."""
+    """Return a mapping or Hydra config as a plain dict of settings, with alias keys renamed."""
     if not isinstance(content, Mapping):
         raise ConfigError('A config must be a mapping of settings, such as {"envs": 8}.')
     return without_aliases(content if isinstance(content, dict) else plain(content))

@@ -1,1 +1,1 @@
-"""This package connects Esper to other libraries, each of which is an optional extra."""
+"""This package connects Esper to Lightning, Transformers, Gymnasium, MLflow and W&B."""

@@ -1,4 +1,4 @@
-"""This module holds the base class of the growth callbacks for Lightning and Transformers."""
+"""This module defines the base of the module-adding callbacks for Lightning and Transformers."""
 
 import inspect
 from collections.abc import Callable, Mapping

@@ -40,7 +40,7 @@ LIMIT = float(np.finfo(np.float32).max)
 
 @dataclass(frozen=True)
 class Codec:
-    """A codec converts Esper's observations, masks and actions to and from Gymnasium's arrays.
+    """This class converts Esper's observations, masks and actions to and from Gymnasium arrays.
 
     The op and the slot share the first head. Which slots are legal depends on the op, and masks
     for one head at a time could not say so.
@@ -51,13 +51,13 @@ class Codec:
 
     @property
     def heads(self) -> dict[str, tuple[Any, ...]]:
-        """Return the choices that each entry of the MultiDiscrete action indexes, by name."""
+        """Return the possible values of each dimension of the MultiDiscrete action, by name."""
         wait, *others = LifecycleOp
         moves = (wait, ""), *((op, slot) for op in others for slot in self.space.slots)
         return {"move": moves, **{head: self.space.values[head] for head in HEADS[2:]}}
 
     def observation(self, signals: TrainingSignals, reports: Reports) -> Observation:
-        """Return the policy's features as a float32 vector."""
+        """Return the model's training statistics as the agent's float32 observation vector."""
         values = np.array(observe(signals, reports, self.features))
         return values.clip(-LIMIT, LIMIT).astype(np.float32)
 
@@ -83,7 +83,7 @@ class Codec:
 
 @dataclass(frozen=True)
 class AgentPolicy:
-    """This class wraps an agent trained in the Gymnasium environment as a policy for `grow`."""
+    """This class lets an agent trained in Gymnasium decide which modules `esper.grow` adds."""
 
     codec: Codec
     predict: Predict
@@ -145,7 +145,7 @@ class GrowthEnv(gymnasium.Env[Observation, Indices]):
         return self._observation(), {}
 
     def step(self, action: Indices) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
-        """Apply an action (a no-op if illegal), train and validate, and return the transition.
+        """Apply an action, train and score the model, and return Gymnasium's step tuple.
 
         For an illegal action, `info` gives the reason.
         """
@@ -178,7 +178,7 @@ class GrowthEnv(gymnasium.Env[Observation, Indices]):
         return self._codec.mask(self._running().masks)
 
     def as_policy(self, predict: Predict) -> AgentPolicy:
-        """Wrap a trained agent's `predict` as a policy that `grow` and `attach` accept.
+        """Return a policy for `esper.grow` or `esper.attach` that calls an agent's `predict`.
 
         Args:
             predict: From an observation and its masks, an action.
@@ -205,7 +205,7 @@ class GrowthEnv(gymnasium.Env[Observation, Indices]):
         return self._codec.observation(state.signals, state.reports)
 
     def _beside_twin(self, episode: Episode) -> PairedEpisode:
-        """Pair the episode so far with the same steps of the same model trained without growth."""
+        """Return the episode so far, paired with the same training with no modules added."""
         group = episode.spec.rng_seeds.group
         if group not in self._twins:
             (twin,) = run_episodes(self._setup, [episode.spec])

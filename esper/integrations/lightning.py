@@ -52,7 +52,7 @@ class GrowthCallback(TrainersGrowth, Callback):
         self._began_at = 0, 0  # the trainer's epoch and update, since it may have trained before
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Refuse unsupported strategies, and let the model load checkpoints with added modules."""
+        """Reject unsupported Lightning strategies, and let checkpoints with added modules load."""
         self._detach()
         self._saved, self._fitting = None, pl_module if stage == "fit" else None
         if stage == "fit":
@@ -61,14 +61,14 @@ class GrowthCallback(TrainersGrowth, Callback):
             accept_any_seeds(model)  # Lightning loads a checkpoint before it tells any callback
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state of the model's growth, to be saved in Lightning's checkpoint."""
+        """Return the state needed to resume adding modules, for Lightning's checkpoint."""
         if self._controller is None:
             return {}
         is_due = self._has_trained and self._validation.is_due()
         return self._controller.state_dict() | {"began_at": self._began_at, "is_due": is_due}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Hold a checkpoint's growth state, to be restored when training starts."""
+        """Keep this callback's state from a checkpoint, to restore it when training starts."""
         if self._fitting is not None:
             # The optimizer is about to be rebuilt, and must hold the same parameters as before.
             drop_seeds(self._fitting, first_seed_number(state_dict))
@@ -76,7 +76,7 @@ class GrowthCallback(TrainersGrowth, Callback):
             self._fitting.trainer.num_sanity_val_steps = 0  # the seeds are not restored yet
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Start growing the model, restoring the saved growth state if this is a resume."""
+        """Attach the module-adding policy to the model, restoring its saved state on a resume."""
         if len(trainer.optimizers) != 1:
             raise ConfigError(
                 f"Seeds follow one optimizer, and the module has {len(trainer.optimizers)}. "
@@ -99,31 +99,31 @@ class GrowthCallback(TrainersGrowth, Callback):
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
     ) -> None:
-        """Record the batch's loss, without accumulation or loss scaling."""
+        """Record the batch's loss, undoing gradient-accumulation division and AMP loss scaling."""
         self._loss = loss.detach() * trainer.accumulate_grad_batches
         if scaler := _scaler(trainer):
             self._loss /= scaler.scale(torch.ones((), device=loss.device))
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Pass the batch's loss to the growth controller, once the gradients are computed."""
+        """Record the batch's loss in the training statistics that the policy will observe."""
         self._after_batch(self._loss)
         _match_averages(trainer, pl_module)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Measure the validation loss, and let the policy take its next growth action."""
+        """Measure the validation loss, and let the policy add, adjust or remove a module."""
         if self._has_trained:
             self._after_validation(self._validation.loss)
             _match_averages(trainer, pl_module)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Stop growing the model, and leave the added modules in it."""
+        """Detach the policy when `fit` ends, leaving the modules that it added in the model."""
         vars(trainer.precision_plugin).pop("main_params", None)
         for optimizer in trainer.optimizers:
             vars(optimizer).pop("add_param_group", None)
         self._detach()
 
     def _add_group(self, trainer: Trainer, group: dict[str, Any]) -> None:
-        """Add an optimizer parameter group, without added modules, which would break a resume."""
+        """Add a parameter group to the optimizer, leaving out the parameters that Esper added."""
         first, (optimizer,) = first_seed_number(self._started.state_dict()), trainer.optimizers
         seeds = (seed for n, seed in numbered_seeds(trainer.lightning_module) if n >= first)
         grown = {each for seed in seeds for each in seed.parameters()}
@@ -144,7 +144,7 @@ def _check_strategy(trainer: Trainer) -> None:
 
 
 def _validations(trainer: Trainer, epoch: int, update: int) -> int | None:
-    """Return how many validations `fit` has left to run, or None if that is not known."""
+    """Return how many validation passes `fit` has left to run, or None if that is not known."""
     batches, interval = trainer.num_training_batches, trainer.val_check_batch
     epochs = math.inf if trainer.max_epochs in (None, -1) else (trainer.max_epochs or 0) - epoch
     updates = math.inf if trainer.max_steps == -1 else trainer.max_steps - update

@@ -1,4 +1,4 @@
-"""This module reruns a LightningModule's validation, unseen by its loggers and callbacks."""
+"""This module runs extra validation passes on a LightningModule, without logging or callbacks."""
 
 import inspect
 import re
@@ -54,14 +54,14 @@ class Validation:
         return sum(float(value) * size for value, size in values) / sum(size for _, size in values)
 
     def is_due(self) -> bool:
-        """Return whether the trainer will validate after its latest batch."""
+        """Return whether Lightning will run a validation pass after the latest training batch."""
         loop = self._trainer.fit_loop
         assert loop._data_fetcher is not None
         return loop.epoch_loop._should_check_val_fx(loop._data_fetcher)
 
     @contextmanager
     def example(self) -> Iterator[Inputs]:
-        """Yield example inputs for `forward`, or make `validation_step` stand in for it."""
+        """Yield example inputs for the module's `forward`, from its first validation batch."""
         with self._epoch():
             batch, index, loader = next(self._batches())
             inputs = self._first_call(batch, index, loader)
@@ -133,7 +133,7 @@ class Validation:
         )
 
     def _first_call(self, batch: Any, index: int, loader: int) -> Inputs | None:
-        """Run `validation_step`, and return the inputs to the first layer with weights it calls."""
+        """Run `validation_step`, and return the inputs of the first parameterized module called."""
         calls: list[Inputs] = []
 
         def note(called: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -47,7 +47,7 @@ class GrowthCallback(TrainersGrowth, TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any
     ) -> None:
-        """Start growing the model, restoring the saved growth state if this is a resume."""
+        """Attach the module-adding policy to the model, restoring its saved state on a resume."""
         trainer, checkpoint = _calling_trainer()
         _check_trainer(trainer)
         names = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else [None]
@@ -72,24 +72,24 @@ class GrowthCallback(TrainersGrowth, TrainerCallback):
         vars(trainer)["training_step"] = self._training_step  # no callback is told of the loss
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
-        """Validate and let the policy act at regular intervals, if the trainer never evaluates."""
+        """Periodically measure validation loss and run the policy, if `Trainer` never evaluates."""
         if self._interval and state.global_step % self._interval == 0:
             self._after_validation(self._loss)
 
     def on_evaluate(self, *_: Any, **__: Any) -> None:
-        """Measure the evaluation loss, and let the policy take its next growth action."""
+        """Measure the evaluation loss, and let the policy add, adjust or remove a module."""
         if self._has_trained and not self._interval:
             self._after_validation(self._loss)
 
     def on_save(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
-        """Save the state of the model's growth in the trainer's checkpoint folder."""
+        """Save the state needed to resume adding modules in the trainer's checkpoint folder."""
         run = Path(self._trainer._get_output_dir(self._trainer._trial))
         folder = run / f"checkpoint-{state.global_step}"
         if args.should_save and not args.save_only_model:
             save_tensors(self._started.state_dict(), folder / STATE_FILE)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        """Stop growing the model, and leave the added modules in it."""
+        """Detach the policy when training ends, leaving the modules that it added in the model."""
         del vars(self._trainer)["training_step"]
         self._detach()
 
@@ -180,7 +180,7 @@ def _read_seeds(source: Any, options: Mapping[str, Any]) -> dict[str, Tensor]:
 def _renamed(
     saved: Mapping[str, Tensor], keys: Iterable[str], model: PreTrainedModel
 ) -> dict[str, Tensor]:
-    """Rename saved keys to fit `model`, whose submodules or head may differ from the file's."""
+    """Return saved tensors with their state-dict keys renamed to match `model`'s prefixes."""
     by_ending = {key.partition(NAME)[2]: value for key, value in saved.items()}
     children, base = dict(model.named_children()), f"{model.base_model_prefix}."
     renamed = {}

@@ -34,7 +34,7 @@ class WandbRun:
         self._run.log({"round": number, **scalars})
 
     def tag(self, name: str, text: str) -> None:
-        """Add a text to the run's summary."""
+        """Store a named text value in the Weights & Biases run's summary."""
         self._run.summary[name] = text
 
     def end(self, finished: bool) -> None:

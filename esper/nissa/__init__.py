@@ -1,1 +1,1 @@
-"""Nissa shows runs to people: on the console, in TensorBoard, in trackers and in reports."""
+"""This package reports on training runs: on the console, in TensorBoard, trackers and HTML."""

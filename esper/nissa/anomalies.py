@@ -29,7 +29,7 @@ class AnomalyDetector:
     collapsed: bool = False
 
     def level(self, number: int) -> str:
-        """Return the logging level for PPO iteration `number`, which is higher after an anomaly."""
+        """Return the log verbosity for PPO iteration `number`, which is higher after an anomaly."""
         raised = number <= self.raised_until and self.config.level != "DEBUG"
         return self.config.anomaly_level if raised else self.config.level
 
@@ -74,7 +74,7 @@ class AnomalyDetector:
 
 
 def _only_rare_actions_fell(update: Update) -> bool:
-    """Return whether only already rare actions had low probability ratios, which is harmless."""
+    """Return whether every too-low PPO probability ratio belongs to an already rare action."""
     worst, far = update.diagnostic.worst, math.log(RATIO_LIMITS[0])
     fallen = [each for each in worst if each.new_log_prob - each.old_log_prob < far]
     is_whole_list = 0 < len(fallen) < len(worst)

@@ -36,7 +36,7 @@ class Callbacks:
         self.add(given)
 
     def add(self, callbacks: Sequence[Callback]) -> None:
-        """Add callbacks that were given as functions."""
+        """Append plain functions to the callbacks that receive the run's events."""
         if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
             raise ConfigError("callbacks must be a list of functions, each of one event.")
         self._callbacks += callbacks

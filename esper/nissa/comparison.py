@@ -51,7 +51,7 @@ def print_comparison(evaluation: Mapping[str, Any], console: Console) -> None:
 
 
 def draw_comparison(evaluation: Mapping[str, Any]) -> bytes:
-    """Plot each policy's quality against its training compute and parameters, as a PNG."""
+    """Plot each policy's model score against training compute and parameter count, as a PNG."""
     figure, measure = new_figure(10, 4), Measure(evaluation["measure"])
     by_compute, by_size = figure.subplots(1, 2)
     for (name, row), marker in zip(evaluation["policies"].items(), "osv^DPX*<>", strict=False):

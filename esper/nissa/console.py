@@ -1,4 +1,4 @@
-"""This module prints a training run: its config, a progress bar, each iteration and the result."""
+"""This module prints a training run's config, progress and results on the terminal."""
 
 import json
 import textwrap
@@ -38,11 +38,11 @@ class _PlainConsole(Console):
     """This Rich console escapes unprintable text, and never stops a run by failing to print."""
 
     def render_str(self, text: str, **options: Any) -> Text:
-        """Escape the control characters in a line or a table's cell."""
+        """Return a string as Rich `Text`, with terminal control characters escaped."""
         return super().render_str(legible(text), **options)
 
     def render(self, *arguments: Any, **options: Any) -> Iterator[Segment]:
-        """Replace the characters that the terminal's encoding lacks."""
+        """Yield Rich's output with the characters that the terminal cannot encode replaced."""
         for segment in super().render(*arguments, **options):
             if not self.encoding.startswith("utf"):
                 text = segment.text.replace("×", "x").replace("−", "-")
@@ -63,7 +63,7 @@ class _PlainConsole(Console):
 
 
 def plain_console(quiet: bool = False) -> Console:
-    """Make a Rich console that reads no markup and does not cut long lines."""
+    """Return a Rich console that ignores markup and does not cut long lines."""
     return _PlainConsole(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet)
 
 
@@ -176,7 +176,7 @@ class Terminal:
 
 
 def _what_was_grown(episodes: Sequence[PairedEpisode], most: int = 3) -> str:
-    """List the commonest added modules and their places, as in `norm@early ×5, norm@late ×3`."""
+    """Return the most often added module types and where, as in `norm@early ×5, norm@late ×3`."""
     seeds = Counter(f"{r.blueprint}@{r.slot}" for e in episodes for r in e.trace.grown)
     phrases = [f"{seed} ×{count}" for seed, count in seeds.most_common(most)]
     if others := sum(count for _, count in seeds.most_common()[most:]):

@@ -1,4 +1,4 @@
-"""This module decides which of an A/B run's two rewards (`dual_ab`) trained the better policy."""
+"""This module decides which of two reward functions trained the better policy in an A/B run."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

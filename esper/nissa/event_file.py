@@ -22,7 +22,7 @@ def plain_markdown(text: str) -> str:
 
 
 class EventFile:
-    """This class writes a new event file, and flushes each event before it returns.
+    """This class writes TensorBoard events to a new file, flushing after each one.
 
     `SummaryWriter` writes from a thread, where a full disk would be a traceback, and where curves
     might not be on disk before the checkpoint that follows them.

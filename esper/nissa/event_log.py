@@ -1,4 +1,4 @@
-"""This module logs a run's policy decisions, module lifecycles and anomalies in `events.jsonl`."""
+"""This module logs policy actions, added modules' stages and PPO anomalies in `events.jsonl`."""
 
 import json
 import math

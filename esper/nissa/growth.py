@@ -1,4 +1,4 @@
-"""This module shows a growing model's training on the terminal, in TensorBoard and notebooks."""
+"""This module displays one model's training and added modules, as text, curves and HTML."""
 
 import warnings
 from base64 import b64encode
@@ -21,7 +21,7 @@ from esper.nissa.timeline import Timeline, draw_timeline
 
 
 def say_slots(sites: Sites, console: Console) -> None:
-    """Print the slots (places where modules can be added), each with its submodule's name."""
+    """Print the model's slots: the layers after which a new module can be added."""
     submodules = {slot: site.submodule for slot, site in sites.items()}
     places = (name if slot == name else f"{slot} = {name}" for slot, name in submodules.items())
     console.print(f"Slots: {', '.join(places)}")
@@ -53,7 +53,7 @@ def say_outcome(
 
 
 def compute_spent(train_flops: float, twin_flops: float) -> str:
-    """Say how many FLOPs training took, and how that compares with the ungrown model's."""
+    """Return a text giving training's FLOPs, compared with training without added modules."""
     extra = extra_compute(train_flops / twin_flops if twin_flops else None)
     return f"Trained for {in_flops(train_flops)}{extra and f',{extra} of no growth'}."
 
@@ -67,7 +67,7 @@ def watching_growth(
     console: Console,
     log_dir: Path | None,
 ) -> Iterator[Callable[[StepRecord], None]]:
-    """Yield a function that prints a step's record, and writes its curves to `log_dir` if given.
+    """Yield a function that prints each training step's results, and logs them to any `log_dir`.
 
     `earlier` are the steps before a checkpoint. `metric` is the name of the user's own, if any.
     """
@@ -106,7 +106,7 @@ def described(measure: Measure, metric: str, score: Metrics) -> str:
 
 
 def what_happened(record: StepRecord) -> str:
-    """Describe the policy's action in a step and any weight rollback, or return "" if neither."""
+    """Return a text on a step's policy action and any weight rollback, or "" if it had neither."""
     parts = (str(record.action.get(head, "")) for head in ("op", "blueprint", "slot"))
     action = " ".join(part for part in parts if part not in ("", "WAIT"))
     return action + "  (diverged, and was rolled back)" * record.rolled_back
@@ -144,7 +144,7 @@ def _tensorboard(
 def growth_html(
     history: Sequence[StepRecord], best_step: int | None, timeline: Timeline, verdict: str
 ) -> str:
-    """Render a growth run's result, chart and policy decisions as HTML for a notebook."""
+    """Return notebook HTML with a model's scores, chart and the policy's module-adding actions."""
     if not history:
         return "<p>No step is over yet.</p>"
     last, best = history[-1], history[best_step or 0]

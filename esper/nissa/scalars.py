@@ -17,7 +17,7 @@ _MILESTONES = {
 
 
 def round_scalars(event: RoundFinished) -> dict[str, float]:
-    """Return a PPO iteration's metrics by tag, numbered to order TensorBoard's sections."""
+    """Return a PPO iteration's scalar metrics, keyed by their TensorBoard tags."""
     record = event.record
     measure = Measure(record.measure)
     twin = fmean(e.twin.validation.quality for e in event.episodes if e.twin.measure is measure)

@@ -1,4 +1,4 @@
-"""This module charts each added module's lifecycle, and the model's score, during training."""
+"""This module charts when modules were added, blended in and removed, beside the model's score."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -25,14 +25,14 @@ STAGE_COLOURS = {
 
 
 def timeline_of(episode: PairedEpisode) -> Timeline:
-    """Return an episode's per-step module stages and scores, with the ungrown model's scores."""
+    """Return chart data for one model's training: its added modules' stages and its scores."""
     return timeline_from(episode.trace.states, episode.twin.states, episode.trace.measure)
 
 
 def timeline_from(
     own: Sequence[HostState], twins: Sequence[HostState], measure: Measure, metric: str = ""
 ) -> Timeline:
-    """Return per-step lists of each added module's stage and blend weight, and of the scores.
+    """Return per-step lists of the validation scores and each added module's stage and weight.
 
     Entry n is the state after step n, from 0.
     If a user's `metric` is named, it is recorded in place of the quality.
@@ -61,7 +61,7 @@ def timeline_from(
 
 
 def draw_timeline(timeline: Timeline, title: str) -> "Figure":
-    """Plot each added module's lifecycle stage and blend weight, above the validation curves."""
+    """Plot each added module's stage and output weight over time, above the validation curves."""
     from matplotlib.patches import Patch
 
     slots = timeline["slots"]

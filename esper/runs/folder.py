@@ -1,4 +1,4 @@
-"""This module locks a run's folder, names its files, and reads and writes its result."""
+"""This module manages a training run's output folder: its lock, checkpoints and `result.json`."""
 
 import json
 import platform
@@ -69,7 +69,7 @@ def holds_run(run_dir: Path) -> bool:
 
 
 def check_free(run_dir: Path) -> None:
-    """Refuse a folder in which a new run would overwrite something."""
+    """Raise an error if starting a new run in the folder would overwrite existing files."""
     if holds_run(run_dir):
         raise EsperError(
             f"{run_dir} already holds a run. Choose another folder, or go on with that run: "
@@ -131,7 +131,7 @@ def read_whole_result(run_dir: Path) -> Result:
 
 
 def _result_in(stored: Mapping[str, Any]) -> Result:
-    """Parse the content of `result.json` or of a checkpoint, which have the same keys."""
+    """Return the run's result parsed from the content of `result.json` or of a checkpoint."""
     history = [RoundRecord(**entry) for entry in stored["history"]]
     for number, record in enumerate(history, start=1):
         figures = record.gain, record.quality, record.params

@@ -41,14 +41,14 @@ class Launch:
 
 @dataclass(frozen=True)
 class Provenance:
-    """A run's provenance is a hash of its data, and the list of its launches."""
+    """This class records how a run was produced: its data's hash and each command that ran it."""
 
     data: str  # a SHA-256 of the three splits
     launches: list[Launch]
 
 
 def read_provenance(run_dir: Path) -> Provenance | None:
-    """Read a run's provenance, or return None if the file is missing or damaged."""
+    """Return the run's record of commands, code and data, or None if it is missing or damaged."""
     path = run_dir / PROVENANCE_FILE
     if not path.is_file():
         return None

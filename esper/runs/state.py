@@ -1,4 +1,4 @@
-"""This module tells from a run's folder how far the run has got."""
+"""This module reads a run's folder to tell whether it is running, finished or failed."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,7 +22,7 @@ from esper.runs.folder import (
 
 @dataclass(frozen=True)
 class RunState:
-    """A run's state says whether it has finished, and holds its config and history so far."""
+    """This class reports a saved run's status (such as finished or failed), config and history."""
 
     status: Literal["finished", "unfinished", "failed", "not started"]
     note: str = ""  # why it failed, or how far it got

@@ -43,7 +43,7 @@ class SweepPlan:
 
 
 def holds_sweep(folder: Path) -> bool:
-    """Say whether `folder` is a sweep's, and not a single run's."""
+    """Say whether `folder` is the output of a hyperparameter sweep, rather than of a single run."""
     marked = any(
         (folder / name).is_file() for name in (PLAN_FILE, SEARCH_RESULT_FILE, "multirun.yaml")
     )
@@ -78,7 +78,7 @@ def write_plan(folder: Path, plan: SweepPlan) -> None:
 
 
 def run_folders(root: Path) -> list[Path]:
-    """Return the folder of every run below `root`, whether begun, refused or only planned."""
+    """Return the folder of every run below `root`, even runs that failed or have yet to start."""
     begun = {path.parent for name in (RESULT_FILE, FAILURE_FILE) for path in root.rglob(name)}
     begun |= {path.parent for path in root.rglob(CHECKPOINTS_FOLDER) if holds_run(path.parent)}
     planned: set[Path] = set()

@@ -28,13 +28,13 @@ Tested = dict[Path, Evaluation]  # by the run's folder
 
 
 def validation_gain(run: FoundRun) -> float | None:
-    """Return a run's validation gain over no growth, averaged over its last PPO iterations."""
+    """Return a run's recent mean validation gain over the same models with no modules added."""
     return run.figure("gain")
 
 
 @dataclass
 class Group:
-    """A group holds the runs of one experiment, which differ only in their random seed."""
+    """This class aggregates the scores of runs that differ only in their random seed."""
 
     runs: list[FoundRun]
     swept: dict[str, Any]  # its values of the settings that vary within its ranking
@@ -62,14 +62,14 @@ class Group:
 
     @cached_property
     def interval(self) -> Estimate | None:
-        """Return the confidence interval of the runs' score, or None with only one random seed."""
+        """Return the confidence interval of the runs' mean score, or None with one random seed."""
         gains = list(self.by_seed(validation_gain).values())
         return estimate(gains) if len(gains) > 1 else None
 
 
 @dataclass
 class Ranking:
-    """A ranking orders the experiments that share a task and a metric, best first."""
+    """This class lists the experiments that share a task and a metric, from best to worst."""
 
     title: str
     measure: Measure
@@ -82,7 +82,7 @@ class Ranking:
 
 
 def rank(runs: Sequence[FoundRun]) -> list[Ranking]:
-    """Group runs into experiments and rank those within each task, skipping any with no results."""
+    """Return a ranking of experiments (runs with equal settings) for each task that has results."""
     experiments = _grouped_by((run for run in runs if run.traits), lambda run: run.traits)
     begun = [each for each in experiments if any(run.history for run in each)]
     problems = _grouped_by(begun, _problem)
@@ -90,13 +90,13 @@ def rank(runs: Sequence[FoundRun]) -> list[Ranking]:
 
 
 def keys_not_compared(rankings: Sequence[Ranking]) -> list[str]:
-    """Return the settings whose differences keep the rankings from being compared."""
+    """Return the names of the settings that differ between rankings, making them incomparable."""
     keys = differing_keys(_problem(ranking.groups[0].runs) for ranking in rankings)
     return ["task.dataset"] if "task.dataset" in keys else keys
 
 
 def _problem(experiment: Sequence[FoundRun]) -> dict[str, Any]:
-    """Return the settings that must be equal for two experiments' gains to be comparable."""
+    """Return an experiment's task and metric settings, which must match to compare its scores."""
     measure = next(run.history[0].measure for run in experiment if run.history)
     return {"measure": measure} | {
         key: value

@@ -17,7 +17,7 @@ FEWEST_SEEDS = 3  # two may agree by luck, and then their interval is narrow
 
 @dataclass
 class Difference:
-    """This class compares runs' gain (score over no growth) under two values of a swept setting."""
+    """This class compares the scores of runs under two values of a swept hyperparameter."""
 
     first: dict[str, Any]  # values of one key, or of several that only change together
     second: dict[str, Any]
@@ -26,17 +26,17 @@ class Difference:
 
     @property
     def by_seed(self) -> list[float]:
-        """Return the first value's score minus the second's, for each random seed."""
+        """Return the score difference between the setting's two values, for each random seed."""
         return [fmean(each) for each in self.samples.values()]
 
     @property
     def mean(self) -> float | None:
-        """This is the mean difference, or None if the two sides share no random seed."""
+        """This is the mean score difference between the two values, or None if no seed has both."""
         return fmean(self.by_seed) if self.by_seed else None
 
     @cached_property
     def interval(self) -> Estimate | None:
-        """This is the difference's confidence interval, if there are enough random seeds."""
+        """This is the score difference's confidence interval, given enough random seeds."""
         return estimate(self.by_seed) if self.can_tell else None
 
     @property
@@ -57,7 +57,7 @@ class Difference:
 
 
 def differences(groups: Sequence[Group], score: Score) -> list[Difference]:
-    """Compare each two values of each swept setting, averaged over the other settings."""
+    """Return the score difference between each pair of values of each swept hyperparameter."""
     scored = [(group, scores) for group in groups if (scores := group.by_seed(score))]
     scored.sort(key=lambda each: [_order(value) for value in each[0].swept.values()])
     found: dict[str, Difference] = {}

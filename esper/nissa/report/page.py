@@ -59,7 +59,7 @@ def _by_value(runs: Sequence[FoundRun], key: str) -> dict[str, list[FoundRun]]:
 
 
 def _curves(sets: dict[str, list[FoundRun]]) -> Figure:
-    """Plot learning curves: a thin line for each run, and a thick one for each set's mean."""
+    """Plot learning curves: a thin line per run, and a thick one for each experiment's mean."""
     figure = new_figure(5.6, 3.6)
     axes = figure.subplots()
     for number, (label, runs) in enumerate(list(sets.items())[:MOST_DRAWN]):

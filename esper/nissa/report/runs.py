@@ -1,4 +1,4 @@
-"""This module finds the runs under a folder, and reads the settings, data and code of each."""
+"""This module finds the training runs under a folder, and reads their settings and results."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
@@ -55,7 +55,7 @@ class FoundRun:
 
 
 def factor_of(runs: Iterable[FoundRun]) -> float | None:
-    """Return the runs' recent training FLOPs, as a multiple of the same training without growth."""
+    """Return the runs' recent training FLOPs, relative to training with no modules added."""
     return compute_factor([record for run in runs for record in last_rounds(run.history)])
 
 
@@ -81,7 +81,7 @@ def differing_keys(each: Iterable[Mapping[str, Any]]) -> list[str]:
 
 
 def dotted(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Flatten nested mappings to dotted keys. Unlike `flattened`, this opens `kwargs` too."""
+    """Return nested mappings as one dict with dotted keys, including those under `kwargs`."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
         nested = isinstance(value, Mapping)
@@ -109,7 +109,7 @@ def _read(folder: Path, root: Path) -> FoundRun:
 
 
 def _origins(provenance: Provenance) -> dict[str, Any]:
-    """Return a run's data hash, and the Esper versions, plugins and module kinds that it used."""
+    """Return a run's data hash, and the Esper versions, plugins and layer types that it used."""
     launches = provenance.launches
     plugins = (f"{n}@{(sha or '?')[:8]}" for each in launches for n, sha in each.plugins.items())
     return {

@@ -1,4 +1,4 @@
-"""This module writes the report's runs and differences as CSV."""
+"""This module exports runs' results, and the effects of swept settings, as CSV."""
 
 import csv
 import io

@@ -43,7 +43,7 @@ class Findings:
 
 
 def findings_of(ranking: Ranking) -> Findings:
-    """Build the report's tables for a set of comparable runs, on validation and on test data."""
+    """Return the validation and test result tables for a set of comparable runs."""
     found = {"validation": differences(ranking.groups, validation_gain)}
     tables = [_ranks(ranking), _differences("validation", found["validation"], factor_of)]
     for title, tested in evaluations_of(ranking).items():
