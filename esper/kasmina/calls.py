@@ -35,7 +35,7 @@ def call(model: Callable[..., Any], inputs: Inputs) -> Any:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Put a model in evaluation mode for a while, and then each submodule back in its own mode.
+    """Put a model in evaluation mode inside a `with` block, then restore each submodule's mode.
 
     That goes through their `train()`, in which some do work, as LoRA layers that merge weights do.
     """
@@ -60,7 +60,7 @@ def parameter_names(module: nn.Module) -> tuple[str, ...]:
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """Apply a function to each tensor in nested containers, which keep their classes."""
+    """Return a copy of nested containers, with each tensor replaced by `function(tensor)`."""
     return map_with_paths(lambda _path, tensor: function(tensor), value, (Tensor,))
 
 
@@ -70,7 +70,7 @@ def map_with_paths(
     leaves: tuple[type, ...] = (Tensor, PackedSequence),
     path: KeyPath = (),
 ) -> Any:
-    """Call `function(path, leaf)` on each instance of `leaves`, and rebuild the containers."""
+    """Return a copy of nested containers, with each tensor replaced by `function(path, tensor)`."""
 
     def mapped(keys: KeyPath, leaf: Any) -> Any:
         if isinstance(leaf, leaves):
@@ -99,7 +99,7 @@ def plain(value: Any) -> Any:
 
 
 def batch_size_of(inputs: Inputs, axis: int = 0) -> int | None:
-    """Return the number of examples, from the first tensor that has `axis` or packed sequences."""
+    """Return the number of examples in a batch of inputs, or None if no tensor shows it."""
     sizes: list[int] = []
 
     def note(_path: KeyPath, part: Tensor | PackedSequence) -> Any:
@@ -114,7 +114,7 @@ def batch_size_of(inputs: Inputs, axis: int = 0) -> int | None:
 
 
 def with_batch_size(inputs: Inputs, size: int | None, axis: int = 0) -> Inputs:
-    """Return a copy of a batch that is cut or repeated to `size` examples, or whole for None.
+    """Return a copy of a batch, cut or repeated to `size` examples unless `size` is None.
 
     The first tensor has the batch on `axis`. Another may have it elsewhere, as a recurrent net's
     state does, or not at all, as a causal mask.
@@ -144,7 +144,7 @@ def with_batch_size(inputs: Inputs, size: int | None, axis: int = 0) -> Inputs:
 
 
 def longest_example(inputs: Inputs, axis: int = 0) -> int | None:
-    """Return the row of the longest sequence if the inputs are padded ones with lengths."""
+    """Return the index of the longest sequence in a padded batch, or None if that is unknown."""
     batch = batch_size_of(inputs, axis)
     tensors = [each for each in tensors_in(inputs) if not each.is_meta]
     sequences = [x.movedim(axis, 0) for x in tensors if x.dim() > 1 and x.size(axis) == batch]
@@ -184,12 +184,12 @@ def prediction_of(output: Any) -> Any:
 
 
 def _is_leaf(value: Any) -> bool:
-    """Tell whether pytree should leave a value unopened: all but tuples, lists and plain dicts."""
+    """Tell whether a value is anything other than a tuple, a list or a plain `dict`."""
     return not (isinstance(value, tuple | list) or type(value) is dict)
 
 
 def _parts_of(value: Any) -> dict[Any, Any]:
-    """Return the items of a mapping, a dataclass or a sequence that pytree does not open."""
+    """Return the items of a mapping, dataclass, tuple or list as a dictionary, or else `{}`."""
     if isinstance(value, Mapping):
         return dict(value)
     if is_dataclass(value) and not isinstance(value, type):

@@ -20,7 +20,7 @@ def copy_of(model: M) -> M:
 
 
 def copy_with_loss(model: M, loss: T) -> tuple[M, T, nn.Module]:
-    """Return copies of a model and its loss, and a module with the copied loss's own weights.
+    """Return deep copies of a model and its loss function, and the loss's weights as a module.
 
     The two are copied together, since a loss may read the model's weights, as a penalty does. A
     part of the loss that is in evaluation mode, such as a teacher network, is frozen.
@@ -45,7 +45,7 @@ def copy_with_loss(model: M, loss: T) -> tuple[M, T, nn.Module]:
 
 
 def _parts_of(function: object) -> list[nn.Module | Tensor]:
-    """Return the modules and weights that a function, or a callable object, is or holds."""
+    """Return the modules and weights that a function or callable object refers to."""
     owner = getattr(function, "__self__", function)
     held = [function] if isinstance(owner, nn.Module) else [function, getattr(owner, "__dict__", 0)]
     reached = _reach(held, set(), set())
@@ -69,7 +69,7 @@ def _holding(parts: Iterable[nn.Module | Tensor]) -> nn.Module:
 
 
 def copy_with(owner: T, model: nn.Module, shared: Iterable[object] = ()) -> T:
-    """Return a deep copy of `owner`, which holds `model`, without copying anything in `shared`.
+    """Return a deep copy of an object that contains a model, sharing only what is in `shared`.
 
     By itself, `deepcopy` refuses a model that has kept an activation with its graph. It also shares
     functions, so that a hook or a patched `forward` would go on running the original's layers.
@@ -96,7 +96,7 @@ def copy_with(owner: T, model: nn.Module, shared: Iterable[object] = ()) -> T:
 
 
 def _reach(value: Any, parts: set[int], seen: set[int]) -> Iterator[Any]:
-    """Yield a value and all that it holds, without looking inside the model's `parts`."""
+    """Yield a value and all it refers to, recursively, stopping at objects with ids in `parts`."""
     if id(value) not in seen:
         seen.add(id(value))
         yield value
@@ -124,7 +124,7 @@ def _held_by(value: Any) -> Iterable[Any]:
 
 
 def _layers_named_by(function: FunctionType) -> dict[str, Any]:
-    """Return the globals that a function reads and that could be a model's parts, as in a script.
+    """Return the global modules, methods and weights that a function reads, by name.
 
     Functions of the same module count too, if they read such a global themselves.
     """

@@ -36,7 +36,7 @@ T = TypeVar("T")
 
 
 class MorphogeneticModel:
-    """This adds, blends in and removes modules (seeds) in a network, as a policy's actions ask.
+    """This grows a network in training: it adds, fades in and removes modules (seeds) on request.
 
     The *host* is the network that is running now, with all that has grown in it. The *reference* is
     the model as the user gave it, with any seeds that it already had. Budgets and the parameter
@@ -79,11 +79,11 @@ class MorphogeneticModel:
 
     @property
     def held_seeds(self) -> dict[str, Seed]:
-        """These are the added modules that the network runs now, by attachment point."""
+        """These are the added modules now in the network, by the layer that each follows."""
         return self.seeds | {name: slot.shown for name, slot in self._slots.items() if slot.shown}
 
     def show_until_training(self, seeds: Mapping[str, Seed]) -> None:
-        """Swap `seeds` in for the network's added modules, until its next training batch."""
+        """Make the network run `seeds` in place of its added modules until it next trains."""
         for name, slot in self._slots.items():
             slot.shown = match_host(seeds[name], self.host) if name in seeds else None
             if self.is_attached:
@@ -91,7 +91,7 @@ class MorphogeneticModel:
                 slot.held.on_training = self.stop_showing if seeds else None
 
     def stop_showing(self) -> None:
-        """Put back the added modules that `show_until_training` swapped out of the network."""
+        """Put the network's own added modules back, in place of any temporary stand-ins."""
         shown = [slot for slot in self._slots.values() if slot.shown]
         if shown and self.holds_its_seeds:
             for seed in (slot.seed for slot in shown if slot.seed):
@@ -104,13 +104,13 @@ class MorphogeneticModel:
         return [parameter for parameter in self.host.parameters() if parameter not in grown]
 
     def active_params(self) -> int:
-        """Count the parameters of the original model and of the added modules now blended in."""
+        """Count the original model's parameters plus those of added modules now in effect."""
         return self.reference_params + sum(
             count_params(s) for s in self.seeds.values() if s.alpha > 0
         )
 
     def reports(self, measured: Measured = UNMEASURED) -> dict[str, SeedStateReport]:
-        """Report the state and parameter count of the added module at each attachment point."""
+        """Return the training stage, size and metrics of each module added to the network."""
         reports = self.lifecycle.reports(measured)
         for slot, report in reports.items():
             size = count_params(self.seeds[slot]) if slot in self.seeds else 0
@@ -127,7 +127,7 @@ class MorphogeneticModel:
         return costs.reference.training + backprop + sum(each.flops.training for each in parts)
 
     def within_limits(self, reports: Reports, costs: Costs) -> dict[str, dict[str, bool]]:
-        """Tell which kinds of module fit the parameter and FLOP limits at each attachment point."""
+        """Tell, for each layer, which kinds of new module fit the parameter and FLOP limits."""
         rules, room = self.lifecycle.rules, dict[Limit, float]()
         if rules.max_params:
             room["params"] = rules.max_params - self.reference_params
@@ -164,22 +164,22 @@ class MorphogeneticModel:
         self._generators = rng_seeds.seed_weights(list(self.sites))
 
     def latest_traffic(self) -> tuple[str, int]:
-        """Return the first attachment point's name, and the size of its latest output tensor."""
+        """Return the first growth point's name, and how many values its layer last put out."""
         name, slot = next(iter(self._slots.items()))
         return name, slot.held.latest_size
 
     def begin_step(self) -> None:
-        """Set each added module's blend weight (alpha) to its value for the coming step."""
+        """Set the weight with which each added module's output is mixed in for the next step."""
         self.lifecycle.begin_step()
         self._follow_lifecycle()
 
     def end_step(self, measured: Measured = UNMEASURED) -> None:
-        """Count a finished step, and move each added module that is ready to its next stage."""
+        """Count a training step, and advance added modules, as from fading in to fully on."""
         self.lifecycle.end_step(measured)
         self._follow_lifecycle()
 
     def add_fossil(self, germination: FactoredAction) -> None:
-        """Add a module to the network and make it permanent at once, with no gradual blending."""
+        """Add a module to the network permanently and at full strength, with no fading in."""
         self.act(germination)
         self.lifecycle.slots[germination.slot].fossilize_at_once()
         self._follow_lifecycle()
@@ -193,7 +193,7 @@ class MorphogeneticModel:
 
     @contextmanager
     def without(self, slot: str) -> Iterator[None]:
-        """Switch off the module added at one attachment point, for the length of a `with` block."""
+        """Switch off one of the modules added to the network, inside a `with` block."""
         self.seeds[slot].ablated = True
         try:
             yield
@@ -201,7 +201,7 @@ class MorphogeneticModel:
             self.seeds[slot].ablated = False
 
     def with_ablations(self, run: Callable[[], T], slots: Sequence[str]) -> list[T]:
-        """Return the results of `run`: as it is, then with each listed added module off in turn."""
+        """Return `run()` for the whole model, then with each listed added module off in turn."""
         results = [run()]
         for slot in slots:
             with self.without(slot):
@@ -224,7 +224,7 @@ class MorphogeneticModel:
         return [output, *(self.host.forward_from_segment(slot, inputs[slot]) for slot in slots)]
 
     def stop_growing(self, keep_seeds: bool = True) -> None:
-        """Stop changing the network, and remove the added modules unless `keep_seeds` is true."""
+        """Stop growing the network, and remove the added modules unless `keep_seeds` is true."""
         for part in self.parts.values() if self.is_attached else ():
             part.end(keep_seeds)
         self.is_attached = False
@@ -267,12 +267,12 @@ class MorphogeneticModel:
 
 
 def save_seeds(seeds: Mapping[str, Seed]) -> dict[str, dict[str, Tensor]]:
-    """Return the `state_dict` of each added module (seed), by its attachment point."""
+    """Return the `state_dict` of each module added to a model, keyed by where it was added."""
     return {slot: seed.state_dict() for slot, seed in seeds.items()}
 
 
 def load_seeds(states: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Seed]:
-    """Rebuild added modules (seeds) from their `state_dict`s, with copies of their weights."""
+    """Return the modules that were added to a model, rebuilt from their saved `state_dict`s."""
     seeds = {slot: new_seed(read_description(s[DESCRIPTION_KEY])) for slot, s in states.items()}
     for slot, seed in seeds.items():
         seed.load_state_dict({key: each.clone() for key, each in states[slot].items()}, assign=True)

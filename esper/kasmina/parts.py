@@ -1,4 +1,4 @@
-"""This module defines a model's growable parts, such as a slot, where a module can be added."""
+"""This module manages the places in a model (slots) where a module can be added in training."""
 
 from collections.abc import Collection, Mapping
 from typing import Literal, NamedTuple, Protocol, cast
@@ -27,7 +27,7 @@ Limit = Literal["params", "flops"]  # what `max_params` and `max_flops` count
 
 
 class PartCost(NamedTuple):
-    """This is the FLOPs per example that one added part costs on top of the original model."""
+    """This gives the extra FLOPs per example that a module added to a model costs."""
 
     flops: Flops = Flops()
     backprop_flops: float = 0.0  # through frozen layers; parts share it, so the largest counts
@@ -42,23 +42,23 @@ class GrowablePart(Protocol):
     """
 
     def cost(self, report: SeedStateReport, costs: Costs) -> PartCost:
-        """Return the FLOPs per example that this part adds to the model, in the reported state."""
+        """Return the extra FLOPs per example of what was added here, as `report` describes it."""
 
     def peak_cost(self, blueprint: str, limit: Limit, costs: Costs) -> float:
         """Return the most parameters or FLOPs that one kind of module could add to the model."""
 
     def legal_blueprints(self, costs: Costs) -> Collection[str]:
-        """Name the kinds of module that may be added here, if the size limits leave room."""
+        """Return the names of the kinds of module that may be added here, size limits aside."""
 
     def set(self, state: Slot) -> None:
-        """Create, reweight or delete this part's modules, so that the model matches `state`."""
+        """Create or delete the modules added here, and set their strength, to match `state`."""
 
     def end(self, keep: bool) -> None:
-        """Stop growing, and either leave what has grown in the model or take it out."""
+        """Stop adding modules here, and keep or remove those already added to the model."""
 
 
 class SeedSlot:
-    """This manages one attachment point: it adds a module (seed) to a submodule's output.
+    """This adds, updates and removes the new module (seed) that follows one layer of a model.
 
     Attributes:
         number: The seed's number among all of the host's, which fixes its `state_dict` keys.
@@ -84,11 +84,11 @@ class SeedSlot:
 
     @property
     def held(self) -> Seeds:
-        """This is the child module that stores and runs everything added at this submodule."""
+        """This is the container that stores and runs the modules added after this layer."""
         return cast(Seeds, seeds_at(self.submodule))
 
     def cost(self, report: SeedStateReport, costs: Costs) -> PartCost:
-        """Return the FLOPs per example of the module added here, or zero if it does not run."""
+        """Return the FLOPs per example of the module added after this layer, or 0 if unused."""
         runs = report.alpha > 0 or report.stage is SeedStage.TRAINING
         if not (runs and report.blueprint and report.style):
             return PartCost()
@@ -104,11 +104,11 @@ class SeedSlot:
         return costs.candidates[self.name][blueprint].params + gate
 
     def legal_blueprints(self, costs: Costs) -> Collection[str]:
-        """Name the kinds of module that can run on this attachment point's features."""
+        """Return the names of the kinds of module that can be added after this layer."""
         return costs.candidates[self.name]
 
     def set(self, state: Slot) -> None:
-        """Create or delete the added module to match `state`, and set how it is blended in."""
+        """Create or delete the module added after this layer, and set its mixing weight."""
         if not state.stage.has_seed:
             self.seed = None
         else:
@@ -118,21 +118,21 @@ class SeedSlot:
         self.install()
 
     def end(self, keep: bool) -> None:
-        """Stop managing this attachment point, and remove its added module unless `keep` is set."""
+        """Stop growth after this layer, and remove the module added there unless `keep`."""
         self.held.growing_in, self.held.on_training = (), None
         ATTACHED.discard(self.held)
         put_seeds(self.submodule, {} if keep else {self.number: None})
         close_if_empty(self.submodule)
 
     def install(self) -> None:
-        """Put this attachment point's added module, or its temporary stand-in, into the network."""
+        """Insert the added module, or its temporary stand-in, after this layer of the network."""
         seed = self.shown or self.seed
         self._expected = seed and (seed.style, seed.alpha)
         put_seeds(self.submodule, {self.number: seed})
 
     @property
     def is_installed(self) -> bool:
-        """This tells whether the network still has the module that `install` put in, unchanged."""
+        """This tells whether the module added after this layer is still there, as it was set."""
         seed, held = self.shown or self.seed, seeds_at(self.submodule)
         if not held or held.by_number.get(self.number) is not seed:
             return False

@@ -18,7 +18,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def check_wrappers(model: nn.Module) -> None:
-    """Refuse a model that is sharded by FSDP, or split over devices by `DataParallel`."""
+    """Raise `ConfigError` if a model uses FSDP, or `DataParallel` over several devices."""
     for module in model.modules():
         if any(kind.__name__ in _SHARDED for kind in type(module).__mro__):
             raise cannot_spread("FSDP")
@@ -27,7 +27,7 @@ def check_wrappers(model: nn.Module) -> None:
 
 
 def cannot_spread(name: str) -> ConfigError:
-    """Build the error for a kind of parallel training under which a model cannot grow."""
+    """Return an error that says modules cannot be added under the named kind of parallelism."""
     return ConfigError(
         f"A model cannot grow under {name}, which would not spread a new seed over the devices. "
         "Use DistributedDataParallel."

@@ -1,4 +1,4 @@
-"""This module measures the FLOPs that each kind of added module costs at each attachment point."""
+"""This module measures the FLOPs that each kind of new module would add after a model's layers."""
 
 import inspect
 import math
@@ -39,7 +39,7 @@ ROUND_WIDTH = 192  # any usual number of heads or groups divides it
 
 @dataclass(frozen=True)
 class SlotProfile:
-    """This describes the tensor at a slot (attachment point), to measure added modules on."""
+    """This records a layer's output shape, so that modules to add after it can be costed alone."""
 
     site: SlotSite
     shape: tuple[int, ...]
@@ -50,14 +50,14 @@ class SlotProfile:
     surroundings: Surroundings = field(default=Surroundings(), compare=False)
 
     def resized(self, axis: str, size: int) -> "SlotProfile":
-        """Return this tensor description with another batch ("B") or channel ("C") size."""
+        """Return a copy of this record of a layer's output, with a new batch or channel size."""
         shape = list(self.shape)
         shape[LAYOUTS[self.site.layout].axes.index(axis)] = size
         site = replace(self.site, width=size) if axis == "C" else self.site
         return replace(self, site=site, shape=tuple(shape))
 
     def for_batch(self, examples: int) -> "SlotProfile":
-        """Return a copy of this tensor description, resized for a batch of that many examples."""
+        """Return a copy of this record of a layer's output shape, for another batch size."""
         rows = self.shape[LAYOUTS[self.site.layout].axes.index("B")]
         return self.resized("B", math.ceil(rows * examples / EXAMPLES))
 
@@ -74,7 +74,7 @@ class Costs:
 
     @cached_property
     def prices(self) -> dict[str, dict[str, float]]:
-        """This gives each possible new module's training FLOPs as a share of the model's."""
+        """This gives the training FLOPs of each module that could be added, over the model's."""
 
         def price(slot: str, name: str) -> float:
             added = self.seed(slot, name, BlendStyle.SIGMOID_ADD, 1).training
@@ -84,7 +84,7 @@ class Costs:
 
     @cached_property
     def candidates(self) -> dict[str, dict[str, Candidate]]:
-        """This gives the size and layers of each module that could be added, by place and kind."""
+        """This gives the parameter and layer counts of each module that could be added."""
         candidates: dict[str, dict[str, Candidate]] = {slot: {} for slot in self.profiles}
         for name, blueprint in self.blueprints.items():
             profiles = {
@@ -97,7 +97,7 @@ class Costs:
         return candidates
 
     def barred(self, slot: str) -> tuple[str, ...]:
-        """List the kinds of module that are forbidden at an attachment point, or fail there.
+        """Return the names of the kinds of module that cannot be added after the given layer.
 
         One that lacks a setting is not among them, so that growing it by name says which.
         """
@@ -114,11 +114,11 @@ class Costs:
         return next(tensors_in(inputs)).size(1) if self.batch_axis else len(targets)
 
     def examples_at(self, slot: str, values: int) -> float:
-        """Estimate a batch's size from the number of values that a slot's submodule put out."""
+        """Estimate the number of examples in a batch from the size of one layer's output."""
         return EXAMPLES * values / math.prod(self.profiles[slot].shape)
 
     def seed(self, slot: str, name: str, style: BlendStyle, alpha: float) -> Flops:
-        """Return the FLOPs per example of one kind of module, added at one attachment point."""
+        """Return the FLOPs per example of one kind of module, if added after a given layer."""
         profile, blueprint = self.profiles[slot], self.blueprints[name]
         return _seed_flops(profile, name, blueprint, style, alpha, self.batch_size)
 
@@ -126,7 +126,7 @@ class Costs:
 def _candidates(
     name: str, blueprint: Blueprint, profiles: Mapping[str, SlotProfile]
 ) -> dict[str, Candidate]:
-    """Try one kind of module at each attachment point, and describe it wherever it runs.
+    """Return a new module's size and depth for each layer after which a trial run of it works.
 
     A failure gives a warning if the blueprint works in another slot or at a round width. Otherwise
     the blueprint has a bug, and that is an error.
@@ -159,7 +159,7 @@ def _candidates(
 
 
 def _lacks_settings(blueprint: Blueprint, site: SlotSite) -> bool:
-    """Tell whether a module's builder has required arguments that the run's settings omit."""
+    """Tell whether the constructor of a module to add has required arguments that were not set."""
     own = (
         blueprint.by_topology[site.topology]
         if isinstance(blueprint, BlueprintsByTopology)
@@ -188,7 +188,7 @@ def _seed_flops(
 
 
 class _Measured(NamedTuple):
-    """This is the result of trying out a new module: its FLOPs, and a summary for the policy."""
+    """This records a new module's FLOPs, parameter count and depth, as measured in a trial run."""
 
     batch: Count
     candidate: Candidate

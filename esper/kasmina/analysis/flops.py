@@ -87,7 +87,7 @@ def flops_in_batches(batch_size: int, pair: Count, count: Callable[[int], Count]
 
 @torch.inference_mode(False)
 def count_batch(model: nn.Module, inputs: Inputs) -> Count:
-    """Count the FLOPs of a batch. The caller has put the model in evaluation mode.
+    """Return the forward and backward FLOPs of a model on one batch, by running it.
 
     Products count as in PyTorch's `FlopCounterMode`, and again for each factor that a gradient
     reaches. The caller's autocast is left out, unless the model cannot run without it.
@@ -128,7 +128,7 @@ def _count(model: nn.Module, inputs: Inputs) -> Count:
 
 
 def _nodes_behind(outputs: list[Tensor]) -> set[int | None]:
-    """Give the numbers of the autograd nodes that a backward pass from `outputs` would run."""
+    """Return the IDs of the autograd nodes that a backward pass from `outputs` would run."""
     seen, waiting = set(), [each.grad_fn for each in outputs]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:

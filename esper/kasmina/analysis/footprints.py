@@ -22,7 +22,7 @@ SMALL = 2**22  # values. Under this, a real pass is quicker than loading the `me
 
 @dataclass(frozen=True)
 class Footprint:
-    """This holds the memory that a module takes in training, in bytes."""
+    """This gives the bytes that a module's weights, buffers and activations take in training."""
 
     weights: int = 0  # trainable ones
     fixed: int = 0  # frozen weights and buffers
@@ -38,7 +38,7 @@ def size_of(tensors: Iterable[torch.Tensor]) -> int:
 def host_footprint(
     host: nn.Module, sites: Sites, inputs: Inputs
 ) -> tuple[Footprint, dict[str, torch.Size]]:
-    """Measure a model's training memory, and the output shape at each attachment point."""
+    """Return a model's training memory, and the output shapes of the layers named in `sites`."""
     written, shapes = [], {}
 
     def count(_module: nn.Module, given: tuple[Any, ...], output: Any) -> None:

@@ -243,7 +243,7 @@ def timed_flops(func: Callable[..., Any], args: Any, kwargs: Any, output: Any) -
 
 
 def _signature(value: Any) -> object:
-    """Reduce an argument to a key for cached timings, such as a tensor's shape, type and device."""
+    """Return a cache key for an operator's argument, such as a tensor's shape, type and device."""
     if isinstance(value, Tensor):
         return value.numel() if value.is_nested else value.shape, value.dtype, value.device
     return value if isinstance(value, int | str) else type(value)

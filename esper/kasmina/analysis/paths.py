@@ -38,18 +38,18 @@ class PathTracer(TorchFunctionMode):
         self.unavoidable: frozenset[str] = frozenset()  # the marks of the deepest layer
 
     def mark(self, tensor: Tensor, name: str) -> None:
-        """Label a tensor, so that `unavoidable` tells whether every path passes through it."""
+        """Label a tensor, to learn later whether any skip connection in the model bypasses it."""
         self._marks[tensor] = self._marks.get(tensor, frozenset()) | {name}
         if self.up_to(tensor).layers == self.whole.layers:  # the model may end here
             self.unavoidable = self._marks[tensor]
 
     def up_to(self, tensor: Tensor) -> PathSummary:
-        """Summarise the layers between the model's input and a tensor."""
+        """Return counts of the layers, norms and activations from the model's input to a tensor."""
         path: PathSummary = self._up_to.get(tensor, PathSummary())
         return path
 
     def after(self, first: PathSummary) -> PathSummary:
-        """Summarise the model's layers that remain after those counted in `first`."""
+        """Return the whole model's counts of layers, norms and activations, minus `first`."""
         pairs = zip(astuple(self.whole), astuple(first), strict=True)
         rest = PathSummary(*(max(whole - own, 0) for whole, own in pairs))
         return replace(rest, width=self.whole.width)

@@ -55,7 +55,7 @@ class ModelAnalysis:
     example: Inputs  # a copy of `EXAMPLES` examples
 
     def costs(self, blueprints: Mapping[str, Blueprint], sites: Sites | None = None) -> Costs:
-        """Return a FLOP table for adding these kinds of module, anywhere or only at `sites`."""
+        """Return a lookup of the FLOPs that each kind of new module would add to the model."""
         sites = self.sites if sites is None else sites
         profiles = {s: replace(p, site=sites[s]) for s, p in self.profiles.items() if s in sites}
         return Costs(self.flops, profiles, blueprints, self.batch_axis, self.batch_size)
@@ -65,7 +65,7 @@ class ModelAnalysis:
 def analyse(
     model: nn.Module, example: Inputs, slots: SlotNames | None = None, batch_size: int | None = None
 ) -> ModelAnalysis:
-    """Find where modules can be added to a model, and measure its FLOPs and features there."""
+    """Return a model's FLOPs, and the layers after which modules can be added to it."""
     return analyse_at(find_sites(model, example, slots), model, example, batch_size)
 
 
@@ -74,7 +74,7 @@ def analyse(
 def analyse_at(
     sites: Sites, host: nn.Module, example: Inputs, batch_size: int | None
 ) -> ModelAnalysis:
-    """Measure a model's FLOPs, and its features at attachment points that are already chosen."""
+    """Return a model's FLOPs, and the output shapes and depths of the layers named in `sites`."""
     profiles: dict[str, SlotProfile] = {}
     axis = batch_axis_of(host, sites, example)
     inputs = with_batch_size(example, EXAMPLES, axis)

@@ -1,4 +1,4 @@
-"""This module chooses a model's slots (attachment points), and the modules allowed at each."""
+"""This module chooses the layers (slots) after which modules can be added, and which kinds."""
 
 import re
 from collections import Counter
@@ -42,7 +42,7 @@ Disturb = Callable[[Tensor], Tensor]
 
 
 def find_sites(host: nn.Module, example: Inputs, names: SlotNames | None = None) -> Sites:
-    """Choose the submodules that new modules may attach to, and the kinds forbidden at each.
+    """Return the layers after which new modules may be added, and the kinds forbidden at each.
 
     Up to three slots take the last of the names early, mid and late, in the order in which they
     run. More are named after their submodules.
@@ -60,7 +60,7 @@ def find_sites(host: nn.Module, example: Inputs, names: SlotNames | None = None)
 
 
 def _survey(host: nn.Module, example: Inputs) -> Survey:
-    """Record a model's submodule outputs, trying the batch on axis 0 and, failing that, axis 1."""
+    """Run a model to find its layers' output shapes, and whether its batch axis is 0 or 1."""
     if not mixes_examples(survey := survey_of(host, example)):
         return survey
     with suppress(Exception):  # the model's own code, on inputs that it may not take
@@ -99,7 +99,7 @@ def _with_bars(survey: Survey, site: SlotSite, blueprints: list[str]) -> SlotSit
 
 
 def _named(survey: Survey, names: SlotNames) -> dict[str, str | None]:
-    """Return the named submodules in running order, each with the layout that was given for it."""
+    """Return the layers that the user named, in running order, each with any axis order given."""
     if isinstance(names, Mapping):
         given = list(names.items())
     else:
@@ -146,7 +146,7 @@ def _check(survey: Survey, name: str, layout: str | None) -> None:
 
 
 def _pick(survey: Survey) -> list[str]:
-    """Pick up to three default attachment points: an early, a middle and a late submodule."""
+    """Return up to three layers (early, middle and late) after which to add modules by default."""
     outputs = {name: output for name, output in survey.outputs.items() if output.layout}
     if not outputs:
         for name in (*survey.outputs, *survey.unusable):
@@ -191,7 +191,7 @@ def _refusal(survey: Survey, problem: str) -> ConfigError:
 
 
 def is_causal(survey: Survey, name: str, layout: Layout) -> bool:
-    """Tell whether a module added at `name` must be causal, and so read no later position.
+    """Tell whether a module added after layer `name` must be causal, reading no later token.
 
     If in doubt, it must be.
     """
@@ -218,7 +218,7 @@ def is_causal(survey: Survey, name: str, layout: Layout) -> bool:
 
 
 def mixes_examples(survey: Survey) -> bool:
-    """Tell whether a batch's examples affect each other, as if its batch axis were the sequence."""
+    """Tell whether, in a sequence model, changing one example of a batch affects the others."""
     outputs = {n: p for n, p in survey.outputs.items() if "T" in LAYOUTS[p.layout or "2d"].axes}
     if not outputs:
         return False
@@ -236,7 +236,7 @@ def mixes_examples(survey: Survey) -> bool:
 
 
 def hides_context(survey: Survey, name: str, layout: Layout) -> bool:
-    """Tell whether the model may use padding or a cache that a module added at `name` misses."""
+    """Tell whether a module added after layer `name` might miss the model's padding or cache."""
     modules, site = own_modules(survey.host).values(), survey.host.get_submodule(name)
     shown = parameter_names(site) if has_known_masks(site) and "T" in layout.axes else ()
     is_padded = (
@@ -303,7 +303,7 @@ def _differences(before: list[Tensor], after: list[Tensor]) -> list[Tensor]:
 
 
 def _outputs(survey: Survey, watched: list[nn.Module]) -> list[Tensor]:
-    """Return each watched submodule's features or, if none is watched, the model's outputs."""
+    """Run the model, and return the `watched` layers' outputs, or its own if none is given."""
     kept: dict[nn.Module, Tensor] = {}
 
     def keep(module: nn.Module, _args: Any, output: Any) -> None:

@@ -80,7 +80,7 @@ class Survey:
 
 
 def probe(host: nn.Module, inputs: Inputs) -> Any:
-    """Run a repeatable forward pass that changes neither the model nor the inputs."""
+    """Return a model's output from a repeatable eval-mode pass that has no side effects."""
     with evaluating(host), torch.no_grad(), seeded(0), torch.compiler.set_stance("force_eager"):
         inputs = with_batch_size(inputs, None)  # a copy, since the model may change it
         with BaseTorchFunctionMode():  # under which PyTorch's encoder does not drop its padding
@@ -194,7 +194,7 @@ def _is_layer(module: nn.Module) -> bool:
 
 
 class ChannelAxes(TorchFunctionMode):
-    """This mode finds each tensor's channel axis from the layers, and tracks it as it moves."""
+    """This `TorchFunctionMode` finds which axis of each tensor in a model holds its channels."""
 
     def __init__(self) -> None:
         super().__init__()

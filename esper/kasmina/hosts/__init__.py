@@ -1,4 +1,4 @@
-"""This package has the built-in CNN and transformer, and layers that added modules also use."""
+"""This package has Esper's built-in CNN and transformer models, and the layers they are made of."""
 
 from esper.kasmina.hosts.networks import (
     CNNHost,

@@ -1,4 +1,4 @@
-"""This module gives an added attention layer the masks and key-value cache of the model.
+"""This module passes a model's masks and key-value cache on to attention layers added to it.
 
 A seed on one of PyTorch's or Hugging Face's layers follows the masks and the cache that the layer
 itself is given. Other code has conventions of its own, so there attention seeds are barred if the
@@ -72,7 +72,7 @@ def _with_seeds(kind: Any) -> type:
 
 @dataclass(frozen=True)
 class AttentionContext:
-    """This says what each position of a sequence may attend to, in one forward pass."""
+    """This carries the masks and key-value cache that an attention layer uses in a forward pass."""
 
     causal: bool
     masks: tuple[Tensor, ...] = ()  # each (B, 1, queries, keys) or broadcast so; True is visible
@@ -107,7 +107,7 @@ def has_known_masks(site: nn.Module) -> bool:
 def context_of(
     site: nn.Module, given: Mapping[str, Any], causal: bool, seed: nn.Module
 ) -> AttentionContext:
-    """Collect the masks and cache for an added attention layer from the arguments of `site`."""
+    """Return the masks and cache for an added attention layer, from the previous layer's inputs."""
     if isinstance(site, _TORCH_LAYERS):
         return AttentionContext(causal, _torch_masks(site, given))
     mask = given.get("attention_mask")

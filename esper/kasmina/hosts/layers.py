@@ -1,4 +1,4 @@
-"""This module has the residual, attention and pooling layers for built-in and added modules."""
+"""This module has residual, attention and pooling layers, the building blocks of Esper's models."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -25,11 +25,11 @@ class Residual(nn.Sequential):
 
 
 class MixesPositions(nn.Module):
-    """This marks a layer that mixes a sequence's positions, and so takes an `AttentionContext`."""
+    """This is the base class of layers that mix tokens, and so take attention masks and a cache."""
 
 
 class MixingResidual(Residual, MixesPositions):
-    """This residual branch passes an `AttentionContext` to those of its layers that take one."""
+    """This residual branch passes attention masks and a cache on to the layers that take them."""
 
     def forward(self, h: Tensor, context: AttentionContext = CAUSAL) -> Tensor:
         """Return the input plus the layers' result, passing masks to the layers that take them."""
@@ -40,7 +40,7 @@ class MixingResidual(Residual, MixesPositions):
 
 
 class Attention(MixesPositions):
-    """This is multi-head self-attention that follows the masks and the cache of its context."""
+    """This is multi-head self-attention, with optional masks and a key-value cache."""
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""This module has the built-in networks that Esper grows: a CNN and a causal transformer."""
+"""This module has Esper's built-in models: a CNN image classifier and a causal transformer."""
 
 import math
 from abc import ABC, abstractmethod
@@ -14,7 +14,7 @@ from esper.leyline.slots import SLOT_ORDER, SlotSite
 
 
 class SegmentedHost(nn.Module, ABC):
-    """This is the base of networks made of a row of blocks, which can also be run in part."""
+    """This is the base class of networks that can be run up to, or onwards from, a chosen block."""
 
     def __init__(self, blocks: Iterable[nn.Module], widths: Sequence[int], layout: str) -> None:
         super().__init__()
@@ -31,11 +31,11 @@ class SegmentedHost(nn.Module, ABC):
         return self._logits(self._through_blocks(self._embed(x), 0, None))
 
     def forward_to_segment(self, slot: str, x: Tensor) -> Tensor:
-        """Run the network through an attachment point, and return the features that leave it."""
+        """Run the network up to and including the block named by `slot`, and return its output."""
         return self._through_blocks(self._embed(x), 0, self._depth[slot] + 1)
 
     def forward_from_segment(self, slot: str, h: Tensor) -> Tensor:
-        """Run the layers after an attachment point on the features `h`, and return the logits."""
+        """Run the layers after the block named by `slot` on its output `h`; return the logits."""
         return self._logits(self._through_blocks(h, self._depth[slot] + 1, None))
 
     def _through_blocks(self, h: Tensor, start: int, stop: int | None) -> Tensor:
@@ -104,7 +104,7 @@ class TransformerBlock(nn.Sequential):
 
 
 class TransformerHost(SegmentedHost):
-    """This causal language model ties its output layer to its embedding."""
+    """This is a GPT-style transformer language model, with tied input and output embeddings."""
 
     def __init__(
         self, vocab_size: int, context: int, width: int, depth: int, heads: int, mlp_ratio: int = 4

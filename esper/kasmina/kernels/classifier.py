@@ -46,7 +46,7 @@ def _loss_gradients(
 
 @differentiable(_loss_gradients, tensors=1)
 def cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Compute the mean cross-entropy of logits and class numbers, none of which is ignored."""
+    """Return the mean cross-entropy loss of logits against class labels, using a C++ kernel."""
     found = logits.new_empty(()), logits.new_empty(logits.shape)
     launch("cross_entropy", logits.shape, *_inputs(logits, targets), *found)
     return found
@@ -54,7 +54,7 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 
 @operator
 def tally(logits: Tensor, targets: Tensor) -> Tensor:
-    """Return a batch's summed cross-entropy, 100 × its correct predictions, and its size."""
+    """Return a batch's summed cross-entropy, 100 × its count of right predictions, and its size."""
     sums = logits.new_empty(3, dtype=torch.float64)
     launch("tally", logits.shape, *_inputs(logits, targets), sums)
     return sums
@@ -69,7 +69,7 @@ def _inputs(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 def gather(
     pixels: Tensor, index: Tensor, offsets: Tensor, mirrored: Tensor, mean: float, std: float
 ) -> Tensor:
-    """Pick, shift, mirror and normalise images. Edge pixels fill what a shift uncovers.
+    """Return a batch of the images at `index`, shifted, mirrored and normalised for training.
 
     `pixels` is (N, H, W, C), `index` and `mirrored` are (B,), and `offsets` is (B, 2).
     """

@@ -58,7 +58,7 @@ def checked_norm(
 
 
 def serves(x: Tensor, *convs: nn.Conv2d) -> bool:
-    """Tell whether the fused kernel supports this input and these convolutions' sizes.
+    """Tell whether the fused C++ kernel should run these convolutions on `x`, instead of PyTorch.
 
     It goes by shapes and not by timings, so that runs repeat.
     """

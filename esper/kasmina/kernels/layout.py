@@ -1,4 +1,4 @@
-"""This module has the kernels' memory layout, which puts a batch's examples in the vector lanes.
+"""This module lays tensors out with the batch axis innermost in memory, for the SIMD kernels.
 
 A tensor *in lanes* has the shape (B, C, H, W), with strides that order its memory as (H, W, C, B).
 A fused module runs its kernel only on such an input.

@@ -41,7 +41,7 @@ def why_unavailable() -> str | None:
 
 @cache
 def kernel(name: str) -> Callable[..., None]:
-    """Return a caller for the C++ function of that name, which takes numbers and addresses."""
+    """Return a Python function that calls the compiled C++ kernel of that name."""
     library = _library()
     if isinstance(library, str):
         raise ConfigError(f"The fused kernels cannot run on this machine: {library}.")
@@ -69,7 +69,7 @@ class BuildError(RuntimeError):
 
 
 def instruction_set() -> str:
-    """Name the instructions that the kernels use on this machine: avx512, avx2, neon or generic."""
+    """Return the SIMD instruction set that the kernels use: avx512, avx2, neon or generic."""
     if platform.machine().lower() in ("aarch64", "arm64"):
         return "neon"
     capability = torch.backends.cpu.get_cpu_capability().lower()

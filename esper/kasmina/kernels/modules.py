@@ -39,7 +39,7 @@ def fuse(model: M) -> M:
 def fused_blend(
     style: BlendStyle, h: Tensor, s: Tensor, alpha: float, gate: nn.Module | None
 ) -> Tensor:
-    """Mix an added module's output `s` into the features `h`, in the kernels' memory layout."""
+    """Return features `h` with an added module's output `s` mixed in, by a kernel if possible."""
     if not is_fused(h):
         return blend(style, h, s, alpha, gate)
     if style is BlendStyle.GATED_GATE and isinstance(gate, SampleGate):
@@ -69,7 +69,7 @@ class _FusedConvBlock(ConvBlock):
 
 
 class _FusedSeed(Seed):
-    """This added module mixes its output into the model's without leaving the kernels' layout."""
+    """This variant of an added module mixes its output in with the fused CPU kernels' layout."""
 
     def _blended(self, h: Tensor, alpha: float, context: AttentionContext | None) -> Tensor:
         if self._order or not is_fused(h):
@@ -88,7 +88,7 @@ class _FusedSqueezeExcite(SqueezeExcite):
 
 
 class _FusedSampleNorm(SampleNorm):
-    """This runs a norm over each example as one kernel."""
+    """This normalises each example over its channels and pixels, in one C++ kernel."""
 
     def forward(self, h: Tensor) -> Tensor:
         if not is_fused(h):

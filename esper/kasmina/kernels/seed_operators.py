@@ -1,4 +1,4 @@
-"""This module calls the C++ kernels for squeeze-excite, group norm, `GridDense` and gating."""
+"""This module calls the C++ kernels of modules that can be added to a CNN, such as group norm."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -99,7 +99,7 @@ def _group_norm_backward(
 
 
 def grid_dense(x: Tensor, cells: int, read: nn.Linear, norm: BatchNorm, write: nn.Linear) -> Tensor:
-    """Add to `x` a two-layer dense function of its mean features in a grid, with one kernel.
+    """Return `x` plus per-channel offsets, which two linear layers compute from `x` average-pooled.
 
     That is `x + write(norm(read(cell_means(x))))`; `read` and `norm` have no bias or scale.
     """

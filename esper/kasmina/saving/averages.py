@@ -1,4 +1,4 @@
-"""This module gives a weight-averaged copy of a model the same added modules as the model."""
+"""This module keeps a weight-averaged (EMA) copy's layers in step with a model that grows."""
 
 from copy import deepcopy
 

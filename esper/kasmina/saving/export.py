@@ -32,7 +32,7 @@ CASTS = aten.to.dtype, aten.to.device, aten.to.dtype_layout
 
 
 def exported(model: nn.Module, example: Inputs) -> bytes:
-    """Return a .pt2 file of the model in evaluation mode, traced on the CPU to open anywhere."""
+    """Export a model in evaluation mode with `torch.export`, and return the .pt2 file's bytes."""
     model, example = _on_cpu(model, example)
     with evaluating(model):
         program = traced(model, example)
@@ -44,7 +44,7 @@ def exported(model: nn.Module, example: Inputs) -> bytes:
 
 
 def exported_to_onnx(model: nn.Module, example: Inputs) -> bytes:
-    """Return an ONNX file that answers as the model does, and fails at sizes where it would not.
+    """Export a model to ONNX, check that its outputs still match, and return the file's bytes.
 
     It is tried in onnxruntime, on the example and at other sizes.
     """
@@ -92,7 +92,7 @@ def _in_onnxruntime(content: bytes) -> Callable[[Inputs], list[Tensor]]:
 
 
 def _input_names(model: nn.Module, example: Inputs) -> list[str] | None:
-    """Return the names of the model's arguments, if each of them is one tensor."""
+    """Return the model's argument names for ONNX, or None unless each argument is one tensor."""
     args, kwargs = arguments(example)
     names = [*parameter_names(bare_host(model))[: len(args)], *kwargs]
     are_tensors = all(isinstance(each, Tensor) for each in (*args, *kwargs.values()))

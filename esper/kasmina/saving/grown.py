@@ -117,7 +117,7 @@ def bare_host(model: nn.Module) -> nn.Module:
 
 
 def as_grown(model: nn.Module) -> GrownModel:
-    """Drop a model's inactive added modules, and wrap it as a `GrownModel` in evaluation mode."""
+    """Remove added modules that have no effect, and return the model wrapped, in eval mode."""
     drop_unused_seeds(host := bare_host(model))
     if isinstance(host, CNNHost):  # it trains with its channels last, which safetensors refuses
         host.to(memory_format=torch.contiguous_format)
@@ -150,7 +150,7 @@ def rename_old_keys(model: GrownModel, state: dict[str, Any], prefix: str) -> No
 
 
 def _rename_first_format(model: GrownModel, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """Convert the added modules' keys in a `state_dict` from file format 1 to today's names.
+    """Rename, in place, the added modules' keys in a `state_dict` of Esper's oldest format.
 
     Pickles of version 0.2.0 name this function.
     """

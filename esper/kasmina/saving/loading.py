@@ -47,7 +47,7 @@ GROWN_FORMAT = 3  # in 1 and 2, the host's keys begin with `host.`
 
 
 def load_state_dict(model: nn.Module, state_dict: Mapping[str, Any], strict: bool = True) -> None:
-    """Load a `state_dict` into `model`, after rebuilding the added modules that it describes.
+    """Load a `state_dict` into `model`, first rebuilding any modules that were added in training.
 
     Args:
         model: Of the kind that was grown. It changes in place.
@@ -88,7 +88,7 @@ def seeds_entries(state_dict: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def drop_seeds(host: nn.Module, first: int) -> None:
-    """Remove from a model every added module whose serial number is at least `first`."""
+    """Remove the modules added to a model in training, from serial number `first` onwards."""
     for name, module in list(host.named_modules()):
         if seeds_at(module):
             replace_seeds(host, name, {}, first)
@@ -151,7 +151,7 @@ def replace_seeds(
     first: int = 0,
     keeper: str | None = None,
 ) -> dict[int, Seed]:
-    """Replace the modules added at a submodule with `wanted`, and return the ones installed.
+    """Replace the modules added after one layer with `wanted`, and return those now in place.
 
     An existing seed of the same build stays, since an optimizer may hold its weights.
     """
@@ -173,7 +173,7 @@ def new_seed(about: dict[str, Any]) -> Seed:
 
 
 def _place(model: nn.Module, key: re.Match[str]) -> tuple[str, str]:
-    """Parse an added module's key into the submodule it attaches to and the child storing it."""
+    """Return the paths of the layer that a saved module follows, and of the child storing it."""
     path = key["keeper"].split(".")[:-1]
     try:
         model.get_submodule(".".join(path))
@@ -213,7 +213,7 @@ def _misfit(cause: str) -> ConfigError:
 
 @torch.inference_mode(False)  # weights that were made during a validation could never learn
 def match_host(seed: Seed, host: nn.Module) -> Seed:
-    """Give an added module the model's device, precision, training mode and memory format.
+    """Convert an added module in place to the model's device, dtype, mode and memory format.
 
     It is never cast to float16, in which an optimizer's statistics underflow.
     """
@@ -237,7 +237,7 @@ def _nearest_weight(host: nn.Module, submodule: str) -> Tensor:
 
 
 def save_grown(model: GrownModel, path: Path) -> None:
-    """Write a grown model's `state_dict` to a file. The model's code is not saved."""
+    """Write the `state_dict` of a model, with the modules added to it in training, to a file."""
     save_tensors({"format": GROWN_FORMAT, "weights": model.state_dict()}, path)
 
 

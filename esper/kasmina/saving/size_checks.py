@@ -52,7 +52,7 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
 
 @dataclass(frozen=True)
 class _Axis:
-    """This identifies the axis of an input that a symbolic size stands for."""
+    """This records which input tensor and axis a symbolic size in an exported graph refers to."""
 
     tensor: int  # which of the input tensors
     dim: int

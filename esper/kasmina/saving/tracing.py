@@ -37,7 +37,7 @@ def traced(model: nn.Module, example: Inputs) -> ExportedProgram:
 
 
 def agrees(run: Callable[[Inputs], Any], model: nn.Module, inputs: Inputs) -> bool:
-    """Tell whether `run` gives the model's outputs for these inputs, up to rounding."""
+    """Tell whether an exported model, `run`, matches the original's outputs, up to rounding."""
     expected = tensors_in(_plain_output(probe(model, inputs)))
     return all(map(_is_close, tensors_in(run(inputs)), expected))
 
@@ -45,7 +45,7 @@ def agrees(run: Callable[[Inputs], Any], model: nn.Module, inputs: Inputs) -> bo
 def misleads_at_other_sizes(
     run: Callable[[Inputs], Any], model: nn.Module, example: Inputs
 ) -> bool:
-    """Tell whether `run` gives a wrong answer, and no error, at a size near the example's."""
+    """Tell whether an exported model silently gives wrong outputs when input sizes change."""
     return any(_misleads(run, model, inputs) for _, inputs in _other_sizes(model, example))
 
 
@@ -62,7 +62,7 @@ def quietly() -> Iterator[None]:
 
 
 class _Plain(nn.Module):
-    """This wrapper takes and returns plain containers, so an export needs no library to load."""
+    """This wraps a model for export, so its inputs and outputs use only built-in containers."""
 
     def __init__(self, model: nn.Module, example: Inputs) -> None:
         super().__init__()
@@ -115,7 +115,7 @@ def _trace_at_any_size(model: nn.Module, example: Inputs, free: set[int]) -> Exp
 
 
 def _other_sizes(model: nn.Module, example: Inputs) -> Iterator[tuple[int, Inputs]]:
-    """Yield the example with an axis one longer, doubled or halved, if the model takes that."""
+    """Yield resized copies of an example input that the model accepts, with the changed axis."""
     for axis, size in list(enumerate(_first(example).shape))[1:]:
         for new in (size + 1, 2 * size, size // 2) if size > 1 else ():
             with suppress(Exception):
@@ -124,7 +124,7 @@ def _other_sizes(model: nn.Module, example: Inputs) -> Iterator[tuple[int, Input
 
 
 def _resized(inputs: Inputs, axis: int, size: int) -> Inputs:
-    """Resize an axis of the first tensor, and of any other that is as long on that axis."""
+    """Return the inputs, cut or repeated to `size` along one axis, such as sequence length."""
     old = _first(inputs).size(axis)
 
     def resized(tensor: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""This package has the modules added to a model in training (seeds), and their builders."""
+"""This package defines the modules (seeds) that can be added to a model while it trains."""

@@ -8,7 +8,7 @@ from esper.kasmina.hosts.layers import Blueprint, Residual, channel_means, silen
 
 
 class BatchNorm(nn.modules.batchnorm._BatchNorm):
-    """This batch norm takes any (B, C, ...), and uses its running statistics for a single value."""
+    """This is a batch norm for inputs of any rank, which also trains on one value per channel."""
 
     def forward(self, h: Tensor) -> Tensor:
         """Normalise the batch, by the running statistics if it has only one value per channel."""
@@ -53,7 +53,7 @@ class SampleNorm(nn.GroupNorm):
 
 
 class ConvResidual(Residual):
-    """This residual branch is made of triples: a convolution, a batch norm and a ReLU."""
+    """This block adds to its input the result of convolution, batch norm and ReLU layers."""
 
 
 class Depthwise(Residual):
@@ -65,7 +65,7 @@ class Depthwise(Residual):
 
 
 class GridDense(nn.Module):
-    """This module adds to each position a dense function of the mean features in a 4×4 grid.
+    """This average-pools feature maps to 4×4, and adds a per-channel offset computed from that.
 
     That restores the spatial layout, which convolutions and a global average lose. It costs very
     little, and takes maps of any size.
@@ -84,7 +84,7 @@ class GridDense(nn.Module):
         silent_at_first(self.dense)
 
     def forward(self, h: Tensor) -> Tensor:
-        """Return the feature maps plus per-channel offsets computed from their 4×4 grid means."""
+        """Return the feature maps plus per-channel offsets, computed from a 4×4 average pool."""
         # Products, since adaptive pooling is neither deterministic on a GPU nor exported to ONNX.
         rows, columns = (self._cell_means(h, axis) for axis in (2, 3))
         means = (rows[:, None, :, None] * columns[:, None]).reshape(self.CELLS**2, -1)
@@ -93,7 +93,7 @@ class GridDense(nn.Module):
         return h + added[:, :, None, None]
 
     def _cell_means(self, h: Tensor, axis: int) -> Tensor:
-        """Return the matrix that averages an axis into `CELLS` cells. An empty cell gives 0."""
+        """Return the matrix that average-pools one spatial axis of `h` down to `CELLS` values."""
         cell = torch.arange(h.size(axis), device=h.device) * self.CELLS // h.size(axis)
         inside = (cell == torch.arange(self.CELLS, device=h.device)[:, None]).to(h.dtype)
         return inside / inside.sum(1, keepdim=True).clamp(min=1)

@@ -19,7 +19,7 @@ WHOLE = AttentionContext(causal=False)
 
 
 class ChannelNorm(nn.LayerNorm):
-    """This layer norm acts on the second axis, at each position by itself."""
+    """This layer norm normalises over the channels of a (batch, channels, ...) tensor."""
 
     def forward(self, h: Tensor) -> Tensor:
         """Normalise the channels at each position, and keep the input's shape."""
@@ -27,7 +27,7 @@ class ChannelNorm(nn.LayerNorm):
 
 
 class SequenceConv(nn.Conv1d, MixesPositions):
-    """This 1-D convolution is centred or, in a causal model, reads no later position."""
+    """This 1-D convolution keeps a sequence's length, and reads no later step in a causal model."""
 
     def forward(self, h: Tensor, context: AttentionContext = WHOLE) -> Tensor:
         """Convolve a sequence and keep its length, padding only on the left if it is causal."""
@@ -36,7 +36,7 @@ class SequenceConv(nn.Conv1d, MixesPositions):
 
 
 class SqueezeExcite(MixesPositions):
-    """This module gates the channels by their means, which in a causal model are running means."""
+    """This squeeze-and-excite block rescales each channel, using running means if it is causal."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -99,7 +99,7 @@ def conv_heavy(dims: int, channels: int) -> nn.Module:
 
 
 def map_blueprints(dims: int) -> dict[str, Blueprint]:
-    """Return the builders, by name, of the modules that can be added to a 1-D or 3-D CNN."""
+    """Return the constructors, by name, of the modules that can be added to a 1-D or 3-D CNN."""
     convs: list[Callable[[int, int], nn.Module]]
     convs = [depthwise, bottleneck, conv_small, conv_light, conv_heavy]
     by_name: dict[str, Blueprint] = {conv.__name__: partial(conv, dims) for conv in convs}

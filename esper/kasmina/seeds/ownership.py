@@ -53,7 +53,7 @@ class Seeds(nn.Module):
 
     @property
     def by_number(self) -> dict[int, Seed]:
-        """These are the added modules stored here, by their serial numbers in the model."""
+        """These are the modules added after this layer, keyed by their serial numbers."""
         return {int(name): cast(Seed, seed) for name, seed in self.named_children()}
 
     def forward(self, h: Any, *_: Any, **__: Any) -> Any:
@@ -84,17 +84,17 @@ class Seeds(nn.Module):
 
 
 def seeds_at(site: nn.Module) -> Seeds | None:
-    """Return the holder of the modules added at a submodule, or None if there is none."""
+    """Return the container of the modules added after a layer, or None if it has none."""
     return vars(site).get(_SHORTCUT)
 
 
 def sites_in(host: nn.Module) -> dict[nn.Module, Seeds]:
-    """Map each submodule that is set up for added modules to the `Seeds` that stores them."""
+    """Return a dict from each layer hooked for added modules to the container of those modules."""
     return {site: seeds for site in host.modules() if (seeds := seeds_at(site))}
 
 
 def numbered_seeds(host: nn.Module) -> list[tuple[int, Seed]]:
-    """List all the modules added to a model, with their serial numbers, in that order."""
+    """Return (serial number, module) for each module added to a model, sorted by number."""
     found = (each for seeds in sites_in(host).values() for each in seeds.by_number.items())
     return sorted(found, key=lambda each: each[0])
 
@@ -111,7 +111,7 @@ def open_site(host: nn.Module, submodule: str) -> nn.Module:
 
 
 def put_seeds(site: nn.Module, changes: Mapping[int, Seed | None]) -> None:
-    """Attach modules to a submodule under their serial numbers, and remove those given as None."""
+    """Add modules after a layer, keyed by serial number, and remove those given as None."""
     seeds = vars(site)[_SHORTCUT]
     merged = sorted({**seeds.by_number, **changes}.items())
     seeds._modules = {str(number): seed for number, seed in merged if seed is not None}
@@ -120,7 +120,7 @@ def put_seeds(site: nn.Module, changes: Mapping[int, Seed | None]) -> None:
 
 
 def close_if_empty(site: nn.Module) -> None:
-    """Remove Esper's hooks from a submodule that has no added module and is no longer growing."""
+    """Remove Esper's hooks from a layer, if no module is added after it and none can be now."""
     if (seeds := seeds_at(site)) and not seeds.by_number and seeds not in ATTACHED:
         for hook in seeds._hooks:
             hook.remove()

@@ -1,4 +1,4 @@
-"""This module registers and looks up blueprints: the kinds of module that a model can gain."""
+"""This module is the registry of blueprints: the kinds of module that can be added to a model."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -27,7 +27,7 @@ BUILT_IN = {
 
 @dataclass(frozen=True, eq=False)
 class BlueprintsByTopology:
-    """This groups the versions of one kind of module for several network types (CNN, MLP, ...)."""
+    """This builds one kind of new module, in a version for each network type (CNN, MLP, ...)."""
 
     by_topology: Mapping[str, Blueprint]
 
@@ -37,7 +37,7 @@ class BlueprintsByTopology:
 
 @dataclass(frozen=True, eq=False)
 class Configured:
-    """This pairs a user's module builder with the keyword arguments to call it with."""
+    """This calls a user's function that creates an `nn.Module`, with preset keyword arguments."""
 
     blueprint: Blueprint
     kwargs: Mapping[str, Any]
@@ -84,7 +84,7 @@ class BlueprintRegistry:
 
     @classmethod
     def blueprints(cls, topology: str = "cnn") -> dict[str, Blueprint]:
-        """List the kinds of module that can be added to one type of network, such as a CNN.
+        """Return the kinds of module that can be added to one type of network, such as a CNN.
 
         Args:
             topology: As for `register`.
@@ -99,12 +99,12 @@ class BlueprintRegistry:
 
 
 def blueprints_for(sites: Sites) -> dict[str, Blueprint]:
-    """Return the builders, by name, of all modules that suit any of these attachment points."""
+    """Return a constructor, by name, for each kind of module that suits any of the given layers."""
     return blueprints_of(topologies_of(sites))
 
 
 def with_bars(site: SlotSite, blueprints: Mapping[str, Blueprint]) -> SlotSite:
-    """Return a copy of an attachment point that also forbids modules for other network types."""
+    """Return a copy of a layer's record that bars adding modules meant for other network types."""
     foreign = (
         name
         for name, each in blueprints.items()
@@ -114,7 +114,7 @@ def with_bars(site: SlotSite, blueprints: Mapping[str, Blueprint]) -> SlotSite:
 
 
 def blueprints_of(topologies: Sequence[str]) -> dict[str, Blueprint]:
-    """Return the builders, by name, of all modules that can be added to these network types."""
+    """Return a constructor, by name, for each kind of module that these network types can gain."""
     each = {topology: BlueprintRegistry.blueprints(topology) for topology in topologies}
     if len(each) == 1:
         return each.popitem()[1]
@@ -128,7 +128,7 @@ def blueprints_of(topologies: Sequence[str]) -> dict[str, Blueprint]:
 def configured(
     blueprints: Mapping[str, Blueprint], settings: Mapping[str, Mapping[str, Any]]
 ) -> dict[str, Blueprint]:
-    """Give each module builder its keyword arguments from `settings`, refusing invalid ones."""
+    """Return the `nn.Module` constructors with their keyword arguments preset from `settings`."""
     if unknown := [name for name in settings if name not in blueprints]:
         raise not_registered("A name in blueprints.kwargs", unknown[0], list(blueprints))
     return {name: _configured(name, each, settings.get(name)) for name, each in blueprints.items()}
@@ -150,7 +150,7 @@ def _configured(name: str, blueprint: Blueprint, kwargs: Mapping[str, Any] | Non
 
 @seeded(0)
 def mixing_blueprints(topology: str) -> set[str]:
-    """Name the built-in kinds of module in which one position of a sequence reads others."""
+    """Return the names of the built-in module types that mix information along a sequence."""
     return {
         name for name, build in BUILT_IN[topology].items() if isinstance(build(4), MixesPositions)
     }

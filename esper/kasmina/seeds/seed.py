@@ -1,4 +1,4 @@
-"""This module has the seed, a module added to a model in training, and blends its output in."""
+"""This module defines `Seed`, which wraps layers added to a model and fades their output in."""
 
 import json
 from typing import Any, Self
@@ -47,7 +47,7 @@ class Seed(nn.Module):
 
     @classmethod
     def new(cls, site: SlotSite, name: str, blueprint: Blueprint) -> Self:
-        """Build a freshly initialised module of the given kind, sized for an attachment point."""
+        """Return a new module of the given kind, sized for the layer that it will follow."""
         if isinstance(blueprint, BlueprintsByTopology):
             blueprint = blueprint.by_topology[site.topology]
         build = with_settings(f"The blueprint {name}", blueprint, {}, arguments=1)
@@ -85,7 +85,7 @@ class Seed(nn.Module):
         return h
 
     def set(self, style: BlendStyle, alpha: float, stage: SeedStage) -> None:
-        """Set this module's mixing formula, mixing weight and stage, and add or drop its gate."""
+        """Set how, and how strongly, this module's output is mixed in, and its training stage."""
         self.style, self.alpha, self.stage = style, alpha, stage
         if style is not BlendStyle.GATED_GATE:
             self.gate = None
@@ -93,7 +93,7 @@ class Seed(nn.Module):
             self.gate = SampleGate(self.site.width, TOPOLOGIES[self.layout.topology].index("C"))
 
     def view(self) -> "Seed":
-        """Return a copy that shares this module's weights but has its own blend settings."""
+        """Return a copy that shares this module's parameters but has its own mixing weight."""
         view = Seed(self.site, self.blueprint, self.body)
         view.kwargs, view.gate = self.kwargs, self.gate
         view.set(self.style, self.alpha, self.stage)
@@ -104,7 +104,7 @@ class Seed(nn.Module):
         return _build(self._description()) == _build(other._description())
 
     def get_extra_state(self) -> Tensor:
-        """Encode this module's kind, place and blend settings as a tensor, for `state_dict`.
+        """Return this module's type, location and mixing weight as a tensor, for `state_dict`.
 
         It holds JSON bytes, since safetensors takes only tensors.
         """
@@ -112,7 +112,7 @@ class Seed(nn.Module):
         return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
-        """Restore this module's blend settings and stage from its entry in a `state_dict`."""
+        """Restore how this module's output is mixed in, and its stage, from a `state_dict`."""
         about = read_description(state)
         if _build(about) != _build(self._description()):
             raise ConfigError(
@@ -122,7 +122,7 @@ class Seed(nn.Module):
         self.set(BlendStyle(about["style"]), about["alpha"], SeedStage[about["stage"]])
 
     def extra_repr(self) -> str:
-        """Describe this module's kind, place and blend settings, for printing the model."""
+        """Return this module's type, the layer it follows and its mixing weight, for `repr`."""
         return f"{self.blueprint} on {self.site.submodule}, {self.style}, alpha={self.alpha:g}"
 
     def _description(self) -> dict[str, Any]:
@@ -192,7 +192,7 @@ def read_description(state: Tensor) -> dict[str, Any]:
 
 
 class SampleGate(nn.Module):
-    """This gate gives a learned weight from 0 to 1 for each image, or else for each position."""
+    """This learned gate scales an added module's output by 0 to 1, for each image or token."""
 
     def __init__(self, channels: int, axis: int = -1) -> None:
         """Build a gate for features whose channels are on `axis`."""
@@ -203,14 +203,14 @@ class SampleGate(nn.Module):
         nn.init.constant_(self.score.bias, 1.0)
 
     def forward(self, h: Tensor) -> Tensor:
-        """Return a weight from 0 to 1 for each image or position, to scale an added output by."""
+        """Return a weight from 0 to 1 per image or token, to scale an added module's output."""
         if h.dim() != 4:  # pooling over a sequence would read its padding, and its later positions
             return torch.sigmoid(self.score(h.movedim(self.axis, -1))).movedim(-1, self.axis)
         return torch.sigmoid(self.score(channel_means(h)))[:, :, None, None]  # (B, 1, 1, 1)
 
 
 def blend(style: BlendStyle, h: Tensor, s: Tensor, alpha: float, gate: nn.Module | None) -> Tensor:
-    """Mix an added module's output `s` into the model's features `h`, with the weight `alpha`."""
+    """Return the model's features `h` with an added module's output `s` mixed in by `alpha`."""
     s = s.to(h.dtype)  # under autocast, a norm returns float32
     if style is BlendStyle.LINEAR_MULTIPLY:
         return torch.addcmul(h, h, torch.tanh(s - h), value=alpha)
