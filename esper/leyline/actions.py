@@ -5,7 +5,7 @@ from enum import StrEnum
 
 
 class LifecycleOp(StrEnum):
-    """This enum lists what a policy can do: wait, or add, advance, reweight, keep or remove.
+    """This enum lists a policy's choices: wait, or add, advance, reweight, keep or drop a module.
 
     It is WAIT, GERMINATE, ADVANCE, SET_ALPHA_TARGET, FOSSILIZE or PRUNE.
     """
@@ -19,7 +19,7 @@ class LifecycleOp(StrEnum):
 
 
 class BlendStyle(StrEnum):
-    """A blend style says how an added module's output is combined with the model's features."""
+    """This enum lists the ways to mix an added module's output into the model's activations."""
 
     LINEAR_ADD = "LINEAR_ADD"
     SIGMOID_ADD = "SIGMOID_ADD"
@@ -28,7 +28,7 @@ class BlendStyle(StrEnum):
 
 
 class AlphaCurve(StrEnum):
-    """A curve is the shape of the schedule for an added module's blend weight, alpha."""
+    """This enum lists the curves along which an added module's output is faded in or out."""
 
     LINEAR = "linear"
     COSINE = "cosine"

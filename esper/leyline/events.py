@@ -12,7 +12,7 @@ from esper.leyline.traces import PairedEpisode
 
 @dataclass(frozen=True)
 class RoundRecord:
-    """This summarises one round (PPO iteration) of a run: its mean results and its cost.
+    """This summarises one PPO iteration (a round): its episodes' mean results and compute cost.
 
     Gain, quality, params and FLOPs are means over the round's episodes.
     """
@@ -45,12 +45,12 @@ def last_rounds(history: Sequence[RoundRecord]) -> Sequence[RoundRecord]:
 
 
 def final_gain(history: Sequence[RoundRecord]) -> float:
-    """Return a run's score: the mean gain over no-growth baselines in its last iterations."""
+    """Return a run's score: how far grown models beat ungrown ones in its last PPO iterations."""
     return fmean(record.gain for record in last_rounds(history))
 
 
 def compute_factor(records: Sequence[RoundRecord]) -> float | None:
-    """Return the ratio of training FLOPs with growth to those without, or None if unknown."""
+    """Return training FLOPs with added modules divided by FLOPs without, or None if unknown."""
     twins = sum(record.twin_flops or 0 for record in records)
     return sum(record.train_flops or 0 for record in records) / twins if twins else None
 

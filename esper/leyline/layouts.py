@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Layout:
-    """A layout says which axes of a layer's output are the batch, channels and positions."""
+    """A layout says which axes of a layer's output are batch, channel, and space or time."""
 
     topology: str  # the family of blueprints that fit it
     axes: str  # B is the batch, C the channels, and any other letter an axis of positions
@@ -13,7 +13,7 @@ class Layout:
 
     @property
     def is_sequence(self) -> bool:
-        """This tells whether the features have exactly one axis of positions."""
+        """This tells whether the tensor is a sequence: one axis besides batch and channels."""
         return len(self.axes) == 3
 
     @property

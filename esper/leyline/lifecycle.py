@@ -42,13 +42,13 @@ def gate_is_open(
 
 
 def first_curve(style: BlendStyle) -> AlphaCurve:
-    """Return the shape of the schedule on which a new module of this style is blended in."""
+    """Return the curve, sigmoid or linear, along which a new module's output is faded in."""
     return AlphaCurve.SIGMOID if style is BlendStyle.SIGMOID_ADD else AlphaCurve.LINEAR
 
 
 @dataclass
 class AlphaRamp:
-    """A ramp moves an added module's blend weight from `start` to `target` over some steps."""
+    """A ramp fades the weight on an added module's output from `start` to `target` over steps."""
 
     start: float = 0.0
     target: float = 0.0
@@ -58,12 +58,12 @@ class AlphaRamp:
 
     @property
     def settled(self) -> bool:
-        """This tells whether the blend weight has reached its target."""
+        """This tells whether the weight on the added module's output has reached its target."""
         return self.elapsed >= self.steps
 
     @property
     def alpha(self) -> float:
-        """This is the blend weight at the current step."""
+        """This is the weight on the added module's output at the current step of the fade."""
         if self.settled:
             return self.target
         return self.start + (self.target - self.start) * _ease(
@@ -85,7 +85,7 @@ UNMEASURED: Measured = {}
 
 @dataclass
 class Slot:
-    """A slot (attachment point) tracks the stage and blend weight of the module added there."""
+    """A slot tracks the stage and output weight of the module added after one layer of a model."""
 
     name: str
     width: int
@@ -101,7 +101,7 @@ class Slot:
 
     @property
     def seed_id(self) -> str:
-        """This is the ID of the latest module added here, unique within the model's training."""
+        """This is the unique ID of the module most recently added after this layer."""
         return f"{self.name}-{self.germinations}"
 
     @property
@@ -110,7 +110,7 @@ class Slot:
         return self.ramp.alpha
 
     def germinate(self, plan: FactoredAction) -> None:
-        """Start tracking a newly added module, with the settings of the action `plan`."""
+        """Record that a module was added after this layer, with the settings of action `plan`."""
         self.germinations += 1
         self.plan, self.style, self.ramp, self.age = plan, plan.style, AlphaRamp(), 0
         self._move_to(SeedStage.GERMINATED)
@@ -122,13 +122,13 @@ class Slot:
             self._ramp_to(self.plan.alpha_target, self.plan.tempo, first_curve(self.plan.style))
 
     def fossilize_at_once(self) -> None:
-        """Make the added module permanent at its target blend weight, skipping all checks."""
+        """Make the added module permanent at its target output weight, skipping all checks."""
         while self.stage < SeedStage.FOSSILIZED:
             self.advance()
         self._ramp_to(self.plan.alpha_target, 0, AlphaCurve.LINEAR)
 
     def set_alpha_target(self, action: FactoredAction) -> None:
-        """Set the added module's blend style, and start moving its weight to a new target."""
+        """Start fading the added module's output weight to a new target, and set its mix style."""
         self.style, moving = action.style, action.alpha_target != self.alpha
         self._ramp_to(action.alpha_target, action.alpha_speed if moving else 0, action.alpha_curve)
         if moving and self.stage is SeedStage.HOLDING:
@@ -142,12 +142,12 @@ class Slot:
         self._free_if_faded()
 
     def begin_step(self) -> None:
-        """Move the blend weight one step along its schedule, before the step trains."""
+        """Advance the fade of the added module's output weight by one step, before training."""
         self.ramp.elapsed += 1
         self._free_if_faded()
 
     def end_step(self) -> None:
-        """Count a finished step, and allow a new module here once a removal's cooldown is over."""
+        """Count a finished training step, and end the cooldown after a module's removal if due."""
         self.steps_in_stage += 1
         self.age += 1
         if self.stage is SeedStage.EMBARGOED and self.steps_in_stage >= EMBARGO_STEPS:
@@ -155,7 +155,7 @@ class Slot:
             self._move_to(SeedStage.DORMANT)
 
     def report(self, measured: Measured, strict_gates: bool) -> SeedStateReport:
-        """Return a snapshot of this attachment point and its added module, for the policy."""
+        """Return a snapshot, for the policy, of this layer and any module added after it."""
         stage, steps = self.stage, self.steps_in_stage
         empty = SeedStateReport(
             self.name, stage, self.width, steps_in_stage=steps, barred=self.barred
@@ -195,24 +195,24 @@ class Slot:
 
 @dataclass
 class Lifecycle:
-    """This state machine applies a policy's actions to all of a model's attachment points."""
+    """This state machine tracks the stage of each module added to a model, as a policy acts."""
 
     slots: dict[str, Slot]
     rules: LifecycleRules
 
     @classmethod
     def dormant(cls, sites: Sites, rules: LifecycleRules) -> Self:
-        """Create the initial state, in which no attachment point has a module yet."""
+        """Return the state machine for a model to which no module has been added yet."""
         slots = (Slot(name, sites[name].width, sites[name].barred) for name in ordered_slots(sites))
         return cls({slot.name: slot for slot in slots}, rules)
 
     @property
     def max_seeds(self) -> int:
-        """This is how many added modules the model may hold; by default, one at each place."""
+        """This is the most added modules that the model may hold at the same time."""
         return self.rules.max_seeds or len(self.slots)
 
     def reports(self, measured: Measured = UNMEASURED) -> dict[str, SeedStateReport]:
-        """Return a snapshot of every attachment point and its added module, by name."""
+        """Return, by name, a snapshot of each layer that can take a module, and of that module."""
         strict = self.rules.strict_gates
         return {name: slot.report(measured, strict) for name, slot in self.slots.items()}
 
@@ -236,7 +236,7 @@ class Lifecycle:
         self._pass_open_gates(measured)
 
     def begin_step(self) -> None:
-        """Update every added module's blend weight for the step that is about to train."""
+        """Advance the fade of each added module's output weight by one step, before training."""
         for slot in self.slots.values():
             slot.begin_step()
 

@@ -12,7 +12,7 @@ POINTS_PER_LOG_LOSS = 10  # a point is 10% of the loss, as it is 10% of the erro
 
 
 def loss_unit(first_loss: float, nats: float = UNTRAINED_NATS) -> float:
-    """Return the divisor that rescales a task's loss so that its initial value is `nats`.
+    """Return the divisor that scales a task's first loss to `nats`, like a cross-entropy's.
 
     This puts a loss in any units on the scale of a cross-entropy, which policies are trained on.
     """
@@ -40,7 +40,7 @@ class Units:
 
 
 class Measure(StrEnum):
-    """A measure says what a task's quality stands for: accuracy, perplexity or a plain loss.
+    """This enum names the metric by which a task is scored: accuracy, perplexity or plain loss.
 
     Quality is the accuracy in percent or, on a task without one, 100 times the negative loss.
     """
@@ -51,42 +51,42 @@ class Measure(StrEnum):
 
     @property
     def loss_scale(self) -> float:
-        """This is the points of quality that one nat of loss is worth; for accuracy, roughly."""
+        """This is the factor that converts a change in loss to a change in the task's score."""
         return 35.0 if self is Measure.ACCURACY else POINTS_PER_NAT
 
     def units(self, loss: float) -> Units:
-        """Return the divisors that normalise a task's loss and quality, given the loss's one."""
+        """Return the divisors that normalise a task's loss and score, given that of its loss."""
         return Units(loss, 1.0 if self is Measure.ACCURACY else loss, self is Measure.LOSS)
 
     @property
     def heading(self) -> str:
-        """This is the heading of a table's column of qualities."""
+        """This is the metric's name for a table's column heading, such as `accuracy`."""
         return "loss (perplexity)" if self is Measure.PERPLEXITY else self.value
 
     @property
     def axis(self) -> str:
-        """This is the label of a plot's axis of qualities."""
+        """This is the metric's label for a plot's axis, such as `accuracy (%)`."""
         units = {Measure.ACCURACY: "accuracy (%)", Measure.PERPLEXITY: "loss (nats a token)"}
         return units.get(self, "loss")
 
     def plotted(self, quality: float) -> float:
-        """Convert a quality to the accuracy or the loss that a plot shows."""
+        """Return the accuracy or loss to plot for an internal higher-is-better score."""
         return quality if self is Measure.ACCURACY else -quality / POINTS_PER_NAT
 
     def readings(self, quality: float) -> dict[str, float]:
-        """Convert a quality to its named values: accuracy, loss, or loss and perplexity."""
+        """Return an internal score as a dict of accuracy, of loss, or of loss and perplexity."""
         value = self.plotted(quality)
         if self is Measure.PERPLEXITY:
             return {"loss": value, "perplexity": math.exp(min(value, 700))}
         return {self.value: value}
 
     def cell(self, quality: float) -> str:
-        """Format a quality for a table's cell, such as `2.303 (10.0)`."""
+        """Format a score as accuracy or loss for a table's cell, such as `2.303 (10.0)`."""
         first, *others = self._texts(quality).values()
         return " ".join([first, *(f"({other})" for other in others)])
 
     def describe(self, quality: float) -> str:
-        """Format a quality for a sentence, such as `loss 2.303, perplexity 10.0`."""
+        """Format a model's score as text, such as `loss 2.303, perplexity 10.0`."""
         return ", ".join(f"{name} {text}" for name, text in self._texts(quality).items())
 
     def _texts(self, quality: float) -> dict[str, str]:
@@ -106,5 +106,5 @@ def in_flops(flops: float) -> str:
 
 
 def extra_compute(factor: float | None) -> str:
-    """Return a note such as ` at 1.20× the compute`, or "" if growth cost nothing extra."""
+    """Return a note such as ` at 1.20× the compute`, or "" if the factor is not above about 1."""
     return f" at {factor:.2f}× the compute" if factor and factor > 1 + SAME_WITHIN else ""

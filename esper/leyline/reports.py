@@ -10,7 +10,7 @@ from esper.leyline.stages import SeedStage
 
 @dataclass(frozen=True, slots=True)
 class PathSummary:
-    """This counts the layers that features pass through between two points of a model."""
+    """This summarises, for a policy, the layers between two points of a model, mainly as counts."""
 
     layers: int = 0  # convolutions and linear maps, on the longest path
     unskipped: int = 0  # the same on the shortest path, which takes every skip connection
@@ -23,7 +23,7 @@ class PathSummary:
 
 @dataclass(frozen=True, slots=True)
 class Surroundings:
-    """This tells a policy about the tensor at an attachment point, and the layers around it."""
+    """This tells a policy about the layers before and after a place where a module can be added."""
 
     topology: str = "cnn"
     positions: int = 1  # pixels or tokens
@@ -69,7 +69,7 @@ class SeedMetrics:
 
 @dataclass(frozen=True, slots=True)
 class SeedStateReport:
-    """This is a policy's snapshot of one slot (attachment point) and any module added there.
+    """This is a policy's snapshot of a layer that can take a module (a slot), and of that module.
 
     Attributes:
         slot: The slot's name.
@@ -125,5 +125,5 @@ class StageChange:
 
 
 def rent(params: int, host_params: int, weight: float) -> float:
-    """Return the parameter penalty, or rent: `weight` points of quality per doubling of size."""
+    """Return the score penalty for added parameters: `weight` for each doubling of model size."""
     return weight * math.log2(params / host_params)

@@ -30,7 +30,7 @@ class LifecycleRules:
 
 
 def unseen_rate_under(budget: str, chosen: float | None = None) -> float:
-    """Return the factor on a new module's learning rate before its output is blended in.
+    """Return the multiplier on a new module's learning rate while the model ignores its output.
 
     In that stage the seed is unseen: its output does not reach the loss, so it repeats the same
     correction at every batch. At the full learning rate it overshoots, and the host spends compute
@@ -41,7 +41,7 @@ def unseen_rate_under(budget: str, chosen: float | None = None) -> float:
 
 
 def refusal(op: LifecycleOp, slot: str, reports: Reports, max_seeds: int) -> str | None:
-    """Return why an operation is illegal at an attachment point now, or None if it is legal."""
+    """Return why an operation, such as adding a module, is illegal at a layer now, or None."""
     if op is LifecycleOp.WAIT:
         return None
     if slot not in reports:

@@ -19,7 +19,7 @@ class SlotSite:
 
     @property
     def topology(self) -> str:
-        """This is the family of modules, such as `cnn`, that suits the tensor layout here."""
+        """This is the family of modules, such as `cnn`, that fits this submodule's output shape."""
         return LAYOUTS[self.layout].topology
 
 
@@ -27,16 +27,16 @@ Sites = dict[str, SlotSite]  # by slot
 
 
 def topologies_of(sites: Sites) -> tuple[str, ...]:
-    """Return the distinct layer families, such as `cnn` and `mlp`, of the attachment points."""
+    """Return the distinct kinds of layer, such as `cnn` or `mlp`, that modules can be added to."""
     return tuple(dict.fromkeys(site.topology for site in sites.values()))
 
 
 def topology_of(sites: Sites) -> str:
-    """Join the attachment points' layer families into one name, such as `cnn+mlp`."""
+    """Return one name, such as `cnn+mlp`, for the kinds of layer that modules can be added to."""
     return "+".join(topologies_of(sites))
 
 
 def ordered_slots(names: Iterable[str]) -> tuple[str, ...]:
-    """Sort attachment points' names: early, mid and late first, then the others as given."""
+    """Return the names of the places to add modules, sorted: early, mid, late, then the rest."""
     given = list(names)
     return tuple(dict.fromkeys([*(name for name in SLOT_ORDER if name in given), *given]))

@@ -26,7 +26,7 @@ class SeedStage(IntEnum):
 
     @property
     def is_live(self) -> bool:
-        """This tells whether the added module is still on trial: neither permanent nor removed."""
+        """This tells whether an added module in this stage is neither permanent nor removed yet."""
         return SeedStage.GERMINATED <= self <= SeedStage.HOLDING
 
     @property

@@ -66,7 +66,7 @@ class EpisodeTrace:
 
 
 def of_usual_measure(traces: Sequence[EpisodeTrace]) -> list[EpisodeTrace]:
-    """Keep the runs scored by the most common metric type, so that scores can be averaged."""
+    """Return only the runs that use the most common metric, so that scores can be averaged."""
     usual = mode(trace.measure for trace in traces)
     return [trace for trace in traces if trace.measure is usual]
 
@@ -92,18 +92,18 @@ class PairedEpisode:
 
     @property
     def rent(self) -> float:
-        """This is the penalty for the parameters added to the model, in points of quality."""
+        """This is the amount taken off the model's score for the parameters that were added."""
         return rent(self.trace.params, self.twin.params, self.rent_weight)
 
     @property
     def gain(self) -> float:
-        """This is the validation lead over the no-growth baseline, less the parameter penalty."""
+        """This is the validation score's lead over the ungrown model, less a size penalty."""
         return self.trace.validation.quality - self.twin.validation.quality - self.rent
 
 
 @dataclass(frozen=True)
 class StepRecord:
-    """This records one step of a model's growth: the decision, and the metrics after it.
+    """This records, for users, the policy's action at one training step and the metrics after it.
 
     Attributes:
         step: The step's number, counted from 0 as in a recipe.

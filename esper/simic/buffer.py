@@ -38,7 +38,7 @@ class Trajectory:
 
 
 def to_trajectory(episode: PairedEpisode, rewards: Sequence[float], view: View) -> Trajectory:
-    """Encode an episode and its rewards as tensors, with the features that `view` gives."""
+    """Return an episode's observations, actions, masks and rewards as tensors for PPO."""
     states, steps = episode.trace.states, episode.trace.steps
     last, space = states[-1].signals.metrics, view.space(states[0].reports)
     masks = [
@@ -130,7 +130,7 @@ class RolloutBuffer:
         return self.values(head)[:, :-1], choice.log_probs.sum(-1), choice.entropies.sum(-1)
 
     def values(self, head: Tensor) -> Tensor:
-        """Convert the value head's output to units of reward, with 0 after an episode's end."""
+        """Return state values in reward units, by rescaling the value head's normalised output."""
         return (self.value_offset + self.value_scale * head) * self.has_value
 
 

@@ -1,4 +1,4 @@
-"""This module trains the policy network, by regression, to predict the gain of adding a module."""
+"""This module trains the policy network, by regression, to predict how much a new module helps."""
 
 import math
 from collections.abc import Sequence
@@ -21,14 +21,14 @@ NOISE = (0.7, 0.25)  # in standard deviations: on the host's and slots' features
 
 @dataclass(frozen=True)
 class Example:
-    """This regression example pairs observations with the measured gain of each module tried."""
+    """This regression example pairs observations with how much each added module really helped."""
 
     observations: Tensor  # (steps, slots, blueprints, features)
     gains: Tensor  # (slots, blueprints), in points; NaN where none was tried
 
 
 def examples_of(forks: Sequence[Fork], view: View, rent_weight: float) -> list[Example]:
-    """Turn forks (runs branched to try different modules) into examples for gain regression."""
+    """Return regression examples of how much each module helped, from branched training runs."""
 
     def example(fork: Fork) -> Example:
         space, gains = view.space(fork.states[0].reports), fork.gains(rent_weight)
@@ -41,7 +41,7 @@ def examples_of(forks: Sequence[Fork], view: View, rent_weight: float) -> list[E
 
 @single_thread()
 def fit_gains(network: SlotwiseNetwork, examples: Sequence[Example], rng_seed: int) -> None:
-    """Train the network by regression to predict the measured gain from adding each module."""
+    """Train the policy network in place to predict how much adding each module raises the score."""
     network.is_fitted.fill_(False)
     for example in examples:
         network.adjust_scale(example.observations[-1:])
@@ -60,7 +60,7 @@ def fit_gains(network: SlotwiseNetwork, examples: Sequence[Example], rng_seed: i
 
 
 def _with_noise(example: Example, noise: Tensor) -> Example:
-    """Return the example with noisy features, so that the policy cannot memorise models.
+    """Return a copy of a training example with noise on its observations, against overfitting.
 
     The noise is the same at every step of the example.
     """
@@ -69,7 +69,7 @@ def _with_noise(example: Example, noise: Tensor) -> Example:
 
 
 def _loss(network: SlotwiseNetwork, examples: Sequence[Example]) -> Tensor:
-    """Return the mean squared error of the predicted gains.
+    """Return the mean squared error in the predicted benefit of adding each module.
 
     The targets go through asinh, or the few hosts where a seed is worth 40 points would dominate.
     """
@@ -81,7 +81,7 @@ def _loss(network: SlotwiseNetwork, examples: Sequence[Example]) -> Tensor:
 def expected_and_found(
     network: SlotwiseNetwork, examples: Sequence[Example]
 ) -> tuple[Tensor, Tensor]:
-    """Return the predicted gains, on the asinh scale, and the measured ones, in points."""
+    """Return the predicted (asinh-scaled) and the measured benefit of adding each module."""
     reading, _ = network(padded([each.observations for each in examples]))
     last = [len(each.observations) - 1 for each in examples]
     found = padded([each.gains for each in examples], math.nan)

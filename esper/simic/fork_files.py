@@ -37,7 +37,7 @@ REPORTS = 20  # how many times progress is reported
 
 
 def forked_hosts(config: TrainingConfig) -> dict[str, EpisodeSpec]:
-    """Return, by name, the models on which to measure the gains of different added modules."""
+    """Return, by name, the specs of the models on which to measure how much added modules help."""
     count = config.policy.warm_start_rounds * math.ceil(config.envs / config.group_size)
     hosts = {
         f"host_{number}": EpisodeSpec(RngSeeds.for_plans(config.seed, number), NeverTamiyo)
@@ -51,7 +51,7 @@ def forked_hosts(config: TrainingConfig) -> dict[str, EpisodeSpec]:
 
 
 def fork_paths(config: TrainingConfig, run_dir: Path) -> list[Path]:
-    """Return the path of the cache file for each model's branched training runs (forks)."""
+    """Return, for each model, the file that caches its measurements of how much modules help."""
     folder = Path(config.policy.forks or run_dir / FORKS_FOLDER)
     return [folder / f"{name}.json.gz" for name in forked_hosts(config)]
 
@@ -59,7 +59,7 @@ def fork_paths(config: TrainingConfig, run_dir: Path) -> list[Path]:
 def gather_forks(
     scenario: Scenario, pool: Pool, run_dir: Path, say: Callable[[str], None]
 ) -> list[list[Fork]]:
-    """Return each model's branched-run results, running and caching any that are not on disk."""
+    """Return measurements of how much added modules help each model, computing any not cached."""
     paths = fork_paths(scenario.config, run_dir)
     paths[0].parent.mkdir(parents=True, exist_ok=True)
     with FileLock(paths[0].with_name(".lock")):  # a sweep's jobs wait for the first one's forks
@@ -91,7 +91,7 @@ def _gather(
 
 
 def read_forks(path: Path, settings: dict[str, Any] | None = None) -> list[Fork]:
-    """Load one model's cached branched-run results, refusing any made with other `settings`."""
+    """Load one model's cached measurements of how much modules help; refuse other `settings`."""
     try:
         content = json.loads(gzip.decompress(path.read_bytes()))
         check_format(content["format"], FORKS_FORMAT, path)

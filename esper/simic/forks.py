@@ -1,4 +1,4 @@
-"""This module forks a training run, to measure what each added module gains over adding none."""
+"""This module branches a training run, to measure how much each added module beats adding none."""
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,7 +27,7 @@ class Ending:
 
 @dataclass(frozen=True)
 class Fork:
-    """A fork compares a run's outcomes from one state, with each module added or with none.
+    """A fork records how one training run ends if each of several modules is added, or none is.
 
     It holds raw measurements, so that any features and any target can be made from it.
     """
@@ -37,7 +37,7 @@ class Fork:
     grown: list[tuple[str, str, Ending]]  # by slot and blueprint
 
     def gains(self, rent_weight: float) -> dict[tuple[str, str], float]:
-        """Return each added module's gain over adding none, less the parameter penalty."""
+        """Return how much each added module raised the final score, less a size penalty."""
         waited, units = self.waited, self.states[0].signals.metrics.units
         return {
             (slot, name): units.gain(waited.validation, ending.validation)
@@ -60,7 +60,7 @@ class DrawingTamiyo(PlannedTamiyo):
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
     ) -> TamiyoDecision:
-        """Add a random module if one is due; otherwise advance an earlier one, or wait."""
+        """Return an action that adds a random module if due; else advance an added one, or wait."""
         step, length = signals.metrics.step, signals.metrics.episode_length
         if self._waiting and step >= int(self._waiting[0][0] * length):
             _, place = self._waiting.pop(0)
@@ -86,7 +86,7 @@ def forking_policies(rng_seed: int) -> list[PolicyFactory]:
 
 
 def forks_in(traces: Sequence[EpisodeTrace]) -> list[Fork]:
-    """Group one model's runs into forks: a base run, and those that added one more module."""
+    """Return comparisons (forks) of each training run with the runs that added one more module."""
     by_seeds = {tuple(_germinations(trace)): trace for trace in traces}
     forks: dict[tuple[object, ...], Fork] = {}
     for seeds, trace in by_seeds.items():

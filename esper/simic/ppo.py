@@ -184,7 +184,7 @@ def _explained_variance(returns: Tensor, errors: Tensor) -> float:
 
 
 def _head_means(name: str, values: Tensor, choice: Choice, valid: Tensor) -> dict[str, float]:
-    """Return each action head's mean over the steps at which it had a choice, if there were any."""
+    """Return a statistic's mean for each action head, over steps with several legal choices."""
     free = choice.free[valid]
     heads = zip(HEADS, (values[valid] * free).sum(0).tolist(), free.sum(0).tolist(), strict=True)
     return {f"{name}/{head}": total / count for head, total, count in heads if count}

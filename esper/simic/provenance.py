@@ -93,7 +93,7 @@ def _plugins(scenario: Scenario) -> dict[str, str | None]:
 
 
 def _registered(scenario: Scenario) -> list[Any]:
-    """Return the registered components that a run may use, including every kind of module."""
+    """Return the registered classes and functions, such as module types, that a run may use."""
     each = map(BlueprintRegistry.blueprints, topologies_of(scenario.task.sites))
     parts: list[Any] = [blueprint for named in each for blueprint in named.values()]
     settings = flattened(scenario.config.to_dict())

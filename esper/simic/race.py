@@ -1,4 +1,4 @@
-"""This module finds the best of some fixed growth schedules, for the policy to imitate first.
+"""This module compares fixed lists of modules to add, so that the policy can imitate the best.
 
 Under a compute budget most random growth loses, and PPO alone learns never to grow before it has
 met a seed that pays. So in a run's first rounds each environment plays one fixed plan instead.
@@ -20,7 +20,7 @@ NO_SEEDS = SeedsInTurn(0, ())
 
 @dataclass
 class Race:
-    """A race is a warm-up contest that finds the fixed growth schedule with the best reward."""
+    """A race tries fixed lists of modules to add, before PPO, to find the best one to imitate."""
 
     seeds: list[tuple[str, str]]  # each slot and blueprint that may be grown
     episode_length: int
@@ -29,11 +29,11 @@ class Race:
 
     @property
     def standings(self) -> list[SeedsInTurn]:
-        """Return the growth schedules that have been tried, highest score first."""
+        """Return the lists of modules to add that have been tried, highest reward first."""
         return sorted(self.played, key=lambda plan: -self._score(plan))
 
     def entrants(self, count: int) -> list[SeedsInTurn]:
-        """Return the `count` growth schedules to try in the next iteration.
+        """Return the `count` lists of modules to add that the next iteration's episodes will try.
 
         First every single seed is tried once. After that, half of the environments replay the
         leaders, and half try variations on them.
@@ -49,19 +49,19 @@ class Race:
         return [*plans, *islice(cycle(standings or singles), count - len(plans))]
 
     def record(self, trajectories: Sequence[Trajectory]) -> None:
-        """Store one iteration's trajectories under the schedules that produced them."""
+        """Store each episode of an iteration under the list of modules that it tried."""
         for plan, trajectory in zip(self.entrants(len(trajectories)), trajectories, strict=True):
             self.played.setdefault(plan, []).append(trajectory)
         self.rounds_left -= 1
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the contest's progress and results as tensors and plain values, to checkpoint."""
+        """Return a checkpoint of the module lists tried so far, their episodes and rounds left."""
         played = {tuple(plan): list(map(asdict, own)) for plan, own in self.played.items()}
         return {**vars(self), "played": played}
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> Self:
-        """Rebuild a race from what `state_dict` returned."""
+        """Return a `Race` (a comparison of fixed module lists) restored from its checkpoint."""
         played = {
             SeedsInTurn(*plan): [Trajectory.from_dict(each) for each in own]
             for plan, own in state["played"].items()
@@ -73,12 +73,12 @@ class Race:
         return [int(share * self.episode_length) for share in STARTS]
 
     def _score(self, plan: SeedsInTurn) -> float:
-        """Return a schedule's mean reward, shrunk towards 0 because one episode is half luck."""
+        """Return the mean reward of a list of modules to add, shrunk towards 0 if rarely tried."""
         totals = [each.rewards.sum().item() for each in self.played[plan]]
         return sum(totals) / (len(totals) + 1)
 
     def _variations(self, plan: SeedsInTurn) -> Iterator[SeedsInTurn]:
-        """Yield variants of a schedule: with other start steps, or with one more good module."""
+        """Yield variants of a list of modules to add: other start steps, or one more module."""
         yield from (plan._replace(start=start) for start in self._starts)
         taken = {slot for slot, _ in plan.seeds}
         singles = (each.seeds[0] for each in self.standings if len(each.seeds) == 1)
@@ -87,7 +87,7 @@ class Race:
 
 
 def race_for(scenario: Scenario) -> Race | None:
-    """Build the warm-up contest among fixed growth schedules, or return None if a run has none."""
+    """Return the pre-PPO comparison of fixed lists of modules to add, or None if a run has none."""
     config, choices = scenario.config, scenario.host.space
     has_a_start = config.policy.init_from or config.policy.warm_start
     if not config.ppo.race_episodes or has_a_start or not config.learner.is_built_in:

@@ -60,7 +60,7 @@ def summed(parts: Parts) -> list[float]:
 
 
 def leads(episode: PairedEpisode, lead: Callable[[Metrics, Metrics], float]) -> list[float]:
-    """Return a model's lead over its no-growth baseline, before the first step and after each."""
+    """Return, for each step, how far a model is ahead of the same one without added modules."""
     return list(map(lead, _scores(episode.trace), _scores(episode.twin)))
 
 
@@ -124,7 +124,7 @@ def _loss_scale(episode: PairedEpisode, config: RewardConfig) -> float:
 
 
 def _measurements(trace: EpisodeTrace) -> list[StepMetrics]:
-    """Return each state's metrics. The final score is on the whole validation split."""
+    """Return a run's metrics at each step, with the last measured on all the validation data."""
     *earlier, last = (state.signals.metrics for state in trace.states)
     if not trace.is_over:
         return [*earlier, last]

@@ -1,4 +1,4 @@
-"""This module runs one PPO iteration's episodes on workers, with a no-growth baseline per group."""
+"""This module runs one PPO iteration's episodes on workers, with baselines that add no modules."""
 
 from collections.abc import Callable, Sequence
 
@@ -43,7 +43,7 @@ class RoundRunner:
         return wait
 
     def _submit_together(self, number: int, envs: list[Placed]) -> _TracesAndTwins:
-        """Submit each group of episodes with its no-growth baseline, so they share batches."""
+        """Submit episodes beside their baselines, which add no modules, so they share batches."""
         size, order = self._config.group_size, []
         for group, twin in enumerate(self._twins(number)):
             order += [twin, *envs[group * size : (group + 1) * size]]
@@ -56,7 +56,7 @@ class RoundRunner:
         return apart
 
     def _submit_with_twins_ahead(self, number: int, envs: list[Placed]) -> _TracesAndTwins:
-        """Submit an iteration's episodes, and the no-growth baselines for it and the next.
+        """Submit an iteration's episodes, and this and the next one's ungrown baseline runs.
 
         A baseline needs no policy, so idle workers can play it while the slowest one finishes.
         """

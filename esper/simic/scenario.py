@@ -49,7 +49,7 @@ class Scenario:
 
     @property
     def host(self) -> HostSpec:
-        """Return the description of the models to grow that is needed to build a policy."""
+        """Return what a policy must know of the models: which modules can be added, and where."""
         setup, length = self.setup, self.config.episode_length
         blueprints, varies = tuple(self.blueprints), self.mix is not None
         rules, topologies = setup.settings.rules, self.task.topologies
@@ -57,12 +57,12 @@ class Scenario:
 
     @property
     def features(self) -> Features:
-        """Return the features that a new policy network observes, including the user's own."""
+        """Return the input features that a new policy network observes, including the user's."""
         return [*self.built_in_features, *users_features(self.config.features.chosen)]
 
     @property
     def built_in_features(self) -> list[str]:
-        """Return the names of the built-in features that the run's settings turn on."""
+        """Return the names of the policy's built-in input features under the run's settings."""
         priced = list(self.blueprints) if self.config.budget == "compute" else []
         return feature_names(self.config.use_telemetry, priced)
 
@@ -107,7 +107,7 @@ def check_blueprint_settings(settings: Mapping[str, Mapping[str, Any]]) -> None:
 def load_scenario(
     config: TrainingConfig, hosts: int | None = None, earlier: RanOn | None = None
 ) -> Scenario:
-    """Check a run's settings, load its data and choose its hardware, giving a `Scenario`.
+    """Return a `Scenario`: a run's checked settings, its loaded data and its chosen hardware.
 
     By default that is a round's hosts. `earlier` is the hardware that a resumed run began on.
     """
@@ -120,7 +120,7 @@ def load_scenario(
 def scenario_on(
     task: Task, config: TrainingConfig, hosts: int | None = None, earlier: RanOn | None = None
 ) -> Scenario:
-    """Build a run's `Scenario`, choosing its hardware, for a task whose data is already loaded."""
+    """Return a run's settings, data and chosen hardware as a `Scenario`, given a loaded task."""
     mix = mix_of(task) if config.vary_hosts else None
     setup = _setup(config, task, blueprints_of(task.topologies), mix)
     configured(setup.blueprints, config.blueprints.kwargs)  # to refuse a mistake at once

@@ -1,4 +1,4 @@
-"""This module computes the features that a policy observes, scaled to suit any task.
+"""This module computes a policy's input features: losses, progress and added modules' state.
 
 docs/features.md lists them.
 """
@@ -33,13 +33,13 @@ def _log(value: float | None) -> float:
 
 
 def _mean_change(history: Sequence[float], steps: int) -> float:
-    """Return the mean change per step over the last `steps` steps, or as many as there are."""
+    """Return the mean change per step over the last `steps` values of a metric's history."""
     steps = min(steps, len(history) - 1)
     return (history[-1] - history[-1 - steps]) / steps if steps else 0.0
 
 
 def _quality_as_probability(quality: float) -> float:
-    """Map a quality to 0..1: the accuracy or, for a loss, the probability exp(-loss)."""
+    """Map a model's score to 0..1: its accuracy as a fraction or, for a loss, exp(-loss)."""
     return quality / 100 if quality >= 0 else math.exp(quality / POINTS_PER_NAT)
 
 
@@ -110,7 +110,7 @@ BUDGET_FEATURES: dict[str, Feature] = {
 
 
 def feature_names(use_telemetry: bool = True, priced: Sequence[str] = ()) -> list[str]:
-    """List the built-in features of `policy=lstm`, in the order of its observation.
+    """Return the names of the LSTM policy's built-in input features, in observation order.
 
     Under a compute budget, `priced` names the blueprints whose costs the policy also observes.
     """
@@ -123,13 +123,13 @@ def feature_names(use_telemetry: bool = True, priced: Sequence[str] = ()) -> lis
 
 
 def without_costs(names: Sequence[str]) -> list[str]:
-    """Return the feature names without those about compute budgets and compute costs."""
+    """Return the policy's input feature names, leaving out those about compute budget or cost."""
     of_slots = tuple(f"{slot}.{name}" for slot in _SLOTS for name in ("cost", "price."))
     return [name for name in names if name not in BUDGET_FEATURES and not name.startswith(of_slots)]
 
 
 def observe(signals: TrainingSignals, reports: Reports, features: Features) -> list[float]:
-    """Return a policy's observation vector: the value of each of the given features."""
+    """Return a policy's input vector: each named feature, computed from a model's training."""
     signals, reports = in_nats(signals, reports)
     readers = (_feature(each) if isinstance(each, str) else each for each in features)
     return finite(read(signals, reports) for read in readers)
@@ -160,7 +160,7 @@ def _slot_feature(name: str) -> Callable[[SeedStateReport], float]:
 
 
 def in_nats(signals: TrainingSignals, reports: Reports) -> tuple[TrainingSignals, Reports]:
-    """Rescale every loss and quality to the scale of a cross-entropy, which policies expect."""
+    """Return copies of the training metrics, with losses and scores on a cross-entropy's scale."""
     metrics, units = signals.metrics, signals.metrics.units
     if units == Units():
         return signals, reports

@@ -1,4 +1,4 @@
-"""This module describes the inputs and outputs that a network of `policy=lstm` is built for."""
+"""This module specifies the LSTM policy's input features and actions, and builds its network."""
 
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -28,7 +28,7 @@ class FixedView:
     choices: ActionSpace
 
     def observe(self, signals: TrainingSignals, reports: Reports) -> list[float]:
-        """Compute the observation vector."""
+        """Return the policy's input vector, computed from the model's training metrics."""
         return observe(signals, reports, self.features)
 
     def space(self, reports: Reports) -> ActionSpace:
@@ -44,7 +44,7 @@ class FixedView:
 
 @dataclass(frozen=True)
 class PolicyFit:
-    """This specifies an LSTM policy's features, actions and network, as its file stores them."""
+    """This saved specification builds an LSTM policy's network, input features and actions."""
 
     topology: str
     slots: list[str]
@@ -67,7 +67,7 @@ class PolicyFit:
 
     @single_thread()  # orthogonal weights round differently with each number of threads
     def new_network(self, rng_seed: int = 0) -> ActorCritic:
-        """Build an untrained network, with weights drawn from the random seed `rng_seed`."""
+        """Return an untrained policy network, initialised from the random seed `rng_seed`."""
         view, part = self.view, NetworkConfig.build(self.network)
         with seeded(rng_seed), users_code(f"{part} cannot be built"):
             network = part.builder()(view.choices, len(view.features), self.memory_size)
@@ -76,7 +76,7 @@ class PolicyFit:
         return network
 
     def player(self, network: PolicyNetwork, deterministic: bool = False) -> PolicyFactory:
-        """Return a factory of policies that act with `network`."""
+        """Return a function that builds a policy, which chooses its actions with `network`."""
         return partial(LearnedTamiyo, network, self.view, deterministic=deterministic)
 
     def check(self, source: str, host: HostSpec, to_train_as: Any = None) -> None:

@@ -1,4 +1,4 @@
-"""This module turns a policy network's logits into a legal action, one head at a time."""
+"""This module samples a legal action from a policy network's logits, one component at a time."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -53,7 +53,7 @@ PRIVILEGED_FEATURES = 3  # inputs that only the critic sees; see esper.simic.buf
 
 @dataclass(frozen=True)
 class Choice:
-    """This is an action that a network chose, with each head's log-probability and entropy.
+    """This is a policy network's chosen action, with each part's log-probability and entropy.
 
     A head that the chosen op does not read has a log-probability and an entropy of 0.
     """
@@ -66,7 +66,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Logits:
-    """These are the logits of an action's heads, some of which depend on earlier choices."""
+    """This holds the logits for each part of an action; later parts depend on earlier choices."""
 
     op: Tensor
     slot: Callable[[Tensor], Tensor]  # given the op
@@ -88,18 +88,18 @@ class PolicyNetwork(nn.Module, ABC):
 
     @abstractmethod
     def logits(self, features: Any, legal: Tensor, affordable: Tensor | None) -> Logits:
-        """Compute the logits of every action head from the features that `forward` gave."""
+        """Return the logits of every action head, given the encoded observations."""
 
     @abstractmethod
     def policy_biases(self) -> list[Tensor]:
-        """Return the biases of the action heads, which do not depend on the state."""
+        """Return the action heads' bias parameters, which may get their own learning rate."""
 
     @abstractmethod
     def adjust_scale(self, observations: Tensor) -> None:
-        """Update the observation normaliser's statistics from observations, one to a row."""
+        """Update the running mean and variance that normalise the network's observations."""
 
     def value(self, features: Any, privileged: Tensor) -> Tensor:
-        """Estimate the return from the features, and from inputs that only the critic sees."""
+        """Return the critic's value estimate, from encoded observations and critic-only inputs."""
         value: Tensor = self.value_head(torch.cat([features, privileged], -1))
         return value.squeeze(-1)
 
@@ -137,5 +137,5 @@ class PolicyNetwork(nn.Module, ABC):
 
 
 def row(table: Tensor, index: Tensor) -> Tensor:
-    """Select one row of each table: (..., rows, n) indexed by (...,) gives (..., n)."""
+    """Return row `index` of each matrix in a batch: (..., rows, n) gives (..., n)."""
     return table.take_along_dim(index[..., None, None], dim=-2).squeeze(-2)

@@ -31,7 +31,7 @@ ROTATIONS = {  # by topology, unless the settings give one
 
 
 def build(host: HostSpec, settings: PolicyConfig) -> PolicyFactory:
-    """Check the settings of the rule-based policy, and return a factory that builds it."""
+    """Return a factory of rule-based policies, which add a module when training plateaus."""
     rotation = settings.heuristic.blueprints or _default_rotation(host)
     if unknown := [name for name in rotation if name not in host.blueprints]:
         raise ConfigError(
@@ -42,7 +42,7 @@ def build(host: HostSpec, settings: PolicyConfig) -> PolicyFactory:
 
 
 def _default_rotation(host: HostSpec) -> list[str]:
-    """List the kinds of module (blueprints) to try in turn, to suit the model's layer types."""
+    """Return the kinds of module that the rule-based policy tries in turn on this model."""
     sites = host.sites
     turns = zip_longest(*(ROTATIONS[each] for each in host.topologies or topologies_of(sites)))
     rotation = list(dict.fromkeys(name for turn in turns for name in turn if name))
@@ -53,13 +53,13 @@ def _default_rotation(host: HostSpec) -> list[str]:
 
 @dataclass(frozen=True)
 class _Trend:
-    """This predicts how validation quality would have risen had a module not been added."""
+    """This predicts how a model's validation score would have risen without an added module."""
 
     quality: float
     slope: float  # points a step
 
     def extrapolate(self, steps: int, decay: float) -> float:
-        """Extrapolate the quality `steps` ahead, if each step adds `decay` times the last."""
+        """Return the score predicted `steps` ahead, with the slope shrinking by `decay` a step."""
         return self.quality + self.slope * sum(decay**step for step in range(1, steps + 1))
 
 
@@ -80,7 +80,7 @@ class HeuristicTamiyo:
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
     ) -> TamiyoDecision:
-        """Remove, advance or keep a module on trial if one is due; otherwise add one or wait."""
+        """Return this step's action: advance, keep or remove an added module, add one, or wait."""
         signals, reports = in_nats(signals, reports)
         signals = self._tracker.update(signals.metrics, reports)  # by this policy's own thresholds
         self._note_prunes(signals.metrics.step, reports)
@@ -93,7 +93,7 @@ class HeuristicTamiyo:
         return min(possible, key=lambda verdict: URGENCY.index(verdict.action.op))
 
     def _note_prunes(self, step: int, reports: Reports) -> None:
-        """Pause growth after a module is removed, and penalise that kind of module.
+        """Record newly removed modules, to delay the next addition and avoid the same kind.
 
         Prunes are read from the reports, so that those of a rollback count too.
         """
@@ -113,7 +113,7 @@ class HeuristicTamiyo:
                 self._trends[slot] = trend
 
     def _judge(self, seed: SeedStateReport, signals: TrainingSignals) -> Iterator[TamiyoDecision]:
-        """Yield the decision to advance, permanently keep or remove one module on trial."""
+        """Yield the next action for one added module: advance its stage, keep it or remove it."""
         config, contribution = self._config, seed.metrics.counterfactual_contribution
         prune = FactoredAction(LifecycleOp.PRUNE, seed.slot, alpha_speed=PRUNE_SPEED)
         if seed.stage is not SeedStage.HOLDING:

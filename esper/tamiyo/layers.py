@@ -50,7 +50,7 @@ class RunningMeanStd(nn.Module):
 
     @property
     def spread(self) -> Tensor:
-        """This is the standard deviation by which each feature is divided."""
+        """This is each input's running standard deviation, kept above 0, used to standardise it."""
         return (self.var + MIN_VARIANCE).sqrt()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -58,7 +58,7 @@ class RunningMeanStd(nn.Module):
         return ((x - self.mean) * (self.var + MIN_VARIANCE).rsqrt()).clamp(-CLIP, CLIP)
 
     def update(self, batch: Tensor) -> None:
-        """Add a batch of shape (N, size) to the running statistics."""
+        """Update the running mean and variance in place, from a batch of shape (N, size)."""
         self.count += len(batch)
         share = len(batch) / self.count
         shift = batch.mean(0) - self.mean

@@ -1,4 +1,4 @@
-"""This module runs a trained network as a policy, one step at a time."""
+"""This module uses a trained policy network to choose when to add or remove a model's modules."""
 
 import math
 from typing import Any, Protocol
@@ -18,7 +18,7 @@ class View(Protocol):
     """A view turns a model's training state and legal actions into a policy network's inputs."""
 
     def observe(self, signals: TrainingSignals, reports: Reports) -> list[Any]:
-        """Compute the network's observation, as nested lists of numbers."""
+        """Return the policy network's input, computed from a model's training metrics."""
 
     def space(self, reports: Reports) -> ActionSpace:
         """Return the action space: where the policy may add modules, and of which kinds."""
@@ -26,7 +26,7 @@ class View(Protocol):
     def offered(
         self, masks: ActionMasks, signals: TrainingSignals, reports: Reports
     ) -> ActionMasks:
-        """Narrow the legal actions to those that the network may choose among."""
+        """Return the action masks, restricted to the actions that this network may choose."""
 
 
 class LearnedTamiyo:
@@ -43,7 +43,7 @@ class LearnedTamiyo:
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
     ) -> TamiyoDecision:
-        """Run the network on this step's observation, and choose a legal action."""
+        """Return the legal action that the policy network chooses for this training step."""
         space, masks = self._view.space(reports), self._view.offered(masks, signals, reports)
         observation = torch.tensor([[self._view.observe(signals, reports)]])
         features, self._memory = self._network(observation, self._memory)

@@ -33,14 +33,14 @@ class ActionMasks:
         )
 
     def affords(self, slot: str, blueprint: str) -> bool:
-        """Tell whether a kind of module may be added at this place, within the size limits."""
+        """Tell whether a kind of module may be added after a given layer, within size limits."""
         return (slot, blueprint) not in self.over_budget and (slot, blueprint) not in self.barred
 
 
 def action_masks(
     reports: Reports, max_seeds: int, fits: Mapping[str, Mapping[str, bool]] | None = None
 ) -> ActionMasks:
-    """Compute which actions are legal now, from the state of each slot (attachment point).
+    """Return masks of the legal actions at each layer where a module can be added (a slot).
 
     Under a limit on size, `fits` says by slot and blueprint whether a new seed stays within it.
     """

@@ -24,7 +24,7 @@ class _ConditionalHead(nn.Module):
         self.logits = linear(inputs, (1 + conditions) * values, gain=0.01)
 
     def forward(self, features: Tensor, condition: Tensor) -> Tensor:
-        """Return the logits, given the index that the earlier head chose."""
+        """Return this action head's logits, conditioned on the choice of an earlier head."""
         logits: Tensor = self.logits(features).unflatten(-1, (-1, self.values))
         return logits[..., 0, :] + row(logits, condition + 1)
 
@@ -68,7 +68,7 @@ class ActorCritic(PolicyNetwork):
         return self.memory_norm(output), new_memory
 
     def logits(self, features: Tensor, legal: Tensor, affordable: Tensor | None) -> Logits:
-        """Compute the logits of every action head from the features that `forward` gave."""
+        """Return the logits of every action head, given the LSTM's output."""
         return Logits(
             self.op_head(features),
             partial(self.slot_head, features),
@@ -76,10 +76,10 @@ class ActorCritic(PolicyNetwork):
         )
 
     def policy_biases(self) -> list[Tensor]:
-        """Return the biases of the action heads, which do not depend on the state."""
+        """Return the action heads' bias parameters, which may get their own learning rate."""
         heads = (each for each in self.modules() if isinstance(each, _ConditionalHead))
         return [*(head.logits.bias for head in heads), self.op_head.bias]
 
     def adjust_scale(self, observations: Tensor) -> None:
-        """Update the observation normaliser's statistics from observations, one to a row."""
+        """Update the running mean and variance that normalise the network's observations."""
         self.normalizer.update(observations)

@@ -1,4 +1,4 @@
-"""This module defines plans: fixed schedules of which modules to add to a model, and when."""
+"""This module defines plans: fixed lists of modules to add to a model at given training steps."""
 
 import random
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ Plan = Mapping[int, FactoredAction]  # germinations, by step
 
 
 def random_plan(space: ActionSpace, episode_length: int, draw: random.Random) -> Plan:
-    """Draw a random schedule of modules to add, most of them early in the model's training."""
+    """Return random modules to add to a model, keyed by training step, most of them early."""
     plan, step = {}, -1
     for slot in draw.sample(space.slots, draw.randint(1, len(space.slots))):
         step += 1 + int(draw.expovariate(12 / episode_length))
@@ -32,7 +32,7 @@ def random_plan(space: ActionSpace, episode_length: int, draw: random.Random) ->
 
 
 def quick_germination(slot: str, blueprint: str) -> FactoredAction:
-    """Return the action that adds a module and blends it in linearly, as fast as allowed.
+    """Return the action that adds a module and raises its output's weight as fast as allowed.
 
     A sigmoid starts slowly, and a seed costs its full compute however small its alpha is.
     """
@@ -41,19 +41,19 @@ def quick_germination(slot: str, blueprint: str) -> FactoredAction:
 
 
 class SeedsInTurn(NamedTuple):
-    """This is a schedule that adds the listed modules (seeds), one per step, from `start`."""
+    """This lists modules to add to a model, one per training step, beginning at step `start`."""
 
     start: int
     seeds: tuple[tuple[str, str], ...]  # each a slot and a blueprint
 
     def plan(self, style: BlendStyle = BlendStyle.LINEAR_ADD) -> Plan:
-        """Return the schedule as actions by step, each adding a module at the fastest blend."""
+        """Return the actions that add the listed modules, keyed by training step."""
         numbered = enumerate(self.seeds, self.start)
         return {step: replace(quick_germination(*seed), style=style) for step, seed in numbered}
 
 
 class PlannedTamiyo:
-    """This policy adds modules on a fixed schedule, and keeps each one as soon as it may."""
+    """This policy adds given modules at fixed training steps, and keeps them all permanently."""
 
     def __init__(self, plan: Plan, rng_seed: int = 0) -> None:
         self._plan = plan
@@ -61,7 +61,7 @@ class PlannedTamiyo:
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
     ) -> TamiyoDecision:
-        """Return the scheduled action if legal; else move a module to its next stage, or wait."""
+        """Return the action listed for this step if legal; else advance an added module or wait."""
         planned = self._plan.get(signals.metrics.step)
         if planned and masks.allows(planned):
             return TamiyoDecision(planned, "as planned")

@@ -1,4 +1,4 @@
-"""This module defines the interface of every growth policy, and locates the pretrained one."""
+"""This module defines the interface of policies that add modules to a model as it trains."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class HostSpec:
 
     @property
     def topology(self) -> str:
-        """This names the layer families at the model's attachment points, such as `cnn+mlp`."""
+        """This names the kinds of layer after which modules can be added, such as `cnn+mlp`."""
         return topology_of(self.sites)
 
     @property

@@ -21,7 +21,7 @@ POLICY_FORMAT = 3  # before it, only a slotwise fit could have an `unseen_rate`
 
 @dataclass(frozen=True)
 class SavedPolicy:
-    """This is a policy that was read from a file: its network, its specification and the path."""
+    """This is a trained policy loaded from disk: its network, how to build it, and its path."""
 
     network: PolicyNetwork
     fit: Fit
@@ -29,7 +29,7 @@ class SavedPolicy:
 
 
 def fit_from(values: Mapping[str, Any]) -> Fit:
-    """Rebuild a policy's specification from the dictionary that was saved with its weights."""
+    """Return the settings that build a policy network, parsed from their saved dictionary."""
     if values.get("kind") != SlotwiseFit.kind:
         return PolicyFit(**values)
     # Files of version 0.2.0 have this feature's old name.
@@ -38,7 +38,7 @@ def fit_from(values: Mapping[str, Any]) -> Fit:
 
 
 def save_policy(network: PolicyNetwork, fit: Fit, run_dir: Path) -> None:
-    """Write a network's weights and its specification to a run's folder."""
+    """Save a policy network's weights, and the settings that rebuild it, in a run's folder."""
     saved = {"format": POLICY_FORMAT, "fit": asdict(fit), "network": network.state_dict()}
     save_tensors(saved, run_dir / POLICY_FILE)
 

@@ -1,4 +1,4 @@
-"""This module reads, writes and replays recipes: fixed schedules of growth actions, in YAML."""
+"""This module saves, loads and replays recipes: YAML lists of when to add or remove modules."""
 
 import reprlib
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ Recipe = Mapping[int, FactoredAction]  # by step, counted from 0; any other step
 
 
 def recipe_of(trace: EpisodeTrace) -> Recipe:
-    """Extract the actions of a recorded training run as a replayable schedule (a recipe)."""
+    """Return the actions, other than waiting, that a recorded training run took, keyed by step."""
     actions = (step.decision.action for step in trace.steps)
     return {
         step: action for step, action in enumerate(actions) if action.op is not LifecycleOp.WAIT
@@ -34,12 +34,12 @@ def recipe_of(trace: EpisodeTrace) -> Recipe:
 
 
 def recipe_entries(recipe: Recipe) -> list[dict[str, Any]]:
-    """Convert a schedule of actions to a list of dictionaries, ready to be written as YAML."""
+    """Return a step-to-action mapping as a list of dictionaries, ready to be written as YAML."""
     return [{"step": step, **action.to_dict()} for step, action in sorted(recipe.items())]
 
 
 def save_recipe(recipe: Recipe, path: Path, unseen_rate: float | None = None) -> None:
-    """Write a schedule of growth actions to YAML, with new modules' learning-rate factor."""
+    """Write a YAML file of the training steps at which to add or remove modules, for replay."""
     content = {
         "format": RECIPE_FORMAT,
         "unseen_rate": unseen_rate,
@@ -49,7 +49,7 @@ def save_recipe(recipe: Recipe, path: Path, unseen_rate: float | None = None) ->
 
 
 def load_recipe(path: Path, space: ActionSpace, aliases: Mapping[str, str] | None = None) -> Recipe:
-    """Read a schedule of growth actions from YAML, checking each against the action space.
+    """Return the actions that a YAML file lists, keyed by training step; refuse unknown ones.
 
     `aliases` maps the names of submodules to their slots, so that a recipe may use either.
     """
@@ -69,7 +69,7 @@ def load_recipe(path: Path, space: ActionSpace, aliases: Mapping[str, str] | Non
 
 
 def recorded_rate(path: Path) -> float | None:
-    """Return the learning-rate factor for new modules that a schedule's file states, or None."""
+    """Return the learning-rate multiplier for new modules from a saved action list, or None."""
     content = read_yaml(path)
     rate: float | None = content.get("unseen_rate") if isinstance(content, dict) else None
     if rate is not None and not (type(rate) in (int, float) and 0 <= rate <= 1):
@@ -78,7 +78,7 @@ def recorded_rate(path: Path) -> float | None:
 
 
 def parse_recipe(entries: list[Any], space: ActionSpace) -> Recipe:
-    """Parse dictionaries into a schedule of actions by step; a bad entry raises `ValueError`."""
+    """Return actions keyed by training step, parsed from dictionaries, or raise `ValueError`."""
     recipe: dict[int, FactoredAction] = {}
     for number, entry in enumerate(entries, start=1):
         step = entry.get("step") if isinstance(entry, dict) else None
@@ -118,13 +118,13 @@ def _parse_value(head: str, value: Any, space: ActionSpace) -> Any:
 
 
 def build(host: HostSpec, settings: PolicyConfig) -> PolicyFactory:
-    """Return a factory of policies that replay a schedule from a file, for `policy=scripted`."""
+    """Return a factory of policies that replay the actions in a YAML file (`policy=scripted`)."""
     assert settings.recipe
     return partial(ScriptedTamiyo, recipe_for(host, Path(settings.recipe)), lenient=host.varies)
 
 
 def recipe_for(host: HostSpec, path: Path) -> Recipe:
-    """Read a schedule of growth actions, raising `ConfigError` if the model cannot follow it."""
+    """Load a YAML list of actions by step, raising `ConfigError` if the model cannot take them."""
     aliases = {site.submodule: slot for slot, site in host.sites.items()}
     recipe = load_recipe(path, host.space, aliases)
     try:
@@ -135,7 +135,7 @@ def recipe_for(host: HostSpec, path: Path) -> Recipe:
 
 
 class ScriptedTamiyo:
-    """This policy replays a recipe: a fixed schedule of growth actions.
+    """This policy replays a recipe: a fixed list of the steps at which to add or remove modules.
 
     If `lenient`, it skips the actions that a host cannot take, such as those for a missing slot.
     """
@@ -173,7 +173,7 @@ def _impossible_step(step: int, reason: str) -> ConfigError:
 
 
 def _dry_run(recipe: Recipe, host: HostSpec) -> None:
-    """Simulate a schedule of actions without training, and raise at the first illegal one."""
+    """Raise `ConfigError` if a list of actions has an illegal one, by simulating it untrained."""
     length = host.episode_length
     if max(recipe, default=0) >= length:
         last = f"with episode_length={length} the last is {length - 1}"

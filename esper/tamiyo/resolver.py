@@ -24,7 +24,7 @@ BASELINES = [name for name, kind in POLICY_KINDS.items() if not kind.learns and 
 
 @dataclass(frozen=True)
 class ResolvedPolicy:
-    """This is a ready-to-use policy: its factory, and the growth rules that it must run under."""
+    """This pairs a function that builds a policy with the limits on the modules it may add."""
 
     factory: PolicyFactory
     rules: LifecycleRules  # a policy from a run keeps that run's rules
@@ -53,7 +53,7 @@ def _path_of(choice: object) -> Path:
 def resolve_policy(
     choice: PolicyChoice, host: HostSpec, trust: Collection[str] = (), deterministic: bool = True
 ) -> ResolvedPolicy:
-    """Turn a policy's name, path or object into a factory and the growth rules to use with it.
+    """Return a policy factory and its rules for adding modules, given a name, path or object.
 
     `choice` is a name, a recipe's or a policy's file, a run's folder, settings, or an object. A
     learned policy is frozen and, if `deterministic`, takes its most probable actions.
@@ -88,7 +88,7 @@ def resolve_policy(
 
 
 def _unseen_rate_of_recipe(path: Path, host: HostSpec) -> float | None:
-    """Return new modules' learning-rate factor for a saved schedule, or else the current one."""
+    """Return new modules' learning-rate multiplier: a saved action list's, or else this run's."""
     if (rate := recorded_rate(path)) is not None:
         return rate
     if path.name == RECIPE_FILE and holds_run(path.parent):
@@ -97,7 +97,7 @@ def _unseen_rate_of_recipe(path: Path, host: HostSpec) -> float | None:
 
 
 def _with_rules(rules: LifecycleRules, host: HostSpec) -> HostSpec:
-    """Return the model's description with `rules` swapped in, but its own size limits kept."""
+    """Return a copy of the model's spec with new rules for adding modules, but old size limits."""
     limited = replace(rules, max_params=host.rules.max_params, max_flops=host.rules.max_flops)
     return replace(host, rules=limited)
 

@@ -1,4 +1,4 @@
-"""This module defines the eight heads of an action, and converts actions to and from indices."""
+"""This module defines the policy's action space, and converts actions to and from indices."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class ActionSpace:
 
     @cached_property
     def values(self) -> dict[str, tuple[Any, ...]]:
-        """These are the values of each head, in the order of its logits."""
+        """This maps each part of an action to its possible values, in the order of its logits."""
         return {
             "op": tuple(LifecycleOp),
             "slot": self.slots,
@@ -53,22 +53,22 @@ class ActionSpace:
         }
 
     def decode(self, indices: Sequence[int]) -> FactoredAction:
-        """Build an action from one index per head, ignoring heads that its operation omits."""
+        """Return the action that a list of indices, one per action head, stands for."""
         heads = zip(HEADS, indices, HEAD_COUNTS[indices[0]], strict=True)
         return FactoredAction(**{head: self.values[head][i] for head, i, counts in heads if counts})
 
     def encode(self, action: FactoredAction) -> list[int]:
-        """Convert an action to one index per head, with 0 for heads that its operation omits."""
+        """Return an action as a list of indices, one per action head, with 0 for unused heads."""
         parts = action.to_dict()
         return [self.values[head].index(parts[head]) if head in parts else 0 for head in HEADS]
 
     def legal(self, masks: ActionMasks) -> list[list[bool]]:
-        """Return a boolean table of which operations are legal at which attachment points."""
+        """Return a boolean table of the legal operations at each layer that a module can follow."""
         table = {op: [slot in masks.slots_for[op] for slot in self.slots] for op in LifecycleOp}
         pairs = zip(table[LifecycleOp.GERMINATE], self.affordable(masks), strict=True)
         table[LifecycleOp.GERMINATE] = [free and any(fits) for free, fits in pairs]
         return list(table.values())
 
     def affordable(self, masks: ActionMasks) -> list[list[bool]]:
-        """Return a boolean table of which module kinds may be added at each attachment point."""
+        """Return a boolean table of which kinds of module may be added after each layer."""
         return [[masks.affords(slot, name) for name in self.blueprints] for slot in self.slots]

@@ -1,4 +1,4 @@
-"""This module turns each step's raw metrics into signals: history, plateau and stability."""
+"""This module tracks a model's validation metrics, to tell a policy when training plateaus."""
 
 from dataclasses import dataclass, field
 
@@ -28,7 +28,7 @@ class SignalTracker:
         return signals
 
     def peek(self, metrics: StepMetrics, reports: Reports) -> TrainingSignals:
-        """Return the history, plateau length and stability, without recording the step."""
+        """Return the loss history and plateau status given a new step, without recording it."""
         loss, quality, last = metrics.val_loss, metrics.val_quality, self._last
         live = rank_live_slots(reports)
         if last is None:
@@ -54,7 +54,7 @@ class SignalTracker:
 
 
 def rank_live_slots(reports: Reports) -> tuple[str, ...]:
-    """List the attachment points whose added module is still on trial, most advanced first.
+    """Return the layers whose added module is not yet kept or removed, latest stage first.
 
     The order is by latest stage, then highest alpha, then lowest contribution.
     """

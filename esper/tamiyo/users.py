@@ -88,7 +88,7 @@ class _CheckedPolicy:
 
 
 def register_feature(name: str, *, per_slot: bool = False) -> Callable[[Maker], Maker]:
-    """Register a feature of your own, for the LSTM policy to observe.
+    """Return a decorator that registers your function as an extra input to the LSTM policy.
 
     Args:
         name: What `features.names` calls it.
@@ -134,7 +134,7 @@ class UsersFeature:
 
 
 def users_features(chosen: Mapping[str, Mapping[str, Any]]) -> list[UsersFeature]:
-    """Build the registered features that `chosen` names, each with its keyword arguments."""
+    """Return the user-defined policy input features that `chosen` names, with their settings."""
     found = []
     for name, kwargs in chosen.items():
         if name in SLOT_FEATURES:

@@ -1,4 +1,4 @@
-"""A learner chooses the policies for each round (PPO iteration), and learns from the episodes."""
+"""This package has the learners, which update a policy from each training iteration's episodes."""
 
 import pkgutil
 from collections.abc import Callable, Sequence
@@ -34,7 +34,7 @@ class Learner(Protocol):
         return None
 
     def is_warming_up(self) -> bool:
-        """Say whether the next iteration runs fixed warm-up schedules in place of the policy."""
+        """Tell whether the next iteration tries fixed lists of modules in place of the policy."""
         return False
 
     def learn(
@@ -44,7 +44,7 @@ class Learner(Protocol):
         return Update()
 
     def recipe(self, episodes: Sequence[PairedEpisode]) -> Recipe:
-        """Return the schedule of growth actions to save: by default, the best episode's."""
+        """Return the actions, by step, to save for replay: by default, the best episode's."""
         return recipe_of(max(episodes, key=lambda episode: episode.gain).trace)
 
     def state_dict(self) -> dict[str, Any]:
@@ -67,7 +67,7 @@ class FixedLearner(Learner):
     factories: Sequence[PolicyFactory]
 
     def policies(self, number: int) -> Sequence[PolicyFactory]:
-        """Return the fixed policies."""
+        """Return the same policy factories, one per environment, in every iteration."""
         return self.factories
 
 

@@ -54,18 +54,18 @@ class PPOLearner(Learner):
             clone_decisions(self.network, shown, seen=shown)
 
     def announcement(self) -> str | None:
-        """Return a line on how long the warm-up contest of fixed schedules will last, or None."""
+        """Return a message on how many iterations will try fixed lists of modules, or None."""
         if self._race:
             rounds = self._race.rounds_left
             return f"{rounds} rounds race simple plans. The policy starts from the winner."
         return None
 
     def is_warming_up(self) -> bool:
-        """Say whether the warm-up contest among fixed growth schedules is still going."""
+        """Tell whether fixed lists of modules to add are still being compared, ahead of PPO."""
         return self._race is not None
 
     def policies(self, number: int) -> Sequence[PolicyFactory]:
-        """Return each environment's policy: a fixed schedule in warm-up, and then the network."""
+        """Return a policy per environment: the network or, in warm-up, a fixed list of modules."""
         envs = self._config.envs
         if self._race:
             return [partial(PlannedTamiyo, each.plan()) for each in self._race.entrants(envs)]
@@ -74,7 +74,7 @@ class PPOLearner(Learner):
     def learn(
         self, episodes: Sequence[PairedEpisode], rewards: Rewards, debug: bool = False
     ) -> Update:
-        """Update the network by PPO or, in warm-up, rank fixed schedules and imitate the best."""
+        """Update the network by PPO or, in warm-up, by imitating the best fixed list of modules."""
         trajectories, race = self._trajectories(episodes, rewards), self._race
         if not race:
             return self.agent.update(RolloutBuffer(trajectories, self.agent.usual_total), debug)

@@ -1,4 +1,4 @@
-"""This module runs a random search over fixed growth schedules, as a baseline for a policy."""
+"""This module searches at random for which modules to add and when, as a baseline for RL."""
 
 import random
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ class _Candidate:
 
 
 class RecipeSearch(Learner):
-    """This learner finds a good growth schedule by random search, then retests the best few.
+    """This learner searches at random for which modules to add and when, then retests the best.
 
     The best of hundreds of noisy scores is mostly luck. In the finals each environment keeps one
     plan, and the best mean validation gain wins.
@@ -42,7 +42,7 @@ class RecipeSearch(Learner):
         self._best: list[_Candidate] = []
 
     def policies(self, number: int) -> Sequence[PolicyFactory]:
-        """Return policies that follow new random schedules or, near the end, the best so far."""
+        """Return policies that add random lists of modules or, near the end, the best lists."""
         self._round = number
         origins = [(number, env) for env in range(self._config.envs)]
         if number >= self._first_final:
@@ -52,7 +52,7 @@ class RecipeSearch(Learner):
     def learn(
         self, episodes: Sequence[PairedEpisode], rewards: Rewards, debug: bool = False
     ) -> Update:
-        """Keep the best-scoring schedules so far or, when retesting those, add up their gains."""
+        """Update the ranking of the best lists of modules to add, from one iteration's episodes."""
         if self._round >= self._first_final:
             for candidate, episode in zip(self._best, episodes, strict=True):
                 candidate.final_gains += episode.gain
@@ -67,12 +67,12 @@ class RecipeSearch(Learner):
         return Update()
 
     def recipe(self, episodes: Sequence[PairedEpisode]) -> Recipe:
-        """Return the best schedule of growth actions that the search has found."""
+        """Return the best list found of which modules to add at which training steps."""
         winner = max(self._best, key=lambda each: (each.final_gains, each.gain))
         return parse_recipe(winner.recipe, self._space)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the search's state: the best schedules, and the module kinds it draws from."""
+        """Return the search's checkpoint: its best action lists, and the module kinds it uses."""
         best = [asdict(candidate) for candidate in self._best]
         return {"best": best, "blueprints": list(self._space.blueprints)}
 

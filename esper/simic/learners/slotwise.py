@@ -1,4 +1,4 @@
-"""This module trains the slotwise policy, which scores each module that a model could gain."""
+"""This module trains the policy that predicts how much each possible new module would help."""
 
 from collections.abc import Callable
 from itertools import chain
@@ -15,10 +15,10 @@ from esper.workers.pool import Pool
 
 
 class SlotwiseLearner(PPOLearner):
-    """This learner trains the slotwise policy by PPO, after optional regression on module gains."""
+    """This learner pretrains a policy to predict how much new modules help, then runs PPO."""
 
     def prepare(self, pool: Pool, run_dir: Path, say: Callable[[str], None]) -> None:
-        """Pretrain the network as configured: by regression on measured gains, or by imitation."""
+        """Pretrain the policy network to predict how much new modules help, or to imitate rules."""
         config, network = self._config, self.network
         if config.policy.warm_start != "forks":
             return super().prepare(pool, run_dir, say)

@@ -32,7 +32,7 @@ def register_learner(name: str) -> Callable[[Maker], Maker]:
 
 
 class UsersAgent:
-    """This agent trains the policy by a user's algorithm, adding normalisation and checkpoints."""
+    """This agent trains the policy network with a user's own RL algorithm in place of PPO."""
 
     usual_total = 0.0
 
@@ -46,7 +46,7 @@ class UsersAgent:
             raise ConfigError(f"{self._title} needs a method {missing[0]}.")
 
     def update(self, buffer: RolloutBuffer, debug: bool = False) -> Update:
-        """Run the user's update on a rollout buffer, check the weights, and return statistics."""
+        """Train the policy on a rollout buffer with the user's algorithm; return its statistics."""
         self._rounds_done += 1
         with seeded(self._round_rng_seed):
             figures = self._rule.update(buffer)

@@ -1,4 +1,4 @@
-"""This module computes the policy's features for each kind of module at each attachment point.
+"""This module computes the policy's inputs for each kind of module and layer it could follow.
 
 Features have no units and counts saturate, so no model is far out of range. docs/features.md lists
 them.
@@ -29,7 +29,7 @@ MARKS = 2
 
 
 class Pair(NamedTuple):
-    """A pair is the input to the features of one option: one kind of module at one place."""
+    """This is one option, a kind of module after one layer, from which policy inputs are made."""
 
     signals: TrainingSignals
     slot: SeedStateReport
@@ -48,7 +48,7 @@ def _log_ratio(first: float, second: float) -> float:
 
 
 def _examples_left(signals: TrainingSignals, per: float) -> float:
-    """Return the squashed log-ratio of the training examples left in the budget to `per`.
+    """Return log(training examples left in the compute budget / `per`), squashed to -1..1.
 
     It is 0 while the budget is unknown, as it is before the first step of a user's own loop.
     """
@@ -62,7 +62,7 @@ def _generalisation_gap(signals: TrainingSignals, _reports: Reports) -> float:
 
 
 def _worth_of_compute(signals: TrainingSignals, reports: Reports) -> float:
-    """Estimate the quality that training for twice as long would add, at the latest pace."""
+    """Estimate how much the validation score would rise if training ran for twice as long."""
     trend = math.sinh(HOST_FEATURES["quality_trend"](signals, reports))
     return math.asinh(trend * signals.metrics.step)
 
@@ -130,7 +130,7 @@ FEATURES = (*HOST, *SLOT, *PAIR)
 
 
 def space_of(reports: Reports) -> ActionSpace:
-    """Return a model's action space: its attachment points and the module kinds that fit them."""
+    """Return a model's action space: the layers that a module can follow, and the module kinds."""
     names = dict.fromkeys(name for report in reports.values() for name in report.candidates)
     return ActionSpace(ordered_slots(reports), tuple(names))
 
@@ -138,7 +138,7 @@ def space_of(reports: Reports) -> ActionSpace:
 def observe(
     signals: TrainingSignals, reports: Reports, names: Sequence[str]
 ) -> list[list[list[float]]]:
-    """Compute a feature vector for each kind of module (blueprint) at each attachment point.
+    """Return the policy's input vector for each kind of module at each layer it could follow.
 
     The shape is (slots, blueprints, MARKS + features). The host's features come first, then the
     slot's, then the pair's.

@@ -1,4 +1,4 @@
-"""This module specifies the slotwise policy network's features and size, and builds it."""
+"""This module configures and builds the policy network that scores modules to add to a model."""
 
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -21,7 +21,7 @@ from esper.tamiyo.space import ActionSpace
 
 @dataclass(frozen=True)
 class SlotwiseFit:
-    """This saved specification builds the slotwise policy's network and its observations."""
+    """These saved settings build the policy network that scores modules to add, and its inputs."""
 
     memory_size: int
     blueprint_kwargs: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -31,21 +31,21 @@ class SlotwiseFit:
 
     @property
     def view(self) -> Self:
-        """This is the adapter from training state to network inputs, which is this same object."""
+        """This returns `self`, which also converts training metrics to the policy's inputs."""
         return self
 
     def observe(self, signals: TrainingSignals, reports: Reports) -> list[list[list[float]]]:
-        """Compute a feature vector for each kind of module at each place it could be added."""
+        """Return the policy's input vector for each kind of module and layer it could follow."""
         return observe(signals, reports, self.features)
 
     def space(self, reports: Reports) -> ActionSpace:
-        """Return the action space: the model's attachment points and the module kinds for them."""
+        """Return the action space: the layers that a module can follow, and the module kinds."""
         return space_of(reports)
 
     def offered(
         self, masks: ActionMasks, signals: TrainingSignals, reports: Reports
     ) -> ActionMasks:
-        """Return masks that also forbid adding unmeasured modules, or any too late in training."""
+        """Return masks that also forbid adding a module of unknown size, or too near the end."""
         pairs = product(reports, space_of(reports).blueprints)
         unmeasured = {(slot, name) for slot, name in pairs if name not in reports[slot].candidates}
         if is_too_late(signals):
@@ -54,16 +54,16 @@ class SlotwiseFit:
 
     @single_thread()  # orthogonal weights round differently with each number of threads
     def new_network(self, rng_seed: int = 0) -> SlotwiseNetwork:
-        """Build an untrained network, with weights drawn from the random seed `rng_seed`."""
+        """Return an untrained policy network, initialised from the random seed `rng_seed`."""
         with seeded(rng_seed):
             return SlotwiseNetwork(self.features, self.memory_size)
 
     def player(self, network: PolicyNetwork, deterministic: bool = False) -> PolicyFactory:
-        """Return a factory of policies that act with `network`."""
+        """Return a function that builds a policy, which chooses its actions with `network`."""
         return partial(SlotwiseTamiyo, network, self, deterministic=deterministic)
 
     def check(self, source: str, host: HostSpec, to_train_as: Any = None) -> None:
-        """Raise `ConfigError` if the policy has unknown features or differs from the run's.
+        """Raise `ConfigError` if a saved policy needs unknown inputs or other run settings.
 
         The host is not checked, since this policy can act on any.
         """

@@ -1,4 +1,4 @@
-"""This module has the network that scores each kind of module at each place it could be added.
+"""This module has the policy network that predicts how much adding each module would help.
 
 Each slot is a token. Attention mixes the tokens, and an LSTM carries their mean across steps.
 """
@@ -37,7 +37,7 @@ BREAK_EVEN = -OP_PRIOR[LifecycleOp.GERMINATE] / LOGITS_PER_POINT
 
 @dataclass(frozen=True)
 class Encoding:
-    """This is the encoder's output: embeddings, and the predicted gain of each module to add.
+    """This is the policy encoder's output: embeddings, and each possible new module's benefit.
 
     Its leading axes are episodes and steps, and it can be indexed by them like a tensor.
     """
@@ -52,7 +52,7 @@ class Encoding:
 
 
 class SlotwiseNetwork(PolicyNetwork):
-    """This actor-critic predicts the gain from adding each kind of module at each place.
+    """This actor-critic predicts how much each kind of module would help after each layer.
 
     After the supervised fit to forked episodes, only the action and value heads are trained, so
     that the predicted gains stay calibrated.
@@ -90,7 +90,7 @@ class SlotwiseNetwork(PolicyNetwork):
     def forward(
         self, observations: Tensor, memory: Memory | None = None
     ) -> tuple[Encoding, Memory]:
-        """Return embeddings and predicted gains for observations, and the LSTM's new state.
+        """Return embeddings, the predicted benefit of each possible new module, and LSTM state.
 
         `observations` is (episodes, steps, slots, blueprints, MARKS + features).
         """
@@ -132,11 +132,11 @@ class SlotwiseNetwork(PolicyNetwork):
         return super().value(features.whole, privileged)
 
     def policy_biases(self) -> list[Tensor]:
-        """Return the biases of the heads that choose the operation and its blend settings."""
+        """Return the action-head bias parameters that may get their own learning rate."""
         return [head.get_parameter("bias") for head in (self.op_head, *self.detail_heads)]
 
     def adjust_scale(self, observations: Tensor) -> None:
-        """Update the observation normaliser from unpadded rows, unless the encoder is frozen."""
+        """Update the running statistics that normalise observations, unless they are frozen."""
         if not self.is_fitted:
             self.normalizer.update(observations[observations[..., 1] > 0][:, MARKS:])
 

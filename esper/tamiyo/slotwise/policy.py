@@ -1,4 +1,4 @@
-"""This module chooses growth actions with the slotwise network, and gives a reason for each."""
+"""This module has the learned policy that picks modules to add, and explains each decision."""
 
 import math
 
@@ -14,7 +14,7 @@ from esper.tamiyo.slotwise.pruning import HarmWatch
 
 
 def is_too_late(signals: TrainingSignals) -> bool:
-    """Tell whether too few training steps are left to add a module and blend it in."""
+    """Tell whether too few training steps are left to add a module and fade its output in."""
     return signals.metrics.episode_length - signals.metrics.step <= min(TEMPOS)
 
 
@@ -78,7 +78,7 @@ def _describe_candidate(report: SeedStateReport, name: str, gain: float | None) 
 
 
 def _describe_seed(report: SeedStateReport, now: StepMetrics) -> str:
-    """Return a sentence on what an added module contributes to quality and costs in compute."""
+    """Return a sentence on how much an added module improves the score, and its compute cost."""
     quality, loss = report.metrics.counterfactual_contribution, report.metrics.loss_contribution
     worth = "has not been seen yet"
     if quality is not None and loss is not None:
