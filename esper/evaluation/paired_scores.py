@@ -93,7 +93,7 @@ def _by_sums(sums: Sequence[Sequence[tuple[Tensor, Tensor]]]) -> PairedScores:
 def _sums(
     model: nn.Module, objective: Objective, batch: Batch, batch_axis: int
 ) -> tuple[Tensor, Tensor]:
-    """Return a model's summed accuracy or loss and its target count, per batch and per example."""
+    """Return a model's score totalled over the targets of a batch, and of each of its examples."""
     inputs, targets = batch
     examples = next(tensors_in(inputs)).size(1) if batch_axis else len(targets)
     output, axis = call(model, inputs), batch_axis * _has(examples, 1, targets)

@@ -5,7 +5,7 @@ from enum import StrEnum
 
 
 class LifecycleOp(StrEnum):
-    """This enum lists a policy's choices: wait, or add, advance, reweight, keep or drop a module.
+    """A policy may do nothing, or add, blend in, rescale, make permanent or remove a module.
 
     It is WAIT, GERMINATE, ADVANCE, SET_ALPHA_TARGET, FOSSILIZE or PRUNE.
     """

@@ -51,7 +51,7 @@ class EpisodeTrace:
 
     @property
     def params(self) -> int:
-        """This is the model's latest parameter count, with the added modules that it uses."""
+        """This is the model's latest parameter count, including modules that are blended in."""
         return self.states[-1].signals.metrics.params
 
     @property

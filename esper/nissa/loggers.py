@@ -39,7 +39,7 @@ class TrackedRun(Protocol):
         """Record the metrics of PPO iteration `number`."""
 
     def tag(self, name: str, text: str) -> None:
-        """Attach a named text to the run."""
+        """Label the run in the tracking service with a key and a text value."""
 
     def end(self, finished: bool) -> None:
         """Mark the run as finished or failed."""

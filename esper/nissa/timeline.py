@@ -61,7 +61,7 @@ def timeline_from(
 
 
 def draw_timeline(timeline: Timeline, title: str) -> "Figure":
-    """Plot each added module's stage and output weight over time, above the validation curves."""
+    """Plot when each module was added and how far it was blended in, above validation curves."""
     from matplotlib.patches import Patch
 
     slots = timeline["slots"]

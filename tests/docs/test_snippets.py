@@ -119,12 +119,12 @@ def test_a_pages_python_runs(page):
 
 
 def test_the_readmes_example_ends_in_the_verdict_that_it_quotes(tmp_path, capsys):
-    def form(sentence):
+    def form(verdict):
         """Without the figures and the conclusion, which another processor may change."""
-        return re.sub(r"[-+\d.,]+", "", re.sub(r", .*?:", "", sentence)).split()
+        return re.sub(r"[-+\d.,]+", "", re.sub(r", .*", "", verdict, count=1)).split()
 
-    result, said = run(README, {})["result"], capsys.readouterr().out.splitlines()[-1]
-    quoted = " ".join(re.findall(r"^> (.*)", README.read_text("utf-8"), re.MULTILINE))
+    result, said = run(README, {})["result"], "\n".join(capsys.readouterr().out.splitlines()[-3:])
+    (quoted,) = re.findall(r"```text\n(.*?)```", README.read_text("utf-8"), re.DOTALL)
     assert form(said) == form(quoted) and (tmp_path / "episode.png").exists()
     assert result.model.grafts and result.comparison.diff > 0
 

@@ -85,7 +85,7 @@ def _plain_output(output: Any) -> Any:
 
 
 def _trace(model: nn.Module, example: Inputs, free: Collection[int] | None) -> ExportedProgram:
-    """Run `torch.export` with the batch axis and the first input's `free` axes dynamic."""
+    """Export the model so that it takes any batch size, and any size on the axes in `free`."""
     args, kwargs = arguments(plain(example))
     first, *others = (each for each in tensors_in((args, kwargs)) if each.dim())
     shapes = torch.export.ShapesCollection()

@@ -65,7 +65,7 @@ class PPOLearner(Learner):
         return self._race is not None
 
     def policies(self, number: int) -> Sequence[PolicyFactory]:
-        """Return a policy per environment: the network or, in warm-up, a fixed list of modules."""
+        """Return each environment's policy: the network or, in early rounds, scripted actions."""
         envs = self._config.envs
         if self._race:
             return [partial(PlannedTamiyo, each.plan()) for each in self._race.entrants(envs)]
