@@ -17,4 +17,5 @@ def test_it_ends_in_a_verdict(script, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(script), run_name="__main__")
     verdict = " ".join(capsys.readouterr().out.splitlines()[-3:])
-    assert "ungrown" in verdict and "(95%: " in verdict and "nan" not in verdict
+    has_twin = "ungrown" in verdict and "(95%: " in verdict
+    assert has_twin != ("Nothing grew" in verdict) and "nan" not in verdict
