@@ -127,6 +127,7 @@ def test_real_cifar10_is_whole():
 def test_hosts_learn_real_cifar10(tmp_path, preset, least):
     config = getattr(TrainingConfig, f"for_{preset}")()
     config.n_episodes, config.n_envs, config.max_epochs = 1, 2, 8
+    config.policy.name = "never"  # an untrained policy grows at random, which may do any harm
     config.budget, config.task.batch_size, config.task.batches_per_step = "batches", 32, 32
     (record,) = esper.train(config, run_dir=tmp_path, quiet=True).history
     assert record.quality > least
