@@ -68,7 +68,7 @@ def test_the_zoos_table_is_that_of_the_policy_that_ships(capsys, monkeypatch):
     from experiments.zoo import score  # it needs the optional libraries
 
     monkeypatch.setattr("experiments.kept._run", lambda _: pytest.fail("Score the zoo again."))
-    players = ["pretrained", "wider", "deeper"]
+    players = ["pretrained", "shuffled", "wider", "deeper"]
     score.main(players, "zoo", "test", 3, score.FORKS, ROOT / "experiments/results/zoo")
     score.main(players[:1], "fresh", "test", 3, score.FORKS, ROOT / "experiments/results/zoo")
     check_results_page_has(capsys.readouterr().out, 3)
