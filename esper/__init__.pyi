@@ -10,6 +10,8 @@ from .api.growth_result import restore as restore
 from .api.load import RunTables as RunTables
 from .api.load import load as load
 from .api.report import report as report
+from .api.subnetwork import Subnetwork as Subnetwork
+from .api.subnetwork import subnetwork as subnetwork
 from .api.table_inputs import table_inputs as table_inputs
 from .api.train import TrainingResult as TrainingResult
 from .api.train import resume as resume
@@ -32,6 +34,7 @@ from .leyline.events import Notice as Notice
 from .leyline.events import RoundFinished as RoundFinished
 from .leyline.events import RunFinished as RunFinished
 from .leyline.events import RunStarted as RunStarted
+from .leyline.reports import Rung as Rung
 from .leyline.reports import SeedStateReport as SeedStateReport
 from .leyline.signals import TrainingSignals as TrainingSignals
 from .leyline.stages import SeedStage as SeedStage

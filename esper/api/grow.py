@@ -45,6 +45,8 @@ def grow(
     epochs: float | None = None,
     minutes: float | None = None,
     policy: PolicyChoice = GrowConfig.policy,
+    start_small: bool = GrowConfig.start_small,
+    add_modules: bool = GrowConfig.add_modules,
     slots: Sequence[str] | None = None,
     episode_length: int | None = None,
     batches_per_step: int | Literal["auto"] | None = "auto",
@@ -69,7 +71,10 @@ def grow(
     log_dir: str | os.PathLike[str] | None = None,
     quiet: bool = False,
 ) -> GrowthResult:
-    """Train a copy of a model while a policy adds new modules (seeds) to it.
+    """Train a copy of a model at the size that its budget pays for, from a part of it to more.
+
+    An untrained model that is too big for the budget starts as a subnetwork, whose other blocks and
+    channels wake if they are needed. Once it is whole, a policy may add new modules (seeds) to it.
 
     Args:
         model: The model to train, which is left unchanged. The copy trains on its device.
@@ -82,6 +87,9 @@ def grow(
             a limit. With `compare`, each twin gets as much again.
         policy: `"pretrained"`, `"heuristic"`, `"random"`, `"never"`, a recipe's
             or a policy's file, a run's folder, or an object with a `decide` method.
+        start_small: Let the policy start with a part of the model. Trained and frozen weights
+            never go dormant. Of the named policies, `"pretrained"` and `"heuristic"` do this.
+        add_modules: Let the policy add seeds. If false, the result has the model's own architecture.
         slots: Names of submodules to grow on; by default an early, a mid and a late one.
         episode_length: The steps, and so the decisions and validations, among which the budget is
             divided; by default 25. If it is the only length given, a step has 32 batches.
@@ -105,7 +113,7 @@ def grow(
         checkpoint: A folder for checkpoints. The same call goes on from them after a kill.
         budget: With `"compute"`, the budget is in FLOPs, so a grown model trains on fewer batches
             than the ungrown one. With `"batches"` it trains on as many, and its seeds cost extra.
-        compare: Also train the ungrown twin for the same budget, and say which is better. A
+        compare: Also train the model as it was given (its twin) for the same budget, and say which is better. A
             number runs that many pairs. Without a `test_loader`, half of `val_loader` is held
             back for this verdict.
         max_params: The most parameters that the whole model may have.
@@ -146,6 +154,8 @@ def grow(
         budget=budget,
         max_flops=max_flops,
         compare=compare,
+        start_small=start_small,
+        add_modules=add_modules,
     )
     if batches_per_step != "auto":
         config.task = TaskConfig(batches_per_step=batches_per_step)
@@ -227,7 +237,9 @@ def policy_and_settings(
 ) -> tuple[PolicyFactory, EpisodeSettings]:
     """Return a constructor for the user's chosen module-adding policy, and the run's settings."""
     blueprints = tuple(blueprints_for(sites))
-    rules = LifecycleRules(max_params=config.max_params, max_flops=config.max_flops)
+    rules = LifecycleRules(
+        max_params=config.max_params, max_flops=config.max_flops, adds_modules=config.add_modules
+    )
     resolved = resolve_policy(
         policy,
         HostSpec(sites, blueprints, config.episode_length, rules),

@@ -1,4 +1,4 @@
-"""Carries out a `grow` call: picks a learning rate, then trains the model and its baselines."""
+"""Carries out a `grow` call: picks a size and a learning rate, then trains and compares."""
 
 import math
 import signal
@@ -32,7 +32,7 @@ from esper.nissa.callbacks import Callbacks
 from esper.nissa.growth import described, say_outcome, say_slots, watching_growth, watching_progress
 from esper.nissa.timeline import timeline_from
 from esper.seeding import RngSeeds, seeded
-from esper.tamiyo.policy import PolicyFactory
+from esper.tamiyo.policy import PolicyFactory, Starter, starter_of
 from esper.tasks.loader_batches import OutOfBatchesError
 from esper.tasks.loaders import LoaderTask, adamw, usual_rate
 from esper.tasks.metric import function_name
@@ -45,7 +45,7 @@ from esper.tolaria.settings import EpisodeSettings
 from esper.tolaria.setup import EpisodeSetup, EpisodeSpec
 from esper.tolaria.training_run import RunPlan, Schedule, TrainingRun
 
-GROWN, OPENING, RESCUED_FILE = "grown", "opening", "best.pt"
+GROWN, OPENING, WHOLE_OPENING, RESCUED_FILE = "grown", "opening", "twin_opening", "best.pt"
 
 
 @dataclass(frozen=True)
@@ -126,8 +126,9 @@ class GrowthJob:
         console.print(f"Training for {self._training.length}.")
         if task.summary:
             console.print(task.summary)
-        plan, batches = self._plan()
-        say_slots(task.sites, console)
+        plan, batches = self._plan(OPENING, task, self._starter())
+        if self._config.add_modules:
+            say_slots(task.sites, console)
         run = TrainingRun(plan, self._training.started, batches)
         if not math.isfinite(run.score_after(None).loss):
             raise ConfigError(
@@ -160,31 +161,57 @@ class GrowthJob:
         first, config = self._runs[GROWN], self._config
         others = [RngSeeds.for_growing(config.seed + n) for n in range(1, int(config.compare) + 2)]
         self._console.print()
-        comparison, twin = against_twins(first, int(config.compare), others, self._train_another)
+        comparison, twin = against_twins(
+            first, self._whole_plan(first), int(config.compare), others, self._train_another
+        )
         self._console.print(str(comparison))
         objective = self._setup.task.objective
         states = first.controller.states, twin.controller.states if twin else ()
         timeline = timeline_from(*states, objective.measure, objective.metric_name)
         return replace(result, comparison=comparison, _timeline=timeline)
 
-    def _plan(self) -> tuple[RunPlan, TrainingBatches | None]:
-        """Choose the learning rate, and return the run's settings and any open batch iterator."""
-        training, task, batches = self._training, self._setup.task, None
-        if saved := self._checkpoints and self._checkpoints.read(OPENING):
+    def _starter(self) -> Starter | None:
+        """Return the policy's way to choose a starting size, if it has one and may use it."""
+        with seeded(0):  # building a user's policy may draw random numbers
+            policy = self._spec.policy(self._spec.rng_seeds.policy)
+        return starter_of(policy) if self._config.start_small else None
+
+    def _whole_plan(self, grown: TrainingRun) -> RunPlan:
+        """Return the settings for the whole model, which has a learning rate of its own."""
+        if not grown.plan.setup.climb:
+            return grown.plan
+        plan, _ = self._plan(WHOLE_OPENING, self._initial_task, None)
+        return plan
+
+    def _plan(
+        self, name: str, task: Task, starter: Starter | None
+    ) -> tuple[RunPlan, TrainingBatches | None]:
+        """Choose a size and a learning rate, and return the run's settings and any open batches."""
+        training, setup, batches = self._training, self._setup.on(task), None
+        if saved := self._checkpoints and self._checkpoints.read(name):
             opening = Opening.from_state(saved)
             for each in (task, self._initial_task) if saved["weights"] else ():
                 _models_of(each).load_state_dict(saved["weights"])
+            climb = opening.climb_on(task)
         else:
             batches = task.batches(self._spec.rng_seeds.batches)
-            elapsed = time.perf_counter() - training.started
-            opening = opening_of(
-                self._setup, self._spec, training.length, batches, elapsed, not training.optimizer
+            elapsed = time.perf_counter() - training.started if name == OPENING else 0.0
+            opening, climb = opening_of(
+                setup,
+                self._spec,
+                training.length,
+                batches,
+                elapsed,
+                not training.optimizer,
+                starter,
             )
             # The twins start from these weights, and the caller's next model may have others.
             is_needed = self._initial_task is not task
             weights = _models_of(self._initial_task).state_dict() if is_needed else None
-            self._save(OPENING, opening.state() | {"weights": weights})
-        if opening.optimizer:
+            self._save(name, opening.state() | {"weights": weights})
+        if opening.about_size:
+            self._console.print(opening.about_size)
+        if opening.optimizer and name == OPENING:
             share = opening.trial / (opening.length.batches or math.inf)
             cost = f", which took {share:.0%} of the budget" if share >= 0.005 else ""
             tried = f", by a short trial{cost}" if opening.trial else ""
@@ -192,8 +219,8 @@ class GrowthJob:
         optimizer = training.optimizer or opening.optimizer
         assert optimizer
         plan = RunPlan(
-            replace(
-                self._setup, settings=replace(self._setup.settings, length=opening.length.steps)
+            setup.on(
+                task, settings=replace(setup.settings, length=opening.length.steps), climb=climb
             ),
             self._spec,
             opening.length,
@@ -281,9 +308,10 @@ class GrowthJob:
 
     def _result_of(self, run: TrainingRun) -> GrowthResult:
         task, objective = self._setup.task, self._setup.task.objective
-        self.after = self._whole_validation(run)
         is_tested = not isinstance(task, LoaderTask) or task.has_users_test
-        test = run.episode.score(task.scoring("test")) if is_tested else None
+        with run.compactly():
+            self.after = self._whole_validation(run)
+            test = run.episode.score(task.scoring("test")) if is_tested else None
         grown = run.controller, run.host, task.example_inputs
         result = growth_result(*grown, objective.measure, metric=objective.metric_name)
         scores, best_step = (self.before, self.after, test), run.progress.best_step

@@ -19,6 +19,8 @@ from esper.kasmina.model import check_host
 from esper.kasmina.saving.export import exported, exported_to_onnx
 from esper.kasmina.saving.grown import GrownModel, as_grown
 from esper.kasmina.saving.loading import load_grown, save_grown
+from esper.kasmina.subnetwork.compacting import compacted
+from esper.kasmina.subnetwork.parts import Size
 from esper.leyline.measures import Measure
 from esper.leyline.reports import Metrics
 from esper.leyline.traces import StepRecord, step_record
@@ -37,7 +39,8 @@ class GrowthResult:
     """Gives access to a grown model and its training history, to save, export or plot them.
 
     Attributes:
-        model: The grown model, in evaluation mode.
+        model: The grown model, in evaluation mode. It has the whole architecture that you gave, in
+            which parts that stayed dormant have zero outgoing weights.
         history: A record of each step.
         slots: The name of each slot's submodule.
         comparison: The verdict, if `grow` was given `compare`.
@@ -57,16 +60,26 @@ class GrowthResult:
     best_step: int | None = None
     test: Metrics | None = None
     loss: Loss | None = field(default=None, repr=False)
+    _sizes: tuple[Size, ...] = field(default=(), repr=False)  # those that the run could have had
 
     @property
     def best(self) -> GrownModel:
-        """Return the model with added modules, or the baseline if it was not clearly beaten."""
+        """Return the model that the verdict says to keep, or the grown one if there is no verdict."""
         if self.comparison is None or self.comparison.keep == "grown":
             return self.model
         return cast(GrownModel, self.comparison.ungrown.model)
 
+    def compact(self) -> nn.Module:
+        """Return a copy of the model without its dormant blocks and channels.
+
+        Returns:
+            An ordinary model of your own class, with the same outputs. Unless it has a seed, it
+            holds nothing of Esper's.
+        """
+        return compacted(self.model.host, self._sizes)
+
     def export(self, path: str | os.PathLike[str]) -> Path:
-        """Export the model as an ONNX or `torch.export` file that runs without Esper.
+        """Export the compact model as an ONNX or `torch.export` file that runs without Esper.
 
         Args:
             path: Such as `grown.onnx` for ONNX, or `grown.pt2` for a `torch.export` program.
@@ -77,8 +90,9 @@ class GrowthResult:
         now = next(self.model.parameters()).dtype  # its owner may have cast it since
         example = map_tensors(lambda x: x.to(now) if x.dtype is self._dtype else x, self._example)
         is_onnx = Path(path).suffix.lower() == ".onnx"
+        model = self.compact() if self._sizes else self.model
         try:
-            program = (exported_to_onnx if is_onnx else exported)(self.model, example)
+            program = (exported_to_onnx if is_onnx else exported)(model, example)
         except EsperError:
             raise
         except Exception as error:  # anything, since the model's code is the user's
@@ -103,7 +117,7 @@ class GrowthResult:
         return target
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Plot when modules were added, and the validation score against any ungrown baseline.
+        """Plot when parts woke and modules were added, above the validation curves.
 
         Args:
             path: A file to write it to as well, such as `episode.png`, `.svg` or `.pdf`.
@@ -159,7 +173,9 @@ def growth_result(
     dtype = dtype or next(model.parameters()).dtype
     timeline = timeline_from(controller.states, (), measure, metric)
     last = len(history) - 1 if history else None
-    return GrowthResult(as_grown(model), history, submodules, example, dtype, timeline, None, last)
+    sizes = controller.model.climb.sizes if controller.model.climb else ()
+    parts = as_grown(model), history, submodules, example, dtype, timeline
+    return GrowthResult(*parts, best_step=last, _sizes=sizes)
 
 
 def _writable(path: str | os.PathLike[str]) -> Path:

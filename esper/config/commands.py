@@ -86,3 +86,7 @@ class GrowConfig(Settings):
     policy_kwargs: dict[str, Any] = setting(
         {}, "Keyword arguments for a policy of your own; also spelled policy.kwargs."
     )
+    start_small: bool = setting(
+        True, "Let the policy start with a part of an untrained model, and wake more as it pays."
+    )
+    add_modules: bool = setting(True, "Let the policy add modules (seeds) to the whole model.")

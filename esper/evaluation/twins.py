@@ -31,22 +31,25 @@ class _Scores(NamedTuple):
 
 
 def against_twins(
-    first: TrainingRun, pairs: int, other_seeds: Sequence[RngSeeds], train: Train
+    first: TrainingRun, whole: RunPlan, pairs: int, other_seeds: Sequence[RngSeeds], train: Train
 ) -> tuple[Comparison, TrainingRun | None]:
-    """Retrain a model with no added modules, and return the comparison and that baseline run.
+    """Train a model again as it was given, and return the comparison and that baseline run.
 
+    `whole` has the settings for the whole model, which differ from those of a run that began small.
     Further runs take their randomness from `other_seeds`. They are `pairs - 1` more pairs or, if
     one pair's examples alone would name a winner, more twins.
     """
     actions = (step.decision.action.op for step in first.controller.steps)
-    twin = _best_twin(first, train) if LifecycleOp.GERMINATE in actions else None
+    has_changed = first.plan.setup.climb or LifecycleOp.GERMINATE in actions
+    twin = _best_twin(_twin_plan(first, whole), train) if has_changed else None
     found = [_scored(first, twin or first)]
     spread = over_examples(found[0].paired)
     if twin and pairs > 1:
         for number, rng_seeds in enumerate(other_seeds[: pairs - 1], 2):
             plan, which = _redrawn(first.plan, rng_seeds), f"of pair {number} of {pairs}"
             grown = train(f"grown_{number}", f"the grown model {which}", plan)
-            plan = replace(_twin_plan(grown), optimizer=twin.plan.optimizer)
+            plan = replace(whole, spec=plan.spec, start=plan.start, optimizer=twin.plan.optimizer)
+            plan = _twin_plan(grown, plan)
             found.append(_scored(grown, train(f"twin_{number}", f"the twin {which}", plan)))
         spread = over_pairs([each.paired for each in found])
     elif twin and abs(found[0].paired.diff) > spread.margin:
@@ -62,13 +65,13 @@ def against_twins(
     task = first.plan.setup.task
     example, paired = task.analysis.example, [each.paired for each in found]
     by_clock = not first.plan.length.batches  # beside another length, minutes are only a limit
-    verdict = comparison_of(sides, example, paired, spread, task.objective, task.verdict_split)
+    with first.compactly():
+        verdict = comparison_of(sides, example, paired, spread, task.objective, task.verdict_split)
     return replace(verdict, _has_twin=bool(twin), _by_clock=by_clock), twin
 
 
-def _best_twin(grown: TrainingRun, train: Train) -> TrainingRun:
+def _best_twin(plan: RunPlan, train: Train) -> TrainingRun:
     """Return the baseline trained with no added modules, at its best of up to 3 learning rates."""
-    plan = _twin_plan(grown)
     if not isinstance(optimizer := plan.optimizer, DefaultOptimizer):
         return train("twin", "the ungrown twin", plan)
     plans = (replace(plan, optimizer=optimizer.times(factor)) for factor in RATE_FACTORS)
@@ -79,12 +82,12 @@ def _best_twin(grown: TrainingRun, train: Train) -> TrainingRun:
     return max(twins, key=lambda twin: twin.best_signed_score)
 
 
-def _twin_plan(grown: TrainingRun) -> RunPlan:
+def _twin_plan(grown: TrainingRun, plan: RunPlan) -> RunPlan:
     """Return the settings for a baseline run that never grows, with the compute that `grown` took.
 
     It needs no trial of its own, so it trains for that trial's share of the budget too.
     """
-    plan, budget, length = grown.plan, grown.controller.budget, grown.plan.length
+    budget, length = grown.controller.budget, plan.length
     if length.batches and budget.spent:
         size = length.batch_size or plan.setup.task.batch_size
         # If a callback stopped it, both stop at the same share of their schedules.
@@ -106,7 +109,7 @@ def _redrawn(plan: RunPlan, rng_seeds: RngSeeds) -> RunPlan:
 def _scored(grown: TrainingRun, twin: TrainingRun) -> _Scores:
     first, second = grown.plan.setup.task, twin.plan.setup.task
     models, axis = (as_grown(grown.host), as_grown(twin.host)), grown.controller.costs.batch_axis
-    with evaluating(first.loss_parts), evaluating(second.loss_parts):
+    with grown.compactly(), evaluating(first.loss_parts), evaluating(second.loss_parts):
         objectives = first.objective, second.objective
         paired = paired_scores(models, objectives, first.scoring("test"), axis)
     own, twins = (sum(step.rolled_back for step in run.controller.steps) for run in (grown, twin))

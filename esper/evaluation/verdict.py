@@ -30,7 +30,7 @@ class Contender:
 
     Attributes:
         score: Its score by the comparison's `measure`, averaged over the pairs of runs.
-        model: The model from the first pair of runs, which the costs below describe.
+        model: The model from the first pair of runs. The costs below are those of its compact form.
         params: Its number of parameters.
         train_flops: The FLOPs that its training took, if that is known.
         flops: The FLOPs of a forward pass, for one example.
@@ -58,7 +58,7 @@ class Contender:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Reports whether a model with added modules beats one without, with a 95% interval.
+    """Reports whether a grown model beats the model as it was given, with a 95% interval.
 
     Attributes:
         grown: The grown model, its score and its costs.
@@ -95,8 +95,8 @@ class Comparison:
 
     @property
     def keep(self) -> Literal["grown", "ungrown"]:
-        """Return "grown" if the model with added modules was clearly better, or else "ungrown"."""
-        return self.winner or "ungrown"
+        """Return "grown" or "ungrown": the clearly better model, or else the smaller one."""
+        return self.winner or ("grown" if self._is_smaller else "ungrown")
 
     def to_dict(self) -> dict[str, Any]:
         """Return the comparison's scores and costs as a JSON-ready dict, without the models.
@@ -128,6 +128,18 @@ class Comparison:
             f"{self._compute()}, {self._advice()}.\n"
             f"{scored}: {first} grown, {second} ungrown; {diff}{points} ({interval}).\n"
             f"Grown: {grown._costs()}. Ungrown: {ungrown._costs()}."
+        ) + (self._savings() if self._is_smaller else "")
+
+    @property
+    def _is_smaller(self) -> bool:
+        return self.grown.params < self.ungrown.params
+
+    def _savings(self) -> str:
+        grown, ungrown = self.grown, self.ungrown
+        return (
+            f"\nIn its compact form the grown model is {ungrown.params / grown.params:,.1f}× smaller, "
+            f"takes {ungrown.flops / grown.flops:,.1f}× fewer FLOPs, "
+            f"and runs {ungrown.latency / grown.latency:,.1f}× as fast."
         )
 
     @property
@@ -152,7 +164,8 @@ class Comparison:
         answers_differ = any(self.diffs) or (self._has_interval and any(self.ci))
         if not answers_differ and self.grown.params == self.ungrown.params:
             return "nothing grew, so the two models are alike"
-        return "neither model is clearly better, so the ungrown one is the one to keep"
+        kept = "smaller, grown" if self._is_smaller else "ungrown"
+        return f"neither model is clearly better, so the {kept} one is the one to keep"
 
 
 class Trained(NamedTuple):

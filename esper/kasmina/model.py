@@ -23,6 +23,8 @@ from esper.kasmina.seeds.ownership import (
     sites_in,
 )
 from esper.kasmina.seeds.seed import DESCRIPTION_KEY, Seed, read_description
+from esper.kasmina.subnetwork.ladder import Climb
+from esper.kasmina.subnetwork.resizing import ResizableModel, Widen
 from esper.kasmina.wrappers import check_wrappers
 from esper.leyline.actions import FactoredAction, LifecycleOp
 from esper.leyline.lifecycle import UNMEASURED, Lifecycle, Measured
@@ -40,7 +42,8 @@ class MorphogeneticModel:
 
     The *host* is the network that is running now, with all that has grown in it. The *reference* is
     the model as the user gave it, with any seeds that it already had. Budgets and the parameter
-    penalty are measured against the reference.
+    penalty are measured against the reference. With a `climb`, the host starts as a subnetwork of
+    the reference, and wakes one rung at a time.
     """
 
     def __init__(
@@ -50,6 +53,7 @@ class MorphogeneticModel:
         blueprints: Mapping[str, Blueprint],
         rules: LifecycleRules,
         rng_seeds: RngSeeds,
+        climb: Climb | None = None,
     ) -> None:
         self.host, self.sites, self.blueprints = host, dict(sites), blueprints
         self.reference_params = count_params(host)
@@ -68,6 +72,12 @@ class MorphogeneticModel:
             for number, name in enumerate(self.lifecycle.slots, self._first_number)
         }
         self.parts: Mapping[str, GrowablePart] = self._slots
+        self.climb, self.resizable = climb, ResizableModel(bare_host(host)) if climb else None
+        self.on_waking: Callable[[list[Tensor], Widen], None] | None = None
+        if climb and self.resizable:
+            self.lifecycle.rung = len(climb.sizes) - 1
+            self.resizable.start_at(climb.sizes[-1])
+            self.resizable.keep_state_whole()
 
     @property
     def holds_its_seeds(self) -> bool:
@@ -103,11 +113,17 @@ class MorphogeneticModel:
         grown = {parameter for seed in self.held_seeds.values() for parameter in seed.parameters()}
         return [parameter for parameter in self.host.parameters() if parameter not in grown]
 
+    def named_host_parameters(self) -> dict[str, nn.Parameter]:
+        """Return by name the network's own parameters, awake or dormant."""
+        if self.resizable:
+            return dict(self.resizable.parameters)
+        own = set(self.host_parameters())
+        return {key: each for key, each in bare_host(self.host).named_parameters() if each in own}
+
     def active_params(self) -> int:
-        """Count the original model's parameters plus those of added modules now in effect."""
-        return self.reference_params + sum(
-            count_params(s) for s in self.seeds.values() if s.alpha > 0
-        )
+        """Count the model's awake parameters plus those of added modules now in effect."""
+        own = self.climb.rungs[self.lifecycle.rung].params if self.climb else self.reference_params
+        return own + sum(count_params(s) for s in self.seeds.values() if s.alpha > 0)
 
     def reports(self, measured: Measured = UNMEASURED) -> dict[str, SeedStateReport]:
         """Return the training stage, size and metrics of each module added to the network."""
@@ -124,7 +140,10 @@ class MorphogeneticModel:
         """Return the training FLOPs per example of the network and its running added modules."""
         parts = [self.parts[slot].cost(report, costs) for slot, report in reports.items()]
         backprop = max((each.backprop_flops for each in parts), default=0)
-        return costs.reference.training + backprop + sum(each.flops.training for each in parts)
+        share = self.climb.rungs[self.lifecycle.rung].cost if self.climb else 1
+        return (
+            share * costs.reference.training + backprop + sum(each.flops.training for each in parts)
+        )
 
     def within_limits(self, reports: Reports, costs: Costs) -> dict[str, dict[str, bool]]:
         """Tell, for each layer, which kinds of new module fit the parameter and FLOP limits."""
@@ -149,6 +168,11 @@ class MorphogeneticModel:
         """Apply a policy's action, such as adding or removing a module; raise if it is illegal."""
         if action.op is LifecycleOp.WAIT:
             return
+        if action.wakes:
+            self.lifecycle.act(action, measured)
+            assert self.climb and self.resizable
+            changed = self.resizable.wake(self.climb.sizes[self.lifecycle.rung])
+            return self.on_waking(*changed) if self.on_waking else None
         if action.op is LifecycleOp.GERMINATE and action.blueprint not in self.blueprints:
             raise InvalidStateMachineError(
                 f"No blueprint is named {action.blueprint!r}; use {', '.join(self.blueprints)}."
@@ -229,6 +253,17 @@ class MorphogeneticModel:
             part.end(keep_seeds)
         self.is_attached = False
 
+    def run_at(self, rung: int) -> None:
+        """Give the network one of its sizes, as when a checkpoint or earlier weights are loaded."""
+        if self.climb and self.resizable:
+            self.resizable.resize(self.climb.sizes[rung])
+
+    def make_whole(self) -> None:
+        """Give the network its own architecture for good, with the dormant parts silent in it."""
+        self.run_at(0)
+        if self.resizable:
+            self.resizable.keep_state_whole(False)
+
     def state_dict(self) -> dict[str, Any]:
         """Return the added modules' weights and the random generators' states, for a checkpoint.
 
@@ -243,6 +278,7 @@ class MorphogeneticModel:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore the added modules and the random generators' states from a checkpoint."""
+        self.run_at(0)  # since a slot may lie in a dormant block
         saved, host, self.seeds = load_seeds(state["seeds"]), bare_host(self.host), {}
         self.reference_params, self._first_number = state["host_params"], state["first_number"]
         for number, (name, slot) in enumerate(self._slots.items(), self._first_number):

@@ -35,6 +35,7 @@ class AlphaCurve(StrEnum):
     SIGMOID = "sigmoid"
 
 
+WAKE = "wake"  # the blueprint that stands for the model's own dormant parts
 TEMPOS = (3, 5, 8)
 ALPHA_TARGETS = (0.5, 0.7, 1.0)
 ALPHA_SPEEDS = (0, 3, 5, 8)
@@ -59,7 +60,8 @@ class FactoredAction:
     Attributes:
         op: What to do.
         slot: The slot to act on. WAIT needs none.
-        blueprint: The kind of seed to germinate.
+        blueprint: The kind of seed to germinate. With `wake` and no slot, GERMINATE instead wakes
+            the model's own dormant parts, up to the next rung of its ladder.
         style: How the seed joins the host: LINEAR_ADD, SIGMOID_ADD, LINEAR_MULTIPLY or GATED_GATE.
         tempo: Steps to blend a new seed in: 3, 5 or 8.
         alpha_target: The seed's weight once it has settled: 0.5, 0.7 or 1.0.
@@ -76,10 +78,19 @@ class FactoredAction:
     alpha_speed: int = 0
     alpha_curve: AlphaCurve = AlphaCurve.LINEAR
 
+    @property
+    def wakes(self) -> bool:
+        """This tells whether the action wakes dormant blocks or channels, and adds no module."""
+        return self.op == LifecycleOp.GERMINATE and self.blueprint == WAKE and not self.slot
+
     def to_dict(self) -> dict[str, str | float]:
         """Return the operation and its relevant arguments as a dict of strings and numbers."""
-        values = {name: getattr(self, name) for name in ("op", *ARGUMENTS[self.op])}
+        arguments = ("blueprint",) if self.wakes else ARGUMENTS[self.op]
+        values = {name: getattr(self, name) for name in ("op", *arguments)}
         return {k: v.value if isinstance(v, StrEnum) else v for k, v in values.items()}
+
+
+WAKING = FactoredAction(LifecycleOp.GERMINATE, blueprint=WAKE)
 
 
 @dataclass(frozen=True, slots=True)

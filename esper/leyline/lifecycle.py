@@ -10,7 +10,7 @@ from typing import Self
 
 from esper.leyline.actions import AlphaCurve, BlendStyle, FactoredAction, LifecycleOp
 from esper.leyline.reports import SeedMetrics, SeedStateReport, StageChange
-from esper.leyline.rules import LifecycleRules, action_refusal
+from esper.leyline.rules import LifecycleRules, action_refusal, size_refusal
 from esper.leyline.slots import Sites, ordered_slots
 from esper.leyline.stages import EMBARGO_STEPS, TRANSITIONS, InvalidStateMachineError, SeedStage
 
@@ -199,12 +199,13 @@ class Lifecycle:
 
     slots: dict[str, Slot]
     rules: LifecycleRules
+    rung: int = 0  # of the model's ladder of subnetworks, on which 0 is the whole model
 
     @classmethod
-    def dormant(cls, sites: Sites, rules: LifecycleRules) -> Self:
+    def dormant(cls, sites: Sites, rules: LifecycleRules, rung: int = 0) -> Self:
         """Return the state machine for a model to which no module has been added yet."""
         slots = (Slot(name, sites[name].width, sites[name].barred) for name in ordered_slots(sites))
-        return cls({slot.name: slot for slot in slots}, rules)
+        return cls({slot.name: slot for slot in slots}, rules, rung)
 
     @property
     def max_seeds(self) -> int:
@@ -218,13 +219,16 @@ class Lifecycle:
 
     def refusal(self, action: FactoredAction, measured: Measured = UNMEASURED) -> str | None:
         """Return the reason that an action is illegal now, or None if it is legal."""
-        return action_refusal(action, self.reports(measured), self.max_seeds)
+        by_size = size_refusal(action, self.rung > 0, self.rules.adds_modules)
+        return by_size or action_refusal(action, self.reports(measured), self.max_seeds)
 
     def act(self, action: FactoredAction, measured: Measured = UNMEASURED) -> None:
         """Apply an action, or raise `InvalidStateMachineError` if it is illegal."""
         if reason := self.refusal(action, measured):
             raise InvalidStateMachineError(f"Cannot {action.op}: {reason}.")
         match action.op:
+            case LifecycleOp.GERMINATE if action.wakes:
+                self.rung -= 1
             case LifecycleOp.GERMINATE:
                 self.slots[action.slot].germinate(action)
             case LifecycleOp.ADVANCE | LifecycleOp.FOSSILIZE:

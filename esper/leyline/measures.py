@@ -108,3 +108,9 @@ def in_flops(flops: float) -> str:
 def extra_compute(factor: float | None) -> str:
     """Return a note such as ` at 1.20× the compute`, or "" if the factor is not above about 1."""
     return f" at {factor:.2f}× the compute" if factor and factor > 1 + SAME_WITHIN else ""
+
+
+def counted(number: float, one: str, several: str) -> str:
+    """Return a number with its noun, as in "1 epoch" or "2.5 epochs"."""
+    text = f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+    return f"{text} {one if text == '1' else several}"

@@ -44,6 +44,31 @@ class Candidate:
 
 
 @dataclass(frozen=True, slots=True)
+class Rung:
+    """This tells a policy about one size of the model, and how much training the budget buys it.
+
+    Attributes:
+        description: The size in words, such as "half the channels".
+        params: Its number of parameters.
+        cost: The FLOPs of one of its batches, as a share of the whole model's.
+        time: An estimate of that batch's time, as a share of the whole model's.
+        batches: How many batches the whole budget buys it.
+        examples: How many examples those batches hold.
+        targets: How many predictions they ask for. A language model makes one for each token.
+        epochs: How many passes over the training data they make, or None if that is not known.
+    """
+
+    description: str
+    params: int
+    cost: float
+    time: float
+    batches: float
+    examples: float
+    targets: float
+    epochs: float | None
+
+
+@dataclass(frozen=True, slots=True)
 class Metrics:
     """These are the results of evaluating a model on one split of the data."""
 
@@ -126,4 +151,4 @@ class StageChange:
 
 def rent(params: int, host_params: int, weight: float) -> float:
     """Return the score penalty for added parameters: `weight` for each doubling of model size."""
-    return weight * math.log2(params / host_params)
+    return weight * math.log2(max(params / host_params, 1))

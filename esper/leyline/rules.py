@@ -27,6 +27,7 @@ class LifecycleRules:
     max_flops: float | None = None  # of the host and all its seeds, for one example at inference
     blueprint_kwargs: dict[str, dict[str, Any]] = field(default_factory=dict)  # by blueprint
     unseen_rate: float | None = None  # a factor on the learning rate; see unseen_rate_under
+    adds_modules: bool = True
 
 
 def unseen_rate_under(budget: str, chosen: float | None = None) -> float:
@@ -62,6 +63,8 @@ def refusal(op: LifecycleOp, slot: str, reports: Reports, max_seeds: int) -> str
 
 def action_refusal(action: FactoredAction, reports: Reports, max_seeds: int) -> str | None:
     """Return why an action's operation or kind of module is illegal now, or None if legal."""
+    if action.wakes:  # which takes no slot
+        return None
     if reason := refusal(action.op, action.slot, reports, max_seeds):
         return reason
     barred = reports[action.slot].barred if action.op is LifecycleOp.GERMINATE else ()
@@ -71,6 +74,20 @@ def action_refusal(action: FactoredAction, reports: Reports, max_seeds: int) -> 
         f"{action.blueprint} is for another layout than slot {action.slot}'s, or would read across "
         f"padding or a cache that it has no access to. That slot bars {', '.join(barred)}"
     )
+
+
+def size_refusal(action: FactoredAction, can_wake: bool, adds_modules: bool) -> str | None:
+    """Return why waking, or adding a module, is illegal at the model's size, or None if it is not.
+
+    Seeds go on only once all of the model's own parts are awake.
+    """
+    if action.wakes:
+        return None if can_wake else "no part of the model is dormant"
+    if action.op is not LifecycleOp.GERMINATE:
+        return None
+    if not adds_modules:
+        return "add_modules is false"
+    return "a seed must wait until the whole model is awake" if can_wake else None
 
 
 def seed_count(reports: Reports) -> int:

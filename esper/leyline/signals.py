@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from esper.leyline.measures import Units
+from esper.leyline.reports import Rung
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,7 +15,7 @@ class StepMetrics:
     train_loss: float
     val_loss: float
     val_quality: float
-    params: int  # the host's, and those of every seed with alpha above 0
+    params: int  # the host's awake ones, and those of every seed with alpha above 0
     host_params: int
     max_seeds: int
     train_flops: float = 0.0  # spent on training so far
@@ -24,6 +25,8 @@ class StepMetrics:
     flops: float = 1.0  # the same, with every seed that runs
     val_metric: float | None = None  # the user's `metric`; it is recorded, but no policy uses it
     units: Units = field(default_factory=Units)
+    rung: int = 0  # the index in `ladder` of the size that is awake
+    ladder: tuple[Rung, ...] = ()  # from the whole model down to the size that the run began at
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +35,8 @@ class TrainingSignals:
 
     Attributes:
         metrics: The latest `step`, `episode_length`, `train_loss`, `val_loss`, `val_quality`,
-            `params`, `host_params`, `max_seeds`, `train_flops` and `twin_flops`.
+            `params`, `host_params`, `max_seeds`, `train_flops` and `twin_flops`. If the model
+            started small, `ladder` has a `Rung` for each size, and `rung` is the current index.
         loss_history: The last few validation losses, ending with the latest.
         quality_history: The validation quality at the same steps, in points.
         initial_loss: The validation loss before any training.

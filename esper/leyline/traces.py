@@ -113,12 +113,13 @@ class StepRecord:
         train_loss: The mean over the step's batches.
         val_loss: The mean over the validation data.
         val_quality: Accuracy from 0 to 100, or else 100 times the negative loss.
-        params: The host's parameters, and those of seeds with alpha above 0.
+        params: The host's awake parameters, and those of seeds with alpha above 0.
         seeds: By slot, its seed's `blueprint`, `stage` and `alpha`.
         rolled_back: Whether the step diverged, and was undone.
         train_flops: What training has cost so far, with every seed that ran.
         twin_flops: What the ungrown model would have spent by then.
         val_metric: Your `metric`, over all the validation data, if you gave one.
+        rung: The size that was awake: 0 is the whole model, and each further one costs about half.
     """
 
     step: int
@@ -134,6 +135,7 @@ class StepRecord:
     train_flops: float | None = None  # None in a model that was saved in format 1
     twin_flops: float | None = None
     val_metric: float | None = None
+    rung: int = 0
 
 
 def step_record(step: Step, after: HostState) -> StepRecord:
@@ -157,4 +159,5 @@ def step_record(step: Step, after: HostState) -> StepRecord:
         train_flops=metrics.train_flops,
         twin_flops=metrics.twin_flops,
         val_metric=metrics.val_metric,
+        rung=metrics.rung,
     )

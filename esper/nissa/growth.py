@@ -48,7 +48,12 @@ def say_outcome(
         console.print(f"The weights are those of step {best_step + 1}, which validated best.")
     grown = (seed for seed in kept.reports.values() if seed.alpha > 0)
     seeds = ", ".join(f"{seed.blueprint}@{seed.slot}" for seed in grown)
-    console.print(f"Grew {seeds or 'nothing'}.")
+    if rung := kept.signals.metrics.rung:
+        size = last.ladder[rung].description
+        console.print(f"It ends with {size}. Its compact form, and any export, has only that.")
+    else:
+        woke = "Woke the whole model, and grew" if last.ladder else "Grew"
+        console.print(f"{woke} {seeds or 'nothing'}.")
     console.print(compute_spent(last.train_flops, last.twin_flops))
 
 
@@ -126,6 +131,7 @@ def _tensorboard(
         readings |= {} if record.val_metric is None else {"metric": record.val_metric}
         scalars = {f"validation/{name}": value for name, value in readings.items()}
         scalars |= {"train/loss": record.train_loss, "growth/params": record.params}
+        scalars["growth/rung"] = record.rung
         scalars["train/train_flops"] = record.train_flops or 0.0
         for slot in used_slots:
             scalars[f"growth/alpha/{slot}"] = float(record.seeds.get(slot, {}).get("alpha", 0))
@@ -150,6 +156,8 @@ def growth_html(
     last, best = history[-1], history[best_step or 0]
     seeds = ", ".join(f"{s['blueprint']}@{slot}" for slot, s in best.seeds.items() if s["alpha"])
     outcome = f"Grew {seeds or 'nothing'}, and has {best.params:,} parameters."
+    if best.rung:
+        outcome = f"Ends with {timeline['sizes'][best_step or 0]}, and {best.params:,} parameters."
     lines = (
         f"{outcome} {compute_spent(last.train_flops or 0, last.twin_flops or 0)}",
         *verdict.splitlines(),

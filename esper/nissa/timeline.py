@@ -1,6 +1,7 @@
 """This module charts when modules were added, blended in and removed, beside the model's score."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from esper.leyline.measures import Measure
@@ -22,6 +23,7 @@ STAGE_COLOURS = {
     "PRUNED": "#ee8866",
     "EMBARGOED": "#d5d5d5",
 }
+SIZE_COLOURS = "#cfe8dc", "#a9d8c2"
 
 
 def timeline_of(episode: PairedEpisode) -> Timeline:
@@ -51,8 +53,12 @@ def timeline_from(
         }
         for slot in (states[0].reports if states else ())
     }
+    metrics = (state.signals.metrics for state in states)
+    rungs = [each.ladder[each.rung] for each in metrics if each.ladder]
+    sizes = {"sizes": [r.description for r in rungs], "costs": [r.cost for r in rungs]}
     return {
         "slots": slots,
+        **(sizes if rungs else {}),
         "measure": measure.value,
         "quality": quality(own),
         "twin_quality": quality(twins),
@@ -65,13 +71,16 @@ def draw_timeline(timeline: Timeline, title: str) -> "Figure":
     from matplotlib.patches import Patch
 
     slots = timeline["slots"]
-    inches = max(2.2, 0.5 * len(slots)), 2.2
+    rows = [*slots, *(["awake"] if "sizes" in timeline else [])]
+    inches = max(2.2, 0.5 * len(rows)), 2.2
     figure = new_figure(8, sum(inches))
     top, bottom = figure.subplots(2, sharex=True, height_ratios=inches)
     for row, slot in enumerate(slots.values()):
         _draw_slot(top, row, slot)
-    top.set(yticks=[row - 0.45 for row in range(len(slots))], ylim=(len(slots) - 0.95, -0.95))
-    top.set_yticklabels(map(plain_label, slots))
+    if "sizes" in timeline:
+        _draw_sizes(top, len(slots), timeline["sizes"], timeline["costs"])
+    top.set(yticks=[row - 0.45 for row in range(len(rows))], ylim=(len(rows) - 0.95, -0.95))
+    top.set_yticklabels(map(plain_label, rows))
     top.set_title(plain_label(title), fontsize=11)
     stages = [Patch(color=colour, label=stage.lower()) for stage, colour in STAGE_COLOURS.items()]
     alpha = bottom.plot([], color="black", label="alpha, 0 to 1")
@@ -94,6 +103,17 @@ def draw_timeline(timeline: Timeline, title: str) -> "Figure":
     bottom.locator_params("x", integer=True)
     bottom.grid(alpha=0.3)
     return figure
+
+
+def _draw_sizes(axes: "Axes", row: int, sizes: list[str], costs: list[float]) -> None:
+    """Draw a band for each size that the model had, labelled with its share of the whole's FLOPs."""
+    step = 0
+    for number, ((size, cost), steps) in enumerate(groupby(zip(sizes, costs, strict=True))):
+        length, colour = len(list(steps)), SIZE_COLOURS[number % 2]
+        axes.broken_barh([(step, length)], (row - 0.9, 0.9), facecolors=colour)
+        label = f"{size}\n{cost:.1%} of the FLOPs" if length > 0.7 * len(sizes) else f"{cost:.0%}"
+        axes.text(step + length / 2, row - 0.45, label, ha="center", va="center", fontsize=9)
+        step += length
 
 
 def _draw_slot(axes: "Axes", row: int, slot: dict[str, list[Any]]) -> None:

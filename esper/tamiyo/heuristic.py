@@ -15,6 +15,7 @@ from esper.leyline.stages import SeedStage
 from esper.tamiyo.features import in_nats
 from esper.tamiyo.masks import ActionMasks
 from esper.tamiyo.policy import HostSpec, PolicyFactory
+from esper.tamiyo.sizing import with_sizing
 from esper.tamiyo.tracker import SignalTracker
 
 # When several seeds need an action, pruning comes first. Ties follow `signals.live_slots`.
@@ -31,14 +32,14 @@ ROTATIONS = {  # by topology, unless the settings give one
 
 
 def build(host: HostSpec, settings: PolicyConfig) -> PolicyFactory:
-    """Return a factory of rule-based policies, which add a module when training plateaus."""
+    """Return a factory of rule-based policies, which choose a size and then add modules."""
     rotation = settings.heuristic.blueprints or _default_rotation(host)
     if unknown := [name for name in rotation if name not in host.blueprints]:
         raise ConfigError(
             f"policy.heuristic.blueprints must be among {', '.join(host.blueprints)}; "
             f"got {unknown[0]!r}."
         )
-    return partial(HeuristicTamiyo, replace(settings.heuristic, blueprints=rotation))
+    return with_sizing(partial(HeuristicTamiyo, replace(settings.heuristic, blueprints=rotation)))
 
 
 def _default_rotation(host: HostSpec) -> list[str]:

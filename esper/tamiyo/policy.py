@@ -1,12 +1,12 @@
 """This module defines the interface of policies that add modules to a model as it trains."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 from esper.leyline.actions import TamiyoDecision
-from esper.leyline.reports import Reports
+from esper.leyline.reports import Reports, Rung
 from esper.leyline.rules import LifecycleRules
 from esper.leyline.signals import TrainingSignals
 from esper.leyline.slots import Sites, ordered_slots, topology_of
@@ -25,6 +25,12 @@ class TamiyoPolicy(Protocol):
 
 
 PolicyFactory = Callable[[int], TamiyoPolicy]  # builds a policy from an episode's random seed
+Starter = Callable[[Sequence[Rung]], int]  # from a model's ladder, the rung at which to start
+
+
+def starter_of(policy: TamiyoPolicy) -> Starter | None:
+    """Return a policy's method `starting_rung`. A policy without one is given the whole model."""
+    return getattr(policy, "starting_rung", None)
 
 
 @dataclass(frozen=True)

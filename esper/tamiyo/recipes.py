@@ -10,17 +10,24 @@ from esper.config import PolicyConfig
 from esper.config.schema import nearest_key
 from esper.errors import ConfigError
 from esper.files import as_yaml, check_format, read_yaml, write_atomically
-from esper.leyline.actions import ARGUMENTS, FactoredAction, LifecycleOp, TamiyoDecision
+from esper.leyline.actions import (
+    ARGUMENTS,
+    WAKE,
+    WAKING,
+    FactoredAction,
+    LifecycleOp,
+    TamiyoDecision,
+)
 from esper.leyline.lifecycle import Lifecycle
 from esper.leyline.reports import Reports
-from esper.leyline.rules import action_refusal
+from esper.leyline.rules import action_refusal, size_refusal
 from esper.leyline.signals import TrainingSignals
 from esper.leyline.traces import EpisodeTrace
 from esper.tamiyo.masks import ActionMasks
-from esper.tamiyo.policy import HostSpec, PolicyFactory
+from esper.tamiyo.policy import HostSpec, PolicyFactory, Starter
 from esper.tamiyo.space import ActionSpace
 
-RECIPE_FORMAT = 2  # format 1 has no `unseen_rate`
+RECIPE_FORMAT = 3  # format 2 has no `start` and no waking; 1 also has no `unseen_rate`
 
 Recipe = Mapping[int, FactoredAction]  # by step, counted from 0; any other step waits
 
@@ -57,7 +64,7 @@ def load_recipe(path: Path, space: ActionSpace, aliases: Mapping[str, str] | Non
     if not isinstance(content, dict) or not isinstance(content.get("actions"), list):
         raise ConfigError(f"{path} is not a recipe: it needs a list under `actions`.")
     check_format(content.get("format", RECIPE_FORMAT), RECIPE_FORMAT, path)
-    if unknown := content.keys() - {"format", "unseen_rate", "actions"}:
+    if unknown := content.keys() - {"format", "unseen_rate", "start", "actions"}:
         raise ConfigError(f"{path}: unknown key {unknown.pop()!r}. Use `format` and `actions`.")
     for entry in content["actions"]:
         if isinstance(entry, dict) and (name := str(entry.get("slot"))) not in space.slots:
@@ -75,6 +82,14 @@ def recorded_rate(path: Path) -> float | None:
     if rate is not None and not (type(rate) in (int, float) and 0 <= rate <= 1):
         raise ConfigError(f"{path}: unseen_rate must be a number from 0 to 1; got {rate!r}.")
     return rate
+
+
+def recorded_start(path: Path) -> int:
+    """Return the rung of the model's ladder at which a saved action list starts; 0 is the whole."""
+    start: int = read_yaml(path).get("start", 0)
+    if type(start) is not int or start < 0:
+        raise ConfigError(f"{path}: start must be a whole number from 0; got {start!r}.")
+    return start
 
 
 def parse_recipe(entries: list[Any], space: ActionSpace) -> Recipe:
@@ -96,11 +111,14 @@ def parse_recipe(entries: list[Any], space: ActionSpace) -> Recipe:
 def parse_action(entry: dict[Any, Any], space: ActionSpace) -> FactoredAction:
     """Convert a dictionary to an action, or raise `ValueError` for an unknown key or value."""
     op = _parse_value("op", entry.get("op"), space)
-    known = ("step", "op", *ARGUMENTS[op])
+    wakes = op is LifecycleOp.GERMINATE and entry.get("blueprint") == WAKE and "slot" not in entry
+    known = ("step", "op", *(("blueprint",) if wakes else ARGUMENTS[op]))
     for key in entry:
         if key not in known:
             nearest = nearest_key(str(key), known)
             raise ValueError(f"{op} takes no {key!r}; the nearest key is {nearest!r}")
+    if wakes:
+        return WAKING
     given = (head for head in ARGUMENTS[op] if head in (*entry, "slot", "blueprint"))
     return FactoredAction(
         op, **{head: _parse_value(head, entry.get(head), space) for head in given}
@@ -120,15 +138,17 @@ def _parse_value(head: str, value: Any, space: ActionSpace) -> Any:
 def build(host: HostSpec, settings: PolicyConfig) -> PolicyFactory:
     """Return a factory of policies that replay the actions in a YAML file (`policy=scripted`)."""
     assert settings.recipe
-    return partial(ScriptedTamiyo, recipe_for(host, Path(settings.recipe)), lenient=host.varies)
+    recipe = recipe_for(host, path := Path(settings.recipe))
+    return partial(ScriptedTamiyo, recipe, lenient=host.varies, start=recorded_start(path))
 
 
 def recipe_for(host: HostSpec, path: Path) -> Recipe:
     """Load a YAML list of actions by step, raising `ConfigError` if the model cannot take them."""
     aliases = {site.submodule: slot for slot, site in host.sites.items()}
     recipe = load_recipe(path, host.space, aliases)
+    start = recorded_start(path)
     try:
-        _dry_run(recipe, host)
+        _dry_run(recipe, host, start)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
     return recipe
@@ -138,12 +158,20 @@ class ScriptedTamiyo:
     """This policy replays a recipe: a fixed list of the steps at which to add or remove modules.
 
     If `lenient`, it skips the actions that a host cannot take, such as those for a missing slot.
+    It begins at rung `start` of the model's ladder.
     """
 
-    def __init__(self, recipe: Recipe, rng_seed: int = 0, lenient: bool = False) -> None:
-        self._recipe, self._lenient = recipe, lenient
+    def __init__(
+        self, recipe: Recipe, rng_seed: int = 0, lenient: bool = False, start: int = 0
+    ) -> None:
+        self._recipe, self._lenient, self._start = recipe, lenient, start
         self._germinated: set[str] = set()  # slots whose seed the recipe has not pruned
         self._rolled_back = False
+
+    @property
+    def starting_rung(self) -> Starter | None:
+        """This chooses the recipe's first size, unless that is the whole model."""
+        return (lambda _ladder: self._start) if self._start else None
 
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
@@ -151,6 +179,12 @@ class ScriptedTamiyo:
         """Return the action scheduled for this step, or wait if there is none."""
         step = signals.metrics.step
         action = self._recipe.get(step, FactoredAction())
+        if step == 0 and signals.metrics.rung != self._start:
+            raise _impossible_step(
+                step, f"it has start: {self._start}, and this model trains whole"
+            )
+        if reason := size_refusal(action, masks.can_wake, masks.adds_modules):
+            raise _impossible_step(step, reason)
         self._rolled_back |= any(not reports[slot].stage.has_seed for slot in self._germinated)
         if reason := action_refusal(action, reports, signals.metrics.max_seeds):
             if self._rolled_back or self._lenient:  # the recipe is not at fault
@@ -161,7 +195,7 @@ class ScriptedTamiyo:
             raise _impossible_step(
                 step, f"{action.blueprint} there would exceed max_params or max_flops"
             )
-        if action.op is LifecycleOp.GERMINATE:
+        if action.op is LifecycleOp.GERMINATE and not action.wakes:
             self._germinated.add(action.slot)
         elif action.op is LifecycleOp.PRUNE:
             self._germinated.discard(action.slot)
@@ -172,7 +206,7 @@ def _impossible_step(step: int, reason: str) -> ConfigError:
     return ConfigError(f"The recipe cannot be carried out at step {step}: {reason}.")
 
 
-def _dry_run(recipe: Recipe, host: HostSpec) -> None:
+def _dry_run(recipe: Recipe, host: HostSpec, start: int) -> None:
     """Raise `ConfigError` if a list of actions has an illegal one, by simulating it untrained."""
     length = host.episode_length
     if max(recipe, default=0) >= length:
@@ -180,7 +214,7 @@ def _dry_run(recipe: Recipe, host: HostSpec) -> None:
         raise _impossible_step(max(recipe), last)
     if host.rules.strict_gates:
         return  # strict gates depend on measurements, which only training gives
-    lifecycle = Lifecycle.dormant(host.sites, host.rules)
+    lifecycle = Lifecycle.dormant(host.sites, host.rules, start)
     for step in range(length):
         action = recipe.get(step, FactoredAction())
         if reason := lifecycle.refusal(action):

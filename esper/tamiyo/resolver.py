@@ -15,6 +15,7 @@ from esper.runs.folder import POLICY_FILE, RECIPE_FILE, holds_run, read_result
 from esper.tamiyo.policy import SHIPPED, HostSpec, PolicyFactory, TamiyoPolicy
 from esper.tamiyo.policy_file import read_policy
 from esper.tamiyo.recipes import recorded_rate
+from esper.tamiyo.sizing import with_sizing
 from esper.tamiyo.users import copies_of
 
 PolicyChoice = str | os.PathLike[str] | PolicyConfig | TamiyoPolicy
@@ -66,7 +67,8 @@ def resolve_policy(
         host = _with_rules(getattr(choice, "lifecycle_rules", host.rules), host)
         return ResolvedPolicy(copies_of(choice, host), host.rules)
     if isinstance(choice, str) and choice in SHIPPED:
-        choice = SHIPPED[choice]
+        shipped = resolve_policy(SHIPPED[choice], host, trust, deterministic)
+        return replace(shipped, factory=with_sizing(shipped.factory))
     path = _path_of(choice)
     if holds_run(path):
         run = read_result(path)[0]
@@ -98,8 +100,10 @@ def _unseen_rate_of_recipe(path: Path, host: HostSpec) -> float | None:
 
 def _with_rules(rules: LifecycleRules, host: HostSpec) -> HostSpec:
     """Return a copy of the model's spec with new rules for adding modules, but old size limits."""
-    limited = replace(rules, max_params=host.rules.max_params, max_flops=host.rules.max_flops)
-    return replace(host, rules=limited)
+    limits = {
+        name: getattr(host.rules, name) for name in ("max_params", "max_flops", "adds_modules")
+    }
+    return replace(host, rules=replace(rules, **limits))
 
 
 def rules_of(config: TrainingConfig) -> LifecycleRules:

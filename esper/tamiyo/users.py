@@ -10,12 +10,12 @@ from typing import Any
 from esper.config import POLICY_KINDS, PolicyConfig
 from esper.config.registry import FEATURES, POLICIES, SLOT_FEATURES, Maker, named_by
 from esper.errors import ConfigError, users_code
-from esper.leyline.actions import ARGUMENTS, FactoredAction, TamiyoDecision
+from esper.leyline.actions import ARGUMENTS, WAKING, FactoredAction, TamiyoDecision
 from esper.leyline.reports import Reports
 from esper.leyline.signals import TrainingSignals
 from esper.leyline.slots import SLOT_ORDER
 from esper.tamiyo.masks import ActionMasks, why_illegal
-from esper.tamiyo.policy import SHIPPED, HostSpec, PolicyFactory, TamiyoPolicy
+from esper.tamiyo.policy import SHIPPED, HostSpec, PolicyFactory, Starter, TamiyoPolicy, starter_of
 from esper.tamiyo.recipes import parse_action
 from esper.tamiyo.space import ActionSpace
 
@@ -66,6 +66,11 @@ class _CheckedPolicy:
     name: str
     space: ActionSpace
 
+    @property
+    def starting_rung(self) -> Starter | None:
+        """This is the user's own choice of a starting size, if their policy makes one."""
+        return starter_of(self.policy)
+
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
     ) -> TamiyoDecision:
@@ -79,7 +84,7 @@ class _CheckedPolicy:
         heads = ("op", *ARGUMENTS.get(decision.action.op, ()))
         parts = {head: value for head, value in asdict(decision.action).items() if head in heads}
         try:
-            action = parse_action(parts, self.space)
+            action = WAKING if decision.action.wakes else parse_action(parts, self.space)
         except ValueError as error:
             raise ConfigError(f"{about} chose an unknown action: {error}.") from None
         if reason := why_illegal(action, signals, reports, masks):

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from esper.config import TaskConfig
 from esper.errors import users_code
 from esper.kasmina.analysis.record import ModelAnalysis, analyse
-from esper.kasmina.calls import Inputs, call, evaluating
+from esper.kasmina.calls import call, evaluating
 from esper.kasmina.copies import copy_with_loss
 from esper.kasmina.saving.grown import bare_host
 from esper.seeding import seeded
@@ -63,9 +63,14 @@ class LoaderTask(Task):
         return self.model_analysis
 
     @property
-    def example_inputs(self) -> Inputs:
-        """Return the inputs of the first validation batch, on which the model can be traced."""
-        return self.example[0]
+    def example_batch(self) -> Batch:
+        """Return the first validation batch."""
+        return self.example
+
+    @property
+    def starts_again(self) -> bool:
+        """Tell whether the training data can be read for any number of epochs."""
+        return not _is_read_once(self.train)
 
     @property
     def loss_parts(self) -> nn.Module:
@@ -193,9 +198,13 @@ def loader_task(
     )
 
 
+def _is_read_once(train: Batches) -> bool:
+    return any(isinstance(part, Iterator) for part in parts_of(train.loader))
+
+
 def _batch_size(train: Batches) -> int | None:
     """Return the size of a training batch, unless looking at one would use it up."""
-    if train.batch_size or any(isinstance(part, Iterator) for part in parts_of(train.loader)):
+    if train.batch_size or _is_read_once(train):
         return train.batch_size
     return len(next(BatchStream(train, rng_seed=0))[1])
 

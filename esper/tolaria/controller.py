@@ -12,6 +12,7 @@ from torch import nn
 from esper.errors import ConfigError
 from esper.kasmina.analysis.costs import Costs
 from esper.kasmina.model import MorphogeneticModel
+from esper.kasmina.subnetwork.ladder import Climb
 from esper.leyline.actions import FactoredAction, TamiyoDecision
 from esper.leyline.measures import Units
 from esper.leyline.reports import Metrics, SeedMetrics
@@ -51,6 +52,7 @@ class GrowthController:
         rng_seeds: RngSeeds,
         seed_optimizer: NewOptimizer,
         scaler: torch.amp.GradScaler | None = None,
+        climb: Climb | None = None,
     ) -> None:
         if (most := settings.rules.max_flops) and most < costs.reference.inference:
             raise ConfigError(
@@ -61,7 +63,9 @@ class GrowthController:
         self.budget = Budget(settings.budget == "compute", allowance=cost, cost=cost)
         self.settings, self.new_policy, self.policy_rng_seed = settings, policy, rng_seeds.policy
         self.policy = policy(rng_seeds.policy)
-        self.model = MorphogeneticModel(host, sites, costs.blueprints, settings.rules, rng_seeds)
+        self.model = MorphogeneticModel(
+            host, sites, costs.blueprints, settings.rules, rng_seeds, climb
+        )
         self.seed_trainer = SeedTrainer(self.model, seed_optimizer, settings, scaler)
         self.tracker = SignalTracker()
         self.measured: dict[str, SeedMetrics] = {}  # by seed id
@@ -139,7 +143,10 @@ class GrowthController:
     def masks(self, state: HostState) -> ActionMasks:
         """Return masks of which actions on added modules are legal and fit the size limits."""
         fits = self.model.within_limits(state.reports, self.costs)
-        return action_masks(state.reports, self.model.lifecycle.max_seeds, fits)
+        can_wake, adds_modules = state.signals.metrics.rung > 0, self.settings.rules.adds_modules
+        return action_masks(
+            state.reports, self.model.lifecycle.max_seeds, fits, can_wake, adds_modules
+        )
 
     def _act(self, decision: TamiyoDecision, masks: ActionMasks) -> None:
         action = decision.action
@@ -222,5 +229,7 @@ class GrowthController:
             flops=model.training_flops(reports, costs),
             val_metric=score.metric,
             units=units,
+            rung=model.lifecycle.rung,
+            ladder=model.climb.rungs if model.climb else (),
         )
         self.states.append(HostState(self.tracker.update(metrics, reports), reports))

@@ -101,6 +101,7 @@ def load_controller(controller: GrowthController, state: Mapping[str, Any]) -> N
 
     model.load_state_dict(state["model"])
     model.lifecycle = record.lifecycle
+    model.run_at(model.lifecycle.rung)
     controller.seed_trainer.load_state_dict(state["seed_trainer"])
     controller.policy, controller.policy_rng_seed = policy, record.policy_rng_seed
     controller.measured, controller.decision = record.measured, record.decision

@@ -8,11 +8,12 @@ from itertools import islice
 from types import MethodType
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from esper.kasmina.calls import evaluating, with_batch_size
 from esper.kasmina.copies import copy_with
 from esper.kasmina.hosts import SegmentedHost
+from esper.kasmina.subnetwork.resizing import Widen
 from esper.leyline.actions import FactoredAction
 from esper.leyline.reports import Metrics
 from esper.leyline.slots import Sites
@@ -72,6 +73,7 @@ class Episode:
             rng_seeds,
             seed_optimizer or task.seed_optimizer(),
             scaler,
+            setup.climb,
         )
         self.model, budget = self.controller.model, self.controller.budget
         budget.allowance = setup.allowance or budget.allowance
@@ -92,6 +94,7 @@ class Episode:
             settings.clip_grad_norm,
         )
         self.rollback = Rollback(self.trainer, self.state.signals.initial_loss)
+        self.model.on_waking = self._after_waking
         if not (host_optimizer or seed_optimizer) and can_capture(setup):
             self.graphs = CudaGraphs(self.trainer)
 
@@ -119,8 +122,9 @@ class Episode:
         """Return an independent copy of this training run, which will continue identically."""
         setup, past = self.setup, (*self.controller.states, *self.controller.steps)
         shared = setup, setup.costs, setup.blueprints, self.spec, self.trainer.objective
+        sizes = setup.climb.sizes if setup.climb else ()
         self.isolated.wait()
-        return copy_with(self, self.model.host, (*shared, self.spec.policy, *past))
+        return copy_with(self, self.model.host, (*shared, *sizes, self.spec.policy, *past))
 
     def score(self, batches: Iterable[Batch]) -> Metrics:
         """Return the model's mean loss and quality (such as accuracy) on the given batches."""
@@ -164,6 +168,11 @@ class Episode:
     def validate(self, ablate: Sequence[str]) -> list[Metrics]:
         """Return the validation score, then one with each named added module switched off."""
         return self._scores(self.setup.step_validation, ablate, self.graphs)
+
+    def _after_waking(self, widened: list[Tensor], widen: Widen) -> None:
+        """Carry the optimizer's state over to wider weights, and roll back no further than here."""
+        self.trainer.optimizers.widen_state(widened, widen)
+        self.rollback.keep()
 
     def _scores(
         self, batches: Iterable[Batch], ablate: Sequence[str], graphs: CudaGraphs | None = None

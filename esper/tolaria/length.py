@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+from esper.leyline.measures import counted
 from esper.tasks.task import Task
 
 USUAL_STEPS, USUAL_BATCHES_PER_STEP, USUAL_EPOCHS = 25, 32, 3
@@ -37,13 +38,13 @@ class Length:
     def __str__(self) -> str:
         limits = []
         if self.batches and self.epoch:
-            epochs = _counted(self.batches / self.epoch, "epoch", "epochs")
-            limits.append(f"{epochs} ({_counted(self.batches, 'batch', 'batches')})")
+            epochs = counted(self.batches / self.epoch, "epoch", "epochs")
+            limits.append(f"{epochs} ({counted(self.batches, 'batch', 'batches')})")
         elif self.batches:
-            batches = _counted(self.batches, "batch", "batches")
+            batches = counted(self.batches, "batch", "batches")
             limits.append(f"{batches} of an epoch whose length is unknown")
         if self.seconds:
-            limits.append(_counted(self.seconds / 60, "minute", "minutes"))
+            limits.append(counted(self.seconds / 60, "minute", "minutes"))
         return " or ".join(limits)
 
 
@@ -74,8 +75,3 @@ def planned_length(
     if epoch and not is_given and USUAL_EPOCHS * epoch > batches:
         return Length(USUAL_STEPS, USUAL_EPOCHS * epoch, seconds, epoch, task.mean_batch_size)
     return Length(steps or USUAL_STEPS, batches, seconds, epoch)
-
-
-def _counted(number: float, one: str, several: str) -> str:
-    text = f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
-    return f"{text} {one if text == '1' else several}"

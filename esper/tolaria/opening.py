@@ -1,25 +1,40 @@
-"""Picks the learning rate, and how many validations a time limit allows, before training starts."""
+"""Picks a run's starting size, its learning rate and its number of validations, before it trains."""
 
+import math
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from esper.errors import ConfigError
+from esper.kasmina.analysis.flops import EXAMPLES
 from esper.kasmina.calls import call, evaluating
 from esper.kasmina.saving.grown import bare_host
+from esper.kasmina.subnetwork.ladder import Climb, Ladder, NoLadderError, find_ladder
+from esper.kasmina.subnetwork.resizing import ResizableModel
 from esper.leyline.plain_values import PLAIN
+from esper.leyline.reports import Rung
 from esper.seeding import seeded
-from esper.tasks.default_optimizer import DefaultOptimizer
+from esper.tamiyo.policy import Starter
+from esper.tasks.default_optimizer import DefaultOptimizer, muon_matrices, starting_optimizer
 from esper.tasks.task import Batch, Task, TrainingBatches
 from esper.tolaria.isolation import Isolation
 from esper.tolaria.length import VALIDATING, Length
 from esper.tolaria.precision import amp_dtype, autocast
-from esper.tolaria.rate_trial import choose_optimizer
+from esper.tolaria.rate_trial import MUON_LEAST_BUDGET, choose_optimizer
 from esper.tolaria.setup import EpisodeSetup, EpisodeSpec
+from esper.tolaria.small_start import (
+    Purse,
+    announcement,
+    chosen_climb,
+    rungs_of,
+    with_muons_cost,
+)
 from esper.tolaria.trainer import training_mode
 
 TIMED_BATCHES = 3  # the quickest counts, since the first one warms up
@@ -28,14 +43,16 @@ BESIDES_GRADIENTS = 1.5  # a whole batch's time, over that of its forward and ba
 
 @dataclass(frozen=True)
 class Opening:
-    """Records the learning rate and run length chosen before training, for reuse on resuming.
+    """Records the size, learning rate and run length chosen before training, for reuse on resuming.
 
     Attributes:
         optimizer: The default optimizer with the trial's learning rate, if there was a trial.
-        trial: What that trial cost, in batches.
-        trial_seconds: How long it took.
+        trial: What that trial cost, in batches of the whole model.
+        trial_seconds: How long it took, with the choice of a size.
         start: The position in the training data at which the run begins.
         closing_seconds: The time that a budget in minutes keeps for the final scores.
+        rungs: The model's ladder down to the starting size, or nothing if it starts whole.
+        about_size: A sentence on that choice, if there was one to make.
     """
 
     length: Length
@@ -44,15 +61,33 @@ class Opening:
     trial_seconds: float
     start: tuple[int, ...]
     closing_seconds: float
+    rungs: tuple[Rung, ...] = ()
+    about_size: str = ""
 
     def state(self) -> dict[str, Any]:
-        """Return the chosen optimizer and run length as plain values, for a checkpoint."""
+        """Return the choices as plain values, for a checkpoint."""
         return {"opening": PLAIN.unstructure(self)}
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Self:
-        """Load the optimizer and run length that were chosen before training from a checkpoint."""
+        """Load the choices that were made before training from a checkpoint."""
         return PLAIN.structure(state["opening"], cls)
+
+    def climb_on(self, task: Task) -> Climb | None:
+        """Find again the sizes that these choices were made among, to resume a run."""
+        if not self.rungs:
+            return None
+        try:
+            with seeded(0):
+                ladder = _ladder_of(task, task.build_host().to(task.device))[: len(self.rungs)]
+            if [each.params for each in ladder] != [each.params for each in self.rungs]:
+                raise NoLadderError("it has other subnetworks")
+        except NoLadderError as error:
+            raise ConfigError(
+                f"The checkpoint is of a run that started small, and this model cannot: {error}. "
+                "Give it newly built, as it was then."
+            ) from None
+        return Climb(tuple(each.size for each in ladder), self.rungs)
 
 
 def opening_of(
@@ -62,60 +97,120 @@ def opening_of(
     batches: TrainingBatches,
     elapsed: float,
     chooses_optimizer: bool,
-) -> Opening:
-    """Return the learning rate and number of steps to train with, found by short trial runs.
+    starter: Starter | None = None,
+) -> tuple[Opening, Climb | None]:
+    """Return the size, learning rate and number of steps to train with, found by short trials.
 
     `elapsed` seconds of that budget are gone already. The model is left as it was.
     """
-    task, rng_seeds = setup.task, spec.rng_seeds
-    optimizer, trial, closing, budget = None, 0.0, 0.0, length.batches
-    with seeded(rng_seeds.weights):
-        host = task.build_host().to(task.device)
-    # The trial has no gradient scaler, which float16 would need.
-    dtype = amp_dtype(setup.settings.amp, task.device)
-    dtype = None if dtype is torch.float16 else dtype
-
-    def loss_of(batch: Batch) -> Tensor:
-        with autocast(task.device, dtype):
-            return task.objective.loss(call(host, batch[0]), batch[1])
-
-    with Isolation(task.device, rng_seeds.dropout, setup.settings.deterministic)():
+    whole, task = _Model(setup, spec, setup.task), setup.task
+    optimizer, trial, closing, in_time = None, 0.0, 0.0, math.inf
+    with Isolation(task.device, spec.rng_seeds.dropout, setup.settings.deterministic)():
         if length.seconds:
-            with evaluating(host), evaluating(task.loss_parts):
-                batch, validation, closing = _timings(task, host, loss_of, batches)
+            batch, validation, closing = whole.timings(batches)
             length = length.with_validations_of(validation)
-            paid_for = (1 - VALIDATING) * (length.seconds or 0) - elapsed - closing
-            budget = min(max(paid_for / batch, 1), budget or float("inf"))
-        started = time.perf_counter()
+            in_time = max(((1 - VALIDATING) * (length.seconds or 0) - elapsed - closing) / batch, 1)
+        started, size = time.perf_counter(), length.batch_size or task.batch_size
+        flops = setup.costs.reference.training * size
+        purse = Purse(length.batches or math.inf, in_time, size, flops, length.epoch)
+        model, climb, about_size = whole, None, ""
+        budget = whole_budget = min(purse.batches, in_time)
+        try:
+            if starter:
+                model, climb = whole.shrunk(purse, starter)
+                budget, about_size = climb.rungs[-1].batches, announcement(climb.rungs)
+        except NoLadderError as error:
+            about_size = f"Training the whole model, since {error}."
         if chooses_optimizer:
-            assert budget
-            with evaluating(host):  # which gives the host its mode back afterwards
-                optimizer, trial = choose_optimizer(
-                    bare_host(host), loss_of, batches, budget, training_mode(host)
-                )
+            optimizer, trial = model.choose_optimizer(batches, budget)
+        if optimizer and optimizer.muon and climb:
+            matrices = muon_matrices(host := bare_host(whole.host))  # with those of dormant blocks
+            optimizer = replace(optimizer, muon=tuple(matrices))
+            is_usual = whole_budget >= MUON_LEAST_BUDGET and starting_optimizer(host, flops).muon
+            climb = with_muons_cost(climb, matrices, flops, bool(is_usual))
+    rungs, seconds = climb.rungs if climb else (), time.perf_counter() - started
+    trial *= rungs[-1].cost if rungs else 1
+    opening = Opening(
+        length, optimizer, trial, seconds, batches.position, closing, rungs, about_size
+    )
+    return opening, climb
+
+
+def _ladder_of(task: Task, host: nn.Module) -> Ladder:
+    return find_ladder(bare_host(host), task.analysis.example, EXAMPLES)
+
+
+class _Model:
+    """Runs a task's model for the short trials that come before its training."""
+
+    def __init__(self, setup: EpisodeSetup, spec: EpisodeSpec, task: Task) -> None:
+        self._setup, self._spec, self._task = setup, spec, task
+        with seeded(spec.rng_seeds.weights):
+            self.host = task.build_host().to(task.device)
+        # The trial has no gradient scaler, which float16 would need.
+        dtype = amp_dtype(setup.settings.amp, task.device)
+        self._autocast = partial(autocast, task.device, None if dtype is torch.float16 else dtype)
+
+    def loss_of(self, batch: Batch) -> Tensor:
+        """Return the model's loss on a batch."""
+        with self._autocast():
+            return self._task.objective.loss(call(self.host, batch[0]), batch[1])
+
+    def shrunk(self, purse: Purse, starter: Starter) -> tuple["_Model", Climb]:
+        """Return a copy at the size that a policy picks, or raise `NoLadderError`."""
+        task = self._task
+        if self._setup.settings.budget != "compute":
+            raise NoLadderError("a budget in batches buys a smaller one no more of them")
+        if not task.starts_again:
+            raise NoLadderError(
+                "a smaller one needs more batches, and the data can be read only once"
+            )
+        ladder = _ladder_of(task, self.host)
+        rungs = rungs_of(ladder, purse, self.host, task.analysis.example)
+        climb = chosen_climb(ladder, rungs, starter)
+        small = _Model(self._setup, self._spec, task.copy())
+        ResizableModel(bare_host(small.host)).start_at(climb.sizes[-1])
+        try:  # the loss may read the model's own layers
+            with (
+                evaluating(small.host),
+                evaluating(small._task.loss_parts),
+                torch.no_grad(),
+                seeded(0),
+            ):
+                small.loss_of(task.example_batch)
+        except Exception as error:
+            raise NoLadderError("the loss fails on a part of it") from error
+        return small, climb
+
+    def choose_optimizer(
+        self, batches: TrainingBatches, budget: float
+    ) -> tuple[DefaultOptimizer, float]:
+        """Return the default optimizer for `budget` batches, and the batches that its trial took."""
+        with evaluating(self.host):  # which gives the host its mode back afterwards
+            chosen = choose_optimizer(
+                bare_host(self.host), self.loss_of, batches, budget, training_mode(self.host)
+            )
+        self._task.loss_parts.zero_grad()
+        return chosen
+
+    def timings(self, batches: TrainingBatches) -> tuple[float, float, float]:
+        """Measure the seconds that a training batch, a validation and the final scoring each take."""
+        task = self._task
+
+        def seconds_of(batch: Batch) -> float:
+            started = time.perf_counter()
+            if (loss := self.loss_of(batch)).requires_grad:
+                loss.backward()
+            torch.get_device_module(task.device).synchronize()
+            return time.perf_counter() - started
+
+        with evaluating(self.host), evaluating(task.loss_parts):
+            batch = min(map(seconds_of, islice(batches, TIMED_BATCHES))) * BESIDES_GRADIENTS
+            self.host.zero_grad()
             task.loss_parts.zero_grad()
-    seconds = time.perf_counter() - started
-    return Opening(length, optimizer, trial, seconds, batches.position, closing)
-
-
-def _timings(
-    task: Task, host: nn.Module, loss_of: Callable[[Batch], Tensor], batches: TrainingBatches
-) -> tuple[float, float, float]:
-    """Measure the seconds that a training batch, a validation and the final scoring each take."""
-
-    def seconds_of(batch: Batch) -> float:
-        started = time.perf_counter()
-        if (loss := loss_of(batch)).requires_grad:
-            loss.backward()
-        torch.get_device_module(task.device).synchronize()
-        return time.perf_counter() - started
-
-    batch = min(map(seconds_of, islice(batches, TIMED_BATCHES))) * BESIDES_GRADIENTS
-    host.zero_grad()
-    task.loss_parts.zero_grad()
-    started = time.perf_counter()
-    with torch.no_grad():
-        for each in task.scoring("step"):
-            seconds_of(each)
-    validation = time.perf_counter() - started
-    return batch, validation, validation * task.closing_validations
+            started = time.perf_counter()
+            with torch.no_grad():
+                for each in task.scoring("step"):
+                    seconds_of(each)
+        validation = time.perf_counter() - started
+        return batch, validation, validation * task.closing_validations

@@ -4,10 +4,12 @@ from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from esper.errors import ConfigError
+from esper.kasmina.subnetwork.resizing import Widen
 from esper.tasks.optimizers import NewOptimizer, Parameters
 
 Parts = Mapping[str, dict[str, nn.Parameter]]  # by part, then by the parameter's name
@@ -42,6 +44,20 @@ class Optimizers:
         """Return the optimizers in which at least one parameter has a gradient."""
         optimizers = self.by_part.values()
         return [each for each in optimizers if any(p.grad is not None for p in parameters_of(each))]
+
+    def widen_state(self, parameters: list[Tensor], widen: Widen) -> None:
+        """Resize the state of parameters that have grown. A state of another form starts afresh."""
+        for optimizer in self.by_part.values():
+            for parameter in (each for each in parameters if each in optimizer.state):
+                state = optimizer.state[parameter]
+                arrays = (
+                    key for key, each in state.items() if torch.is_tensor(each) and each.dim()
+                )
+                widened = {key: widen(parameter, state[key]) for key in arrays}
+                if any(each is None for each in widened.values()):
+                    state.clear()
+                else:
+                    state.update(widened)
 
     def state_tensors(self) -> list[Tensor]:
         """Return every tensor of the optimizers' state, such as their momenta."""

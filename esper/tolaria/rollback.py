@@ -20,7 +20,7 @@ class Rollback:
         self._trainer = trainer
         least = LEAST_INITIAL_LOSS * trainer.objective.unit
         self._limit = DIVERGED_LOSS_RATIO * max(abs(initial_loss), least)
-        self._keep()
+        self.keep()
 
     def if_diverged(self, *losses: float) -> bool:
         """Restore the last good weights if a loss is huge or not finite; return True if so.
@@ -31,10 +31,11 @@ class Rollback:
         if diverged:
             self._trainer.seed_trainer.model.prune_all_but_fossils()
             self._restore()
-        self._keep()
+        self.keep()
         return diverged
 
-    def _keep(self) -> None:
+    def keep(self) -> None:
+        """Copy the current weights and optimizer state, as the point to go back to."""
         trained = nn.ModuleList([self._trainer.host, self._trainer.loss_parts])
         trainable = (each for each in trained.parameters() if each.requires_grad)
         tensors = [*trainable, *trained.buffers(), *self._optimizer_state()]

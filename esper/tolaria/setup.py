@@ -5,13 +5,14 @@ import random
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import torch
 
 from esper.kasmina.analysis.costs import Costs
 from esper.kasmina.hosts.layers import Blueprint
 from esper.kasmina.seeds.registry import configured, with_bars
+from esper.kasmina.subnetwork.ladder import Climb
 from esper.leyline.actions import FactoredAction
 from esper.leyline.slots import SLOT_ORDER, Sites, ordered_slots
 from esper.seeding import RngSeeds
@@ -55,6 +56,7 @@ class EpisodeSetup:
     mix: Mix | None = None  # each group draws its own host and task from it
     budget_range: tuple[float, float] | None = None  # each group draws a factor on its budget
     allowance: float | None = None  # FLOPs for each example of a step; by default the host's cost
+    climb: Climb | None = None  # the sizes that the host may have, if it starts small
 
     @property
     def sites(self) -> Sites:
@@ -77,9 +79,10 @@ class EpisodeSetup:
     def spending(self, flops: float) -> Self:
         """Return a copy that trains with the compute of a model costing `flops` per example."""
         task, settings = self.task, replace(self.settings, budget="compute")
-        batches = task.batches_per_step * flops / self.costs.reference.training
+        cheapest = self.costs.reference.training * (self.climb.rungs[-1].cost if self.climb else 1)
+        batches = task.batches_per_step * flops / cheapest
         whole = math.ceil(batches)
-        allowance = self.costs.reference.training * batches / whole
+        allowance = cheapest * batches / whole
         return replace(self, task=task.with_steps_of(whole), settings=settings, allowance=allowance)
 
     @property
@@ -87,6 +90,12 @@ class EpisodeSetup:
         """Return the FLOPs budgeted for one whole training run."""
         allowance = self.allowance or self.costs.reference.training
         return allowance * self.task.examples_per_step * self.settings.length
+
+    def on(self, task: Task, **changes: Any) -> Self:
+        """Return a copy for another instance of the same model, keeping the measured FLOP costs."""
+        setup = replace(self, task=task, **changes)
+        vars(setup)["costs"] = self.costs
+        return setup
 
     def to(self, device: torch.device) -> Self:
         """Return a copy of this training setup with its data on another device."""

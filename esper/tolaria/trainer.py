@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from esper.kasmina.calls import call
-from esper.kasmina.saving.grown import bare_host
 from esper.tasks.objective import Objective
 from esper.tasks.optimizers import NewOptimizer
 from esper.tasks.task import Batch
@@ -34,8 +33,8 @@ class HostTrainer:
         self.objective, self.seed_trainer, self.scaler = objective, seed_trainer, scaler
         self.host, self._autocast = seed_trainer.model.host, autocast
         self.optimizers = Optimizers(new_optimizer)
-        own = set(seed_trainer.model.host_parameters())
-        named = {k: each for k, each in bare_host(self.host).named_parameters() if each in own}
+        named = seed_trainer.model.named_host_parameters()  # dormant ones get no gradient
+        own = set(named.values())
         named |= {k: each for k, each in loss_parts.named_parameters("loss") if each not in own}
         self.optimizers.keep({"host": named})
         self._parameters = list(named.values())

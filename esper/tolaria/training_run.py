@@ -16,6 +16,7 @@ from esper.kasmina.calls import with_batch_size
 from esper.kasmina.saving.grown import bare_host
 from esper.kasmina.saving.loading import load_state_dict
 from esper.leyline.reports import Metrics
+from esper.leyline.signals import StepMetrics
 from esper.leyline.traces import StepRecord, step_record
 from esper.tasks.optimizers import NewOptimizer
 from esper.tasks.task import Batch, Task, TrainingBatches
@@ -56,9 +57,7 @@ class RunPlan:
 
     def on(self, task: Task) -> "RunPlan":
         """Return a copy of these run settings that uses `task`, keeping the measured FLOP costs."""
-        setup = replace(self.setup, task=task)
-        vars(setup)["costs"] = self.setup.costs  # which would otherwise be measured again
-        return replace(self, setup=setup)
+        return replace(self, setup=self.setup.on(task))
 
 
 @dataclass
@@ -147,7 +146,7 @@ class TrainingRun:
             yield step_record(controller.steps[-1], controller.states[-1])
 
     def finish(self) -> None:
-        """Stop adding modules to the model, and restore its best-validating weights if kept."""
+        """Stop adding modules to the model, and leave it whole, with its best weights if kept."""
         self._is_consistent = False
         self.episode.model.stop_growing()
         if self._best and self.controller.steps and not self._current_is_best:
@@ -155,6 +154,16 @@ class TrainingRun:
             load_state_dict(self.host, self._best["host"])
             self.episode.trainer.loss_parts.load_state_dict(self._best["loss"])
         self._best = None
+        self.episode.model.make_whole()
+
+    @contextmanager
+    def compactly(self) -> Iterator[None]:
+        """Run the finished model without its dormant parts, inside a `with` block."""
+        self.episode.model.run_at(self.state_after(self.progress.best_step).rung)
+        try:
+            yield
+        finally:
+            self.episode.model.run_at(0)
 
     @property
     def _current_is_best(self) -> bool:
@@ -162,9 +171,13 @@ class TrainingRun:
         is_last = self.progress.best_step == len(self.controller.steps) - 1
         return is_last and self.controller.decision is None
 
+    def state_after(self, step: int | None) -> StepMetrics:
+        """Return what was measured after a step or, for None, before training."""
+        return self.controller.states[0 if step is None else step + 1].signals.metrics
+
     def score_after(self, step: int | None) -> Metrics:
         """Return the validation score after a step or, for None, before training."""
-        metrics = self.controller.states[0 if step is None else step + 1].signals.metrics
+        metrics = self.state_after(step)
         return Metrics(metrics.val_loss, metrics.val_quality, metrics.val_metric)
 
     @property

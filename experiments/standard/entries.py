@@ -5,6 +5,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import timm
@@ -12,6 +13,8 @@ import torchvision
 import transformers
 from torch import nn
 from torchvision.models import vgg
+from torchvision.models.resnet import BasicBlock
+from torchvision.ops import Conv2dNormActivation
 
 from experiments.zoo.data import CONTEXT, VOCABULARY
 
@@ -78,4 +81,53 @@ STANDARD = {
 CONVERGING = {
     "mlp/letter": Entry("letter", partial(mlp, 16, 1024, 1024, 26), 9000),
     "resnet18/digits": Entry("digits", grey_resnet18, 400, 32),
+}
+
+
+def resnet20() -> nn.Module:
+    """Return a ResNet-20 whose stem halves the images."""
+
+    def stage(inputs: int, width: int, stride: int) -> nn.Module:
+        skip = Conv2dNormActivation(inputs, width, 1, stride, activation_layer=None)
+        first = BasicBlock(inputs, width, stride, skip if stride > 1 else None)
+        return nn.Sequential(first, BasicBlock(width, width), BasicBlock(width, width))
+
+    body = (
+        Conv2dNormActivation(3, 16, stride=2),
+        stage(16, 16, 1),
+        stage(16, 32, 2),
+        stage(32, 64, 2),
+    )
+    return nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
+
+
+def plain_cnn(*widths: int) -> nn.Module:
+    pairs = pairwise([3, *widths])
+    layers = (nn.Sequential(Conv2dNormActivation(*each), nn.MaxPool2d(2)) for each in pairs)
+    cells = (32 >> len(widths)) ** 2
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(cells * widths[-1], 10))
+
+
+def sound_cnn(*widths: int) -> nn.Module:
+    layers = (
+        nn.Sequential(nn.Conv1d(a, b, 3, padding=1), nn.BatchNorm1d(b), nn.ReLU(), nn.MaxPool1d(2))
+        for a, b in pairwise([32, *widths])
+    )
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(widths[-1], 10))
+
+
+def encoder() -> nn.Module:
+    return torchvision.models.VisionTransformer(32, 8, 8, 4, 64, 256, num_classes=10)
+
+
+CHOOSING = {
+    "resnet20/cifar10": Entry("cifar10", resnet20, 200),
+    "plain_cnn/cifar10": Entry("cifar10", partial(plain_cnn, 32, 64, 128, 256), 100),
+    "regnet/cifar10": Entry("cifar10", from_timm("regnetx_002"), 80),
+    "encoder/cifar10": Entry("cifar10", encoder, 150),
+    "opt/tinystories": Entry(
+        "tinystories", partial(language_model, "opt", 96, 4, ffn_dim=384), 250, 16
+    ),
+    "mlp/satellite": Entry("satellite", partial(mlp, 36, 768, 768, 768, 6), 400),
+    "sound_cnn/spoken_digits": Entry("spoken_digits", partial(sound_cnn, 256, 256, 512), 100, 32),
 }

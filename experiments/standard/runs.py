@@ -1,6 +1,8 @@
 """This module trains one standard model through `esper.grow`, and scores what comes back."""
 
 import time
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -9,6 +11,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorData
 import esper
 from esper.kasmina.analysis.flops import count_flops
 from esper.kasmina.calls import evaluating
+from esper.leyline.actions import WAKING
 from esper.seeding import seeded
 from esper.tasks.default_optimizer import starting_optimizer
 from experiments.standard.entries import Entry
@@ -65,3 +68,30 @@ def twin(entry: Entry, rng_seed: int, times: float, rate_factor: float) -> dict[
     options = {"optimizer": optimizer.times(rate_factor), "episode_length": TWIN_VALIDATIONS}
     result, seconds = trained(entry, rng_seed, times, policy="never", **options)
     return scores_of(result.model, entry) | {"seconds": seconds}
+
+
+@dataclass
+class Sizes:
+    """This policy starts at a given rung, or the lowest, and wakes one more at each given step."""
+
+    start: int
+    wakes_at: tuple[int, ...] = ()
+
+    def starting_rung(self, ladder: Sequence[esper.Rung]) -> int:
+        return min(self.start, len(ladder) - 1)
+
+    def decide(self, signals: Any, _reports: Any, masks: Any) -> esper.FactoredAction:
+        wakes = signals.metrics.step in self.wakes_at and masks.can_wake
+        return WAKING if wakes else esper.FactoredAction()
+
+
+def grown(entry: Entry, rng_seed: int, times: float = 1, **options: Any) -> dict[str, Any]:
+    """Train a model by `grow`'s defaults or `options`, and score its compact form."""
+    result, seconds = trained(entry, rng_seed, times, **options)
+    compact, history = result.compact(), result.history
+    return scores_of(compact, entry) | {
+        "seconds": seconds,
+        "rungs": [history[0].rung, history[result.best_step or 0].rung],
+        "inference": flops_of(compact, entry).inference / flops_of(result.model, entry).inference,
+        "losses": [[round(each.train_loss, 3), round(each.val_loss, 3)] for each in history],
+    }

@@ -1,0 +1,112 @@
+"""This module proves on an example that some of a model's parts can be dormant.
+
+The test is that the whole model, with those parts' outgoing weights at zero, answers as the model
+without them does.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from esper.kasmina.analysis.survey import probe
+from esper.kasmina.calls import Inputs, call, evaluating, map_tensors, tensors_in, with_batch_size
+from esper.kasmina.copies import copy_of
+from esper.kasmina.subnetwork.parts import Size, axes_of
+from esper.kasmina.subnetwork.resizing import ResizableModel
+from esper.seeding import seeded
+
+Part = TypeVar("Part")
+TOLERANCE = 1e-4  # of the largest output
+HALF_PRECISIONS = torch.float16, torch.bfloat16
+
+
+class Prover:
+    """This tests subnetworks on a copy of a model that has random float32 weights throughout.
+
+    The model's own weights would not do: layers that start at zero hide any fault before them.
+    """
+
+    def __init__(self, model: nn.Module, example: Inputs) -> None:
+        self.model = _scrambled(copy_of(model)).eval()
+        self.example = map_tensors(_in_float32, example)
+        self._trains = _runs_in_training(self.model, self.example)
+
+    def subnetwork(self, size: Size) -> nn.Module | None:
+        """Return the test copy at that size if it passes the test, or else None."""
+        try:
+            resizable = ResizableModel(copy_of(self.model))
+            resizable.start_at(size)
+            answers = _answers(resizable.model, self.example)
+            small = copy_of(resizable.model)
+            resizable.resize(Size())
+            pairs = list(zip(answers, _answers(resizable.model, self.example), strict=True))
+        except Exception:  # the model's own code may fail in any way at another size
+            return None
+        is_exact = bool(pairs) and all(_agree(*pair) for pair in pairs)
+        # Some layers, such as auxiliary heads, run only in training.
+        trains = is_exact and (not self._trains or _runs_in_training(small, self.example))
+        return small if trains else None
+
+    def passing(self, parts: Sequence[Part], size_with: Callable[[list[Part]], Size]) -> list[Part]:
+        """Return as many of the parts as can be dormant together, halving any set that fails."""
+        passed: list[Part] = []
+        waiting = [list(parts)] if parts else []
+        while waiting:
+            tried = waiting.pop()
+            if self.subnetwork(size_with(passed + tried)) is not None:
+                passed += tried
+            elif len(tried) > 1:
+                waiting += [tried[len(tried) // 2 :], tried[: len(tried) // 2]]
+        return passed
+
+
+def _in_float32(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in HALF_PRECISIONS else tensor
+
+
+@torch.no_grad()
+@seeded(0)
+def _scrambled(model: nn.Module) -> nn.Module:
+    """Redraw a model's weights, at scales that carry a signal through all of its layers."""
+    model._apply(_in_float32)
+    for module in model.modules():
+        axes = axes_of(module)
+        for name, weight in module.named_parameters(recurse=False):
+            if not weight.is_floating_point():
+                continue
+            if weight.requires_grad_().dim() > 1:
+                fan_in = weight.numel() / max(weight.size(axes.outputs if axes else 0), 1)
+                weight.uniform_(-1, 1).mul_((4.5 / max(fan_in, 1)) ** 0.5)
+            else:
+                weight.uniform_(-0.1, 0.1).add_("bias" not in name)
+    return model
+
+
+def _answers(model: nn.Module, example: Inputs) -> list[Tensor]:
+    # A GPU would otherwise round convolutions to ten bits.
+    with torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False):
+        return [each for each in tensors_in(probe(model, example)) if each.is_floating_point()]
+
+
+def _agree(small: Tensor, whole: Tensor) -> bool:
+    if small.shape != whole.shape or not whole.numel():
+        return small.shape == whole.shape
+    largest = float(whole.nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(small, whole, rtol=0, atol=TOLERANCE * largest)
+
+
+def _runs_in_training(model: nn.Module, example: Inputs) -> bool:
+    """Tell whether a forward pass works in training mode, and leave the buffers as they were."""
+    buffers = [(each, each.clone()) for each in model.buffers()]
+    try:
+        with evaluating(model), torch.no_grad(), seeded(0):
+            call(model.train(), with_batch_size(example, None))
+    except Exception:
+        return False
+    finally:
+        model.eval()
+        for buffer, before in buffers:
+            buffer.data = before
+    return True

@@ -1,0 +1,111 @@
+"""Lets a policy choose which of a model's subnetworks a run starts with, and says why."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor, nn
+
+from esper.errors import ConfigError, users_code
+from esper.kasmina.analysis.survey import probe
+from esper.kasmina.calls import Inputs, prediction_of
+from esper.kasmina.subnetwork.ladder import Climb, Ladder, MeasuredSize, NoLadderError
+from esper.leyline.measures import counted
+from esper.leyline.reports import Rung
+from esper.tamiyo.policy import Starter
+from esper.tasks.muon import muon_flops
+
+# A batch's time is estimated in FLOPs at the device's peak. Besides its own FLOPs, it spends this
+# many on calling each layer, on updating each weight, and on moving each activation. They were
+# fitted by `python -m experiments.standard.choosing`. A GPU does far more in the time of a call.
+PER_LAYER, PER_LAYER_ON_A_GPU, PER_WEIGHT, PER_VALUE = 1.5e7, 1e9, 300.0, 500.0
+
+
+@dataclass(frozen=True)
+class Purse:
+    """Describes a run's budget by what it buys the whole model.
+
+    Attributes:
+        batches: The batches that its FLOPs pay for, or infinity if only its time is limited.
+        batches_in_time: The batches that fit in its time, or infinity.
+        batch_size: The examples in a batch.
+        batch_flops: The training FLOPs of a batch.
+        epoch: The batches in one pass over the training data, if that is known.
+    """
+
+    batches: float
+    batches_in_time: float
+    batch_size: float
+    batch_flops: float
+    epoch: float | None
+
+
+def rungs_of(ladder: Ladder, purse: Purse, model: nn.Module, example: Inputs) -> list[Rung]:
+    """Return what a policy is told of each subnetwork: its costs, and what the budget buys it."""
+    per_layer = PER_LAYER if next(model.parameters()).is_cpu else PER_LAYER_ON_A_GPU
+    prediction = prediction_of(probe(model, example))
+    is_by_token = isinstance(prediction, Tensor) and prediction.dim() == 3
+    targets = prediction.size(1) if is_by_token else 1
+
+    def time_of(each: MeasuredSize) -> float:
+        overhead = per_layer * each.layers + PER_WEIGHT * each.params
+        return each.cost * purse.batch_flops + PER_VALUE * each.values * purse.batch_size + overhead
+
+    def rung(each: MeasuredSize) -> Rung:
+        time = time_of(each) / time_of(ladder[0])
+        batches = min(purse.batches / each.cost, purse.batches_in_time / time)
+        examples, epochs = batches * purse.batch_size, purse.epoch and batches / purse.epoch
+        bought = batches, examples, examples * targets, epochs
+        return Rung(each.description, each.params, each.cost, time, *bought)
+
+    return list(map(rung, ladder))
+
+
+def chosen_climb(ladder: Ladder, rungs: Sequence[Rung], starter: Starter) -> Climb:
+    """Return the ladder down to the rung that a policy picks.
+
+    Raises:
+        NoLadderError: It picks the whole model.
+    """
+    with users_code("The policy fails to choose a starting size"):
+        start = starter(rungs)
+    if type(start) is not int or not 0 <= start < len(rungs):
+        raise ConfigError(
+            f"The policy starts at rung {start!r}, and this model has rungs 0 to {len(rungs) - 1}."
+        )
+    if not start:
+        raise NoLadderError("on this budget, a part of it is not expected to do better")
+    return Climb(tuple(each.size for each in ladder[: start + 1]), tuple(rungs[: start + 1]))
+
+
+def with_muons_cost(
+    climb: Climb, matrices: Mapping[str, Tensor], batch_flops: float, whole_uses_muon: bool
+) -> Climb:
+    """Return a climb whose costs include the FLOPs of Muon's updates of `matrices`.
+
+    Muon is cheap only on narrow layers, so a subnetwork may use it where the whole model would not.
+    That must not be a way to more compute.
+    """
+    updates = [
+        sum(muon_flops(size.shape_of(k, m)) for k, m in matrices.items() if size.runs(k))
+        for size in climb.sizes
+    ]
+    whole = batch_flops + updates[0] * whole_uses_muon
+    rungs = (
+        replace(rung, cost=(rung.cost * batch_flops + update) / whole)
+        for rung, update in zip(climb.rungs, updates, strict=True)
+    )
+    return climb._replace(rungs=tuple(rungs))
+
+
+def announcement(rungs: Sequence[Rung]) -> str:
+    """Return the sentence that tells a user which size the run starts with, and why."""
+    whole, first = rungs[0], rungs[-1]
+    if whole.epochs and first.epochs:
+        given, bought = counted(whole.epochs, "epoch", "epochs"), counted(first.epochs, "", "")
+    else:
+        given, bought = counted(whole.examples, "example", "examples"), f"{first.examples:,.0f}"
+    verb = "pays" if given.startswith("1 ") else "pay"
+    return (
+        f"Starting with {first.description}: "
+        f"{given} of the whole model {verb} for {bought.strip()} of this."
+    )
