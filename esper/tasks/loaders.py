@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from esper.config import TaskConfig
 from esper.errors import users_code
 from esper.kasmina.analysis.record import ModelAnalysis, analyse
-from esper.kasmina.calls import call, evaluating
+from esper.kasmina.calls import Inputs, call, evaluating
 from esper.kasmina.copies import copy_with_loss
 from esper.kasmina.saving.grown import bare_host
 from esper.seeding import seeded
@@ -63,14 +63,9 @@ class LoaderTask(Task):
         return self.model_analysis
 
     @property
-    def example_batch(self) -> Batch:
-        """Return the first validation batch."""
-        return self.example
-
-    @property
-    def starts_again(self) -> bool:
-        """Tell whether the training data can be read for any number of epochs."""
-        return not _is_read_once(self.train)
+    def example_inputs(self) -> Inputs:
+        """Return the inputs of the first validation batch, on which the model can be traced."""
+        return self.example[0]
 
     @property
     def loss_parts(self) -> nn.Module:
@@ -100,6 +95,11 @@ class LoaderTask(Task):
         if not (is_plain and loader.batch_size and (epoch := self.count_epoch(None))):
             return None
         return float(min(len(loader.sampler) / epoch, loader.batch_size))
+
+    @property
+    def starts_again(self) -> bool:
+        """Tell whether the training data can be read for any number of epochs."""
+        return not _is_read_once(self.train)
 
     @property
     def verdict_split(self) -> str:

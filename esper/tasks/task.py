@@ -91,18 +91,8 @@ class Task(ABC):
 
     @property
     @abstractmethod
-    def example_batch(self) -> Batch:
-        """Return a small batch, on which the model and the loss can be tried."""
-
-    @property
     def example_inputs(self) -> Inputs:
         """Return the inputs of a small batch, for tracing the model's layers and shapes."""
-        return self.example_batch[0]
-
-    @property
-    def starts_again(self) -> bool:
-        """Tell whether the training data can be read for any number of epochs."""
-        return True
 
     @property
     @abstractmethod
@@ -152,6 +142,11 @@ class Task(ABC):
     def mean_batch_size(self) -> float | None:
         """Return the mean number of examples in a training batch, or None if it is unknown."""
         return self.batch_size
+
+    @property
+    def starts_again(self) -> bool:
+        """Tell whether the training data can be read for any number of epochs."""
+        return True
 
     @property
     def verdict_split(self) -> str:
@@ -266,9 +261,9 @@ class StoredTask(Task, Generic[S]):
         return self.config.batches_per_step or len(self.train) // self.batch_size
 
     @property
-    def example_batch(self) -> Batch:
-        """Return a batch of the first two training examples."""
-        return self.example()
+    def example_inputs(self) -> Inputs:
+        """Return the inputs of two training examples, on which the model can be traced."""
+        return self.example()[0]
 
     @property
     def step_validation(self) -> S:

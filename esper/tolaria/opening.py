@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from esper.errors import ConfigError
 from esper.kasmina.analysis.flops import EXAMPLES
-from esper.kasmina.calls import call, evaluating
+from esper.kasmina.calls import Inputs, call, evaluating, with_batch_size
 from esper.kasmina.saving.grown import bare_host
 from esper.kasmina.subnetwork.ladder import Climb, Ladder, NoLadderError, find_ladder
 from esper.kasmina.subnetwork.resizing import ResizableModel
@@ -39,6 +40,8 @@ from esper.tolaria.trainer import training_mode
 
 TIMED_BATCHES = 3  # the quickest counts, since the first one warms up
 BESIDES_GRADIENTS = 1.5  # a whole batch's time, over that of its forward and backward passes
+# A model counts as trained if its loss is under this share of that on other examples' targets.
+TRAINED_LOSS, FEWEST_TO_JUDGE = 0.9, 16
 
 
 @dataclass(frozen=True)
@@ -168,19 +171,22 @@ class _Model:
         ladder = _ladder_of(task, self.host)
         rungs = rungs_of(ladder, purse, self.host, task.analysis.example)
         climb = chosen_climb(ladder, rungs, starter)
+        inputs, targets = next(iter(task.scoring("step")))
+        own, mismatched = (self._tried(inputs, each) for each in (targets, targets.roll(1, 0)))
+        if len(targets) >= FEWEST_TO_JUDGE and own < TRAINED_LOSS * mismatched:
+            raise NoLadderError("it already does better than chance, so it may be trained")
         small = _Model(self._setup, self._spec, task.copy())
         ResizableModel(bare_host(small.host)).start_at(climb.sizes[-1])
-        try:  # the loss may read the model's own layers
-            with (
-                evaluating(small.host),
-                evaluating(small._task.loss_parts),
-                torch.no_grad(),
-                seeded(0),
-            ):
-                small.loss_of(task.example_batch)
-        except Exception as error:
-            raise NoLadderError("the loss fails on a part of it") from error
+        if math.isnan(small._tried(inputs, targets)):  # the loss may read the model's own layers
+            raise NoLadderError("the loss fails on a part of it")
         return small, climb
+
+    def _tried(self, inputs: Inputs, targets: Tensor) -> float:
+        """Return the loss on a batch in evaluation mode, or NaN if the user's code fails on it."""
+        with suppress(Exception), evaluating(self.host), evaluating(self._task.loss_parts):
+            with torch.no_grad(), seeded(0):
+                return float(self.loss_of((with_batch_size(inputs, None), targets)))
+        return math.nan
 
     def choose_optimizer(
         self, batches: TrainingBatches, budget: float
