@@ -27,6 +27,7 @@ class StepMetrics:
     units: Units = field(default_factory=Units)
     rung: int = 0  # the index in `ladder` of the size that is awake
     ladder: tuple[Rung, ...] = ()  # from the whole model down to the size that the run began at
+    epoch_examples: float = 0.0  # in one pass over the training data; 0 if that is not known
 
 
 @dataclass(frozen=True, slots=True)

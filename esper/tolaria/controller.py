@@ -73,6 +73,7 @@ class GrowthController:
         self.steps: list[Step] = []
         self.planned_flops = 0.0  # set by the caller, or else estimated after the first step
         self.flops_before = 0.0  # the part of the budget that was spent before the first step
+        self.epoch_examples = 0.0  # set by a caller that knows the training data's size
         self.decision: TamiyoDecision | None = None  # set while a step is under way
 
     @property
@@ -231,5 +232,6 @@ class GrowthController:
             units=units,
             rung=model.lifecycle.rung,
             ladder=model.climb.rungs if model.climb else (),
+            epoch_examples=self.epoch_examples,
         )
         self.states.append(HostState(self.tracker.update(metrics, reports), reports))

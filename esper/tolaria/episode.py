@@ -46,6 +46,7 @@ class Episode:
         host_optimizer: NewOptimizer | None = None,
         seed_optimizer: NewOptimizer | None = None,
         flops: tuple[float, float] | None = None,
+        epoch_examples: float = 0.0,
     ) -> None:
         """Build the model, its policy and its trainer, and take a first validation score.
 
@@ -79,6 +80,7 @@ class Episode:
         budget.allowance = setup.allowance or budget.allowance
         planned, spent = flops or (setup.planned_flops, 0.0)
         self.controller.planned_flops, self.controller.flops_before = planned, spent
+        self.controller.epoch_examples = epoch_examples
         for germination in spec.pregrown:
             self.model.add_fossil(germination)
         self.graphs: CudaGraphs | None = None

@@ -85,10 +85,11 @@ class TrainingRun:
         """
         self.plan, self._batches, self._started = plan, batches, started
         setup, length = plan.setup, plan.length
-        per_batch = setup.costs.reference.training * (length.batch_size or setup.task.batch_size)
+        size = length.batch_size or setup.task.batch_size
+        per_batch = setup.costs.reference.training * size
         flops = (length.batches or 0) * per_batch, plan.trial * per_batch
         self.episode = episode = Episode(
-            setup, plan.spec, plan.optimizer, plan.seed_optimizer, flops
+            setup, plan.spec, plan.optimizer, plan.seed_optimizer, flops, (length.epoch or 0) * size
         )
         self.controller, self.host = episode.controller, episode.model.host
         self._trained = nn.ModuleList([self.host, episode.trainer.loss_parts])

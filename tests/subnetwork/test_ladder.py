@@ -19,6 +19,7 @@ from tests.subnetwork.models import (
     TOKENS,
     answer,
     ladder_of,
+    language_model,
     mlp,
     resnet,
     train_a_little,
@@ -117,6 +118,11 @@ def test_frozen_weights_never_go_dormant():
     ResizableModel(model).start_at(find_ladder(model, IMAGES[:2], 2)[-1].size)
     assert all(torch.equal(model.get_parameter(key), each) for key, each in frozen.items())
     assert isinstance(model[2][1], nn.Identity)
+
+
+def test_a_graph_on_which_the_library_loops_still_gets_a_ladder():
+    model = language_model("qwen2", intermediate_size=128, num_key_value_heads=1, hidden_size=16)
+    assert find_ladder(model, TOKENS[:2], 2)[-1].size.slices
 
 
 def test_a_failure_of_the_library_costs_only_the_channels(monkeypatch):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ CHANNELWISE = {
     nn.PReLU: ("num_parameters",),
 }
 DEPTHWISE_COUNTS = "in_channels", "out_channels", "groups"
+MIXING = nn.LayerNorm, nn.GroupNorm, nn.Embedding, nn.MultiheadAttention, nn.Parameter
+MOST_VISITS, MOST_INDICES = 8, 2**18  # of one edge of the graph, for one group
 
 
 @torch.enable_grad()
@@ -36,12 +39,17 @@ def find_channel_groups(model: nn.Module, inputs: Inputs, taken: Collection[str]
         output_transform=lambda output: [x for x in tensors_in(output) if x.grad_fn],
         verbose=False,
     )
+    visits = Counter[Any]()
+    for node in graph.module2node.values():
+        for edge in node.dependencies:
+            edge.index_mapping.append(partial(_check_visit, edge, visits))
     groups, seen = [], set(taken)
     for layer, name in names.items():
         axes = axes_of(layer)
         if name in seen or not axes or _is_depthwise(layer) or layer not in graph.module2node:
             continue
         units = getattr(layer, axes.output_count)
+        visits.clear()
         with suppress(Exception):  # the library fails on some graphs, which costs only that group
             narrow = graph.get_pruner_of_module(layer).prune_out_channels
             members = list(_members(graph, graph.get_pruning_group(layer, narrow, range(units))))
@@ -50,6 +58,18 @@ def find_channel_groups(model: nn.Module, inputs: Inputs, taken: Collection[str]
             if units > FEWEST_CHANNELS and any(reads for _, reads, _ in named):
                 groups.append(_group(units, named, modules))
     return groups
+
+
+def _check_visit(edge: Any, visits: Counter[Any], indices: list[Any]) -> list[Any]:
+    """Stop the library's walk with `ValueError` at a layer that mixes channels, or in a loop.
+
+    On some graphs its walk never ends, such as that of attention whose heads share one key.
+    """
+    visits[edge] += 1
+    is_endless = visits[edge] > MOST_VISITS or len(indices) > MOST_INDICES
+    if is_endless or isinstance(edge.target.module, MIXING):
+        raise ValueError("the group cannot be narrowed")
+    return indices
 
 
 def _with_linear_layers(model: nn.Module) -> nn.Module:
