@@ -19,6 +19,7 @@ from esper.tamiyo.policy import PolicyFactory, TamiyoPolicy
 EXAMPLES_PER_PARAMETER, TOKENS_PER_PARAMETER = 0.8, 6.0
 ENOUGH_EPOCHS = 20  # beyond these, more passes over the same data gain nothing
 MOST_SLOWDOWN = 3.0  # of the same FLOPs, against the whole model
+LEAST_MORE = 1.2  # times the batches, for a smaller size to be worth its lost capacity
 
 WAKING_SHARES = 0.15, 0.5  # of the budget; earlier the curve says little, and later waking loses
 FLAT = -0.02  # the slope of the training loss against the steps taken, both in logarithms
@@ -28,7 +29,7 @@ LEARNED = 0.9  # of the first loss; above it a flat curve is a slow start
 # A whole model will learn its training data by heart if it has this many parameters for each
 # example, gets this many epochs, and soon cuts its loss to this share. A seed cannot help it.
 MEMORISING_PARAMETERS, MEMORISING_EPOCHS, MEMORISING_LOSS = 5, 10, 0.5
-JUDGED_AFTER = 0.1  # of the budget
+JUDGED_AFTER = 0.2  # of the budget
 
 
 def fed(rung: Rung) -> float:
@@ -46,7 +47,7 @@ def starting_rung(ladder: Sequence[Rung]) -> int:
     for index, (rung, below) in enumerate(pairwise(ladder)):
         has_enough = fed(rung) >= 1 or (rung.epochs or 0) >= ENOUGH_EPOCHS
         slowdown = below.time * below.batches / ladder[0].batches
-        if has_enough or slowdown > MOST_SLOWDOWN:
+        if has_enough or slowdown > MOST_SLOWDOWN or below.batches < LEAST_MORE * rung.batches:
             return index
     return len(ladder) - 1
 
@@ -94,7 +95,10 @@ class SizingTamiyo:
             return own
         if reason := self._reason_to_stay(signals.metrics):
             return TamiyoDecision(FactoredAction(), reason)
-        self._woke_at, above = signals.metrics.step, signals.metrics.ladder[signals.metrics.rung - 1]
+        self._woke_at, above = (
+            signals.metrics.step,
+            signals.metrics.ladder[signals.metrics.rung - 1],
+        )
         reason = f"the training loss has levelled off, so it goes on with {above.description}"
         return TamiyoDecision(WAKING, reason)
 

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from esper.errors import ConfigError
 from esper.kasmina.analysis.flops import EXAMPLES
-from esper.kasmina.calls import Inputs, call, evaluating, with_batch_size
+from esper.kasmina.analysis.survey import probe
+from esper.kasmina.calls import call, evaluating, map_tensors
 from esper.kasmina.saving.grown import bare_host
 from esper.kasmina.subnetwork.ladder import Climb, Ladder, NoLadderError, find_ladder
 from esper.kasmina.subnetwork.resizing import ResizableModel
@@ -40,8 +41,8 @@ from esper.tolaria.trainer import training_mode
 
 TIMED_BATCHES = 3  # the quickest counts, since the first one warms up
 BESIDES_GRADIENTS = 1.5  # a whole batch's time, over that of its forward and backward passes
-# A model counts as trained if its loss is under this share of that on other examples' targets.
-TRAINED_LOSS, FEWEST_TO_JUDGE = 0.9, 16
+# A model counts as trained if its loss is this much below that of its own mean output.
+TRAINED_GAIN, FEWEST_TO_JUDGE = 0.05, 16
 
 
 @dataclass(frozen=True)
@@ -143,6 +144,10 @@ def _ladder_of(task: Task, host: nn.Module) -> Ladder:
     return find_ladder(bare_host(host), task.analysis.example, EXAMPLES)
 
 
+def _batch_mean(output: Tensor) -> Tensor:
+    return output.mean(0).expand_as(output).contiguous() if output.is_floating_point() else output
+
+
 class _Model:
     """Runs a task's model for the short trials that come before its training."""
 
@@ -171,21 +176,26 @@ class _Model:
         ladder = _ladder_of(task, self.host)
         rungs = rungs_of(ladder, purse, self.host, task.analysis.example)
         climb = chosen_climb(ladder, rungs, starter)
-        inputs, targets = next(iter(task.scoring("step")))
-        own, mismatched = (self._tried(inputs, each) for each in (targets, targets.roll(1, 0)))
-        if len(targets) >= FEWEST_TO_JUDGE and own < TRAINED_LOSS * mismatched:
+        batch = next(iter(task.scoring("step")))
+        own, blind = self._tried(batch), self._tried(batch, is_blind=True)
+        if len(batch[1]) >= FEWEST_TO_JUDGE and blind - own > TRAINED_GAIN * abs(blind):
             raise NoLadderError("it already does better than chance, so it may be trained")
         small = _Model(self._setup, self._spec, task.copy())
         ResizableModel(bare_host(small.host)).start_at(climb.sizes[-1])
-        if math.isnan(small._tried(inputs, targets)):  # the loss may read the model's own layers
+        if math.isfinite(own) and math.isnan(small._tried(batch)):  # it may read the model's layers
             raise NoLadderError("the loss fails on a part of it")
         return small, climb
 
-    def _tried(self, inputs: Inputs, targets: Tensor) -> float:
-        """Return the loss on a batch in evaluation mode, or NaN if the user's code fails on it."""
-        with suppress(Exception), evaluating(self.host), evaluating(self._task.loss_parts):
-            with torch.no_grad(), seeded(0):
-                return float(self.loss_of((with_batch_size(inputs, None), targets)))
+    def _tried(self, batch: Batch, is_blind: bool = False) -> float:
+        """Return the loss on a batch in evaluation mode, or NaN if the user's code fails on it.
+
+        If `is_blind`, every example gets the batch's mean output.
+        """
+        with suppress(Exception), evaluating(self._task.loss_parts), torch.no_grad(), seeded(0):
+            with self._autocast():
+                output = probe(self.host, batch[0])
+                output = map_tensors(_batch_mean, output) if is_blind else output
+                return float(self._task.objective.loss(output, batch[1]))
         return math.nan
 
     def choose_optimizer(

@@ -3,12 +3,9 @@
 Scores are kept in a file, so the command can be stopped and run again.
 """
 
-import argparse
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
-
-from joblib import parallel_config
 
 from esper.kasmina.subnetwork.ladder import Ladder, find_ladder
 from experiments.kept import kept

@@ -107,7 +107,10 @@ MODELS = {
     "mlp": (mlp, ROWS),
     "mobilenet": (lambda: torchvision.models.MobileNetV2(10, 1.0, _MOBILE), IMAGES),
     "densenet": (lambda: torchvision.models.DenseNet(16, (2, 2), 32, num_classes=10), IMAGES),
-    "convnext": (lambda: from_timm("convnext_atto", depths=(2, 2, 1, 1), dims=(16,) * 4, patch_size=2), IMAGES),
+    "convnext": (
+        lambda: from_timm("convnext_atto", depths=(2, 2, 1, 1), dims=(16, 24, 32, 40)),
+        F.interpolate(IMAGES, 32),
+    ),
     "vit": (
         lambda: from_timm(
             "vit_tiny_patch16_224", img_size=16, patch_size=8, embed_dim=48, depth=4, num_heads=4

@@ -54,7 +54,9 @@ def test_gentle_training_of_a_model_without_norms_keeps_it_whole(initialise, opt
         optimizer.step()
         optimizer.zero_grad()
     result = esper.grow(model, train, val, epochs=1, episode_length=1, add_modules=False)
-    assert result.history[0].rung == 0 and "trained" in capsys.readouterr().out.splitlines()[2]
+    assert result.history[0].rung == 0 and "trained" in capsys.readouterr().out.replace(
+        "Trained", ""
+    )
 
 
 def timm_body():

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from esper.kasmina.subnetwork.parts import axes_of
 
 SPECTRAL_MARGIN = 3.0  # in standard deviations of one weight; chance exceeds it once in a million
+ORTHOGONAL_SLACK = 1.02  # for rounding
 POWER_STEPS = 12
 UNIFORM_KURTOSIS = 2.1  # a uniform distribution has 1.8, and a truncated normal one 2.4
 EDGE = 30  # how many of the largest weights show whether a uniform distribution's edge is sharp
@@ -43,12 +44,14 @@ def _looks_trained(matrix: Tensor) -> bool:
 
 
 def _has_outlying_direction(matrix: Tensor) -> bool:
-    """Tell whether a standardised matrix's largest singular value exceeds a random matrix's."""
+    """Tell whether a standardised matrix's top singular value suits no random or orthogonal one."""
     direction = matrix[matrix.norm(dim=1).argmax()]
     for _ in range(POWER_STEPS):
         direction = nn.functional.normalize(matrix @ direction @ matrix, dim=0)
-    limit = sum(side**0.5 for side in matrix.shape) + SPECTRAL_MARGIN
-    return bool((matrix @ direction).norm() > limit)
+    largest, (short, long) = (matrix @ direction).norm(), sorted(side**0.5 for side in matrix.shape)
+    # It is `long` if the matrix is orthogonal, and about `long + short` if its entries are random.
+    is_between = long * ORTHOGONAL_SLACK < largest < long + short / 2 - SPECTRAL_MARGIN
+    return bool(is_between or largest > long + short + SPECTRAL_MARGIN)
 
 
 def _has_blurred_edge(values: Tensor) -> bool:
