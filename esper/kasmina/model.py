@@ -251,7 +251,7 @@ class MorphogeneticModel:
         """Stop growing the network, and remove the added modules unless `keep_seeds` is true."""
         for part in self.parts.values() if self.is_attached else ():
             part.end(keep_seeds)
-        self.is_attached = False
+        self.is_attached, self.on_waking = False, None
 
     def run_at(self, rung: int) -> None:
         """Give the network one of its sizes, as when a checkpoint or earlier weights are loaded."""

@@ -96,7 +96,7 @@ class Episode:
             settings.clip_grad_norm,
         )
         self.rollback = Rollback(self.trainer, self.state.signals.initial_loss)
-        self.model.on_waking = self._after_waking
+        self.model.on_waking = self._after_waking if setup.climb else None
         if not (host_optimizer or seed_optimizer) and can_capture(setup):
             self.graphs = CudaGraphs(self.trainer)
 
