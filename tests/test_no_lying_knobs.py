@@ -355,7 +355,8 @@ def functions_that_are_compiled(config):
 
 @effect("policy.name", ("never", NeverTamiyo), ("heuristic", HeuristicTamiyo))
 def class_of_the_policy(config):
-    return type(learner_for(config).policies(1)[0](0))
+    policy = learner_for(config).policies(1)[0](0)
+    return type(getattr(policy, "for_seeds", policy))
 
 
 @effect(

@@ -89,7 +89,7 @@ def grow(
             or a policy's file, a run's folder, or an object with a `decide` method.
         start_small: Let the policy start with a part of the model. Trained and frozen weights
             never go dormant. Of the named policies, `"pretrained"` and `"heuristic"` do this.
-        add_modules: Let the policy add seeds. If false, the result has the model's own architecture.
+        add_modules: Let the policy add seeds. If false, the result keeps the model's architecture.
         slots: Names of submodules to grow on; by default an early, a mid and a late one.
         episode_length: The steps, and so the decisions and validations, among which the budget is
             divided; by default 25. If it is the only length given, a step has 32 batches.
@@ -113,9 +113,9 @@ def grow(
         checkpoint: A folder for checkpoints. The same call goes on from them after a kill.
         budget: With `"compute"`, the budget is in FLOPs, so a grown model trains on fewer batches
             than the ungrown one. With `"batches"` it trains on as many, and its seeds cost extra.
-        compare: Also train the model as it was given (its twin) for the same budget, and say which is better. A
-            number runs that many pairs. Without a `test_loader`, half of `val_loader` is held
-            back for this verdict.
+        compare: Also train the model as it was given (its twin) for the same budget, and say which
+            is better. A number runs that many pairs. Without a `test_loader`, half of `val_loader`
+            is held back for this verdict.
         max_params: The most parameters that the whole model may have.
         max_flops: The most FLOPs that it may take for one example at inference.
         seed: The random seed, which fixes every random choice.

@@ -64,7 +64,7 @@ class GrowthResult:
 
     @property
     def best(self) -> GrownModel:
-        """Return the model that the verdict says to keep, or the grown one if there is no verdict."""
+        """Return the model that the verdict says to keep, or without a verdict the grown one."""
         if self.comparison is None or self.comparison.keep == "grown":
             return self.model
         return cast(GrownModel, self.comparison.ungrown.model)

@@ -83,7 +83,7 @@ def subnetwork(
         train_examples: The budget: the compute of training the whole model on this many examples.
         dataset_size: The examples in the training data. With it, no size is chosen that would only
             go over them more often than helps.
-        batch_size: The examples in a training batch; by default the example's, or 32 if that is more.
+        batch_size: The examples in a training batch; by default the example's, but at least 32.
         quiet: Do not print what was chosen and why.
 
     Returns:

@@ -137,7 +137,8 @@ class Comparison:
     def _savings(self) -> str:
         grown, ungrown = self.grown, self.ungrown
         return (
-            f"\nIn its compact form the grown model is {ungrown.params / grown.params:,.1f}× smaller, "
+            "\nIn its compact form the grown model is "
+            f"{ungrown.params / grown.params:,.1f}× smaller, "
             f"takes {ungrown.flops / grown.flops:,.1f}× fewer FLOPs, "
             f"and runs {ungrown.latency / grown.latency:,.1f}× as fast."
         )

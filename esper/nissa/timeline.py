@@ -106,7 +106,7 @@ def draw_timeline(timeline: Timeline, title: str) -> "Figure":
 
 
 def _draw_sizes(axes: "Axes", row: int, sizes: list[str], costs: list[float]) -> None:
-    """Draw a band for each size that the model had, labelled with its share of the whole's FLOPs."""
+    """Draw a band for each size that the model had, labelled with its share of the FLOPs."""
     step = 0
     for number, ((size, cost), steps) in enumerate(groupby(zip(sizes, costs, strict=True))):
         length, colour = len(list(steps)), SIZE_COLOURS[number % 2]

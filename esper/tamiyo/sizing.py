@@ -91,7 +91,7 @@ class SizingTamiyo:
         self._losses.append(signals.metrics.train_loss)
         if not masks.can_wake:
             if is_memorising and own.action.op is LifecycleOp.WAIT:
-                return replace(own, reason="the model may have capacity to spare for so little data")
+                return replace(own, reason="the model may be large enough for its data")
             return own
         if reason := self._reason_to_stay(signals.metrics):
             return TamiyoDecision(FactoredAction(), reason)

@@ -1,4 +1,4 @@
-"""Picks a run's starting size, its learning rate and its number of validations, before it trains."""
+"""Picks a run's starting size, learning rate and number of validations, before it trains."""
 
 import math
 import time
@@ -191,17 +191,17 @@ class _Model:
 
         If `is_blind`, every example gets the batch's mean output.
         """
-        with suppress(Exception), evaluating(self._task.loss_parts), torch.no_grad(), seeded(0):
-            with self._autocast():
-                output = probe(self.host, batch[0])
-                output = map_tensors(_batch_mean, output) if is_blind else output
-                return float(self._task.objective.loss(output, batch[1]))
+        parts = self._task.loss_parts
+        with suppress(Exception), evaluating(parts), torch.no_grad(), seeded(0), self._autocast():
+            output = probe(self.host, batch[0])
+            output = map_tensors(_batch_mean, output) if is_blind else output
+            return float(self._task.objective.loss(output, batch[1]))
         return math.nan
 
     def choose_optimizer(
         self, batches: TrainingBatches, budget: float
     ) -> tuple[DefaultOptimizer, float]:
-        """Return the default optimizer for `budget` batches, and the batches that its trial took."""
+        """Return the default optimizer for `budget` batches, and its trial's cost in batches."""
         with evaluating(self.host):  # which gives the host its mode back afterwards
             chosen = choose_optimizer(
                 bare_host(self.host), self.loss_of, batches, budget, training_mode(self.host)
@@ -210,7 +210,7 @@ class _Model:
         return chosen
 
     def timings(self, batches: TrainingBatches) -> tuple[float, float, float]:
-        """Measure the seconds that a training batch, a validation and the final scoring each take."""
+        """Measure the seconds that a batch, a validation and the final scoring each take."""
         task = self._task
 
         def seconds_of(batch: Batch) -> float:

@@ -26,10 +26,12 @@ from esper.files import write_atomically
 from esper.nissa.figures import new_figure, to_png
 from esper.seeding import RngSeeds
 from esper.simic.scenario import scenario_on
+from esper.tamiyo.sizing import starting_rung
 from esper.tasks.registry import load_task
 from esper.tolaria.groups import run_episodes
 from esper.tolaria.setup import EpisodeSpec
 from experiments.kept import kept, version_of
+from experiments.standard.episodes import starting_small, with_budget
 from experiments.tables import print_table
 
 TFLOPS = (0.25, 1, 4, 16)
@@ -46,6 +48,7 @@ class Network(NamedTuple):
     lr: float = 0.1
     policy: str = "never"
     is_resnet: bool = False
+    starts_small: bool = False
 
 
 def resnet8() -> nn.Module:
@@ -68,9 +71,9 @@ def accuracy(network: Network, tflop: float, test_seed: int | None) -> float:
     elif network.policy != "never":
         task = replace(task, slot_names=[f"blocks.{n}" for n in range(network.depth)])
     scenario = scenario_on(task, replace(config, task=task.config), hosts=1)
-    setup = scenario.setup
-    setup = setup.spending(setup.costs.reference.training * tflop * 1e12 / setup.planned_flops)
-    policy = scenario.policy(network.policy)
+    setup, policy = with_budget(scenario.setup, tflop), scenario.policy(network.policy)
+    if network.starts_small:
+        setup = starting_small(setup, task, starting_rung)
     if test_seed is None:
         return run_episodes(setup, [EpisodeSpec(RngSeeds(0, 0), policy)])[0].validation.quality
     spec = replace(fresh_hosts(test_seed + 1, rng_seed=0)[-1], policy=policy)

@@ -1,4 +1,4 @@
-"""This module tunes each standard model's learning rate, and trains it whole for several budgets."""
+"""This module tunes each standard model's learning rate, and trains it whole."""
 
 from collections.abc import Mapping
 from functools import partial

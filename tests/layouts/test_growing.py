@@ -11,6 +11,7 @@ from torch import nn
 import esper
 from esper import ConfigError
 from esper.seeding import seeded
+from esper.tamiyo.policy import SHIPPED
 from tests.layouts.models import (
     EAGER,
     CausalConvs,
@@ -82,7 +83,7 @@ def test_each_slot_of_a_mixed_model_has_its_own_blueprints(tmp_path):
 def test_a_stored_policy_is_refused_a_layout_that_it_never_saw():
     with pytest.raises(ConfigError, match="grows a cnn, and this is a mlp"):
         grow(mlp(), examples(5), STORED_LSTM)
-    assert "should bring" in grow(mlp(), examples(5), "pretrained").history[0].reason
+    assert "should bring" in grow(mlp(), examples(5), SHIPPED["pretrained"]).history[0].reason
 
 
 @pytest.mark.parametrize(
