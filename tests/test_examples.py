@@ -16,6 +16,6 @@ EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
 def test_it_ends_in_a_verdict(script, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(script), run_name="__main__")
-    verdict = " ".join(capsys.readouterr().out.splitlines()[-3:])
+    verdict = " ".join(capsys.readouterr().out.splitlines()[-4:])
     has_twin = "ungrown" in verdict and "(95%: " in verdict
     assert has_twin != ("Nothing grew" in verdict) and "nan" not in verdict

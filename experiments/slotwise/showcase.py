@@ -1,7 +1,7 @@
 """One host with six slots on CIFAR-10, from 0.25 to 16 TFLOP, beside networks that do not grow.
 
 Each rate, and the plain network's shape, are chosen for each budget on validation.
-A grown network keeps the rate that was best for it ungrown.
+A grown network keeps the rate that was best for it ungrown, unless it starts small.
 """
 
 import argparse
@@ -26,10 +26,11 @@ from esper.files import write_atomically
 from esper.nissa.figures import new_figure, to_png
 from esper.seeding import RngSeeds
 from esper.simic.scenario import scenario_on
+from esper.tamiyo.policy import PolicyFactory
 from esper.tamiyo.sizing import starting_rung
 from esper.tasks.registry import load_task
 from esper.tolaria.groups import run_episodes
-from esper.tolaria.setup import EpisodeSpec
+from esper.tolaria.setup import EpisodeSetup, EpisodeSpec
 from experiments.kept import kept, version_of
 from experiments.standard.episodes import starting_small, with_budget
 from experiments.tables import print_table
@@ -60,8 +61,7 @@ def resnet8() -> nn.Module:
     return nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
 
 
-def accuracy(network: Network, tflop: float, test_seed: int | None) -> float:
-    """On the test split, from that seed; or, to tune, on the validation split from another."""
+def prepared(network: Network, tflop: float) -> tuple[EpisodeSetup, PolicyFactory]:
     config = preset("cifar10")
     task = load_task(config.task)
     host = HostConfig(channels=[network.width << min(n, 2) for n in range(network.depth)])
@@ -74,6 +74,18 @@ def accuracy(network: Network, tflop: float, test_seed: int | None) -> float:
     setup, policy = with_budget(scenario.setup, tflop), scenario.policy(network.policy)
     if network.starts_small:
         setup = starting_small(setup, task, starting_rung)
+    return setup, policy
+
+
+def first_size(network: Network, tflop: float) -> str | None:
+    """Return the size that the rule starts a network at, or None if that is the whole."""
+    climb = prepared(network._replace(starts_small=True), tflop)[0].climb
+    return climb and climb.rungs[-1].description
+
+
+def accuracy(network: Network, tflop: float, test_seed: int | None) -> float:
+    """On the test split, from that seed; or, to tune, on the validation split from another."""
+    setup, policy = prepared(network, tflop)
     if test_seed is None:
         return run_episodes(setup, [EpisodeSpec(RngSeeds(0, 0), policy)])[0].validation.quality
     spec = replace(fresh_hosts(test_seed + 1, rng_seed=0)[-1], policy=policy)
@@ -122,6 +134,17 @@ def climbed(
     return winners
 
 
+def sized(network: Network, tflop: float, path: Path) -> tuple[Network, str]:
+    """Return the network as the rule starts it, and its size. A small start gets its own rate."""
+    (size,) = kept(
+        path, {f"first size, {tflop} TFLOP": partial(first_size, network, tflop)}
+    ).values()
+    before, best = network, network._replace(starts_small=bool(size))
+    while best != before:
+        before, best = best, best_of([best, *other_rates(best)], tflop, path)
+    return best, size or "all of it"
+
+
 def _key(network: Network, tflop: float, test_seed: int | None) -> str:
     split = "validation" if test_seed is None else f"test {test_seed}"
     return f"{network._replace(policy=version_of(network.policy))}, {tflop} TFLOP, {split}"
@@ -157,9 +180,12 @@ def main(policy: str, seeds: int, out: Path) -> None:
     path = out / "scores.json"
     host = climbed(Network(), other_rates, path)
     plain = climbed(Network(width=8, depth=4), other_shapes, path, rivals=host)
+    starts = [
+        sized(own._replace(policy=policy), t, path) for own, t in zip(host, TFLOPS, strict=True)
+    ]
     networks = {
         HOST: host,
-        f"{HOST}, grown": [each._replace(policy=policy) for each in host],
+        f"{HOST}, grown": [network for network, _ in starts],
         PLAIN: plain,
         f"{PLAIN}, grown": [each._replace(policy=policy) for each in plain],
         RESNET: climbed(Network(is_resnet=True), other_rates, path),
@@ -176,6 +202,7 @@ def main(policy: str, seeds: int, out: Path) -> None:
     for name in HOST, PLAIN:
         leads = map(paired_difference, tested[f"{name}, grown"], tested[name])
         rows.append([f"growth adds to {name}", *leads])
+    rows.append([f"{HOST} starts with", *(size for _, size in starts)])
     rows.append([f"{PLAIN}'s width and depth", *(f"{own.width}, {own.depth}" for own in plain)])
     print_table(["TFLOP", *(f"{each:g}" for each in TFLOPS)], rows)
     print_savings(means)
