@@ -74,7 +74,7 @@ class GrowthResult:
 
         Returns:
             An ordinary model of your own class, with the same outputs. Unless it has a seed, it
-            holds nothing of Esper's.
+            holds nothing of Esper's. Store it by pickling: your constructor builds other shapes.
         """
         return compacted(self.model.host, self._sizes)
 

@@ -15,14 +15,14 @@ from esper.kasmina.calls import Inputs, batch_size_of, evaluating, with_batch_si
 from esper.kasmina.copies import copy_of, copy_with
 from esper.kasmina.model import check_host
 from esper.kasmina.saving.grown import bare_host
-from esper.kasmina.subnetwork.compacting import count_layers_in_config
+from esper.kasmina.subnetwork.compacting import set_layers_in_config
 from esper.kasmina.subnetwork.ladder import NoLadderError, find_ladder
 from esper.kasmina.subnetwork.parts import WHOLE
 from esper.kasmina.subnetwork.resizing import ResizableModel
 from esper.nissa.console import plain_console
 from esper.seeding import seeded
 from esper.tamiyo.sizing import starting_rung
-from esper.tolaria.small_start import Purse, announcement, chosen_climb, rungs_of
+from esper.tolaria.small_start import WholeBudget, announcement, chosen_climb, rungs_of
 
 M = TypeVar("M", bound=nn.Module)
 USUAL_BATCH_SIZE = 32
@@ -33,7 +33,8 @@ class Subnetwork(Generic[M]):
     """Holds the part of a model that suits a budget, and the way back to the whole architecture.
 
     Attributes:
-        model: An ordinary, smaller model of the same class, to train in place of the whole.
+        model: An ordinary, smaller model of the same class, to train in place of the whole. For
+            `from_pretrained`, save `to_full()` and not this.
         flops_ratio: Its training FLOPs over the whole model's. For the same compute, divide your
             epochs or steps by this.
         description: Its size in words, such as "half the channels".
@@ -109,12 +110,14 @@ def subnetwork(
         with evaluating(whole), seeded(0):
             flops = count_flops(whole, example, EXAMPLES).training * size
         epoch = dataset_size and dataset_size / size
-        purse = Purse(train_examples / size, math.inf, size, flops, epoch)
-        sizes, rungs = chosen_climb(ladder, rungs_of(ladder, purse, whole, example), starting_rung)
+        allowed = WholeBudget(train_examples / size, math.inf, size, flops, epoch)
+        sizes, rungs = chosen_climb(
+            ladder, rungs_of(ladder, allowed, whole, example), starting_rung
+        )
         template.start_at(sizes[-1])
         ratio, description, line = rungs[-1].cost, rungs[-1].description, announcement(rungs)
     except NoLadderError as error:
         line = f"Training the whole model, since {error}."
     plain_console(quiet).print(line)
-    count_layers_in_config(small := copy_of(whole), template.size)
+    set_layers_in_config(small := copy_of(whole), template.size)
     return Subnetwork(cast(M, small), ratio, description, template)

@@ -50,7 +50,7 @@ def say_outcome(
     seeds = ", ".join(f"{seed.blueprint}@{seed.slot}" for seed in grown)
     if rung := kept.signals.metrics.rung:
         size = last.ladder[rung].description
-        console.print(f"It ends with {size}. Its compact form, and any export, has only that.")
+        console.print(f"It ends with {size}. result.compact() and exports have only that.")
     else:
         woke = "Woke the whole model, and grew" if last.ladder else "Grew"
         console.print(f"{woke} {seeds or 'nothing'}.")

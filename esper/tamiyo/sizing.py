@@ -19,7 +19,7 @@ from esper.tamiyo.policy import PolicyFactory, TamiyoPolicy
 EXAMPLES_PER_PARAMETER, TOKENS_PER_PARAMETER = 0.8, 6.0
 ENOUGH_EPOCHS = 20  # beyond these, more passes over the same data gain nothing
 MOST_SLOWDOWN = 3.0  # of the same FLOPs, against the whole model
-LEAST_MORE = 1.2  # times the batches, for a smaller size to be worth its lost capacity
+LEAST_BATCH_RATIO = 1.2  # times the batches, for a smaller size to be worth its lost capacity
 
 WAKING_SHARES = 0.15, 0.5  # of the budget; earlier the curve says little, and later waking loses
 FLAT = -0.02  # the slope of the training loss against the steps taken, both in logarithms
@@ -32,7 +32,7 @@ MEMORISING_PARAMETERS, MEMORISING_EPOCHS, MEMORISING_LOSS = 5, 10, 0.5
 JUDGED_AFTER = 0.2  # of the budget
 
 
-def fed(rung: Rung) -> float:
+def data_per_need(rung: Rung) -> float:
     """Return how much data the budget buys a size, as a multiple of what its parameters need."""
     if rung.targets > rung.examples:
         return rung.targets / rung.params / TOKENS_PER_PARAMETER
@@ -45,9 +45,13 @@ def starting_rung(ladder: Sequence[Rung]) -> int:
     One does not if it only repeats the data more often, or is far slower for the same FLOPs.
     """
     for index, (rung, below) in enumerate(pairwise(ladder)):
-        has_enough = fed(rung) >= 1 or (rung.epochs or 0) >= ENOUGH_EPOCHS
+        has_enough = data_per_need(rung) >= 1 or (rung.epochs or 0) >= ENOUGH_EPOCHS
         slowdown = below.time * below.batches / ladder[0].batches
-        if has_enough or slowdown > MOST_SLOWDOWN or below.batches < LEAST_MORE * rung.batches:
+        if (
+            has_enough
+            or slowdown > MOST_SLOWDOWN
+            or below.batches < LEAST_BATCH_RATIO * rung.batches
+        ):
             return index
     return len(ladder) - 1
 

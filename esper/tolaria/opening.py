@@ -31,7 +31,7 @@ from esper.tolaria.precision import amp_dtype, autocast
 from esper.tolaria.rate_trial import MUON_LEAST_BUDGET, choose_optimizer
 from esper.tolaria.setup import EpisodeSetup, EpisodeSpec
 from esper.tolaria.small_start import (
-    Purse,
+    WholeBudget,
     announcement,
     chosen_climb,
     rungs_of,
@@ -42,7 +42,7 @@ from esper.tolaria.trainer import training_mode
 TIMED_BATCHES = 3  # the quickest counts, since the first one warms up
 BESIDES_GRADIENTS = 1.5  # a whole batch's time, over that of its forward and backward passes
 # A model counts as trained if its loss is this much below that of its own mean output.
-TRAINED_GAIN, FEWEST_TO_JUDGE = 0.05, 16
+TRAINED_GAIN, TARGETS_TO_JUDGE = 0.05, 128
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def opening_of(
 ) -> tuple[Opening, Climb | None]:
     """Return the size, learning rate and number of steps to train with, found by short trials.
 
-    `elapsed` seconds of that budget are gone already. The model is left as it was.
+    `elapsed` seconds of any time limit are gone already. The model is left as it was.
     """
     whole, task = _Model(setup, spec, setup.task), setup.task
     optimizer, trial, closing, in_time = None, 0.0, 0.0, math.inf
@@ -116,12 +116,12 @@ def opening_of(
             in_time = max(((1 - VALIDATING) * (length.seconds or 0) - elapsed - closing) / batch, 1)
         started, size = time.perf_counter(), length.batch_size or task.batch_size
         flops = setup.costs.reference.training * size
-        purse = Purse(length.batches or math.inf, in_time, size, flops, length.epoch)
+        allowed = WholeBudget(length.batches or math.inf, in_time, size, flops, length.epoch)
         model, climb, about_size = whole, None, ""
-        budget = whole_budget = min(purse.batches, in_time)
+        budget = whole_budget = min(allowed.batches, in_time)
         try:
             if starter:
-                model, climb = whole.shrunk(purse, starter)
+                model, climb = whole.shrunk(allowed, starter)
                 budget, about_size = climb.rungs[-1].batches, announcement(climb.rungs)
         except NoLadderError as error:
             about_size = f"Training the whole model, since {error}."
@@ -164,37 +164,46 @@ class _Model:
         with self._autocast():
             return self._task.objective.loss(call(self.host, batch[0]), batch[1])
 
-    def shrunk(self, purse: Purse, starter: Starter) -> tuple["_Model", Climb]:
+    def shrunk(self, allowed: WholeBudget, starter: Starter) -> tuple["_Model", Climb]:
         """Return a copy at the size that a policy picks, or raise `NoLadderError`."""
         task = self._task
         if self._setup.settings.budget != "compute":
-            raise NoLadderError("a budget in batches buys a smaller one no more of them")
+            raise NoLadderError("with budget=batches a smaller one would get no more batches")
         if not task.starts_again:
             raise NoLadderError(
                 "a smaller one needs more batches, and the data can be read only once"
             )
         ladder = _ladder_of(task, self.host)
-        rungs = rungs_of(ladder, purse, self.host, task.analysis.example)
+        rungs = rungs_of(ladder, allowed, self.host, task.analysis.example)
         climb = chosen_climb(ladder, rungs, starter)
-        batch = next(iter(task.scoring("step")))
-        own, blind = self._tried(batch), self._tried(batch, is_blind=True)
-        if len(batch[1]) >= FEWEST_TO_JUDGE and blind - own > TRAINED_GAIN * abs(blind):
+        if self._beats_chance():
             raise NoLadderError("it already does better than chance, so it may be trained")
+        batch = next(iter(task.scoring("step")))
         small = _Model(self._setup, self._spec, task.copy())
         ResizableModel(bare_host(small.host)).start_at(climb.sizes[-1])
-        if math.isfinite(own) and math.isnan(small._tried(batch)):  # it may read the model's layers
+        if math.isnan(small._loss_or_nan(batch)):  # it may read the model's own layers
             raise NoLadderError("the loss fails on a part of it")
         return small, climb
 
-    def _tried(self, batch: Batch, is_blind: bool = False) -> float:
+    def _beats_chance(self) -> bool:
+        """Tell whether the model's validation loss is clearly below that of its own mean output."""
+        own, blind, targets = 0.0, 0.0, 0
+        for batch in self._task.scoring("step"):
+            own += self._loss_or_nan(batch) * len(batch[1])
+            blind += self._loss_or_nan(batch, mean_output=True) * len(batch[1])
+            if (targets := targets + batch[1].numel()) >= TARGETS_TO_JUDGE:
+                break
+        return blind - own > TRAINED_GAIN * abs(blind)
+
+    def _loss_or_nan(self, batch: Batch, mean_output: bool = False) -> float:
         """Return the loss on a batch in evaluation mode, or NaN if the user's code fails on it.
 
-        If `is_blind`, every example gets the batch's mean output.
+        With `mean_output`, every example gets the batch's mean output.
         """
         parts = self._task.loss_parts
         with suppress(Exception), evaluating(parts), torch.no_grad(), seeded(0), self._autocast():
             output = probe(self.host, batch[0])
-            output = map_tensors(_batch_mean, output) if is_blind else output
+            output = map_tensors(_batch_mean, output) if mean_output else output
             return float(self._task.objective.loss(output, batch[1]))
         return math.nan
 

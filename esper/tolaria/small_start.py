@@ -1,5 +1,6 @@
 """Lets a policy choose which of a model's subnetworks a run starts with, and says why."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -7,7 +8,7 @@ from torch import Tensor, nn
 
 from esper.errors import ConfigError, users_code
 from esper.kasmina.analysis.survey import probe
-from esper.kasmina.calls import Inputs, prediction_of
+from esper.kasmina.calls import Inputs, prediction_of, tensors_in
 from esper.kasmina.subnetwork.ladder import Climb, Ladder, MeasuredSize, NoLadderError
 from esper.leyline.measures import counted
 from esper.leyline.reports import Rung
@@ -21,7 +22,7 @@ PER_LAYER, PER_LAYER_ON_A_GPU, PER_WEIGHT, PER_VALUE = 2e7, 1e9, 300.0, 900.0
 
 
 @dataclass(frozen=True)
-class Purse:
+class WholeBudget:
     """Describes a run's budget by what it buys the whole model.
 
     Attributes:
@@ -39,25 +40,36 @@ class Purse:
     epoch: float | None
 
 
-def rungs_of(ladder: Ladder, purse: Purse, model: nn.Module, example: Inputs) -> list[Rung]:
+def rungs_of(ladder: Ladder, allowed: WholeBudget, model: nn.Module, example: Inputs) -> list[Rung]:
     """Return what a policy is told of each subnetwork: its costs, and what the budget buys it."""
     per_layer = PER_LAYER if next(model.parameters()).is_cpu else PER_LAYER_ON_A_GPU
-    prediction = prediction_of(probe(model, example))
-    is_by_token = isinstance(prediction, Tensor) and prediction.dim() == 3
-    targets = prediction.size(1) if is_by_token else 1
+    targets = _predictions_per_example(model, example)
 
     def time_of(each: MeasuredSize) -> float:
         overhead = per_layer * each.layers + PER_WEIGHT * each.params
-        return each.cost * purse.batch_flops + PER_VALUE * each.values * purse.batch_size + overhead
+        return (
+            each.cost * allowed.batch_flops
+            + PER_VALUE * each.values * allowed.batch_size
+            + overhead
+        )
 
     def rung(each: MeasuredSize) -> Rung:
         time = time_of(each) / time_of(ladder[0])
-        batches = min(purse.batches / each.cost, purse.batches_in_time / time)
-        examples, epochs = batches * purse.batch_size, purse.epoch and batches / purse.epoch
+        batches = min(allowed.batches / each.cost, allowed.batches_in_time / time)
+        examples, epochs = batches * allowed.batch_size, allowed.epoch and batches / allowed.epoch
         bought = batches, examples, examples * targets, epochs
         return Rung(each.description, each.params, each.cost, time, *bought)
 
     return list(map(rung, ladder))
+
+
+def _predictions_per_example(model: nn.Module, example: Inputs) -> int:
+    """Count the tokens, pixels or frames of an example for which a model makes a prediction."""
+    prediction = prediction_of(probe(model, example))
+    if not isinstance(prediction, Tensor):
+        return 1
+    reads_tokens = not any(map(Tensor.is_floating_point, tensors_in(example)))
+    return math.prod(prediction.shape[1:-1] if reads_tokens else prediction.shape[2:])
 
 
 def chosen_climb(ladder: Ladder, rungs: Sequence[Rung], starter: Starter) -> Climb:
@@ -83,7 +95,7 @@ def with_muons_cost(
     """Return a climb whose costs include the FLOPs of Muon's updates of `matrices`.
 
     Muon is cheap only on narrow layers, so a subnetwork may use it where the whole model would not.
-    That must not be a way to more compute.
+    Charging for it keeps the two at equal compute.
     """
     updates = [
         sum(muon_flops(size.shape_of(k, m)) for k, m in matrices.items() if size.runs(k))

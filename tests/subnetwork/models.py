@@ -90,6 +90,47 @@ class Auxiliary(nn.Module):
         return self.head(h) + (self.second(torch.cat([h, x], 1)) if self.training else 0)
 
 
+class Masking(Mixing):
+    """It rules out one class with a huge negative logit."""
+
+    def forward(self, x):
+        return super().forward(x).index_fill(1, torch.tensor([0]), -1e9)
+
+
+class Experts(nn.Module):
+    """An example goes through one of two layers, by the sign of its first feature."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(20, 20) for _ in range(2))
+
+    def forward(self, x):
+        return x + self.experts[int(x[0, 0] > 0)](x)
+
+
+class Listing(nn.Module):
+    """It calls its blocks through a plain list."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = [BasicBlock(3, 3) for _ in range(4)]
+        self.registered = nn.ModuleList(self.blocks)
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x.relu())
+        return x
+
+
+class WithTeacher(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.student, self.teacher = mlp(), mlp().requires_grad_(False)
+
+    def forward(self, x):
+        return self.student(x)
+
+
 class Encoder(nn.Module):
     def __init__(self):
         super().__init__()

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 import esper
 from esper.kasmina.subnetwork.freshness import trained_layer
@@ -38,21 +39,33 @@ def test_no_usual_initialiser_looks_trained(initialise, dtype):
         assert trained_layer(layer.to(dtype)) is None
 
 
+def test_one_stray_weight_is_no_sign_of_training():
+    layer = nn.Linear(320, 1280, bias=False)
+    nn.init.normal_(layer.weight, std=0.02).data[5, 5] = -2
+    assert trained_layer(layer) is None
+
+
 @pytest.mark.parametrize("initialise", INITIALISERS[:3])
 @pytest.mark.parametrize(
     "optimizer",
     [lambda p: torch.optim.SGD(p, 0.01, 0.9), lambda p: torch.optim.Adam(p, 1e-4)],
     ids=["sgd", "adam"],
 )
-def test_gentle_training_of_a_model_without_norms_keeps_it_whole(initialise, optimizer, capsys):
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_gentle_training_of_a_model_without_norms_keeps_it_whole(
+    initialise, optimizer, has_bias, capsys
+):
     model, (train, val) = mlp(64, 512), digit_loaders()
     for layer in model[1::2]:
         initialise(layer.weight)
+        layer.bias = layer.bias if has_bias else None
     optimizer = optimizer(model.parameters())
     for x, y in [*train, *train]:
         nn.functional.cross_entropy(model(x), y).backward()
         optimizer.step()
         optimizer.zero_grad()
+    assert trained_layer(model) or not has_bias
+    val = DataLoader(val.dataset, 8)
     result = esper.grow(model, train, val, epochs=1, episode_length=1, add_modules=False)
     assert result.history[0].rung == 0 and "trained" in capsys.readouterr().out.replace(
         "Trained", ""

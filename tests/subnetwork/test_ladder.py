@@ -8,15 +8,19 @@ import torch_pruning
 from torch import nn
 
 from esper.kasmina.analysis.flops import count_flops
-from esper.kasmina.subnetwork.compacting import compacted
+from esper.kasmina.subnetwork.compacting import compacted, set_layers_in_config
 from esper.kasmina.subnetwork.ladder import NoLadderError, find_ladder
-from esper.kasmina.subnetwork.parts import WHOLE
+from esper.kasmina.subnetwork.parts import WHOLE, Size
 from esper.kasmina.subnetwork.resizing import ResizableModel
 from tests.subnetwork.models import (
     IMAGES,
     MODELS,
     ROWS,
     TOKENS,
+    Experts,
+    Listing,
+    Masking,
+    WithTeacher,
     answer,
     ladder_of,
     language_model,
@@ -93,6 +97,72 @@ def test_only_the_channels_that_fail_their_proof_keep_their_width(name, narrowed
     assert len(getattr(small, kept).weight) == len(getattr(whole, kept).weight)
 
 
+def test_a_huge_output_does_not_hide_a_fault():
+    assert "mixed.bias" not in find_ladder(Masking(), ROWS[:2], 2)[-1].size.slices
+
+
+@pytest.mark.parametrize(
+    ("build", "example"),
+    [
+        (lambda: nn.Sequential(nn.Linear(20, 20), *(Experts() for _ in range(4))), ROWS),
+        (Listing, IMAGES),
+        (WithTeacher, ROWS),
+    ],
+    ids=["a branch that never ran", "blocks in a plain list", "an idle copy"],
+)
+def test_parts_that_cannot_be_proved_stay_awake(build, example):
+    with pytest.raises(NoLadderError, match="too few"):
+        find_ladder(build(), example[:2], 2)
+
+
+def test_a_layer_with_two_names_stays_whole_beside_those_that_narrow():
+    model = mlp()
+    model[2].alias = model[1]
+    assert set(find_ladder(model, ROWS[:2], 2)[-1].size.slices) == {
+        "3.weight",
+        "3.bias",
+        "5.weight",
+    }
+
+
+@pytest.mark.parametrize("family", ["resnet", "mbart", "t5"])
+def test_from_pretrained_makes_up_no_layer_of_a_compact_model(family, tmp_path):
+    import transformers as hf
+
+    sizes = {
+        "vocab_size": 50,
+        "d_model": 16,
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
+    model = {
+        "resnet": lambda: hf.ResNetModel(
+            hf.ResNetConfig(
+                embedding_size=8, hidden_sizes=[8, 16], depths=[3, 2], layer_type="basic"
+            )
+        ),
+        "mbart": lambda: hf.MBartModel(
+            hf.MBartConfig(
+                encoder_layers=3, decoder_layers=3, encoder_ffn_dim=16, decoder_ffn_dim=16, **sizes
+            )
+        ),
+        "t5": lambda: hf.T5Model(hf.T5Config(num_layers=3, d_ff=16, d_kv=2, **sizes)),
+    }[family]().eval()
+    example = (
+        IMAGES[:2]
+        if family == "resnet"
+        else dict.fromkeys(["input_ids", "decoder_input_ids"], TOKENS[:2])
+    )
+    size = Size(find_ladder(model, example, 2)[1].size.dormant)
+    ResizableModel(model).start_at(size)
+    set_layers_in_config(model, size)
+    model.save_pretrained(tmp_path)
+    opened, found = type(model).from_pretrained(tmp_path, output_loading_info=True)
+    assert size.dormant and not any(found.values())
+    assert close(answer(opened, example), answer(model, example))
+
+
 def test_a_wide_models_ladder_reaches_a_64th():
     assert find_ladder(mlp(width=512), ROWS[:2], 2)[-1].cost <= 1 / 48
 
@@ -133,7 +203,7 @@ def test_a_failure_of_the_library_costs_only_the_channels(monkeypatch):
 
 @pytest.mark.parametrize(
     ("build", "reason"),
-    [(lambda: nn.Linear(20, 10), "too few blocks"), (lambda: torch.jit.script(mlp()), "traced")],
+    [(lambda: nn.Linear(20, 10), "too few"), (lambda: torch.jit.script(mlp()), "traced")],
 )
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_a_model_without_a_ladder_says_why(build, reason):

@@ -145,7 +145,7 @@ def test_without_modules_even_a_random_policy_adds_none():
     [
         ({"start_small": False}, None),
         ({"policy": "never"}, None),
-        ({"budget": "batches"}, "a budget in batches"),
+        ({"budget": "batches"}, "budget=batches"),
         ({"model": nn.Sequential(nn.Flatten(), nn.Linear(64, 8), nn.Linear(8, 10))}, "too few"),
     ],
 )

@@ -76,7 +76,9 @@ def find_blocks(model: nn.Module, calls: Mapping[str, Call]) -> list[Block]:
                     yield Block(
                         name, tuple(silent), calls[name].takes_one_tensor, position, len(run)
                     )
-                elif name not in residual or _is_stage(modules[name], name, residual):
+                elif name in modules and (  # or else it is a second name for some module
+                    name not in residual or _is_stage(modules[name], name, residual)
+                ):
                     yield from blocks_in(name)
 
     return list(blocks_in(""))
@@ -124,9 +126,9 @@ def _runs_in(module: nn.Module, name: str, residual: Mapping[str, object]) -> li
 
 
 def _is_stage(module: nn.Module, name: str, residual: Mapping[str, object]) -> bool:
-    """Tell whether a module holds residual blocks of equal shapes, unlike attention and its MLP."""
+    """Tell whether a module is a stage: one that holds several residual blocks of equal shapes."""
     kinds = Counter(
-        (key.rpartition(".")[0], *(each.shape for each in part.parameters()))
+        (key.rpartition(".")[0], type(part), *(each.shape for each in part.parameters()))
         for key, part in module.named_modules(prefix=name)
         if key in residual
     )

@@ -26,7 +26,7 @@ MOST_VISITS, MOST_INDICES = 8, 2**18  # of one edge of the graph, for one group
 
 @torch.enable_grad()
 def find_channel_groups(model: nn.Module, inputs: Inputs, taken: Collection[str]) -> list[Group]:
-    """Return the groups of channels that might be narrowed, in a model that learns throughout.
+    """Return the groups of channels that might be narrowed, in a model with no frozen weight.
 
     Layers that are named in `taken` start no group. The groups are guesses until they are proved.
     """
@@ -88,8 +88,9 @@ def _is_transposed(layer: nn.Module) -> bool:
 
 
 def _is_depthwise(layer: nn.Module) -> bool:
-    is_convolution = isinstance(layer, nn.modules.conv._ConvNd)
-    return is_convolution and layer.groups == layer.in_channels == layer.out_channels != 1
+    if not isinstance(layer, nn.modules.conv._ConvNd):
+        return False
+    return layer.groups == layer.in_channels == layer.out_channels != 1
 
 
 def _members(graph: Any, group: Any) -> Iterator[tuple[Any, bool, Any]]:

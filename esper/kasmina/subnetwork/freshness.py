@@ -1,8 +1,8 @@
 """This module tells trained weights from newly initialised ones, by their values alone.
 
-Initialisers draw a layer's weights independently, and give a norm's weights one value. Training
-leaves marks on both within a few batches. An unusual initialiser may look trained too, which costs
-only the gain of starting small.
+Initialisers draw a layer's weights independently, bound its bias, and give a norm's weights one
+value. Training leaves marks on these within a few batches. An unusual initialiser may look trained
+too, which costs only the gain of starting small.
 """
 
 import torch
@@ -12,9 +12,13 @@ from esper.kasmina.subnetwork.parts import axes_of
 
 SPECTRAL_MARGIN = 3.0  # in standard deviations of one weight; chance exceeds it once in a million
 ORTHOGONAL_SLACK = 1.02  # for rounding
+STRAY = 6  # standard deviations
 POWER_STEPS = 12
 UNIFORM_KURTOSIS = 2.1  # a uniform distribution has 1.8, and a truncated normal one 2.4
 EDGE = 30  # how many of the largest weights show whether a uniform distribution's edge is sharp
+ROUNDING = torch.finfo(torch.bfloat16).eps
+NEARLY_CONSTANT = 2e-5  # some ViTs draw their biases at a scale of 1e-6
+CHANCE = 1e-6  # that a new bias falls as far short of its bound as a trained one must
 FEWEST_WEIGHTS = 200  # fewer show nothing
 
 
@@ -23,7 +27,10 @@ def trained_layer(model: nn.Module) -> str | None:
 
     Embeddings do not count, since trained word vectors often feed a new model.
     """
+    name: str
     for name, module in model.named_modules():
+        if axes_of(module) and _has_moved_bias(module):
+            return name
         is_norm = "norm" in type(module).__name__.lower()
         is_layer = axes_of(module) or isinstance(module, nn.MultiheadAttention | nn.RNNBase)
         for weight in module.parameters(recurse=False):
@@ -36,10 +43,24 @@ def trained_layer(model: nn.Module) -> str | None:
     return None
 
 
+def _has_moved_bias(layer: nn.Module) -> bool:
+    """Tell whether a bias is neither constant nor spread evenly up to PyTorch's default bound."""
+    bias = layer._parameters.get("bias")
+    if bias is None or not bias.requires_grad or not bias.is_floating_point() or not bias.numel():
+        return False
+    if bias.max() - bias.min() < NEARLY_CONSTANT:
+        return False
+    bound = layer.get_parameter("weight")[0].numel() ** -0.5
+    reach = float(bias.detach().abs().max()) / bound
+    return not CHANCE ** (1 / len(bias)) - ROUNDING < reach <= 1 + torch.finfo(bias.dtype).eps
+
+
 def _looks_trained(matrix: Tensor) -> bool:
     if matrix.numel() < FEWEST_WEIGHTS or matrix.min() == matrix.max():
         return False
-    matrix = (matrix - matrix.mean()) / matrix.std()
+    # timm's truncated normal draws a weight of a hundred standard deviations now and then.
+    matrix = (matrix - matrix.mean()).clamp(-STRAY * matrix.std(), STRAY * matrix.std())
+    matrix = matrix / matrix.std()
     return _has_blurred_edge(matrix.flatten()) or _has_outlying_direction(matrix)
 
 
@@ -62,5 +83,4 @@ def _has_blurred_edge(values: Tensor) -> bool:
     if values.pow(4).mean() > UNIFORM_KURTOSIS:
         return False
     largest = values.topk(EDGE).values
-    rounding = torch.finfo(torch.bfloat16).eps
-    return bool(largest[0] - largest[-1] > 2 * 3**0.5 * (3 * EDGE / len(values) + rounding))
+    return bool(largest[0] - largest[-1] > 2 * 3**0.5 * (3 * EDGE / len(values) + ROUNDING))

@@ -2,10 +2,11 @@
 
 import math
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -24,11 +25,12 @@ from esper.leyline.reports import Rung
 from esper.seeding import seeded
 
 LOWEST_COST = 1 / 64
-LEAST_SAVING = 0.75  # a rung costs at most this much of the one above
+MOST_COST_RATIO = 0.75  # of a rung, to the one above
 WIDTHS = [2 ** (-n / 4) for n in range(1, 29)]
 NARROWING_PAYS = 0.85  # while half the width costs at most this much
 ONE_BLOCK_BELOW = 0.3  # of the width
 PROVING_WIDTH = 0.4  # an uneven fraction, at which nothing fits by luck
+LISTS = nn.Sequential, nn.ModuleList
 FRACTIONS = {1 / 2: "half", 1 / 4: "a quarter of", 1 / 8: "an eighth of"}
 
 
@@ -91,9 +93,7 @@ def find_ladder(model: nn.Module, example: Inputs, examples: int) -> Ladder:
         cause = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
         raise NoLadderError(f"it cannot be traced ({cause})") from error
     if len(ladder) == 1:
-        is_frozen = not all(each.requires_grad for each in model.parameters())
-        kind = "blocks or channels that are not frozen" if is_frozen else "blocks or channels"
-        raise NoLadderError(f"it has too few {kind} to leave any dormant")
+        raise NoLadderError("too few of its blocks and channels are proved safe to leave dormant")
     return ladder
 
 
@@ -108,6 +108,7 @@ class _Search:
         uses = Counter(self._weights.values())
         # Frozen weights must stay as they are, and shared ones have uses that are not known.
         self._fixed = {k for k, w in self._weights.items() if uses[w] > 1 or not w.requires_grad}
+        self._fixed |= {*self._unseen_weights(), *self._mirrored_weights()}
         self._blocks = self._proved_blocks()
         self._groups = self._proved_groups()
 
@@ -116,14 +117,43 @@ class _Search:
         whole = self._flops(self._prover.model)
         ladder, sizes = [self._rung(WHOLE, 1.0)], list(self._sizes())
         estimates = {size: self._estimate(size) for size in (WHOLE, *sizes)}
-        while sizes and ladder[-1].cost * LEAST_SAVING > LOWEST_COST:
+        while sizes and ladder[-1].cost * MOST_COST_RATIO > LOWEST_COST:
             wanted = estimates[ladder[-1].size] / 2
             size = min(sizes, key=lambda each: abs(math.log(estimates[each] / wanted)))
             sizes = sizes[sizes.index(size) + 1 :]
             if (small := self._prover.subnetwork(size)) is not None:
                 cost = self._flops(small) / whole
-                ladder += [self._rung(size, cost)] if cost <= LEAST_SAVING * ladder[-1].cost else []
+                ladder += (
+                    [self._rung(size, cost)] if cost <= MOST_COST_RATIO * ladder[-1].cost else []
+                )
         return ladder
+
+    def _unseen_weights(self) -> Iterator[str]:
+        """Yield the weights of layers that the example never reached, so that none is proved."""
+        for name, layer in self._modules.items():
+            is_inlined = isinstance(self._modules[name.rpartition(".")[0]], nn.MultiheadAttention)
+            if axes_of(layer) and name not in self._calls and not is_inlined:
+                yield from (key for key, _ in layer.named_parameters(name))
+
+    def _mirrored_weights(self) -> Iterator[str]:
+        """Yield the weights of any submodule that has an idle copy beside it, as a teacher is.
+
+        The user's code copies weights from one to the other, so their shapes must stay alike.
+        """
+        for parent, module in self._modules.items():
+            alike = defaultdict(list)
+            for key, child in module.named_children() if not isinstance(module, LISTS) else ():
+                shapes = tuple((name, each.shape) for name, each in child.named_parameters())
+                alike[shapes].append(f"{parent}.{key}".lstrip("."))
+            for shapes, names in alike.items():
+                keys = [[f"{name}.{key}" for key, _ in shapes] for name in names]
+                is_idle = (
+                    self._fixed.issuperset(own)
+                    or not any(key.rpartition(".")[0] in self._calls for key in own)
+                    for own in keys
+                )
+                if len(names) > 1 and any(is_idle):
+                    yield from chain(*keys)
 
     def _proved_blocks(self) -> list[Block]:
         """Return the blocks in the order in which they go dormant: each run from its end."""

@@ -22,7 +22,7 @@ class Block:
 
     Attributes:
         name: The submodule's name.
-        silent: The names of its last layers' parameters.
+        output_weights: The names of its last layers' parameters.
         takes_one_tensor: Whether `nn.Identity` can stand in for it. Any other block is taken out
             of the list that holds it.
         position: Its index in its run of similar blocks. The first of a run is always awake.
@@ -30,7 +30,7 @@ class Block:
     """
 
     name: str
-    silent: tuple[str, ...]
+    output_weights: tuple[str, ...]
     takes_one_tensor: bool
     position: int
     run_length: int

@@ -5,6 +5,7 @@ without them does.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import TypeVar
 
 import torch
@@ -13,12 +14,12 @@ from torch import Tensor, nn
 from esper.kasmina.analysis.survey import probe
 from esper.kasmina.calls import Inputs, call, evaluating, map_tensors, tensors_in, with_batch_size
 from esper.kasmina.copies import copy_of
-from esper.kasmina.subnetwork.parts import Size, axes_of
+from esper.kasmina.subnetwork.parts import WHOLE, Size, axes_of
 from esper.kasmina.subnetwork.resizing import ResizableModel
 from esper.seeding import seeded
 
 Part = TypeVar("Part")
-TOLERANCE = 1e-4  # of the largest output
+TOLERANCE = 1e-3  # of each output, and of a typical small one
 HALF_PRECISIONS = torch.float16, torch.bfloat16
 
 
@@ -37,10 +38,14 @@ class Prover:
         """Return the test copy at that size if it passes the test, or else None."""
         try:
             resizable = ResizableModel(copy_of(self.model))
-            resizable.start_at(size)
-            answers = _answers(resizable.model, self.example)
+            with ExitStack() as hooks:  # a model may reach its blocks through a list of its own
+                for block in size.dormant:
+                    module = resizable.model.get_submodule(block.name)
+                    hooks.enter_context(module.register_forward_pre_hook(_refuse_to_run))
+                resizable.start_at(size)
+                answers = _answers(resizable.model, self.example)
             small = copy_of(resizable.model)
-            resizable.resize(Size())
+            resizable.resize(WHOLE)
             pairs = list(zip(answers, _answers(resizable.model, self.example), strict=True))
         except Exception:  # the model's own code may fail in any way at another size
             return None
@@ -60,6 +65,10 @@ class Prover:
             elif len(tried) > 1:
                 waiting += [tried[len(tried) // 2 :], tried[: len(tried) // 2]]
         return passed
+
+
+def _refuse_to_run(_block: nn.Module, _inputs: object) -> None:
+    raise RuntimeError("A dormant block was called.")
 
 
 def _in_float32(tensor: Tensor) -> Tensor:
@@ -93,8 +102,10 @@ def _answers(model: nn.Module, example: Inputs) -> list[Tensor]:
 def _agree(small: Tensor, whole: Tensor) -> bool:
     if small.shape != whole.shape or not whole.numel():
         return small.shape == whole.shape
-    largest = float(whole.nan_to_num(0, 0, 0).abs().max())
-    return torch.allclose(small, whole, rtol=0, atol=TOLERANCE * largest)
+    # The largest would be no measure, since a model may mask some outputs with a huge value.
+    sizes = whole.nan_to_num(0, 0, 0).abs().unique()
+    typical = float(sizes[len(sizes) // 4])
+    return torch.allclose(small, whole, rtol=TOLERANCE, atol=TOLERANCE * typical)
 
 
 def _runs_in_training(model: nn.Module, example: Inputs) -> bool:

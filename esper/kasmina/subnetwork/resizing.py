@@ -39,7 +39,7 @@ class ResizableModel:
     def start_at(self, size: Size) -> None:
         """Shrink an untrained model, and give its weights the scale of their smaller fan-in."""
         for block in size.dormant:
-            for key in block.silent:
+            for key in block.output_weights:
                 self._tensor(key).zero_()
         for key, slices in size.slices.items():
             if (first := slices[0]).reads:
@@ -55,6 +55,7 @@ class ResizableModel:
             for one of them, or returns None for a state of some other shape.
         """
         before = self.size
+        shapes: dict[Tensor, tuple[str, torch.Size]]
         shapes = {each: (key, each.shape) for key, each in self.parameters.items()}
         for key, whole in self._whole.items():
             own, rows = self._tensor(key), before.slices[key][-1]
@@ -153,7 +154,7 @@ def _refill(tensor: Tensor, values: Tensor) -> None:
     values = values.contiguous(
         memory_format=torch.channels_last if is_last else torch.contiguous_format
     )
-    # Autograd remembers a parameter's shape until its type changes.
+    # A parameter's cached `AccumulateGrad` node keeps the old shape, unless the dtype changes.
     tensor.grad, other = None, torch.float16 if tensor.dtype is torch.float32 else torch.float32
     tensor.data = values.new_empty(0, dtype=other)
     tensor.data = values
