@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -72,6 +73,18 @@ def test_the_zoos_table_is_that_of_the_policy_that_ships(capsys, monkeypatch):
     score.main(players, "zoo", "test", 3, score.FORKS, ROOT / "experiments/results/zoo")
     score.main(players[:1], "fresh", "test", 3, score.FORKS, ROOT / "experiments/results/zoo")
     check_results_page_has(capsys.readouterr().out, 3)
+
+
+@pytest.mark.slow
+@needs_data
+@pytest.mark.parametrize("study", ["score", "choosing", "waking", "small_images"])
+def test_the_tables_on_starting_small_are_those_of_the_kept_runs(study, capsys, monkeypatch):
+    monkeypatch.setattr("experiments.kept._run", lambda _: pytest.fail("Run the study again."))
+    seeds = {"score": [3], "choosing": []}.get(study, [2])
+    import_module(f"experiments.standard.{study}").main(
+        *seeds, ROOT / "experiments/results/standard"
+    )
+    check_results_page_has(capsys.readouterr().out, 3, marks=".")
 
 
 def test_the_showcase_is_that_of_the_policy_that_ships(tmp_path, capsys, monkeypatch):

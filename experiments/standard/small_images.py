@@ -6,6 +6,7 @@ Each figure is accuracy on the data for choices, at equal training FLOPs.
 import argparse
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -19,10 +20,10 @@ from esper.kasmina.analysis.flops import count_flops
 from esper.kasmina.calls import evaluating
 from esper.kasmina.subnetwork.resizing import ResizableModel
 from esper.seeding import seeded
-from esper.tasks.default_optimizer import starting_optimizer
+from esper.tasks.default_optimizer import head_of, starting_optimizer
 from esper.tasks.optimizers import Parameters
 from esper.tolaria.optimizers import scale_rate
-from esper.tolaria.rate_trial import default_schedule
+from esper.tolaria.rate_trial import HEAD_RATE, default_schedule
 from experiments.defaults.plain_loop import cross_entropy_of, endless
 from experiments.kept import kept
 from experiments.standard.choosing import ladder_of
@@ -64,7 +65,10 @@ def scored(entry: Entry, rung: int, sides: tuple[int, ...], rng_seed: int) -> li
     budget = cost(32) * entry.batches
     if rung:
         ResizableModel(model).start_at(ladder_of(entry)[rung].size)
-    optimizer = starting_optimizer(model, cost(32))(Parameters(dict(model.named_parameters())))
+    choice = starting_optimizer(model, cost(32))
+    if entry is TRAINED:  # its new head needs a higher learning rate
+        choice = replace(choice, head=head_of(model), new_lr=10 * HEAD_RATE)
+    optimizer = choice(Parameters(dict(model.named_parameters())))
     steps, started = schedule(budget, list(map(cost, sides))), time.process_time()
     batches = endless(data.train, entry.batch_size, rng_seed)
     with seeded(rng_seed):

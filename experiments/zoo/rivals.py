@@ -112,12 +112,13 @@ def swapped(seen: Sequence[Seen], signals: TrainingSignals, reports: Reports) ->
 
 
 class Through:
-    """A policy that sees each state through a function."""
+    """A policy that sees each state through a function, and has no rule for sizes."""
 
     def __init__(self, policy: str, entry: Entry, see: Callable[..., Seen]) -> None:
         config = GrowConfig(episode_length=STEPS, budget="compute")
         factory, settings = policy_and_settings(policy, sites_of(entry), config, trust=())
-        self._policy, self._see, self.lifecycle_rules = factory(0), see, settings.rules
+        self._policy = getattr(own := factory(0), "for_seeds", own)
+        self._see, self.lifecycle_rules = see, settings.rules
 
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks

@@ -13,6 +13,8 @@ from esper.cli import eval as eval_command
 from esper.cli import grow as grow_command
 from esper.cli import train as train_command
 from esper.files import cannot_write
+from esper.kasmina.model import count_params
+from tests.subnetwork.models import resnet
 from tests.support import TINY_ARGUMENTS, UsersNet, germinate, write_recipe
 
 SHORT = ("episode_length=4", "task.batches_per_step=3", "out=ré sults")
@@ -187,3 +189,14 @@ def test_a_saved_host_is_imported_only_when_it_is_named_again(command, tmp_path,
             command(main, *arguments)
         command(main, *arguments, named)
     assert (tmp_path / "run/eval.json").exists() and (tmp_path / "copy/policy.pt").exists()
+
+
+@pytest.mark.parametrize("start_small", [True, False])
+def test_it_exports_only_the_awake_part_of_a_host_that_is_too_big(start_small, command, tmp_path):
+    host = "task.host._target_=tests.subnetwork.models.resnet", "task.host.kwargs.channels=1"
+    chosen = f"start_small={start_small}", "add_modules=false", "compare=false"
+    command(grow_command.main, "task=digits", *host, *chosen, *SHORT)
+    restored = esper.restore(tmp_path / "ré sults/grown.pt", resnet(1)).eval()
+    exported = torch.export.load(tmp_path / "ré sults/grown.pt2").module()
+    assert torch.allclose(exported(images := torch.rand(3, 1, 8, 8)), restored(images), atol=1e-4)
+    assert (count_params(exported) < count_params(restored) / 2) == start_small

@@ -10,8 +10,11 @@ import torch
 from torch import nn
 
 import esper
+from esper.config import TaskConfig
+from esper.kasmina.model import count_params
+from esper.tasks.registry import load_task
 from tests.docs.test_links_and_commands import PAGES, ROOT, commands, tokens
-from tests.support import digit_loaders
+from tests.support import digit_loaders, needs_data
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::lightning")]
 README = ROOT / "README.md"
@@ -118,15 +121,22 @@ def test_a_pages_python_runs(page):
         assert names["controller"].result().history == names["result"].history
 
 
-def test_the_readmes_example_ends_in_the_verdict_that_it_quotes(tmp_path, capsys):
-    def form(verdict):
-        """Without the figures and the conclusion, which another processor may change."""
-        return re.sub(r"[-+\d.,]+", "", re.sub(r", .*", "", verdict, count=1)).split()
+@needs_data
+def test_the_readmes_example_starts_as_it_says_and_ends_smaller(monkeypatch, capsys):
+    def cifar(_root, download, transform):
+        train = load_task(TaskConfig("cifar10")).train[:3000]
+        return list(zip(map(transform, train.pixels.numpy()), train.labels.tolist(), strict=True))
 
-    result, said = run(README, {})["result"], "\n".join(capsys.readouterr().out.splitlines()[-3:])
-    (quoted,) = re.findall(r"```text\n(.*?)```", README.read_text("utf-8"), re.DOTALL)
-    assert form(said) == form(quoted) and (tmp_path / "episode.png").exists()
-    assert result.model.grafts and result.comparison.diff > 0
+    def form(line):
+        """Without the figures, which a part of the data changes."""
+        return re.sub(r"with .*:|[\d.]+", "", line).split()
+
+    monkeypatch.setattr("torchvision.datasets.CIFAR10", cifar)
+    names, said = run(README, {}), " ".join(capsys.readouterr().out.split())
+    (quoted,) = re.findall(r"Starting with .*", README.read_text("utf-8"))
+    assert form(re.search(r"Starting with .*? of this\.", said)[0]) == form(quoted)
+    assert count_params(names["small"]) < count_params(names["result"].model) / 10
+    assert names["result"].history[-1].val_quality > 25
 
 
 def test_the_study_goes_from_its_plugin_to_its_verdicts(command, capsys):

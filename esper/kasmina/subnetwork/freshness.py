@@ -60,7 +60,7 @@ def _looks_trained(matrix: Tensor) -> bool:
         return False
     # timm's truncated normal draws a weight of a hundred standard deviations now and then.
     matrix = (matrix - matrix.mean()).clamp(-STRAY * matrix.std(), STRAY * matrix.std())
-    matrix = matrix / matrix.std()
+    matrix = (matrix - matrix.mean()) / matrix.std()
     return _has_blurred_edge(matrix.flatten()) or _has_outlying_direction(matrix)
 
 
