@@ -80,10 +80,7 @@ def test_the_zoos_table_is_that_of_the_policy_that_ships(capsys, monkeypatch):
 @pytest.mark.parametrize("study", ["score", "choosing", "waking", "small_images"])
 def test_the_tables_on_starting_small_are_those_of_the_kept_runs(study, capsys, monkeypatch):
     monkeypatch.setattr("experiments.kept._run", lambda _: pytest.fail("Run the study again."))
-    seeds = {"score": [3], "choosing": []}.get(study, [2])
-    import_module(f"experiments.standard.{study}").main(
-        *seeds, ROOT / "experiments/results/standard"
-    )
+    import_module(f"experiments.standard.{study}").main(ROOT / "experiments/results/standard")
     check_results_page_has(capsys.readouterr().out, 3, marks=".")
 
 

@@ -1,6 +1,6 @@
 """This module has the rule that picks a model's starting size, and wakes it when capacity binds.
 
-Its constants were chosen with `python -m experiments.standard.choosing` and `.waking`.
+Its constants were chosen with `python -m experiments.standard choosing` and `waking`.
 """
 
 import math

@@ -17,7 +17,7 @@ from esper.tasks.muon import muon_flops
 
 # A batch's time is estimated in FLOPs at the device's peak. Besides its own FLOPs, it spends this
 # many on calling each layer, on updating each weight, and on moving each activation. They are rough
-# fits to `python -m experiments.standard.choosing`. A GPU does far more in the time of one call.
+# fits to `python -m experiments.standard choosing`. A GPU does far more in the time of one call.
 PER_LAYER, PER_LAYER_ON_A_GPU, PER_WEIGHT, PER_VALUE = 2e7, 1e9, 300.0, 900.0
 
 

@@ -1,15 +1,9 @@
-"""Trains the models for choices at each fixed size, and shows where the rule starts among them.
+"""Trains the models for choices at each fixed size, and shows where the rule starts among them."""
 
-Scores are kept in a file, so the command can be stopped and run again.
-"""
-
-import argparse
 import math
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
-
-from joblib import parallel_config
 
 from esper.kasmina.subnetwork.ladder import Ladder, find_ladder
 from esper.tamiyo.sizing import starting_rung
@@ -62,10 +56,3 @@ def main(out: Path) -> None:
                 [name, f"{times * entry.batches:g}", *cells, str(chosen_rung(entry, times))]
             )
     print_table(["model", "batches", "whole", *map(str, range(1, RUNGS)), "the rule's rung"], rows)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("outputs/standard"))
-    with parallel_config(n_jobs=-1):
-        main(**vars(parser.parse_args()))

@@ -1,16 +1,11 @@
-"""Scores `grow`'s defaults on the standard models, against their tuned twins and other sizes.
+"""Scores `grow`'s defaults on the standard models, against their tuned twins and other sizes."""
 
-Scores are kept in files, so the command can be stopped and run again.
-"""
-
-import argparse
 from functools import partial
 from pathlib import Path
 from statistics import fmean, geometric_mean
 from typing import Any
 
 import numpy as np
-from joblib import parallel_config
 
 from experiments.kept import kept
 from experiments.standard.choosing import ladder_of
@@ -96,14 +91,6 @@ def print_converging(seeds: int, folder: Path) -> None:
     print_table(["model", "twin", "grown", "rung"], rows)
 
 
-def main(seeds: int, out: Path) -> None:
+def main(out: Path, seeds: int = 3) -> None:
     print_standard(seeds, out)
     print_converging(seeds, out)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--out", type=Path, default=Path("outputs/standard"))
-    with parallel_config(n_jobs=-1):
-        main(**vars(parser.parse_args()))

@@ -3,7 +3,6 @@
 Each figure is accuracy on the data for choices, at equal training FLOPs.
 """
 
-import argparse
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,7 +12,6 @@ from statistics import fmean
 
 import timm
 import torch.nn.functional as F
-from joblib import parallel_config
 from torch import Tensor
 
 from esper.kasmina.analysis.flops import count_flops
@@ -81,7 +79,7 @@ def scored(entry: Entry, rung: int, sides: tuple[int, ...], rng_seed: int) -> li
     return [accuracy(model, data.choosing), seconds]
 
 
-def main(seeds: int, out: Path) -> None:
+def main(out: Path, seeds: int = 2) -> None:
     rows = []
     for name, (entry, rung) in MODELS.items():
         jobs = {
@@ -94,11 +92,3 @@ def main(seeds: int, out: Path) -> None:
         (full, full_seconds), (small, seconds) = means
         rows.append([name, f"{full:.1f}", f"{small - full:+.1f}", f"{seconds / full_seconds:.2f}"])
     print_table(["model", "full images", "16, 24, then 32 pixels", "its time"], rows)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=2)
-    parser.add_argument("--out", type=Path, default=Path("outputs/standard"))
-    with parallel_config(n_jobs=-1):
-        main(**vars(parser.parse_args()))

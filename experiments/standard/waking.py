@@ -3,14 +3,11 @@
 Each figure is validation accuracy on CIFAR-10 at equal training FLOPs, as a mean over random seeds.
 """
 
-import argparse
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
 from unittest.mock import patch
-
-from joblib import parallel_config
 
 from esper.config import HostConfig, preset
 from esper.kasmina.subnetwork import resizing
@@ -64,7 +61,7 @@ def means(start: int, plans: tuple, way: str, seeds: int, out: Path) -> list[str
     return [f"{fmean(each):.1f}" for each in zip(*runs, strict=True)]
 
 
-def main(seeds: int, out: Path) -> None:
+def main(out: Path, seeds: int = 2) -> None:
     rows = []
     for start in STARTS:
         plans = PLANS if start == STARTS[-1] else PLANS[: start * 2 - 1]
@@ -74,11 +71,3 @@ def main(seeds: int, out: Path) -> None:
     print_table(["starting rung", *names], rows)
     rows = [[way, *means(STARTS[-1], PLANS[1:2], way, seeds, out)] for way in list(WAYS)[1:]]
     print_table(["another way to wake", f"from rung {STARTS[-1]}, at step {PLANS[1][0]}"], rows)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=2)
-    parser.add_argument("--out", type=Path, default=Path("outputs/standard"))
-    with parallel_config(n_jobs=-1):
-        main(**vars(parser.parse_args()))
