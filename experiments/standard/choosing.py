@@ -22,7 +22,11 @@ LONGER = {
     "encoder/cifar10": (2, 3),
     "opt/tinystories": (2, 3),
     "mlp/satellite": (0, 2),
+    "deep_mlp/cifar10": (0, 1, 2),
+    "mlp/spoken_digits": (0, 1, 2),
+    "deep_mlp/letter": (0, 1, 2),
 }
+ONLY_LONGER = "deep_mlp/cifar10", "mlp/spoken_digits", "deep_mlp/letter"
 
 
 @cache
@@ -42,7 +46,8 @@ def main(out: Path) -> None:
     rows = []
     for times, name in product((0.5, 3), CHOOSING):
         entry = CHOOSING[name]
-        rungs = range(min(len(ladder_of(entry)), RUNGS)) if times < 1 else LONGER.get(name, ())
+        every = () if name in ONLY_LONGER else range(min(len(ladder_of(entry)), RUNGS))
+        rungs = every if times < 1 else LONGER.get(name, ())
         jobs = {
             f"{name}, {times:g} × {entry.batches} batches, rung {rung}": partial(
                 grown, entry, 0, times, policy=Sizes(rung), episode_length=VALIDATIONS

@@ -129,5 +129,8 @@ CHOOSING = {
         "tinystories", partial(language_model, "opt", 96, 4, ffn_dim=384), 250, 16
     ),
     "mlp/satellite": Entry("satellite", partial(mlp, 36, 768, 768, 768, 6), 400),
+    "deep_mlp/cifar10": Entry("cifar10", partial(mlp, 3072, 256, 256, 256, 10), 1000),
+    "mlp/spoken_digits": Entry("spoken_digits", partial(mlp, 32 * 63, 768, 768, 10), 80, 32),
+    "deep_mlp/letter": Entry("letter", partial(mlp, 16, 512, 512, 512, 26), 300),
     "sound_cnn/spoken_digits": Entry("spoken_digits", partial(sound_cnn, 256, 256, 512), 100, 32),
 }

@@ -1,5 +1,6 @@
 """Scores `grow`'s defaults on the standard models, against their tuned twins and other sizes."""
 
+import math
 from functools import partial
 from pathlib import Path
 from statistics import fmean, geometric_mean
@@ -49,36 +50,59 @@ def mean_of(runs: list[Any], key: str) -> float:
     return fmean(run[key] for run in runs)
 
 
+def matching_twin(
+    name: str, entry: Entry, folder: Path, seeds: int, score: float
+) -> tuple[dict[float, list[Run]], float, float]:
+    """Return the twin's runs by multiple of the budget, and the multiple and seconds to `score`.
+
+    Those two are read between runs, on a logarithmic scale. For a score above the longest run's
+    they are that run's, and so lower bounds.
+    """
+    power = tuned_power(name, entry, folder)
+    runs: dict[float, list[Run]] = {}
+
+    def score_at(times: float) -> float:
+        runs[times] = twin_runs(name, entry, folder, times, seeds, power)
+        return mean_of(runs[times], "test")
+
+    low = 1.0
+    while score_at(low) > score:
+        low /= LONGER
+    ends = low, low * LONGER
+    curve = list(map(score_at, ends))
+    seconds = [mean_of(runs[each], "seconds") for each in ends]
+    times, time = (float(np.exp(np.interp(score, curve, np.log(each)))) for each in (ends, seconds))
+    return runs, times, time
+
+
 def print_standard(seeds: int, folder: Path) -> None:
-    rows, by_flops, by_time, gaps, shares = [], [], [], [], []
+    scores, sizes, by_flops, by_time, gaps, shares = [], [], [], [], [], []
     for name, entry in STANDARD.items():
-        own, power = grown_runs(name, entry, folder, seeds), tuned_power(name, entry, folder)
-        twins = [twin_runs(name, entry, folder, times, seeds, power) for times in (1, LONGER)]
-        score, curve = mean_of(own, "test"), [mean_of(each, "test") for each in twins]
-        # Beyond the longer twin's score, this stays at its compute, and so is a lower bound.
-        needed, seconds = (
-            float(np.exp(np.interp(score, curve, np.log(ends))))
-            for ends in ([1, LONGER], [mean_of(each, "seconds") for each in twins])
-        )
-        bound = "≥ " * (score >= curve[1]) + "≤ " * (score <= curve[0])
+        own = grown_runs(name, entry, folder, seeds)
+        score, took = mean_of(own, "test"), mean_of(own, "seconds")
+        twins, times, seconds = matching_twin(name, entry, folder, seeds, score)
+        by_flops.append(times)
+        by_time.append(seconds / took)
+        bound = "≥ " if math.isclose(times, LONGER) else ""
+        twin = [f"{mean_of(twins[n], 'test'):.1f}" if n in twins else "" for n in (1, LONGER)]
+        needed = (f"{bound}{each[-1]:.2f}×" for each in (by_flops, by_time))
+        slowdown = took / mean_of(twins[1], "seconds")
+        scores.append([name, *twin, f"{score:.1f}", *needed, f"{slowdown:.1f}×"])
+
         rung, fixed = best_fixed_size(name, entry, folder)
-        by_flops.append(needed)
-        by_time.append(seconds / mean_of(own, "seconds"))
         gaps.append(own[0]["test"] - fixed["test"])
         shares.append(mean_of(own, "inference"))
-        rows.append(
-            [
-                *(name, *(f"{each:.1f}" for each in (*curve, score))),
-                *(f"{bound}{each[-1]:.1f}×" for each in (by_flops, by_time)),
-                f"{mean_of(own, 'seconds') / mean_of(twins[0], 'seconds'):.1f}×",
-                *(f"{own[0]['rungs'][0]}, {rung}", f"{gaps[-1]:+.1f}", f"{shares[-1]:.1%}"),
-            ]
-        )
-    means = (f"≥ {geometric_mean(each):.1f}×" for each in (by_flops, by_time))
-    rows.append(["mean", "", "", "", *means, "", "", f"{fmean(gaps):+.1f}", f"{fmean(shares):.1%}"])
+        woke = sum(first != last for first, last in (each["rungs"] for each in own))
+        chosen = str(own[0]["rungs"][0]), str(rung), f"{gaps[-1]:+.1f}"
+        sizes.append([name, *chosen, f"{woke} of {seeds}", f"{shares[-1]:.1%}"])
+
+    means = (f"≥ {geometric_mean(each):.2f}×" for each in (by_flops, by_time))
+    scores.append(["geometric mean", "", "", "", *means, ""])
     columns = "twin", f"twin, {LONGER}× the FLOPs", "grown", "FLOPs to match", "time to match"
-    sizes = "rung: chosen, best", "against the best", "inference FLOPs"
-    print_table(["model", *columns, "time for the same FLOPs", *sizes], rows)
+    print_table(["model", *columns, "grown's time for the same FLOPs"], scores)
+    sizes.append(["mean", "", "", f"{fmean(gaps):+.1f}", "", f"{fmean(shares):.1%}"])
+    columns = "starting rung", "best rung", "against the best", "runs that woke"
+    print_table(["model", *columns, "compact's inference FLOPs"], sizes)
 
 
 def print_converging(seeds: int, folder: Path) -> None:
