@@ -72,7 +72,8 @@ def test_commands_are_accepted(page, monkeypatch):
         elif program == "make":
             assert f"\n{arguments[0]}:" in (ROOT / "Makefile").read_text()
         elif arguments[0] == "-m" and arguments[1].startswith("experiments"):
-            assert (ROOT / f"{arguments[1].replace('.', '/')}.py").is_file()
+            module = ROOT / arguments[1].replace(".", "/")
+            assert module.with_suffix(".py").is_file() or (module / "__main__.py").is_file()
         elif program == "pip" and (extras := re.search(r"\.\[(.+)\]", arguments[-1])):
             assert set(extras[1].split(",")) <= set(EXTRAS["all"])
 
