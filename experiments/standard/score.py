@@ -15,7 +15,7 @@ from experiments.standard.runs import Sizes, grown
 from experiments.standard.twins import tuned_power, twin_runs
 from experiments.tables import print_table
 
-LONGER, LONGER_SEEDS = 3, 2  # the twin's longer runs: their multiple of the budget, and number
+LONGER = 3  # times the budget, for the twin's longer runs
 Run = dict[str, Any]
 
 
@@ -62,9 +62,7 @@ def matching_twin(
     runs: dict[float, list[Run]] = {}
 
     def score_at(times: float) -> float:
-        runs[times] = twin_runs(
-            name, entry, folder, times, LONGER_SEEDS if times > 1 else seeds, power
-        )
+        runs[times] = twin_runs(name, entry, folder, times, seeds, power)
         return mean_of(runs[times], "test")
 
     low = 1.0
