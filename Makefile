@@ -27,8 +27,8 @@ lint: .venv/.all
 docs: .venv/.dev
 	$(BIN)/python docs/reference.py
 
-bench: .venv/.dev
-	$(BIN)/python -m experiments.benchmarks.bench
+bench: .venv/.all
+	$(BIN)/python -m experiments.benchmarks.bench $(ARGS)
 
 gpu-check: .venv/.dev
 	$(BIN)/pytest tests/cuda

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from joblib import cpu_count
 
 from esper import TrainingConfig
 from esper.config import PolicyConfig, TaskConfig
@@ -55,6 +56,16 @@ def warm_up(pool: Pool) -> None:
     to_png(new_figure(1, 1))
     episode = EpisodeSpec(RngSeeds(0, 0), NeverTamiyo), "cpu"
     submit_episodes(pool, [episode] * pool.placement.workers)()
+
+
+def best_layout() -> dict[str, int]:
+    """Return the way to use all the cores that is fastest in three steps of the plain loop."""
+    scenario, cores, fewer = cifar(kernels="torch"), cpu_count(), max(cpu_count() - 1, 1)
+    scenario.config.episode_length = 3
+    layouts = [(0, cores), (1, fewer), (cores, fewer), (cores, cores)]
+    plain_loop.samples_a_second(scenario, *layouts[0])  # the first one would pay for warming up
+    workers, threads = max(layouts, key=lambda each: plain_loop.samples_a_second(scenario, *each))
+    return {"loader_workers": workers, "threads": threads}
 
 
 def baseline(loader_workers: int, threads: int) -> dict[str, float]:

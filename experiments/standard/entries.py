@@ -84,8 +84,8 @@ CONVERGING = {
 }
 
 
-def resnet20() -> nn.Module:
-    """Return a ResNet-20 whose stem halves the images."""
+def resnet20(stem_stride: int = 2) -> nn.Module:
+    """Return a ResNet-20, whose stem by default halves the images."""
 
     def stage(inputs: int, width: int, stride: int) -> nn.Module:
         skip = Conv2dNormActivation(inputs, width, 1, stride, activation_layer=None)
@@ -93,7 +93,7 @@ def resnet20() -> nn.Module:
         return nn.Sequential(first, BasicBlock(width, width), BasicBlock(width, width))
 
     body = (
-        Conv2dNormActivation(3, 16, stride=2),
+        Conv2dNormActivation(3, 16, stride=stem_stride),
         stage(16, 16, 1),
         stage(16, 32, 2),
         stage(32, 64, 2),

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 
 import esper
 from esper.kasmina.analysis.flops import count_flops
@@ -37,14 +36,13 @@ def flops_of(model: nn.Module, entry: Entry) -> Any:
 def trained(entry: Entry, rng_seed: int, times: float, **options: Any) -> tuple[Any, float]:
     """Return the result of `grow` for `times` the entry's budget, and its processor seconds."""
     data, model = load(entry.data), built(entry, rng_seed)
-    rows = TensorDataset(data.train.inputs, data.train.targets)
-    sampler = BatchSampler(RandomSampler(rows), entry.batch_size, drop_last=True)
+    loader = data.train_loader(entry.batch_size)
     started = time.process_time()
     result = esper.grow(
         model,
-        DataLoader(rows, batch_size=None, sampler=sampler),
+        loader,
         [(data.validation.inputs, data.validation.targets)],
-        epochs=times * entry.batches / len(sampler),
+        epochs=times * entry.batches / len(loader),
         seed=rng_seed,
         quiet=True,
         **options,

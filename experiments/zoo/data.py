@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from scipy.io import wavfile
 from torch import Tensor
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 
 from esper.config import TaskConfig
 from esper.files import data_folder
@@ -25,6 +26,12 @@ class Data(NamedTuple):
     test: Pairs
     classes: int
     batch_size: int = 32
+
+    def train_loader(self, batch_size: int) -> DataLoader:
+        """Return a loader that shuffles the training split, and gathers each batch at once."""
+        rows = TensorDataset(self.train.inputs, self.train.targets)
+        sampler = BatchSampler(RandomSampler(rows), batch_size, drop_last=True)
+        return DataLoader(rows, batch_size=None, sampler=sampler)
 
 
 def _images(dataset: str, held: int) -> Data:

@@ -5,7 +5,6 @@ from functools import cache
 
 import torch
 from torch import nn
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 
 import esper
 from esper.kasmina.analysis.flops import count_flops
@@ -43,11 +42,10 @@ def trained(
 ) -> esper.GrowthResult:
     data, model = load(entry.data), built(entry, rng_seed, **resized)
     batches = entry.batches_per_step * _cost(built(entry), data) / _cost(model, data)
-    rows = TensorDataset(data.train.inputs, data.train.targets)
-    sampler = BatchSampler(RandomSampler(rows), data.batch_size, drop_last=True)
+    loader = data.train_loader(data.batch_size)
     return esper.grow(
         model,
-        DataLoader(rows, batch_size=None, sampler=sampler),
+        loader,
         [(data.validation.inputs, data.validation.targets)],
         policy=policy,
         episode_length=STEPS,
