@@ -51,7 +51,7 @@ def cifar(
     return load_scenario(config)
 
 
-def warm_up(pool: Pool) -> None:
+def warm_up(pool: Pool, *_: object) -> None:
     """Load the libraries and the kernels, off the clock."""
     to_png(new_figure(1, 1))
     episode = EpisodeSpec(RngSeeds(0, 0), NeverTamiyo), "cpu"

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import subprocess
 import sys
 import tarfile
@@ -32,7 +33,15 @@ from experiments.benchmarks.timing import (
     spread,
 )
 
-COMMIT = "d583fe6"  # it is timed by its own `measurements`
+COMMIT = "d583fe6"
+# That commit is timed by its own benchmark, whose `warm_up` lacks two arguments that it is given.
+AT_COMMIT = """
+from experiments.benchmarks import measurements
+
+warm_up = measurements.warm_up
+measurements.warm_up = lambda pool, *_: warm_up(pool)
+print(measurements.whole_rounds(policy="scripted")["rate"])
+"""
 TRAIN = [sys.executable, "-m", "esper.cli.train"]
 measure = partial(in_fresh_process, "measurements")
 
@@ -59,7 +68,9 @@ def three_seeds(options: Options) -> Iterator[Row]:
         with tarfile.open(fileobj=io.BytesIO(archive)) as files:
             files.extractall(folder, filter="data")
         ours = partial(rate, "whole_rounds", policy="scripted")
-        pairs = in_turn(options.repeats, ours, partial(ours, tree=folder))
+        there = {"cwd": folder, "env": os.environ | {"PYTHONPATH": folder}}
+        theirs = partial(subprocess.check_output, [sys.executable, "-c", AT_COMMIT], **there)
+        pairs = in_turn(options.repeats, ours, lambda: float(theirs()))
     yield speed(f"three seeds, whole rounds, against commit {COMMIT}", pairs, 1.5)
 
 

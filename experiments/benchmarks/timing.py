@@ -1,7 +1,6 @@
 """This module times the sides of a comparison in turn, and makes a table's row of the result."""
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -49,14 +48,9 @@ def in_turn(repeats: int, *sides: Callable[[], float]) -> list[list[float]]:
     return [[side() for side in sides] for _ in range(repeats)]
 
 
-def in_fresh_process(module: str, name: str, tree: str | None = None, **arguments: object) -> Any:
-    """Run a function of one of the benchmark's modules in a new process, and return its result.
-
-    With `tree`, both the benchmark and Esper are those in that folder.
-    """
-    environment = os.environ | ({"PYTHONPATH": tree} if tree else {})
-    command = command_for(module, name, **arguments)
-    result = json.loads(subprocess.check_output(command, cwd=tree, env=environment))
+def in_fresh_process(module: str, name: str, **arguments: object) -> Any:
+    """Run a function of one of the benchmark's modules in a new process, and return its result."""
+    result = json.loads(subprocess.check_output(command_for(module, name, **arguments)))
     print(f"  {name} {arguments}: {result}", file=sys.stderr, flush=True)
     return result
 

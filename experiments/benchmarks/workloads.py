@@ -82,7 +82,7 @@ cifar, sentences = partial(pairs, "cifar10"), partial(stories, MINILM, (8, 32), 
 WORKLOADS = {
     "plain_cnn": Entry(partial(plain_cnn, 32, 64, 64), partial(cifar, 64), 5, 40),
     "resnet20": Entry(partial(resnet20, stem_stride=1), partial(cifar, 64), 5, 15),
-    "mobilenet": Entry(mobilenet, partial(cifar, 64), 5, 15),
+    "mobilenet": Entry(mobilenet, partial(cifar, 64), 5, 25),
     "resnet18": Entry(resnet18, partial(cifar, 64), 5, 6),
     "mlp": Entry(partial(mlp, 3072, 512, 512, 10), partial(cifar, 64), 10, 70),
     "vit": Entry(
@@ -102,7 +102,7 @@ WORKLOADS = {
     ),
     "small_mlp": Entry(partial(mlp, 16, 160, 160, 26), partial(pairs, "letter", 64), 10, 250),
     "regnet": Entry(
-        partial(torchvision.models.regnet_y_400mf, num_classes=10), partial(cifar, 64), 8, 4
+        partial(torchvision.models.regnet_y_400mf, num_classes=10), partial(cifar, 64), 8, 6
     ),
     "tiny_bert": Entry(tiny_bert, sentences, 10, 25),
     "minilm": Entry(
