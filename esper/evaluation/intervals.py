@@ -1,10 +1,11 @@
 """Computes 95% confidence intervals for means and for paired differences."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from scipy import stats
+import numpy as np
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,17 @@ class Estimate:
         return f"{self.mean:+.2f} [{self.low:+.2f}, {self.high:+.2f}]"
 
 
+def students_t(degrees_of_freedom: float) -> float:
+    """Return how many standard errors a 95% interval reaches to each side."""
+    from scipy.special import stdtrit  # it is slow to import, and most runs need no interval
+
+    return float(stdtrit(degrees_of_freedom, 0.975))
+
+
 def estimate(samples: Sequence[float]) -> Estimate:
     """Return the mean of two or more samples, with Student's 95% interval."""
     mean = fmean(samples)
-    margin = float(stats.t.ppf(0.975, len(samples) - 1) * stats.sem(samples))
+    margin = students_t(len(samples) - 1) * float(np.std(samples, ddof=1)) / math.sqrt(len(samples))
     return Estimate(mean, mean - margin, mean + margin)
 
 

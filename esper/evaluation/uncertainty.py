@@ -7,8 +7,8 @@ from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
 
+from esper.evaluation.intervals import students_t
 from esper.evaluation.paired_scores import PairedScores
 
 
@@ -78,4 +78,4 @@ def _margin(*parts: _Variance) -> float:
     if total == 0:
         return 0.0
     freedom = 1 / sum((part.value / total) ** 2 / part.degrees_of_freedom for part in parts)
-    return float(stats.t.ppf(0.975, freedom)) * math.sqrt(total)
+    return students_t(freedom) * math.sqrt(total)
