@@ -19,6 +19,7 @@ from esper.tasks.batches import send
 from esper.tasks.loader_parts import RandomStreams, parts_of
 from esper.tasks.placement import moved
 from esper.tasks.task import Batch
+from esper.tasks.tensor_loaders import gathered_batches, is_tensor_loader
 
 
 class OutOfBatchesError(ConfigError):
@@ -48,7 +49,8 @@ class Batches:
     def unmoved(self, passes_before: int = 0) -> Iterator[Batch]:
         """Yield one epoch of `(inputs, targets)` batches, not yet moved to the model's device."""
         found = usable = False
-        for batch in map(self._parts, self.loader):
+        source = gathered_batches(self.loader) if is_tensor_loader(self.loader) else self.loader
+        for batch in map(self._parts, source):
             found = True
             if self.labelled(batch[1]).any():
                 usable = True
@@ -165,20 +167,20 @@ def _epoch(batches: Batches, rng_seed: int, number: int) -> Iterator[Batch]:
     batches = batches.afresh()  # workers that stayed would never hear of the new epoch
     parts = parts_of(batches.loader)
     streams = RandomStreams(derive(rng_seed, Stream.BATCHES, number), parts, batches.device)
-    drawing = nullcontext if type(batches.loader) in (list, tuple) else streams.in_use
-    with drawing():
+    is_drawn_at_once = type(batches.loader) in (list, tuple) or is_tensor_loader(batches.loader)
+    drawing = nullcontext if is_drawn_at_once else streams.in_use
+    rest = batches.unmoved(passes_before=number)
+    with streams.in_use():
         for part in parts:
             if callable(getattr(part, "set_epoch", None)):
                 part.set_epoch(number)
-    rest, first_size = batches.unmoved(passes_before=number), 0
-    while True:
+        batch = next(rest, None)
+    takes_one = batch is not None and len(batch[1]) == 1
+    while batch is not None:
+        if len(batch[1]) > 1 or takes_one:
+            yield batch
         with drawing():
             batch = next(rest, None)
-        if batch is None:
-            return
-        first_size = first_size or len(batch[1])
-        if len(batch[1]) > 1 or first_size == 1:
-            yield batch
 
 
 def _has_lone_leftover(loader: Any) -> bool:
