@@ -79,7 +79,8 @@ def grow(
     Args:
         model: The model to train, which is left unchanged. The copy trains on its device.
         train_loader: Batches of `(inputs, targets)`, or mappings with `labels`.
-        val_loader: Batches of the same form, scored after every step.
+        val_loader: Batches of the same form, scored after every step. If they would outweigh a
+            step's training, a fixed sample of them is.
         test_loader: Batches of the same form, scored once, at the end. The verdict uses it.
         epochs: The budget: what that many passes over `train_loader` cost the ungrown model. If no
             length is given, it is three epochs or 800 batches, whichever is more.

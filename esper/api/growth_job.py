@@ -26,7 +26,6 @@ from esper.kasmina.calls import map_tensors
 from esper.kasmina.saving.grown import as_grown
 from esper.kasmina.saving.loading import save_grown
 from esper.kasmina.seeds.registry import blueprints_for
-from esper.leyline.reports import Metrics
 from esper.leyline.traces import StepRecord
 from esper.nissa.callbacks import Callbacks
 from esper.nissa.growth import described, say_outcome, say_slots, watching_growth, watching_progress
@@ -134,10 +133,12 @@ class GrowthJob:
             raise ConfigError(
                 "The loss is not finite even before training. Look for NaN in the data."
             )
-        self.before = self._whole_validation(run)
+        run.full_score(None)  # while the model has its first weights
         if self._resume(GROWN, run):
-            self.before = run.score_after(None) if isinstance(task, LoaderTask) else self.before
             console.print(f"Going on from the checkpoint, after step {len(run.history)}.")
+        self.before = run.full_score(None)
+        if isinstance(task, LoaderTask) and run.episode.setup.task.samples_validation:
+            console.print("Each step scores a sample of val_loader.")
 
         measure, metric = task.objective.measure, task.objective.metric_name
         watching = watching_growth(
@@ -172,16 +173,17 @@ class GrowthJob:
 
     def _starter(self) -> Starter | None:
         """Return the policy's way to choose a starting size, if it has one and may use it."""
+        if not self._config.start_small:
+            return None
         with seeded(0):  # building a user's policy may draw random numbers
-            policy = self._spec.policy(self._spec.rng_seeds.policy)
-        return starter_of(policy) if self._config.start_small else None
+            return starter_of(self._spec.policy(self._spec.rng_seeds.policy))
 
     def _whole_plan(self, grown: TrainingRun) -> RunPlan:
         """Return the settings for the whole model, which has a learning rate of its own."""
         if not grown.plan.setup.climb:
             return grown.plan
         plan, _ = self._plan(WHOLE_OPENING, self._initial_task, None)
-        return plan
+        return replace(plan, step_examples=grown.plan.step_examples)  # for the same sample
 
     def _plan(
         self, name: str, task: Task, starter: Starter | None
@@ -232,6 +234,7 @@ class GrowthJob:
             opening.trial,
             opening.trial_seconds,
             opening.closing_seconds,
+            opening.step_examples,
         )
         return plan, batches
 
@@ -293,24 +296,18 @@ class GrowthJob:
 
     def _save_best(self, folder: Path) -> Path | None:
         """Stop training, save the best weights, and return their path, or None if saving fails."""
-        self._runs[GROWN].finish()
+        self._runs[GROWN].finish(checks_best=False)
         with suppress(EsperError, OSError):
             folder.mkdir(parents=True, exist_ok=True)
             save_grown(as_grown(self._runs[GROWN].host), folder / RESCUED_FILE)
             return folder / RESCUED_FILE
         return None
 
-    def _whole_validation(self, run: TrainingRun) -> Metrics:
-        """Return the model's score on all validation data, not just the part used at each step."""
-        if isinstance(task := self._setup.task, LoaderTask):
-            return run.score_after(run.progress.best_step)
-        return run.episode.score(task.scoring("validation"))
-
     def _result_of(self, run: TrainingRun) -> GrowthResult:
         task, objective = self._setup.task, self._setup.task.objective
         is_tested = not isinstance(task, LoaderTask) or task.has_users_test
+        self.after = run.full_score(run.progress.best_step)
         with run.compactly():
-            self.after = self._whole_validation(run)
             test = run.episode.score(task.scoring("test")) if is_tested else None
         grown = run.controller, run.host, task.example_inputs
         result = growth_result(*grown, objective.measure, metric=objective.metric_name)

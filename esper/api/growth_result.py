@@ -173,9 +173,8 @@ def growth_result(
     dtype = dtype or next(model.parameters()).dtype
     timeline = timeline_from(controller.states, (), measure, metric)
     last = len(history) - 1 if history else None
-    sizes = controller.model.climb.sizes if controller.model.climb else ()
     parts = as_grown(model), history, submodules, example, dtype, timeline
-    return GrowthResult(*parts, best_step=last, _sizes=sizes)
+    return GrowthResult(*parts, best_step=last, _sizes=controller.model.sizes)
 
 
 def _writable(path: str | os.PathLike[str]) -> Path:

@@ -16,13 +16,13 @@ from esper.kasmina.copies import copy_of, copy_with
 from esper.kasmina.model import check_host
 from esper.kasmina.saving.grown import bare_host
 from esper.kasmina.subnetwork.compacting import set_layers_in_config
-from esper.kasmina.subnetwork.ladder import NoLadderError, find_ladder
+from esper.kasmina.subnetwork.ladder import WHOLE_MODEL, NoLadderError
 from esper.kasmina.subnetwork.parts import WHOLE
 from esper.kasmina.subnetwork.resizing import ResizableModel
 from esper.nissa.console import plain_console
 from esper.seeding import seeded
 from esper.tamiyo.sizing import starting_rung
-from esper.tolaria.small_start import WholeBudget, announcement, chosen_climb, rungs_of
+from esper.tolaria.small_start import WholeBudget, announcement, chosen_climb
 
 M = TypeVar("M", bound=nn.Module)
 USUAL_BATCH_SIZE = 32
@@ -104,20 +104,18 @@ def subnetwork(
     with users_code("The model fails on example_input", "Give a batch of its inputs, batch first."):
         probe(whole, example)  # which also gives lazy layers their weights
     size = batch_size or max(batch_size_of(example_input) or 0, USUAL_BATCH_SIZE)
-    template, ratio, description = ResizableModel(whole), 1.0, "the whole model"
+    template, ratio, description = ResizableModel(whole), 1.0, WHOLE_MODEL
+    with evaluating(whole), seeded(0), users_code("The model's FLOPs cannot be counted"):
+        flops = count_flops(whole, example, EXAMPLES).training * size
+    epoch = dataset_size and dataset_size / size
+    allowed = WholeBudget(train_examples / size, math.inf, size, flops, epoch)
     try:
-        ladder = find_ladder(whole, example, EXAMPLES)
-        with evaluating(whole), seeded(0):
-            flops = count_flops(whole, example, EXAMPLES).training * size
-        epoch = dataset_size and dataset_size / size
-        allowed = WholeBudget(train_examples / size, math.inf, size, flops, epoch)
-        sizes, rungs = chosen_climb(
-            ladder, rungs_of(ladder, allowed, whole, example), starting_rung
-        )
-        template.start_at(sizes[-1])
-        ratio, description, line = rungs[-1].cost, rungs[-1].description, announcement(rungs)
+        climb = chosen_climb(whole, example, allowed, starting_rung)
+        template.start_at(climb.sizes[-1])
+        ratio, description = climb.rungs[-1].cost, climb.rungs[-1].description
+        line = announcement(climb)
     except NoLadderError as error:
-        line = f"Training the whole model, since {error}."
+        line = announcement(error)
     plain_console(quiet).print(line)
     set_layers_in_config(small := copy_of(whole), template.size)
     return Subnetwork(cast(M, small), ratio, description, template)

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
-from torch.utils._pytree import KeyPath, tree_iter, tree_map_with_path
+from torch.utils._pytree import KeyPath, tree_map_with_path
 
 Inputs = Any  # a tensor, a sequence of positional arguments, or a mapping of keyword arguments
 LENGTH_TYPES = torch.int64, torch.int32
+_SCALARS = frozenset({bool, int, float, str, type(None)})
 
 
 def arguments(inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -71,6 +72,8 @@ def map_with_paths(
     path: KeyPath = (),
 ) -> Any:
     """Return a copy of nested containers, with each tensor replaced by `function(path, tensor)`."""
+    if isinstance(value, leaves):
+        return function(path, value)
 
     def mapped(keys: KeyPath, leaf: Any) -> Any:
         if isinstance(leaf, leaves):
@@ -84,11 +87,12 @@ def map_with_paths(
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
     """Yield each tensor in nested containers, in order."""
-    for leaf in tree_iter(value, _is_leaf):
-        if isinstance(leaf, Tensor):
-            yield leaf
-        elif parts := _parts_of(leaf):
-            yield from tensors_in(parts)
+    if isinstance(value, Tensor):
+        yield value
+        return
+    for part in value if isinstance(value, tuple | list) else _parts_of(value).values():
+        if type(part) not in _SCALARS:
+            yield from tensors_in(part)
 
 
 def plain(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """This module makes deep copies of users' models, including their hooks and patched methods."""
 
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from functools import partial
@@ -75,7 +76,13 @@ def copy_with(owner: T, model: nn.Module, shared: Iterable[object] = ()) -> T:
     functions, so that a hook or a patched `forward` would go on running the original's layers.
     """
     copies: dict[int, Any] = {id(each): each for each in shared}
-    attributes = [vars(module) for module in model.modules()]
+    attributes = []
+    for value in (each for module in model.modules() for each in vars(module).values()):
+        # Each module has a dozen empty tables of hooks, which would take most of the time.
+        if type(value) in (dict, OrderedDict, set) and not value:
+            copies.setdefault(id(value), type(value)())
+        else:
+            attributes.append(value)
     for tensor in tensors_in(attributes):
         if not tensor.is_leaf:
             copies[id(tensor)] = tensor.detach().clone()

@@ -20,10 +20,11 @@ from esper.kasmina.saving.loading import match_host, new_seed, replace_seeds
 from esper.kasmina.seeds.ownership import (
     ATTACHED,
     numbered_seeds,
+    open_sites,
     sites_in,
 )
 from esper.kasmina.seeds.seed import DESCRIPTION_KEY, Seed, read_description
-from esper.kasmina.subnetwork.ladder import Climb
+from esper.kasmina.subnetwork.parts import Climb
 from esper.kasmina.subnetwork.resizing import ResizableModel, Widen
 from esper.kasmina.wrappers import check_wrappers
 from esper.leyline.actions import FactoredAction, LifecycleOp
@@ -67,16 +68,18 @@ class MorphogeneticModel:
         self.draw_seeds_from(rng_seeds)
         self._segmented = isinstance(host, SegmentedHost) and sites.items() <= host.sites.items()
         self._first_number = max((n for n, _ in numbered_seeds(host)), default=-1) + 1
+        open_sites(bare_host(host), (site.submodule for site in sites.values()))
         self._slots = {
             name: SeedSlot(name, bare_host(host), sites[name], blueprints, number)
             for number, name in enumerate(self.lifecycle.slots, self._first_number)
         }
         self.parts: Mapping[str, GrowablePart] = self._slots
-        self.climb, self.resizable = climb, ResizableModel(bare_host(host)) if climb else None
+        self.sizes, self.rungs = climb or Climb((), ())
+        self.resizable = ResizableModel(bare_host(host)) if climb else None
         self.on_waking: Callable[[list[Tensor], Widen], None] | None = None
-        if climb and self.resizable:
-            self.lifecycle.rung = len(climb.sizes) - 1
-            self.resizable.start_at(climb.sizes[-1])
+        if self.resizable:
+            self.lifecycle.rung = len(self.sizes) - 1
+            self.resizable.start_at(self.sizes[-1])
             self.resizable.keep_state_whole()
 
     @property
@@ -122,7 +125,7 @@ class MorphogeneticModel:
 
     def active_params(self) -> int:
         """Count the model's awake parameters plus those of added modules now in effect."""
-        own = self.climb.rungs[self.lifecycle.rung].params if self.climb else self.reference_params
+        own = self.rungs[self.lifecycle.rung].params if self.rungs else self.reference_params
         return own + sum(count_params(s) for s in self.seeds.values() if s.alpha > 0)
 
     def reports(self, measured: Measured = UNMEASURED) -> dict[str, SeedStateReport]:
@@ -140,7 +143,7 @@ class MorphogeneticModel:
         """Return the training FLOPs per example of the network and its running added modules."""
         parts = [self.parts[slot].cost(report, costs) for slot, report in reports.items()]
         backprop = max((each.backprop_flops for each in parts), default=0)
-        share = self.climb.rungs[self.lifecycle.rung].cost if self.climb else 1
+        share = self.rungs[self.lifecycle.rung].cost if self.rungs else 1
         return (
             share * costs.reference.training + backprop + sum(each.flops.training for each in parts)
         )
@@ -170,8 +173,8 @@ class MorphogeneticModel:
             return
         if action.wakes:
             self.lifecycle.act(action, measured)
-            assert self.climb and self.resizable
-            changed = self.resizable.wake(self.climb.sizes[self.lifecycle.rung])
+            assert self.resizable
+            changed = self.resizable.wake(self.sizes[self.lifecycle.rung])
             return self.on_waking(*changed) if self.on_waking else None
         if action.op is LifecycleOp.GERMINATE and action.blueprint not in self.blueprints:
             raise InvalidStateMachineError(
@@ -255,8 +258,8 @@ class MorphogeneticModel:
 
     def run_at(self, rung: int) -> None:
         """Give the network one of its sizes, as when a checkpoint or earlier weights are loaded."""
-        if self.climb and self.resizable:
-            self.resizable.resize(self.climb.sizes[rung])
+        if self.resizable:
+            self.resizable.resize(self.sizes[rung])
 
     def make_whole(self) -> None:
         """Give the network its own architecture for good, with the dormant parts silent in it."""

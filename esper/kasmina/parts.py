@@ -12,7 +12,6 @@ from esper.kasmina.seeds.ownership import (
     ATTACHED,
     Seeds,
     close_if_empty,
-    open_site,
     put_seeds,
     seeds_at,
 )
@@ -77,7 +76,7 @@ class SeedSlot:
         self.name, self.site, self.blueprints, self.number = name, site, blueprints, number
         self.seed: Seed | None = None
         self.shown: Seed | None = None
-        self.submodule = open_site(host, site.submodule)
+        self.submodule = host.get_submodule(site.submodule)  # which `open_sites` has hooked
         self.held.growing_in = (host,)
         ATTACHED.add(self.held)
         self._expected: object = None  # the style and alpha of the seed that the host holds

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import pairwise
+from itertools import islice
 
 from esper.leyline.actions import WAKING, FactoredAction, LifecycleOp, TamiyoDecision
 from esper.leyline.reports import Reports, Rung
@@ -42,18 +42,17 @@ def data_per_need(rung: Rung) -> float:
 def starting_rung(ladder: Sequence[Rung]) -> int:
     """Return the largest size that the budget feeds well, unless a smaller one would not help.
 
-    One does not if it only repeats the data more often, or is far slower for the same FLOPs.
+    One does not if it only repeats the data more often, or is far slower for the same FLOPs. It
+    reads no further down the ladder than it must, since each rung takes time to prove.
     """
-    for index, (rung, below) in enumerate(pairwise(ladder)):
+    for index, rung in enumerate(ladder):
         has_enough = data_per_need(rung) >= 1 or (rung.epochs or 0) >= ENOUGH_EPOCHS
+        if has_enough or not (below := next(islice(ladder, index + 1, None), None)):
+            break
         slowdown = below.time * below.batches / ladder[0].batches
-        if (
-            has_enough
-            or slowdown > MOST_SLOWDOWN
-            or below.batches < LEAST_BATCH_RATIO * rung.batches
-        ):
-            return index
-    return len(ladder) - 1
+        if slowdown > MOST_SLOWDOWN or below.batches < LEAST_BATCH_RATIO * rung.batches:
+            break
+    return index
 
 
 def _is_memorising(signals: TrainingSignals) -> bool:

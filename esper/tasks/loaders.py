@@ -28,6 +28,7 @@ from esper.tasks.optimizers import NewOptimizer, new_optimizer
 from esper.tasks.placement import first_call
 from esper.tasks.task import Batch, Task, checksum
 from esper.tasks.validation_halves import halves
+from esper.tasks.validation_sample import sample_of
 
 
 def usual_rate(topology: str) -> float:
@@ -46,6 +47,7 @@ class LoaderTask(Task):
 
     Attributes:
         test: The user's test data, or the part of the validation data that is held back.
+        step_sample: The part of the validation data that each step scores, unless that is all.
     """
 
     model: nn.Module
@@ -56,6 +58,7 @@ class LoaderTask(Task):
     has_users_test: bool
     example: Batch
     model_analysis: ModelAnalysis
+    step_sample: Batches | None = None
 
     @property
     def analysis(self) -> ModelAnalysis:
@@ -117,6 +120,19 @@ class LoaderTask(Task):
         ]
         return sizes[0] / sizes[1] if all(sizes) else 1.0
 
+    @property
+    def samples_validation(self) -> bool:
+        """Tell whether each step scores only a part of the validation data."""
+        return self.step_sample is not None
+
+    def sampled_for(self, step_examples: float) -> Self:
+        """Return the task with a validation that suits steps of that many training examples."""
+        # A metric may need every example, as one that averages over rare classes does.
+        if self.objective.metric or self.analysis.batch_axis:
+            return self
+        sample = sample_of(self.validation, step_examples, self.objective.measure)
+        return replace(self, step_sample=sample)
+
     def fingerprint_of_targets(self) -> str:
         """Return a checksum of the first validation batch's targets, to tell data sets apart."""
         return f"{checksum(self.example[1]):x}"
@@ -145,7 +161,9 @@ class LoaderTask(Task):
         return (islice(batches, self.batches_per_step) for _ in count())
 
     def scoring(self, split: Literal["step", "validation", "test"]) -> Iterable[Batch]:
-        """Return the test batches, if any, for "test", and the validation batches otherwise."""
+        """Return the batches to evaluate on: test, validation, or the routine subset ("step")."""
+        if split == "step" and self.step_sample:
+            return self.step_sample
         return (self.test or ()) if split == "test" else self.validation
 
 

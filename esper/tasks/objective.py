@@ -94,7 +94,8 @@ class Objective:
         return self.own_loss is _models_own_loss
 
     def _logits(self, output: Any, training: bool = False) -> Tensor:
-        scores: Tensor = prediction_of(output).movedim(self.class_axis, -1)
+        scores: Tensor = prediction_of(output)
+        scores = scores if self.class_axis == -1 else scores.movedim(self.class_axis, -1)
         return logarithm(scores) if self.probabilities[training] else scores
 
     def _are_soft(self, targets: Tensor) -> bool:

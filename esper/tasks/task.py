@@ -158,6 +158,15 @@ class Task(ABC):
     def closing_validations(self) -> float:
         """Return the cost of the final evaluation, as a multiple of one routine validation pass."""
 
+    @property
+    def samples_validation(self) -> bool:
+        """Tell whether each step scores only a part of the validation data."""
+        return False
+
+    def sampled_for(self, step_examples: float) -> Self:
+        """Return the task with a validation that suits steps of that many training examples."""
+        return self
+
     def fingerprint_of_targets(self) -> str:
         """Return a checksum of the first validation targets, which tells most data sets apart."""
         with seeded(0):
@@ -273,7 +282,12 @@ class StoredTask(Task, Generic[S]):
     @property
     def closing_validations(self) -> float:
         """Return the cost of the final evaluation, as a multiple of one routine validation pass."""
-        return (len(self.validation) + len(self.test)) / len(self.step_validation)
+        return (2 * len(self.validation) + len(self.test)) / len(self.step_validation)
+
+    @property
+    def samples_validation(self) -> bool:
+        """Tell whether each step scores only a part of the validation data."""
+        return len(self.step_validation) < len(self.validation)
 
     def example(self) -> Batch:
         """Return a batch of the first two training examples."""

@@ -12,7 +12,7 @@ from torch import nn
 from esper.errors import ConfigError
 from esper.kasmina.analysis.costs import Costs
 from esper.kasmina.model import MorphogeneticModel
-from esper.kasmina.subnetwork.ladder import Climb
+from esper.kasmina.subnetwork.parts import Climb
 from esper.leyline.actions import FactoredAction, TamiyoDecision
 from esper.leyline.measures import Units
 from esper.leyline.reports import Metrics, SeedMetrics
@@ -132,6 +132,8 @@ class GrowthController:
         if rolled_back:
             score, ablated = self._validate(validate)
             train_loss = self.states[-1].signals.metrics.train_loss
+        if rollback and not self.is_in_last_step:
+            rollback.keep()
 
         self._measure_seeds(score, ablated, gradients)
         self.model.end_step(self.measured)
@@ -231,7 +233,7 @@ class GrowthController:
             val_metric=score.metric,
             units=units,
             rung=model.lifecycle.rung,
-            ladder=model.climb.rungs if model.climb else (),
+            ladder=model.rungs,
             epoch_examples=self.epoch_examples,
         )
         self.states.append(HostState(self.tracker.update(metrics, reports), reports))

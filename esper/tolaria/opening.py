@@ -10,14 +10,14 @@ from itertools import islice
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from esper.errors import ConfigError
-from esper.kasmina.analysis.flops import EXAMPLES
 from esper.kasmina.analysis.survey import probe
 from esper.kasmina.calls import call, evaluating, map_tensors
 from esper.kasmina.saving.grown import bare_host
-from esper.kasmina.subnetwork.ladder import Climb, Ladder, NoLadderError, find_ladder
+from esper.kasmina.subnetwork.ladder import NoLadderError, find_ladder
+from esper.kasmina.subnetwork.parts import Climb
 from esper.kasmina.subnetwork.resizing import ResizableModel
 from esper.leyline.plain_values import PLAIN
 from esper.leyline.reports import Rung
@@ -30,13 +30,7 @@ from esper.tolaria.length import VALIDATING, Length
 from esper.tolaria.precision import amp_dtype, autocast
 from esper.tolaria.rate_trial import MUON_LEAST_BUDGET, choose_optimizer
 from esper.tolaria.setup import EpisodeSetup, EpisodeSpec
-from esper.tolaria.small_start import (
-    WholeBudget,
-    announcement,
-    chosen_climb,
-    rungs_of,
-    with_muons_cost,
-)
+from esper.tolaria.small_start import WholeBudget, announcement, chosen_climb, with_muons_cost
 from esper.tolaria.trainer import training_mode
 
 TIMED_BATCHES = 3  # the quickest counts, since the first one warms up
@@ -57,6 +51,8 @@ class Opening:
         closing_seconds: The time that a budget in minutes keeps for the final scores.
         rungs: The model's ladder down to the starting size, or nothing if it starts whole.
         about_size: A sentence on that choice, if there was one to make.
+        step_examples: The training examples of a step, to which its validation is sized. With
+            None, no sample is taken.
     """
 
     length: Length
@@ -67,6 +63,7 @@ class Opening:
     closing_seconds: float
     rungs: tuple[Rung, ...] = ()
     about_size: str = ""
+    step_examples: float | None = None
 
     def state(self) -> dict[str, Any]:
         """Return the choices as plain values, for a checkpoint."""
@@ -83,7 +80,8 @@ class Opening:
             return None
         try:
             with seeded(0):
-                ladder = _ladder_of(task, task.build_host().to(task.device))[: len(self.rungs)]
+                host = bare_host(task.build_host().to(task.device))
+            ladder = list(islice(find_ladder(host, task.analysis.example), len(self.rungs)))
             if [each.params for each in ladder] != [each.params for each in self.rungs]:
                 raise NoLadderError("it has other subnetworks")
         except NoLadderError as error:
@@ -122,9 +120,9 @@ def opening_of(
         try:
             if starter:
                 model, climb = whole.shrunk(allowed, starter)
-                budget, about_size = climb.rungs[-1].batches, announcement(climb.rungs)
+                budget, about_size = climb.rungs[-1].batches, announcement(climb)
         except NoLadderError as error:
-            about_size = f"Training the whole model, since {error}."
+            about_size = announcement(error)
         if chooses_optimizer:
             optimizer, trial = model.choose_optimizer(batches, budget)
         if optimizer and optimizer.muon and climb:
@@ -137,11 +135,9 @@ def opening_of(
     opening = Opening(
         length, optimizer, trial, seconds, batches.position, closing, rungs, about_size
     )
-    return opening, climb
-
-
-def _ladder_of(task: Task, host: nn.Module) -> Ladder:
-    return find_ladder(bare_host(host), task.analysis.example, EXAMPLES)
+    if length.seconds:  # such a run has fewer steps instead
+        return opening, climb
+    return replace(opening, step_examples=budget * size / length.steps), climb
 
 
 def _batch_mean(output: Tensor) -> Tensor:
@@ -173,9 +169,7 @@ class _Model:
             raise NoLadderError(
                 "a smaller one needs more batches, and the data can be read only once"
             )
-        ladder = _ladder_of(task, self.host)
-        rungs = rungs_of(ladder, allowed, self.host, task.analysis.example)
-        climb = chosen_climb(ladder, rungs, starter)
+        climb = chosen_climb(bare_host(self.host), task.analysis.example, allowed, starter)
         if self._beats_chance():
             raise NoLadderError("it already does better than chance, so it may be trained")
         batch = next(iter(task.scoring("step")))

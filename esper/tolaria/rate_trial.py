@@ -8,7 +8,7 @@ for scoring better: over a few batches low rates nearly always do, once a model 
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from esper.errors import ConfigError, users_code
 from esper.kasmina.analysis.flops import count_batch
 from esper.kasmina.calls import evaluating
+from esper.kasmina.snapshots import restoring
 from esper.seeding import seeded
 from esper.tasks.default_optimizer import (
     ATTENTION_HIGHEST_RATE,
@@ -113,7 +114,7 @@ class _Trial:
     def run(self, choice: DefaultOptimizer) -> list[float]:
         """Train briefly with an optimizer, return the held-out losses, and undo the training."""
         self.cost += self._steps
-        with _restoring(self.model), seeded(0):
+        with restoring(self.model, self.parameters), seeded(0):
             optimizer = choice(self.parameters)
             for step, batch in enumerate(islice(self._batches, self._steps)):
                 scale_rate(optimizer, default_schedule((step + 0.5) / self._steps))
@@ -133,14 +134,14 @@ class _Trial:
     def batch_flops(self) -> float:
         """Return a training batch's FLOPs, or 0 if they can only be estimated by timing."""
         self.cost += FORWARD_COST
-        with _restoring(self.model), evaluating(self.model), seeded(0):
+        with restoring(self.model, self.parameters), evaluating(self.model), seeded(0):
             count = count_batch(self.model, self._probes[0][0])
         return 0.0 if count.is_timed else count.forward + count.backward
 
     @cached_property
     def first_loss(self) -> float:
         """Return the mean loss on the trial's held-out batches before any training."""
-        with _restoring(self.model):
+        with restoring(self.model, self.parameters):
             return fmean(self._losses(self._probes))
 
     @cached_property
@@ -148,7 +149,11 @@ class _Trial:
         """Return the loss on deliberately mismatched targets, as a reference for a bad loss."""
         inputs, targets = self._probes[0]
         # A target may fit only its own example.
-        with suppress(ConfigError), users_code("The loss fails"), _restoring(self.model):
+        with (
+            suppress(ConfigError),
+            users_code("The loss fails"),
+            restoring(self.model, self.parameters),
+        ):
             return abs(self._losses([(inputs, targets.roll(1, 0))])[0])
         return 0.0
 
@@ -202,24 +207,3 @@ def _raised(trial: _Trial, choice: DefaultOptimizer, losses: list[float]) -> Def
             break
         choice, losses = higher, tried
     return choice
-
-
-@contextmanager
-def _restoring(model: nn.Module) -> Iterator[None]:
-    """Restore the model's weights, buffers, gradients and GPU random state after the block."""
-    weights = [each for each in model.parameters() if each.requires_grad]
-    gradients = [each.grad for each in weights]
-    copies = [(each, each.detach().to("cpu", copy=True)) for each in (*weights, *model.buffers())]
-    buffers = [(each, dict(each._buffers)) for each in model.modules()]  # a pass may replace one
-    try:
-        with torch.random.fork_rng({each.get_device() for each in weights if each.is_cuda}):
-            yield
-    finally:
-        with torch.no_grad():
-            for tensor, copy in copies:
-                tensor.copy_(copy)
-        for module, own in buffers:
-            for name, buffer in own.items():
-                module._buffers[name] = buffer
-        for weight, gradient in zip(weights, gradients, strict=True):
-            weight.grad = gradient

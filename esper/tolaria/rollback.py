@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from esper.errors import ConfigError
+from esper.kasmina.snapshots import snapshot
 from esper.leyline.traces import EpisodeTrace
 from esper.tolaria.trainer import HostTrainer
 
@@ -19,6 +20,7 @@ class Rollback:
     def __init__(self, trainer: HostTrainer, initial_loss: float) -> None:
         self._trainer = trainer
         least = LEAST_INITIAL_LOSS * trainer.objective.unit
+        self._copies: list[tuple[Tensor, Tensor]] = []
         self._limit = DIVERGED_LOSS_RATIO * max(abs(initial_loss), least)
         self.keep()
 
@@ -31,7 +33,6 @@ class Rollback:
         if diverged:
             self._trainer.seed_trainer.model.prune_all_but_fossils()
             self._restore()
-        self.keep()
         return diverged
 
     def keep(self) -> None:
@@ -39,7 +40,8 @@ class Rollback:
         trained = nn.ModuleList([self._trainer.host, self._trainer.loss_parts])
         trainable = (each for each in trained.parameters() if each.requires_grad)
         tensors = [*trainable, *trained.buffers(), *self._optimizer_state()]
-        self._copies = [(tensor, tensor.detach().clone()) for tensor in tensors]
+        self._copies.clear()  # or the old and the new would be in memory together
+        self._copies += zip(tensors, snapshot(tensors), strict=True)
         self._scale = self._trainer.scaler.state_dict()
 
     @torch.no_grad()

@@ -12,7 +12,7 @@ import torch
 from esper.kasmina.analysis.costs import Costs
 from esper.kasmina.hosts.layers import Blueprint
 from esper.kasmina.seeds.registry import configured, with_bars
-from esper.kasmina.subnetwork.ladder import Climb
+from esper.kasmina.subnetwork.parts import Climb
 from esper.leyline.actions import FactoredAction
 from esper.leyline.slots import SLOT_ORDER, Sites, ordered_slots
 from esper.seeding import RngSeeds

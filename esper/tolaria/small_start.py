@@ -1,16 +1,26 @@
 """Lets a policy choose which of a model's subnetworks a run starts with, and says why."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from torch import Tensor, nn
 
 from esper.errors import ConfigError, users_code
 from esper.kasmina.analysis.survey import probe
 from esper.kasmina.calls import Inputs, prediction_of, tensors_in
-from esper.kasmina.subnetwork.ladder import Climb, Ladder, MeasuredSize, NoLadderError
+from esper.kasmina.model import count_params
+from esper.kasmina.subnetwork.ladder import (
+    WHOLE_MODEL,
+    Ladder,
+    MeasuredSize,
+    NoLadderError,
+    find_ladder,
+)
+from esper.kasmina.subnetwork.parts import Climb
 from esper.leyline.measures import counted
+from esper.leyline.on_demand import OnDemand
 from esper.leyline.reports import Rung
 from esper.tamiyo.policy import Starter
 from esper.tasks.muon import muon_flops
@@ -40,8 +50,13 @@ class WholeBudget:
     epoch: float | None
 
 
-def rungs_of(ladder: Ladder, allowed: WholeBudget, model: nn.Module, example: Inputs) -> list[Rung]:
-    """Return what a policy is told of each subnetwork: its costs, and what the budget buys it."""
+def rungs_of(
+    ladder: Ladder, allowed: WholeBudget, model: nn.Module, example: Inputs
+) -> Sequence[Rung]:
+    """Return what a policy is told of each subnetwork: its costs, and what the budget buys it.
+
+    The first rung, which is the whole model, can be read without a search of the ladder.
+    """
     per_layer = PER_LAYER if next(model.parameters()).is_cpu else PER_LAYER_ON_A_GPU
     targets = _predictions_per_example(model, example)
 
@@ -53,14 +68,17 @@ def rungs_of(ladder: Ladder, allowed: WholeBudget, model: nn.Module, example: In
             + overhead
         )
 
-    def rung(each: MeasuredSize) -> Rung:
-        time = time_of(each) / time_of(ladder[0])
-        batches = min(allowed.batches / each.cost, allowed.batches_in_time / time)
+    def rung(description: str, params: int, cost: float, time: float) -> Rung:
+        batches = min(allowed.batches / cost, allowed.batches_in_time / time)
         examples, epochs = batches * allowed.batch_size, allowed.epoch and batches / allowed.epoch
-        bought = batches, examples, examples * targets, epochs
-        return Rung(each.description, each.params, each.cost, time, *bought)
+        return Rung(description, params, cost, time, batches, examples, examples * targets, epochs)
 
-    return list(map(rung, ladder))
+    def rungs() -> Iterator[Rung]:
+        yield rung(WHOLE_MODEL, count_params(model), 1.0, 1.0)
+        for each in islice(ladder, 1, None):
+            yield rung(each.description, each.params, each.cost, time_of(each) / time_of(ladder[0]))
+
+    return OnDemand(rungs())
 
 
 def _predictions_per_example(model: nn.Module, example: Inputs) -> int:
@@ -72,21 +90,26 @@ def _predictions_per_example(model: nn.Module, example: Inputs) -> int:
     return math.prod(prediction.shape[1:-1] if reads_tokens else prediction.shape[2:])
 
 
-def chosen_climb(ladder: Ladder, rungs: Sequence[Rung], starter: Starter) -> Climb:
-    """Return the ladder down to the rung that a policy picks.
+def chosen_climb(
+    model: nn.Module, example: Inputs, allowed: WholeBudget, starter: Starter
+) -> Climb:
+    """Return a model's ladder down to the rung that a policy picks.
 
     Raises:
-        NoLadderError: It picks the whole model.
+        NoLadderError: The model has no ladder, or the policy picks the whole of it.
     """
+    ladder = find_ladder(model, example)
+    rungs = rungs_of(ladder, allowed, model, example)
     with users_code("The policy fails to choose a starting size"):
         start = starter(rungs)
-    if type(start) is not int or not 0 <= start < len(rungs):
+    chosen = tuple(islice(rungs, start + 1)) if type(start) is int and start >= 0 else ()
+    if not chosen or len(chosen) <= start:
         raise ConfigError(
             f"The policy starts at rung {start!r}, and this model has rungs 0 to {len(rungs) - 1}."
         )
     if not start:
         raise NoLadderError("on this budget, a part of it is not expected to do better")
-    return Climb(tuple(each.size for each in ladder[: start + 1]), tuple(rungs[: start + 1]))
+    return Climb(tuple(each.size for each in islice(ladder, start + 1)), chosen)
 
 
 def with_muons_cost(
@@ -109,9 +132,11 @@ def with_muons_cost(
     return climb._replace(rungs=tuple(rungs))
 
 
-def announcement(rungs: Sequence[Rung]) -> str:
+def announcement(choice: Climb | NoLadderError) -> str:
     """Return the sentence that tells a user which size the run starts with, and why."""
-    whole, first = rungs[0], rungs[-1]
+    if isinstance(choice, NoLadderError):
+        return f"Training {WHOLE_MODEL}, since {choice}."
+    whole, first = choice.rungs[0], choice.rungs[-1]
     if whole.epochs and first.epochs:
         given, bought = counted(whole.epochs, "epoch", "epochs"), counted(first.epochs, "", "")
     else:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from esper.errors import ConfigError, users_code
 from esper.kasmina.calls import with_batch_size
 from esper.kasmina.saving.grown import bare_host
 from esper.kasmina.saving.loading import load_state_dict
+from esper.kasmina.snapshots import snapshot
 from esper.leyline.reports import Metrics
 from esper.leyline.signals import StepMetrics
 from esper.leyline.traces import StepRecord, step_record
@@ -41,6 +42,7 @@ class RunPlan:
         trial: What the choice of its learning rate cost, in batches. The budget pays for that.
         trial_seconds: How long that choice took.
         closing_seconds: The time that a budget in minutes keeps for the final scores.
+        step_examples: The training examples of a step, if its validation is to be sized to them.
     """
 
     setup: EpisodeSetup
@@ -54,6 +56,7 @@ class RunPlan:
     trial: float = 0.0
     trial_seconds: float = 0.0
     closing_seconds: float = 0.0
+    step_examples: float | None = None
 
     def on(self, task: Task) -> "RunPlan":
         """Return a copy of these run settings that uses `task`, keeping the measured FLOP costs."""
@@ -70,6 +73,8 @@ class Progress:
     validation_seconds: float  # how long the latest validation took
     position: tuple[int, ...]  # in the training data
     best_step: int | None = None  # None while the first weights are the best
+    # By step, where steps score a sample: the scores that were taken on all the validation data.
+    full_scores: dict[int | None, dict[str, Any]] = field(default_factory=dict)
 
 
 class TrainingRun:
@@ -85,6 +90,8 @@ class TrainingRun:
         """
         self.plan, self._batches, self._started = plan, batches, started
         setup, length = plan.setup, plan.length
+        if plan.step_examples:
+            setup = setup.on(setup.task.sampled_for(plan.step_examples))
         size = length.batch_size or setup.task.batch_size
         per_batch = setup.costs.reference.training * size
         flops = (length.batches or 0) * per_batch, plan.trial * per_batch
@@ -146,14 +153,26 @@ class TrainingRun:
             self.progress.validation_seconds = self._tick() - before
             yield step_record(controller.steps[-1], controller.states[-1])
 
-    def finish(self) -> None:
-        """Stop adding modules to the model, and leave it whole, with its best weights if kept."""
-        self._is_consistent = False
+    def finish(self, checks_best: bool = True) -> None:
+        """Stop adding modules to the model, and leave it whole, with its best weights if kept.
+
+        If a sample of the validation data chose those, and `checks_best`, they yield to the last
+        weights unless they also beat them on all of that data.
+        """
+        self._is_consistent, progress, last = False, self.progress, len(self.controller.steps) - 1
         self.episode.model.stop_growing()
+        checks_best &= self.episode.setup.task.samples_validation
         if self._best and self.controller.steps and not self._current_is_best:
-            self.host.eval()  # as it was when they were copied
-            load_state_dict(self.host, self._best["host"])
-            self.episode.trainer.loss_parts.load_state_dict(self._best["loss"])
+            if checks_best and self.controller.decision is None:
+                score, weights = self.full_score(last), self._snapshot()
+                self._load(self._best)
+                if self._beats_best(score, self.full_score):
+                    self._load(weights)
+                    progress.best_step = last
+            else:
+                self._load(self._best)
+        if checks_best:
+            self.full_score(progress.best_step)
         self._best = None
         self.episode.model.make_whole()
 
@@ -181,10 +200,24 @@ class TrainingRun:
         metrics = self.state_after(step)
         return Metrics(metrics.val_loss, metrics.val_quality, metrics.val_metric)
 
+    def full_score(self, step: int | None) -> Metrics:
+        """Return the score on all the validation data after a step or, for None, before training.
+
+        Where steps score a sample, the model must have that step's weights on the first call.
+        """
+        episode, scores = self.episode, self.progress.full_scores
+        if not episode.setup.task.samples_validation:
+            return self.score_after(step)
+        if step not in scores:
+            states = list(episode.isolated.random_states)  # a loader draws from them
+            scores[step] = asdict(episode.score(episode.setup.task.scoring("validation")))
+            episode.isolated.random_states[:] = states
+        return Metrics(**scores[step])
+
     @property
     def best_signed_score(self) -> float:
-        """Return the validation score of the best weights, signed so that higher is better."""
-        return self._signed_score(self.score_after(self.progress.best_step))
+        """Return a finished run's validation score, signed so that higher is better."""
+        return self._signed_score(self.full_score(self.progress.best_step))
 
     def state_dict(self) -> dict[str, Any]:
         """Return everything needed to resume the run, as tensors and plain values."""
@@ -218,7 +251,8 @@ class TrainingRun:
         episode.isolated.random_states[:] = state["random"]
         episode.rollback = Rollback(trainer, episode.state.signals.initial_loss)
         self._best = state["best"] or (self._snapshot() if self.plan.restore_best else None)
-        self.progress, self._batches = Progress(**state["progress"]), None
+        saved = {"full_scores": self.progress.full_scores} | state["progress"]  # 0.2.0 had none
+        self.progress, self._batches = Progress(**saved), None
         self._started = time.perf_counter() - self.progress.seconds
 
     @contextmanager
@@ -301,19 +335,21 @@ class TrainingRun:
         return self.progress.seconds
 
     def _note_best(self) -> None:
-        """Snapshot the current weights if their validation score is at least the best so far.
+        """Snapshot the current weights if their validation score is at least the best so far."""
+        step, keeps_best = len(self.controller.steps) - 1, self.plan.restore_best
+        if not keeps_best or self._beats_best(self.score_after(step), self.score_after):
+            self.progress.best_step, self._best = step, None
+            if keeps_best and not self.controller.done:
+                self._best = self._snapshot()
+
+    def _beats_best(self, score: Metrics, score_of: Callable[[int | None], Metrics]) -> bool:
+        """Tell whether a score is at least that which `score_of` gives for the best step so far.
 
         The first weights also yield to a lower loss: an untrained model's score is mere luck.
         """
-        step, best = len(self.controller.steps) - 1, self.progress.best_step
-        score = self.score_after(step)
-        is_better = self._signed_score(score) >= self.best_signed_score
-        is_better |= best is None and score.loss <= self.score_after(None).loss
-        if is_better or not self.plan.restore_best:
-            self.progress.best_step = step
-            self._best = (
-                self._snapshot() if self.plan.restore_best and not self.controller.done else None
-            )
+        best = score_of(step := self.progress.best_step)
+        has_lower_loss = step is None and score.loss <= best.loss
+        return has_lower_loss or self._signed_score(score) >= self._signed_score(best)
 
     def _signed_score(self, score: Metrics) -> float:
         signed = score.quality
@@ -325,6 +361,11 @@ class TrainingRun:
         parts = {"host": bare_host(self.host), "loss": self.episode.trainer.loss_parts}
         return {name: part.state_dict() for name, part in parts.items()}
 
+    def _load(self, weights: Mapping[str, dict[str, Any]]) -> None:
+        self.host.eval()  # as it was when they were copied
+        load_state_dict(self.host, weights["host"])
+        self.episode.trainer.loss_parts.load_state_dict(weights["loss"])
+
     def _snapshot(self) -> dict[str, dict[str, Any]]:
         """Return a copy of the weights, sharing rather than cloning a large frozen backbone.
 
@@ -334,10 +375,13 @@ class TrainingRun:
         is_large = sum(each.nbytes for each in fixed) > MOST_FROZEN_BYTES
         frozen = {each.data_ptr() for each in fixed if is_large}
 
-        def copied(value: Any) -> Any:
-            if not isinstance(value, Tensor):
-                return deepcopy(value)
-            return value if not value.is_sparse and value.data_ptr() in frozen else value.clone()
+        def is_shared(tensor: Tensor) -> bool:
+            return not tensor.is_sparse and tensor.data_ptr() in frozen
 
-        weights = self._weights().items()
-        return {name: {key: copied(v) for key, v in part.items()} for name, part in weights}
+        weights = self._weights()
+        values = (each for part in weights.values() for each in part.values())
+        tensors = [each for each in values if isinstance(each, Tensor)]
+        changing = [each for each in tensors if not is_shared(each)]
+        copies = {id(each): each for each in tensors}
+        copies.update(zip(map(id, changing), snapshot(changing), strict=True))
+        return {name: deepcopy(dict(part), copies) for name, part in weights.items()}

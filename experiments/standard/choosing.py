@@ -31,7 +31,7 @@ ONLY_LONGER = "deep_mlp/cifar10", "mlp/spoken_digits", "deep_mlp/letter"
 
 @cache
 def ladder_of(entry: Entry) -> Ladder:
-    return find_ladder(built(entry, 0), load(entry.data).train.inputs[:2], 2)
+    return find_ladder(built(entry, 0), load(entry.data).train.inputs[:2])
 
 
 def chosen_rung(entry: Entry, times: float) -> int:

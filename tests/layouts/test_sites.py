@@ -74,6 +74,25 @@ def test_a_decoder_is_causal_although_it_reads_all_of_its_encoder():
     assert found(model, inputs, "*.layers.*") == ["tokens", "tokens_causal"]
 
 
+class Translator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder = (nn.GRU(8, 8, batch_first=True) for _ in range(2))
+
+    def forward(self, x):
+        encoded, state = self.encoder(x)
+        return self.decoder(x, state)[0] + encoded
+
+
+def test_one_slots_test_of_causality_does_not_disturb_anothers():
+    example = torch.randn(2, 5, 8)
+    assert found(Translator(), example, "*") == ["tokens_causal"] * 2
+    block = nn.Sequential(nn.Linear(8, 8), nn.TransformerEncoderLayer(8, 2, 8, batch_first=True))
+    model = nn.Sequential(block, nn.Linear(8, 8))
+    layouts = found(model, example, ["0.0", "0.1", "0", "1"])
+    assert layouts == ["tokens_causal", "tokens", "tokens", "tokens_causal"]
+
+
 class Opaque(nn.Module):
     def __init__(self):
         super().__init__()

@@ -173,7 +173,7 @@ MODELS = {
 def ladder_of(name):
     build, example = MODELS[name]
     with seeded(0):
-        return find_ladder(build(), example[:2], 2)
+        return list(find_ladder(build(), example[:2]))
 
 
 def answer(model, inputs):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import esper
+from esper.kasmina.subnetwork.proof import Prover
 from esper.tamiyo.sizing import starting_rung
 from tests.subnetwork.models import IMAGES, TOKENS, answer, language_model, resnet, train_a_little
 from tests.support import same_state
@@ -77,3 +78,15 @@ def test_a_budget_that_suits_the_model_gets_all_of_it(budget):
 def test_a_bad_budget_is_named(budget):
     with pytest.raises(esper.ConfigError, match="train_examples must be"):
         esper.subnetwork(resnet(), IMAGES, train_examples=budget)
+
+
+def test_the_ladder_is_proved_only_as_far_as_the_rule_reads_it(monkeypatch):
+    def proofs(train_examples):
+        sizes.clear()
+        esper.subnetwork(resnet(), IMAGES, train_examples=train_examples, quiet=True)
+        return len(sizes)
+
+    sizes, measured = [], Prover.measured
+    monkeypatch.setattr(Prover, "measured", lambda *given: sizes.append(1) or measured(*given))
+    params = sum(each.numel() for each in resnet().parameters())
+    assert 0 == proofs(params) < proofs(0.7 * params) < proofs(params / 1000)

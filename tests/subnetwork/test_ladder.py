@@ -98,7 +98,7 @@ def test_only_the_channels_that_fail_their_proof_keep_their_width(name, narrowed
 
 
 def test_a_huge_output_does_not_hide_a_fault():
-    assert "mixed.bias" not in find_ladder(Masking(), ROWS[:2], 2)[-1].size.slices
+    assert "mixed.bias" not in find_ladder(Masking(), ROWS[:2])[-1].size.slices
 
 
 @pytest.mark.parametrize(
@@ -112,13 +112,13 @@ def test_a_huge_output_does_not_hide_a_fault():
 )
 def test_parts_that_cannot_be_proved_stay_awake(build, example):
     with pytest.raises(NoLadderError, match="too few"):
-        find_ladder(build(), example[:2], 2)
+        list(find_ladder(build(), example[:2]))
 
 
 def test_a_layer_with_two_names_stays_whole_beside_those_that_narrow():
     model = mlp()
     model[2].alias = model[1]
-    assert set(find_ladder(model, ROWS[:2], 2)[-1].size.slices) == {
+    assert set(find_ladder(model, ROWS[:2])[-1].size.slices) == {
         "3.weight",
         "3.bias",
         "5.weight",
@@ -154,7 +154,7 @@ def test_from_pretrained_makes_up_no_layer_of_a_compact_model(family, tmp_path):
         if family == "resnet"
         else dict.fromkeys(["input_ids", "decoder_input_ids"], TOKENS[:2])
     )
-    size = Size(find_ladder(model, example, 2)[1].size.dormant)
+    size = Size(find_ladder(model, example)[1].size.dormant)
     ResizableModel(model).start_at(size)
     set_layers_in_config(model, size)
     model.save_pretrained(tmp_path)
@@ -164,7 +164,7 @@ def test_from_pretrained_makes_up_no_layer_of_a_compact_model(family, tmp_path):
 
 
 def test_a_wide_models_ladder_reaches_a_64th():
-    assert find_ladder(mlp(width=512), ROWS[:2], 2)[-1].cost <= 1 / 48
+    assert find_ladder(mlp(width=512), ROWS[:2])[-1].cost <= 1 / 48
 
 
 def test_narrow_weights_have_the_scale_of_their_own_fan_in():
@@ -185,19 +185,19 @@ def test_frozen_weights_never_go_dormant():
     model = resnet()
     model[1].requires_grad_(False)
     frozen = {key: each.clone() for key, each in model.named_parameters() if not each.requires_grad}
-    ResizableModel(model).start_at(find_ladder(model, IMAGES[:2], 2)[-1].size)
+    ResizableModel(model).start_at(find_ladder(model, IMAGES[:2])[-1].size)
     assert all(torch.equal(model.get_parameter(key), each) for key, each in frozen.items())
     assert isinstance(model[2][1], nn.Identity)
 
 
 def test_a_graph_on_which_the_library_loops_still_gets_a_ladder():
     model = language_model("qwen2", intermediate_size=128, num_key_value_heads=1, hidden_size=16)
-    assert find_ladder(model, TOKENS[:2], 2)[-1].size.slices
+    assert find_ladder(model, TOKENS[:2])[-1].size.slices
 
 
 def test_a_failure_of_the_library_costs_only_the_channels(monkeypatch):
     monkeypatch.setattr(torch_pruning.DependencyGraph, "build_dependency", lambda *_, **__: 1 / 0)
-    size = find_ladder(resnet(), IMAGES[:2], 2)[-1].size
+    size = find_ladder(resnet(), IMAGES[:2])[-1].size
     assert size.dormant and not size.slices
 
 
@@ -208,13 +208,13 @@ def test_a_failure_of_the_library_costs_only_the_channels(monkeypatch):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_a_model_without_a_ladder_says_why(build, reason):
     with pytest.raises(NoLadderError, match=reason):
-        find_ladder(build(), ROWS[:2], 2)
+        list(find_ladder(build(), ROWS[:2]))
 
 
 def test_the_search_leaves_the_model_and_the_random_state_alone():
     model = resnet()
     before, state = {k: v.clone() for k, v in model.state_dict().items()}, torch.get_rng_state()
-    find_ladder(model, IMAGES[:2], 2)
+    list(find_ladder(model, IMAGES[:2]))
     assert all(map(torch.equal, before.values(), model.state_dict().values()))
     assert torch.equal(state, torch.get_rng_state()) and model.training
 

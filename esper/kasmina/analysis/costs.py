@@ -46,8 +46,13 @@ class SlotProfile:
     in_memory: tuple[int, ...]  # the order of its axes, on which a user's blueprint may rely
     needs_gradient: bool  # some layer before the slot is trained
     backprop_flops: float = 0.0  # if not, the cost of backpropagating as far as the slot
-    # This is not compared, so that slots with alike features share their seeds' measurements.
-    surroundings: Surroundings = field(default=Surroundings(), compare=False)
+    surroundings: Surroundings = field(default_factory=Surroundings)
+
+    @cached_property
+    def anywhere(self) -> "SlotProfile":
+        """This leaves out the layer's place, so alike slots share their seeds' measurements."""
+        site = SlotSite("", self.site.width, self.site.layout)
+        return SlotProfile(site, self.shape, self.in_memory, self.needs_gradient)
 
     def resized(self, axis: str, size: int) -> "SlotProfile":
         """Return a copy of this record of a layer's output, with a new batch or channel size."""
@@ -119,7 +124,7 @@ class Costs:
 
     def seed(self, slot: str, name: str, style: BlendStyle, alpha: float) -> Flops:
         """Return the FLOPs per example of one kind of module, if added after a given layer."""
-        profile, blueprint = self.profiles[slot], self.blueprints[name]
+        profile, blueprint = self.profiles[slot].anywhere, self.blueprints[name]
         return _seed_flops(profile, name, blueprint, style, alpha, self.batch_size)
 
 
@@ -134,7 +139,8 @@ def _candidates(
 
     def tried(profile: SlotProfile) -> Candidate | Exception:
         try:
-            return _measure_seed(profile, name, blueprint, BlendStyle.SIGMOID_ADD, 1).candidate
+            measured = _measure_seed(profile.anywhere, name, blueprint, BlendStyle.SIGMOID_ADD, 1)
+            return measured.candidate
         except Exception as error:  # a user's code may fail in any way
             return error
 

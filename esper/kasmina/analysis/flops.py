@@ -73,7 +73,7 @@ def flops_in_batches(batch_size: int, pair: Count, count: Callable[[int], Count]
     """
     if batch_size == EXAMPLES:
         return pair.per_example(EXAMPLES)
-    if not pair.is_timed:  # times are too rough to subtract
+    if batch_size > 2 * EXAMPLES and not pair.is_timed:  # times are too rough to subtract
         double = count(2 * EXAMPLES)
         forward = 2 * (pair.forward - pair.constants) - (double.forward - double.constants)
         backward = 2 * pair.backward - double.backward
@@ -122,12 +122,12 @@ def _count(model: nn.Module, inputs: Inputs) -> Count:
     with _HigherOrderOperators(counter), counter:
         output = call(model, inputs)
     outputs = list(tensors_in(output))
-    nodes = _nodes_behind(outputs) | {None} if outputs else counter.backward.keys()
+    nodes = nodes_behind(outputs) | {None} if outputs else counter.backward.keys()
     backward = sum(flops for node, flops in counter.backward.items() if node in nodes)
     return Count(counter.forward, backward, counter.constants, counter.is_timed)
 
 
-def _nodes_behind(outputs: list[Tensor]) -> set[int | None]:
+def nodes_behind(outputs: list[Tensor]) -> set[int | None]:
     """Return the IDs of the autograd nodes that a backward pass from `outputs` would run."""
     seen, waiting = set(), [each.grad_fn for each in outputs]
     while waiting:

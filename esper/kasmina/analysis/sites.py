@@ -2,16 +2,25 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from esper.errors import ConfigError, users_code
-from esper.kasmina.analysis.survey import BATCH, Survey, is_used, probe, survey_of
+from esper.kasmina.analysis.survey import (
+    BATCH,
+    Survey,
+    probe,
+    short_example,
+    survey_of,
+    unused_among,
+)
 from esper.kasmina.calls import (
     Inputs,
     features_of,
@@ -48,15 +57,19 @@ def find_sites(host: nn.Module, example: Inputs, names: SlotNames | None = None)
     run. More are named after their submodules.
     """
     with users_code("The model fails on the example", "Give its inputs alone, batch first."):
-        survey = _survey(host, example)
+        survey = _survey(host, short := short_example(host, example))
+        layouts = (LAYOUTS[each.layout] for each in survey.outputs.values() if each.layout)
+        if short is not example and any("L" in each.axes for each in layouts):
+            survey = _survey(host, example)  # pooling may leave too little of a short one
     chosen = _choose(survey, names)
     slots = SLOT_ORDER[-len(chosen) :] if len(chosen) <= len(SLOT_ORDER) else chosen
+    found = {name: survey.outputs[name].layout for name, given in chosen.items() if not given}
+    causal = causal_among(survey, {name: LAYOUTS[each] for name, each in found.items() if each})
     sites = {
-        slot: _site(survey, name, layout)
-        for slot, (name, layout) in zip(slots, chosen.items(), strict=True)
+        slot: _site(survey, name, given or f"{found[name]}{'_causal' * (name in causal)}")
+        for slot, (name, given) in zip(slots, chosen.items(), strict=True)
     }
-    blueprints = list(blueprints_for(sites))
-    return {slot: _with_bars(survey, site, blueprints) for slot, site in sites.items()}
+    return _with_bars(survey, sites)
 
 
 def _survey(host: nn.Module, example: Inputs) -> Survey:
@@ -72,30 +85,28 @@ def _survey(host: nn.Module, example: Inputs) -> Survey:
 def _choose(survey: Survey, names: SlotNames | None) -> dict[str, str | None]:
     """Choose the submodules to attach new modules to, skipping any whose output is unused."""
     chosen = dict.fromkeys(_pick(survey)) if names is None else _named(survey, names)
-    if not (unused := {name: UNUSED for name in chosen if not is_used(survey, name)}):
+    if not (unused := dict.fromkeys(unused_among(survey, chosen), UNUSED)):
         return chosen
     outputs = {name: output for name, output in survey.outputs.items() if name not in unused}
     return _choose(replace(survey, outputs=outputs, unusable=survey.unusable | unused), names)
 
 
-def _site(survey: Survey, name: str, layout: str | None) -> SlotSite:
-    output = survey.outputs[name]
-    if layout is None:
-        assert output.layout
-        layout = output.layout
-        if LAYOUTS[layout].is_sequence and is_causal(survey, name, LAYOUTS[layout]):
-            layout += "_causal"
-    return SlotSite(name, output.shape[LAYOUTS[layout].axes.index("C")], layout)
+def _site(survey: Survey, name: str, layout: str) -> SlotSite:
+    return SlotSite(name, survey.outputs[name].shape[LAYOUTS[layout].axes.index("C")], layout)
 
 
-def _with_bars(survey: Survey, site: SlotSite, blueprints: list[str]) -> SlotSite:
-    legal = set(BlueprintRegistry.blueprints(site.topology))
-    layout = LAYOUTS[site.layout]
-    if layout.is_sequence and (
-        survey.is_entangled or hides_context(survey, site.submodule, layout)
-    ):
-        legal -= mixing_blueprints(site.topology)
-    return replace(site, barred=tuple(name for name in blueprints if name not in legal))
+def _with_bars(survey: Survey, sites: Sites) -> Sites:
+    """Return the sites, each with the kinds of module that may not be added there."""
+    blueprints, context = list(blueprints_for(sites)), _context_of(survey)
+
+    def barred(site: SlotSite) -> tuple[str, ...]:
+        legal, layout = set(BlueprintRegistry.blueprints(site.topology)), LAYOUTS[site.layout]
+        module = survey.host.get_submodule(site.submodule)
+        if layout.is_sequence and (survey.is_entangled or context - _shown_to(module, layout)):
+            legal -= mixing_blueprints(site.topology)
+        return tuple(name for name in blueprints if name not in legal)
+
+    return {slot: replace(site, barred=barred(site)) for slot, site in sites.items()}
 
 
 def _named(survey: Survey, names: SlotNames) -> dict[str, str | None]:
@@ -108,18 +119,21 @@ def _named(survey: Survey, names: SlotNames) -> dict[str, str | None]:
     if not given or len(dict(given)) < len(given):
         raise _refusal(survey, f"slots must name one submodule or more, each once; got {names}")
     chosen: dict[str, str | None] = {}
+    submodules = own_modules(survey.host)
     for pattern, layout in given:
-        chosen |= {name: layout or chosen.get(name) for name in _matches(survey, pattern)}
+        found = _matches(survey, submodules, str(pattern))
+        chosen |= {name: layout or chosen.get(name) for name in found}
     for name, layout in chosen.items():
         _check(survey, name, layout)
     return {name: chosen[name] for name in survey.outputs if name in chosen}
 
 
-def _matches(survey: Survey, pattern: str) -> list[str]:
+def _matches(survey: Survey, submodules: Collection[str], pattern: str) -> list[str]:
     """Return the submodules that match a name, in which `*` is any text without a dot."""
-    submodules = list(own_modules(survey.host))[1:]
-    matches = re.compile("[^.]*".join(map(re.escape, str(pattern).split("*")))).fullmatch
-    if not (found := list(filter(matches, submodules))):
+    if pattern and pattern in submodules:
+        return [pattern]
+    matches = re.compile("[^.]*".join(map(re.escape, pattern.split("*")))).fullmatch
+    if not (found := [name for name in submodules if name and matches(name)]):
         raise _refusal(survey, f"The model has no submodule {pattern!r}")
     return [name for name in found if name in survey.outputs] or found
 
@@ -190,31 +204,43 @@ def _refusal(survey: Survey, problem: str) -> ConfigError:
     return ConfigError(f"{problem}. The usable names are: {', '.join(survey.outputs) or 'none'}.")
 
 
-def is_causal(survey: Survey, name: str, layout: Layout) -> bool:
-    """Tell whether a module added after layer `name` must be causal, reading no later token.
+def causal_among(survey: Survey, layouts: Mapping[str, Layout]) -> set[str]:
+    """Return the submodules after which a new module must be causal, reading no later position.
 
     If in doubt, it must be.
     """
-    site, length = survey.host.get_submodule(name), layout.axes.find("L")
-    if length >= 0:
-        # Later layers decide it: do some of the model's answers not depend on the later half?
-        later = _noise_at({length: slice(survey.outputs[name].shape[length] // 2, None)})
-        last = survey.host.get_submodule(list(survey.outputs)[-1])  # for a model that gives a loss
-        changes = _changes(survey, later, site, []) or _changes(survey, later, site, [last])
-        return any(each.any() and not each[0].all() for each in changes)
-    # A decoder reads all of its encoder, so only the submodule itself can tell. One example is
-    # disturbed in all but its first token and one in its last, since either end may be padding.
+    sequences = {name: layout for name, layout in layouts.items() if layout.is_sequence}
+    maps = {name: each.axes.index("L") for name, each in sequences.items() if "L" in each.axes}
+    causal = {name for name, axis in maps.items() if _hides_later_half(survey, name, axis)}
+    # A decoder reads all of its encoder, so only a submodule of tokens itself can tell.
+    tokens = {name: layout for name, layout in sequences.items() if name not in maps}
+    noises = {name: _noise_in_later_tokens(survey, name, each) for name, each in tokens.items()}
+    for name, changed in _own_changes(survey, noises).items():
+        by_token = changed.permute(tokens[name].order).any(2)  # (B, T)
+        if by_token.size(1) == 1 or not (by_token[0, 0] or by_token[1, :-1].any()):
+            causal.add(name)
+    return causal
+
+
+def _hides_later_half(survey: Survey, name: str, axis: int) -> bool:
+    """Tell whether some of a model's answers do not depend on the later half of a 1-D map."""
+    site = survey.host.get_submodule(name)
+    later = _noise_at({axis: slice(survey.outputs[name].shape[axis] // 2, None)})
+    last = survey.host.get_submodule(next(reversed(survey.outputs)))  # if the model gives a loss
+    changes = _changes(survey, later, site, []) or _changes(survey, later, site, [last])
+    return any(each.any() and not each[0].all() for each in changes)
+
+
+def _noise_in_later_tokens(survey: Survey, name: str, layout: Layout) -> Disturb:
+    """Return noise for all but the first token of one example, and for the last of another.
+
+    It takes two, since either end may be padding.
+    """
     batch, tokens = map(layout.axes.index, "BT")
     but_first = _noise_at({batch: slice(0, 1), tokens: slice(1, None)})
     only_last = _noise_at({batch: slice(1, 2), tokens: slice(-1, None)})
     shape = survey.outputs[name].shape[:2]
-
-    def disturb(h: Tensor) -> Tensor:
-        return only_last(but_first(h)) if h.dim() == 3 and h.shape[:2] == shape else h
-
-    (changed,) = _changes(survey, disturb, site, [site], at_input=True)
-    by_token = changed.permute(layout.order).any(2)  # (B, T)
-    return shape[tokens] == 1 or not (by_token[0, 0] or by_token[1, :-1].any())
+    return lambda h: only_last(but_first(h)) if h.dim() == 3 and h.shape[:2] == shape else h
 
 
 def mixes_examples(survey: Survey) -> bool:
@@ -235,20 +261,25 @@ def mixes_examples(survey: Survey) -> bool:
     return any(each.select(axis, 2).any() for each, axis in zip(changes, axes, strict=True))
 
 
-def hides_context(survey: Survey, name: str, layout: Layout) -> bool:
-    """Tell whether a module added after layer `name` might miss the model's padding or cache."""
-    modules, site = own_modules(survey.host).values(), survey.host.get_submodule(name)
-    shown = parameter_names(site) if has_known_masks(site) and "T" in layout.axes else ()
+def _context_of(survey: Survey) -> set[str]:
+    """Return which of "padding" and "cache" a model shows signs of using."""
+    modules, arguments = own_modules(survey.host).values(), parameter_names(survey.host)
     is_padded = (
         survey.has_masks
-        or any(map(_PADDING.search, parameter_names(survey.host)))
+        or any(map(_PADDING.search, arguments))
         or any(getattr(module, "padding_idx", None) is not None for module in modules)
     )
     own = (module for module in modules if not type(module).__module__.startswith("torch."))
-    is_cached = any(_CACHE.search(each) for module in own for each in parameter_names(module))
-    is_cached |= any(_CACHE.search(each) for each in parameter_names(survey.host))
+    is_cached = any(map(_CACHE.search, chain(arguments, *map(parameter_names, own))))
+    return {name for name, used in (("padding", is_padded), ("cache", is_cached)) if used}
+
+
+def _shown_to(site: nn.Module, layout: Layout) -> set[str]:
+    """Return which of "padding" and "cache" a module that is added after `site` could follow."""
+    shown = parameter_names(site) if has_known_masks(site) and "T" in layout.axes else ()
     sees_masks = "attention_mask" in shown or any(map(_is_torch_padding, shown))
-    return (is_padded and not sees_masks) or (is_cached and not set(CACHES) & set(shown))
+    sees_cache = not set(CACHES).isdisjoint(shown)
+    return {name for name, seen in (("padding", sees_masks), ("cache", sees_cache)) if seen}
 
 
 def _are_features(tensor: Tensor) -> bool:
@@ -271,30 +302,60 @@ def _noise_at(where: dict[int, slice]) -> Disturb:
 
 
 def _changes(
-    survey: Survey,
-    disturb: Disturb,
-    site: nn.Module,
-    watched: list[nn.Module],
-    at_input: bool = False,
+    survey: Survey, disturb: Disturb, site: nn.Module, watched: list[nn.Module]
 ) -> list[Tensor]:
-    """Add noise at one submodule, and return masks of where the watched outputs change."""
-
-    def on_input(_site: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        key, h = (0, args[0]) if args else next(iter(kwargs.items()), (0, None))
-        if not (isinstance(h, Tensor) and h.is_floating_point()):
-            return None
-        return ((disturb(h), *args[1:]), kwargs) if args else (args, kwargs | {key: disturb(h)})
+    """Add noise to a submodule's output, and return masks of where the watched outputs change."""
 
     def on_output(_site: nn.Module, _args: Any, output: Any) -> Any:
         return with_features(output, disturb(features_of(output)))
 
     before = _outputs(survey, watched) if watched else [x for x in survey.answers if x.dim() > 1]
-    with (
-        site.register_forward_pre_hook(on_input, with_kwargs=True)
-        if at_input
-        else site.register_forward_hook(on_output)
-    ):
+    with site.register_forward_hook(on_output):
         return _differences(before, _outputs(survey, watched))
+
+
+def _own_changes(survey: Survey, noises: Mapping[str, Disturb]) -> dict[str, Tensor]:
+    """Add noise to submodules' inputs, and return a mask of where each one's own output changes.
+
+    Each passes on the output that it gave without noise, so one pass serves all the submodules
+    that do not run inside each other.
+    """
+    depths: dict[str, int] = {}
+    clean: dict[str, list[Tensor]] = {}
+    changes: dict[str, Tensor] = {}
+
+    def enter(name: str, *_: Any) -> None:
+        depths[name] = len(depths) - len(clean)
+
+    def keep(name: str, _site: nn.Module, _args: Any, output: Any) -> None:
+        clean[name] = [each.clone() for each in tensors_in(output)]
+
+    def disturb(name: str, _site: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        key, h = (0, args[0]) if args else next(iter(kwargs.items()), (0, None))
+        if not (isinstance(h, Tensor) and h.is_floating_point()):
+            return None
+        h = noises[name](h)
+        return ((h, *args[1:]), kwargs) if args else (args, kwargs | {key: h})
+
+    def compare(name: str, _site: nn.Module, _args: Any, output: Any) -> Any:
+        before = iter(clean[name])
+        restored = map_tensors(lambda _: next(before), output)
+        (changes[name],) = _differences([features_of(restored)], [features_of(output)])
+        return restored
+
+    def run(names: Collection[str], before: Callable[..., Any], after: Callable[..., Any]) -> None:
+        with ExitStack() as hooks:
+            for name in names:
+                site, first = survey.host.get_submodule(name), partial(before, name)
+                hooks.enter_context(site.register_forward_pre_hook(first, with_kwargs=True))
+                hooks.enter_context(site.register_forward_hook(partial(after, name)))
+            probe(survey.host, survey.inputs)
+
+    if noises:
+        run(noises, enter, keep)
+    for depth in set(depths.values()):
+        run([name for name in noises if depths[name] == depth], disturb, compare)
+    return changes
 
 
 def _differences(before: list[Tensor], after: list[Tensor]) -> list[Tensor]:

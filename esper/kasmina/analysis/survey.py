@@ -1,7 +1,7 @@
 """This module finds the submodules that new modules could attach to, by running the model."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,11 +14,14 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import BaseTorchFunctionMode, TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from esper.kasmina.analysis.flops import nodes_behind
 from esper.kasmina.calls import (
     Inputs,
     call,
     evaluating,
     features_of,
+    longest_example,
+    map_tensors,
     parameter_names,
     tensors_in,
     with_batch_size,
@@ -29,6 +32,8 @@ from esper.leyline.layouts import LAYOUTS
 from esper.seeding import seeded
 
 BATCH = 3  # a second pass has one example fewer, which shows the batch axis
+SHORT_LENGTH = 13  # tokens; no usual width is a multiple of it
+SLOW_PASS = 2**27  # parameters times tokens
 _MASK = re.compile(r"mask|pad|length|(^|_)lens?$")  # in the name of an argument
 # By the number of axes, then where the batch is, and where the channels are.
 _LAYOUT_NAMES = {
@@ -79,12 +84,40 @@ class Survey:
     is_entangled: bool = False  # examples affect each other, so the batch's axis is in doubt
 
 
-def probe(host: nn.Module, inputs: Inputs) -> Any:
+def probe(host: nn.Module, inputs: Inputs, has_graph: bool = False) -> Any:
     """Return a model's output from a repeatable eval-mode pass that has no side effects."""
-    with evaluating(host), torch.no_grad(), seeded(0), torch.compiler.set_stance("force_eager"):
+    with (
+        evaluating(host),
+        torch.set_grad_enabled(has_graph),
+        seeded(0),
+        torch.compiler.set_stance("force_eager"),
+    ):
         inputs = with_batch_size(inputs, None)  # a copy, since the model may change it
         with BaseTorchFunctionMode():  # under which PyTorch's encoder does not drop its padding
             return call(host, inputs)
+
+
+def short_example(host: nn.Module, example: Inputs) -> Inputs:
+    """Return a batch of tokens cut to a few positions if the model is large, or else unchanged.
+
+    The positions are spread from the first to the last, so padding stays at its end.
+    """
+    sequences = [each for each in tensors_in(example) if each.dim() > 1]
+    if not sequences or any(each.dim() > 2 or each.is_floating_point() for each in sequences):
+        return example
+    work = sum(map(Tensor.numel, host.parameters())) * max(each.size(1) for each in sequences)
+    if work < SLOW_PASS or longest_example(example) is not None:  # its lengths would be wrong
+        return example
+
+    def cut(tokens: Tensor) -> Tensor:
+        if tokens.dim() < 2 or tokens.size(1) <= SHORT_LENGTH:
+            return tokens
+        return tokens[:, torch.linspace(0, tokens.size(1) - 1, SHORT_LENGTH).round().long()]
+
+    with suppress(Exception):  # the model may take only one length
+        probe(host, with_batch_size(short := map_tensors(cut, example), BATCH - 1))
+        return short
+    return example
 
 
 def survey_of(host: nn.Module, example: Inputs, batch_axis: int = 0) -> Survey:
@@ -109,7 +142,34 @@ def survey_of(host: nn.Module, example: Inputs, batch_axis: int = 0) -> Survey:
     return Survey(host, inputs, batch_axis, outputs, unusable, run.layers, has_masks, run.answers)
 
 
-def is_used(survey: Survey, name: str) -> bool:
+def unused_among(survey: Survey, names: Collection[str]) -> list[str]:
+    """Return the named submodules whose outputs do not affect the model's."""
+    reached = _reached_by_gradients(survey, names)
+    return [name for name in names if name not in reached and not _is_used(survey, name)]
+
+
+def _reached_by_gradients(survey: Survey, names: Collection[str]) -> set[str]:
+    """Return the named submodules from which autograd's graph leads to an output, in one pass."""
+    nodes: dict[str, int] = {}
+
+    def mark(name: str, _site: nn.Module, _inputs: Any, output: Any) -> Any:
+        h = features_of(output)
+        h = (h if h.requires_grad else h.detach().requires_grad_()).clone()
+        if h.grad_fn:
+            nodes[name] = h.grad_fn._sequence_nr()
+        return with_features(output, h)
+
+    host = survey.host
+    with suppress(Exception), ExitStack() as stack:  # a model may run only without gradients
+        for name in names:
+            stack.enter_context(host.get_submodule(name).register_forward_hook(partial(mark, name)))
+        with torch.inference_mode(False):
+            behind = nodes_behind(list(tensors_in(probe(host, survey.inputs, has_graph=True))))
+        return {name for name, node in nodes.items() if node in behind}
+    return set()
+
+
+def _is_used(survey: Survey, name: str) -> bool:
     """Tell whether changing the named submodule's output changes the model's outputs.
 
     For a model without outputs, assume that it does.

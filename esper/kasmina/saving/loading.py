@@ -25,7 +25,7 @@ from esper.kasmina.saving.grown import (
 from esper.kasmina.seeds.ownership import (
     NAME,
     close_if_empty,
-    open_site,
+    open_sites,
     own_modules,
     put_seeds,
     seeds_at,
@@ -155,7 +155,7 @@ def replace_seeds(
 
     An existing seed of the same build stays, since an optimizer may hold its weights.
     """
-    seeds = sites_in(site := open_site(host, submodule))[site]
+    seeds = sites_in(site := open_sites(host, [submodule])[0])[site]
     seeds.keeper = seeds.keeper if keeper is None else keeper
     present, placed = seeds.by_number, {}
     for number, seed in wanted.items():

@@ -5,7 +5,7 @@ new head or a wrapper loses none.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, cast
 from weakref import WeakSet
 
@@ -99,15 +99,15 @@ def numbered_seeds(host: nn.Module) -> list[tuple[int, Seed]]:
     return sorted(found, key=lambda each: each[0])
 
 
-def open_site(host: nn.Module, submodule: str) -> nn.Module:
-    """Return the named submodule, after hooking it so that added modules run on its output."""
-    site = host.get_submodule(submodule)
-    if seeds_at(site) is None:
+def open_sites(host: nn.Module, submodules: Iterable[str]) -> list[nn.Module]:
+    """Return the named submodules, after hooking each so that added modules run on its output."""
+    sites = list(map(host.get_submodule, submodules))
+    uses = Counter(module for _, module in host.named_modules(remove_duplicate=False))
+    for site in (each for each in sites if seeds_at(each) is None):
         make_compiler_see_hooks()
-        uses = Counter(module for _, module in host.named_modules(remove_duplicate=False))
         unshared = (path for path, module in _keepers(site) if uses[module] == 1)
         vars(site)[_SHORTCUT] = Seeds(site, next(unshared, ""))
-    return site
+    return sites
 
 
 def put_seeds(site: nn.Module, changes: Mapping[int, Seed | None]) -> None:

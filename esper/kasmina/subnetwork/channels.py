@@ -1,17 +1,18 @@
 """This module finds the groups of channels that a model's layers share, with torch-pruning."""
 
+import sys
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
+from importlib import import_module
 from typing import Any
 
 import torch
-import torch_pruning
 from torch import Tensor, nn
 
 from esper.kasmina.calls import Inputs, call, tensors_in
-from esper.kasmina.copies import copy_of
+from esper.kasmina.copies import copy_with
 from esper.kasmina.subnetwork.parts import FEWEST_CHANNELS, Cut, Group, axes_of, cuts_in
 
 # These layers treat each channel by itself. The values name the attributes that count channels.
@@ -32,12 +33,16 @@ def find_channel_groups(model: nn.Module, inputs: Inputs, taken: Collection[str]
     """
     traced, modules = _with_linear_layers(model), dict(model.named_modules())
     names = {module: name for name, module in traced.named_modules()}
-    graph = torch_pruning.DependencyGraph().build_dependency(
-        traced,
-        inputs,
-        forward_fn=call,
-        output_transform=lambda output: [x for x in tensors_in(output) if x.grad_fn],
-        verbose=False,
+    graph = (
+        _torch_pruning()
+        .DependencyGraph()
+        .build_dependency(
+            traced,
+            inputs,
+            forward_fn=call,
+            output_transform=lambda output: [x for x in tensors_in(output) if x.grad_fn],
+            verbose=False,
+        )
     )
     visits = Counter[Any]()
     for node in graph.module2node.values():
@@ -60,6 +65,24 @@ def find_channel_groups(model: nn.Module, inputs: Inputs, taken: Collection[str]
     return groups
 
 
+@cache
+def _torch_pruning() -> Any:
+    """Import torch-pruning, without the second that it would spend on importing timm.
+
+    It wants timm only for a FLOP counter. A copy that lacks it is kept out of `sys.modules`, so
+    that a user's own import is complete.
+    """
+    if sys.modules.keys() & {"timm", "torch_pruning"}:
+        return import_module("torch_pruning")
+    sys.modules["timm"] = None  # type: ignore[assignment]
+    try:
+        return import_module("torch_pruning")
+    finally:
+        for name in list(sys.modules):
+            if name.partition(".")[0] in ("timm", "torch_pruning"):
+                del sys.modules[name]
+
+
 def _check_visit(edge: Any, visits: Counter[Any], indices: list[Any]) -> list[Any]:
     """Stop the library's walk with `ValueError` at a layer that mixes channels, or in a loop.
 
@@ -76,10 +99,12 @@ def _with_linear_layers(model: nn.Module) -> nn.Module:
     """Return the model, with `nn.Linear` in place of GPT-2's layers, which the library ignores."""
     if not (names := [name for name, each in model.named_modules() if _is_transposed(each)]):
         return model
-    model = copy_of(model)
+    model = copy_with(model, model, shared=model.parameters())
     for name in names:
         weight = model.get_parameter(f"{name}.weight")
-        model.set_submodule(name, nn.Linear(*weight.shape).to(weight))
+        linear = nn.Linear(weight.size(0), weight.size(1), device="meta")
+        linear.weight, linear.bias = nn.Parameter(weight.T), model.get_parameter(f"{name}.bias")
+        model.set_submodule(name, linear)
     return model
 
 

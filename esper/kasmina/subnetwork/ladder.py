@@ -4,15 +4,15 @@ import math
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain
-from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from esper.kasmina.analysis.flops import count_batch, without_autocast_cache
+from esper.errors import EsperError
+from esper.kasmina.analysis.flops import EXAMPLES, count_batch, without_autocast_cache
 from esper.kasmina.calls import Inputs
 from esper.kasmina.seeds.ownership import numbered_seeds
 from esper.kasmina.subnetwork.blocks import Call, calls_in, find_blocks
@@ -21,7 +21,7 @@ from esper.kasmina.subnetwork.freshness import trained_layer
 from esper.kasmina.subnetwork.heads import find_head_groups
 from esper.kasmina.subnetwork.parts import WHOLE, Block, Group, Size, axes_of
 from esper.kasmina.subnetwork.proof import Prover
-from esper.leyline.reports import Rung
+from esper.leyline.on_demand import OnDemand
 from esper.seeding import seeded
 
 LOWEST_COST = 1 / 64
@@ -30,11 +30,12 @@ WIDTHS = [2 ** (-n / 4) for n in range(1, 29)]
 NARROWING_PAYS = 0.85  # while half the width costs at most this much
 ONE_BLOCK_BELOW = 0.3  # of the width
 PROVING_WIDTH = 0.4  # an uneven fraction, at which nothing fits by luck
+WHOLE_MODEL = "the whole model"
 LISTS = nn.Sequential, nn.ModuleList
 FRACTIONS = {1 / 2: "half", 1 / 4: "a quarter of", 1 / 8: "an eighth of"}
 
 
-class NoLadderError(Exception):
+class NoLadderError(EsperError):
     """This error says why a model must train whole."""
 
 
@@ -60,50 +61,67 @@ class MeasuredSize:
 Ladder = Sequence[MeasuredSize]  # the whole model first, and then each smaller one
 
 
-class Climb(NamedTuple):
-    """This is the part of a ladder that one run may climb: from the whole down to its start."""
+def find_ladder(model: nn.Module, example: Inputs) -> Ladder:
+    """Return a model's nested subnetworks, each proved on `example`, a batch of `EXAMPLES`.
 
-    sizes: tuple[Size, ...]
-    rungs: tuple[Rung, ...]  # what a policy is told of each
-
-
-@torch.inference_mode(False)
-@without_autocast_cache()
-def find_ladder(model: nn.Module, example: Inputs, examples: int) -> Ladder:
-    """Return a model's nested subnetworks, each proved on `example`, a batch of `examples`.
+    The search for a rung runs when that rung is first read, so leave the model as it is until then.
 
     Raises:
-        NoLadderError: The model is trained, has no parts that can be dormant, or cannot be traced.
+        NoLadderError: On reading, if the model is trained, has no parts that can be dormant, or
+            cannot be traced.
     """
+    return OnDemand(_proved_rungs(model, example))
+
+
+def _proved_rungs(model: nn.Module, example: Inputs) -> Iterator[MeasuredSize]:
     if numbered_seeds(model):
         raise NoLadderError("it has been grown before")
-    try:
+    with _searching(model):
         if layer := trained_layer(model):
             raise NoLadderError(f"its weights look trained, as in {layer!r}")
+        rungs = _Search(model, example).rungs()
+        whole, smaller = next(rungs), next(rungs, None)
+    if smaller is None:
+        raise NoLadderError("too few of its blocks and channels are proved safe to leave dormant")
+    yield whole
+    while smaller:
+        yield smaller
+        with _searching(model):
+            smaller = next(rungs, None)
+
+
+@contextmanager
+def _searching(model: nn.Module) -> Iterator[None]:
+    """Run a model quietly and repeatably in a block, and raise `NoLadderError` if it fails."""
+    try:
         with (
+            torch.inference_mode(False),
+            without_autocast_cache(),
             seeded(0),
             warnings.catch_warnings(action="ignore"),
             torch.compiler.set_stance("force_eager"),
             torch.autocast(next(model.parameters()).device.type, enabled=False),
         ):
-            ladder = _Search(model, example, examples).ladder()
+            yield
     except NoLadderError:
         raise
     except Exception as error:  # a user's model may fail in any way
         cause = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
         raise NoLadderError(f"it cannot be traced ({cause})") from error
-    if len(ladder) == 1:
-        raise NoLadderError("too few of its blocks and channels are proved safe to leave dormant")
-    return ladder
 
 
 class _Search:
     """This finds and proves a model's parts, and picks the sizes that make its ladder."""
 
-    def __init__(self, model: nn.Module, example: Inputs, examples: int) -> None:
-        self._prover, self._examples = Prover(model, example), examples
+    def __init__(self, model: nn.Module, example: Inputs) -> None:
+        self._prover = Prover(model, example)
         self._modules = dict(self._prover.model.named_modules())
         self._calls = calls_in(self._prover.model, self._prover.example)
+        self._unrun = {
+            name: (layer, axes)
+            for name, layer in self._modules.items()
+            if name not in self._calls and (axes := axes_of(layer))
+        }
         self._weights = dict(model.named_parameters(remove_duplicate=False))
         uses = Counter(self._weights.values())
         # Frozen weights must stay as they are, and shared ones have uses that are not known.
@@ -112,27 +130,24 @@ class _Search:
         self._blocks = self._proved_blocks()
         self._groups = self._proved_groups()
 
-    def ladder(self) -> Ladder:
-        """Return the whole model, and below it the sizes nearest to each half of the cost."""
-        whole = self._flops(self._prover.model)
-        ladder, sizes = [self._rung(WHOLE, 1.0)], list(self._sizes())
+    def rungs(self) -> Iterator[MeasuredSize]:
+        """Yield the whole model, and below it the sizes nearest to each half of the cost."""
+        whole, sizes = self._flops(self._prover.model), list(self._sizes())
         estimates = {size: self._estimate(size) for size in (WHOLE, *sizes)}
-        while sizes and ladder[-1].cost * MOST_COST_RATIO > LOWEST_COST:
-            wanted = estimates[ladder[-1].size] / 2
+        yield (last := self._rung(WHOLE, 1.0))
+        while sizes and last.cost * MOST_COST_RATIO > LOWEST_COST:
+            wanted = estimates[last.size] / 2
             size = min(sizes, key=lambda each: abs(math.log(estimates[each] / wanted)))
             sizes = sizes[sizes.index(size) + 1 :]
-            if (small := self._prover.subnetwork(size)) is not None:
-                cost = self._flops(small) / whole
-                ladder += (
-                    [self._rung(size, cost)] if cost <= MOST_COST_RATIO * ladder[-1].cost else []
-                )
-        return ladder
+            flops = self._prover.measured(size, self._flops)
+            if flops is not None and flops / whole <= MOST_COST_RATIO * last.cost:
+                yield (last := self._rung(size, flops / whole))
 
     def _unseen_weights(self) -> Iterator[str]:
         """Yield the weights of layers that the example never reached, so that none is proved."""
-        for name, layer in self._modules.items():
+        for name, (layer, _) in self._unrun.items():
             is_inlined = isinstance(self._modules[name.rpartition(".")[0]], nn.MultiheadAttention)
-            if axes_of(layer) and name not in self._calls and not is_inlined:
+            if not is_inlined:
                 yield from (key for key, _ in layer.named_parameters(name))
 
     def _mirrored_weights(self) -> Iterator[str]:
@@ -173,18 +188,14 @@ class _Search:
         heads, channels = list(find_head_groups(self._prover.model)), []
         writers = {cut.key.rpartition(".")[0] for g in heads for cut in g.cuts if not cut.reads}
         with suppress(Exception):  # the blocks and heads still serve if the library fails
-            channels = find_channel_groups(self._prover.model, self._prover.example, writers)
+            channels = find_channel_groups(self._prover.model, self._prover.short, writers)
         return proved(heads) + proved(channels)
 
     def _is_usable(self, group: Group) -> bool:
         """Tell whether a group has no fixed weight, and no layer that never ran might read it."""
         if any(cut.key in self._fixed for cut in group.cuts):
             return False
-        unseen = (
-            getattr(layer, axes.input_count, 0)
-            for name, layer in self._modules.items()
-            if name not in self._calls and (axes := axes_of(layer))
-        )
+        unseen = (getattr(layer, axes.input_count, 0) for layer, axes in self._unrun.values())
         return group.are_heads or not any(width % group.units == 0 for width in unseen)
 
     def _sizes(self) -> Iterator[Size]:
@@ -229,7 +240,7 @@ class _Search:
         params = round(sum(each.numel() * size.share_of(key) for each, key in weights.items()))
         layers = [name for name in self._calls if f"{name}.weight" in self._weights]
         layers = list(filter(size.runs, layers))
-        values = sum(_values_of(name, self._calls, size) for name in layers) / self._examples
+        values = sum(_values_of(name, self._calls, size) for name in layers) / EXAMPLES
         return MeasuredSize(size, cost, params, len(layers), values, self._describe(size))
 
     def _describe(self, size: Size) -> str:
@@ -241,7 +252,7 @@ class _Search:
             share = FRACTIONS.get(size.width, f"{size.width:.0%} of")
             heads = " and heads" if any(group.are_heads for group in size.groups) else ""
             parts.insert(0, f"{share} the channels{heads}")
-        return ", and ".join(parts) or "the whole model"
+        return ", and ".join(parts) or WHOLE_MODEL
 
 
 def _values_of(layer: str, calls: Mapping[str, Call], size: Size) -> float:

@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from esper.leyline.reports import Rung
+
 FEWEST_CHANNELS = 8  # fewer take as long, since they do not fill a vector register
 CHANNEL_MULTIPLE = 4
 
@@ -111,7 +113,11 @@ class Size:
 
     def runs(self, name: str) -> bool:
         """Tell whether the submodule or tensor of that name lies outside every dormant block."""
-        return not any(f"{name}.".startswith(f"{block.name}.") for block in self.dormant)
+        return not f"{name}.".startswith(self._dormant_prefixes)
+
+    @cached_property
+    def _dormant_prefixes(self) -> tuple[str, ...]:
+        return tuple(f"{block.name}." for block in self.dormant)
 
     def share_of(self, key: str) -> float:
         """Return the fraction of a tensor's values that are awake."""
@@ -146,6 +152,13 @@ class Size:
 
 
 WHOLE = Size()
+
+
+class Climb(NamedTuple):
+    """This is the part of a ladder that one run may climb: from the whole down to its start."""
+
+    sizes: tuple[Size, ...]
+    rungs: tuple[Rung, ...]  # what a policy is told of each
 
 
 class Axes(NamedTuple):

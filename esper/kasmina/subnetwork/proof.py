@@ -11,14 +11,16 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from esper.kasmina.analysis.survey import probe
+from esper.kasmina.analysis.survey import probe, short_example
 from esper.kasmina.calls import Inputs, call, evaluating, map_tensors, tensors_in, with_batch_size
-from esper.kasmina.copies import copy_of
+from esper.kasmina.copies import copy_of, copy_with
+from esper.kasmina.snapshots import restoring
 from esper.kasmina.subnetwork.parts import WHOLE, Size, axes_of
 from esper.kasmina.subnetwork.resizing import ResizableModel
 from esper.seeding import seeded
 
 Part = TypeVar("Part")
+T = TypeVar("T")
 TOLERANCE = 1e-3  # of each output, and of a typical small one
 HALF_PRECISIONS = torch.float16, torch.bfloat16
 
@@ -32,27 +34,27 @@ class Prover:
     def __init__(self, model: nn.Module, example: Inputs) -> None:
         self.model = _scrambled(copy_of(model)).eval()
         self.example = map_tensors(_in_float32, example)
-        self._trains = _runs_in_training(self.model, self.example)
+        self.short = short_example(self.model, self.example)
+        # Some layers, such as auxiliary heads, run only in training.
+        self._trains = _runs_in_training(self.model, self.short)
 
-    def subnetwork(self, size: Size) -> nn.Module | None:
-        """Return the test copy at that size if it passes the test, or else None."""
+    def measured(self, size: Size, measure: Callable[[nn.Module], T]) -> T | None:
+        """Return what `measure` gives for the test copy at a size, or None if that size fails."""
         try:
-            resizable = ResizableModel(copy_of(self.model))
+            resizable = ResizableModel(model := self._copy_for(size))
             with ExitStack() as hooks:  # a model may reach its blocks through a list of its own
                 for block in size.dormant:
-                    module = resizable.model.get_submodule(block.name)
+                    module = model.get_submodule(block.name)
                     hooks.enter_context(module.register_forward_pre_hook(_refuse_to_run))
                 resizable.start_at(size)
-                answers = _answers(resizable.model, self.example)
-            small = copy_of(resizable.model)
+                if self._trains and not _runs_in_training(model, self.short):
+                    return None
+                result, answers = measure(model), _answers(model, self.short)
             resizable.resize(WHOLE)
-            pairs = list(zip(answers, _answers(resizable.model, self.example), strict=True))
+            pairs = list(zip(answers, _answers(model, self.short), strict=True))
         except Exception:  # the model's own code may fail in any way at another size
             return None
-        is_exact = bool(pairs) and all(_agree(*pair) for pair in pairs)
-        # Some layers, such as auxiliary heads, run only in training.
-        trains = is_exact and (not self._trains or _runs_in_training(small, self.example))
-        return small if trains else None
+        return result if pairs and all(_agree(*pair) for pair in pairs) else None
 
     def passing(self, parts: Sequence[Part], size_with: Callable[[list[Part]], Size]) -> list[Part]:
         """Return as many of the parts as can be dormant together, halving any set that fails."""
@@ -60,11 +62,18 @@ class Prover:
         waiting = [list(parts)] if parts else []
         while waiting:
             tried = waiting.pop()
-            if self.subnetwork(size_with(passed + tried)) is not None:
+            if self.measured(size_with(passed + tried), lambda _: True):
                 passed += tried
             elif len(tried) > 1:
                 waiting += [tried[len(tried) // 2 :], tried[: len(tried) // 2]]
         return passed
+
+    def _copy_for(self, size: Size) -> nn.Module:
+        """Copy the test model, sharing the weights that going to a size leaves as they are."""
+        keys = {*size.slices, *(key for block in size.dormant for key in block.output_weights)}
+        named = self.model.named_parameters(remove_duplicate=False)
+        changing = {weight for key, weight in named if key in keys}
+        return copy_with(self.model, self.model, set(self.model.parameters()) - changing)
 
 
 def _refuse_to_run(_block: nn.Module, _inputs: object) -> None:
@@ -110,14 +119,9 @@ def _agree(small: Tensor, whole: Tensor) -> bool:
 
 def _runs_in_training(model: nn.Module, example: Inputs) -> bool:
     """Tell whether a forward pass works in training mode, and leave the buffers as they were."""
-    buffers = [(each, each.clone()) for each in model.buffers()]
     try:
-        with evaluating(model), torch.no_grad(), seeded(0):
+        with restoring(model), evaluating(model), torch.no_grad(), seeded(0):
             call(model.train(), with_batch_size(example, None))
     except Exception:
         return False
-    finally:
-        model.eval()
-        for buffer, before in buffers:
-            buffer.data = before
     return True
