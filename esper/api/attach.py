@@ -90,28 +90,8 @@ class Controller:
             The step's record. None from the first call, which only begins a step, and once
             `episode_length` steps are over or the controller is detached.
         """
-        inner, record = self._inner, None
-        if inner.done or not self._model.is_attached:
-            inner.seed_trainer.forget_batches()
-            return None
-        self._check_seeds()
-        check_wrappers(self._model.host)
-        scores = partial(self._model.with_ablations, partial(self._measure, validate))
-        if not inner.states:
-            inner.seed_trainer.forget_batches()
-            (first,) = scores([])
-            inner.start(first, _measure_of(first.loss, first.quality).units(loss_unit(first.loss)))
-        elif not inner.seed_trainer.losses:
-            raise ConfigError("The seeds have not trained in this step. Call after_batch(loss).")
-        else:
-            if self._ranks:
-                self._pool_step(self._ranks)
-            for _ in inner.step(scores):
-                pass  # the user's loop has done the training
-            record = step_record(inner.steps[-1], inner.states[-1])
-        if not inner.done:
-            self._begin_step()
-        return record
+        measure = partial(self._measure, validate)
+        return self._end_step(partial(self._model.with_ablations, measure))
 
     def result(self) -> GrowthResult:
         """Return a copy of the model with the modules added so far, and its training history.
@@ -175,6 +155,35 @@ class Controller:
         if self._ranks:
             self._ranks.average_gradients_of([])
 
+    def _end_step(self, own_scores: Callable[[Sequence[str]], list[Metrics]]) -> StepRecord | None:
+        """End a step and begin the next, given this rank's score and those of its ablations."""
+        inner, ranks, record = self._inner, self._ranks, None
+        if inner.done or not self._model.is_attached:
+            inner.seed_trainer.forget_batches()
+            return None
+        self._check_seeds()
+        check_wrappers(self._model.host)
+
+        def scores(slots: Sequence[str]) -> list[Metrics]:
+            own = own_scores(slots)
+            return [Metrics(*ranks.mean(each.loss, each.quality)) for each in own] if ranks else own
+
+        if not inner.states:
+            inner.seed_trainer.forget_batches()
+            (first,) = scores([])
+            inner.start(first, _measure_of(first.loss, first.quality).units(loss_unit(first.loss)))
+        elif not inner.seed_trainer.losses:
+            raise ConfigError("The seeds have not trained in this step. Call after_batch(loss).")
+        else:
+            if ranks:
+                self._pool_step(ranks)
+            for _ in inner.step(scores):
+                pass  # the user's loop has done the training
+            record = step_record(inner.steps[-1], inner.states[-1])
+        if not inner.done:
+            self._begin_step()
+        return record
+
     @torch.inference_mode(False)
     def _begin_step(self) -> None:
         self._as_validated = {slot: seed.view() for slot, seed in self._model.seeds.items()}
@@ -234,9 +243,9 @@ class Controller:
             ) from None
         if accuracy and 0 < quality <= 1 and loss < TOO_LOW_FOR_ONE_PERCENT:
             warnings.warn(
-                "The accuracy looks like a fraction. Give it from 0 to 100.", stacklevel=5
+                "The accuracy looks like a fraction. Give it from 0 to 100.", stacklevel=6
             )
-        return Metrics(*self._ranks.mean(loss, quality)) if self._ranks else Metrics(loss, quality)
+        return Metrics(loss, quality)
 
 
 def _measure_of(loss: float, quality: float) -> Measure:

@@ -1,7 +1,7 @@
 """This module defines the base of the module-adding callbacks for Lightning and Transformers."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,9 +11,14 @@ from esper.api.attach import Controller, attach
 from esper.api.growth_result import GrowthResult
 from esper.config import GrowConfig
 from esper.errors import ConfigError
+from esper.integrations.sampling import contributions
+from esper.integrations.side_effects import restoring_random_state
 from esper.kasmina.calls import Inputs
 from esper.kasmina.saving.grown import bare_host, drop_unused_seeds
+from esper.leyline.measures import POINTS_PER_NAT
+from esper.leyline.reports import Metrics
 from esper.tamiyo.resolver import PolicyChoice
+from esper.tolaria.controller import GrowthController
 from esper.tolaria.controller_state import lengthened
 
 _FROM_THE_TRAINER = {"model", "example_input", "scaler"}
@@ -47,6 +52,14 @@ class TrainersGrowth:
             raise ConfigError("Nothing has grown yet, since training has not begun.")
         return self._controller
 
+    @property
+    def _growth(self) -> GrowthController:
+        return self._started._inner
+
+    def _mean_of_ranks(self, value: float) -> float:
+        ranks = self._started._ranks
+        return ranks.mean(value)[0] if ranks else value
+
     def _attach(
         self,
         model: nn.Module,
@@ -73,9 +86,26 @@ class TrainersGrowth:
         self._started.after_batch(loss)
         self._has_trained = True
 
-    def _after_validation(self, validate: Callable[[], float]) -> None:
-        with torch.random.fork_rng(devices=[]):  # even an unshuffled loader uses the RNG
-            self._started.after_validation(validate)
+    def _end_step(
+        self,
+        loss: float,
+        sample_loss: Callable[[], float] | None = None,
+        whole: float | None = None,
+    ) -> None:
+        """Show the policy a validation loss, and let it act.
+
+        Args:
+            loss: The whole model's.
+            sample_loss: Scores the model on a sample, if the seeds are to be ablated in this step.
+            whole: The whole model's loss on that sample, if it is known.
+        """
+
+        def scores(_slots: Sequence[str]) -> list[Metrics]:
+            rises = [0.0, *contributions(self._growth, sample_loss, whole)]
+            return [Metrics(loss + rise, -POINTS_PER_NAT * (loss + rise)) for rise in rises]
+
+        with restoring_random_state(torch.device("cpu")):  # a user's policy may draw from it
+            self._started._end_step(scores)
         self._has_trained = False
 
     def _detach(self) -> None:

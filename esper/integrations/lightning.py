@@ -15,7 +15,10 @@ from torch.optim import Optimizer
 from esper.config import GrowConfig
 from esper.errors import ConfigError
 from esper.integrations.growth import TrainersGrowth
-from esper.integrations.lightning_validation import Validation
+from esper.integrations.lightning_example import ExampleFinder
+from esper.integrations.lightning_validation import Batch, Validation, size_of
+from esper.integrations.sampling import MOST_EXAMPLES, ablation_batches, spare_examples
+from esper.integrations.side_effects import restoring_random_state
 from esper.kasmina.saving.averages import match_seeds
 from esper.kasmina.saving.loading import accept_any_seeds, drop_seeds
 from esper.kasmina.seeds.ownership import numbered_seeds
@@ -50,13 +53,20 @@ class GrowthCallback(TrainersGrowth, Callback):
         self._saved: dict[str, Any] | None = None  # from the checkpoint that `fit` goes on with
         self._fitting: LightningModule | None = None
         self._began_at = 0, 0  # the trainer's epoch and update, since it may have trained before
+        self._first_loss: float | None = None  # from the sanity check
+        self._loss: Tensor | None = None  # of the latest training batch
+        self._is_following = False  # a validation pass
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Reject unsupported Lightning strategies, and let checkpoints with added modules load."""
         self._detach()
-        self._saved, self._fitting = None, pl_module if stage == "fit" else None
+        self._saved = self._fitting = None
+        self._first_loss, self._loss, self._is_following = None, None, False
         if stage == "fit":
             _check_strategy(trainer)
+            self._validation = Validation(trainer, pl_module, self._monitor)
+            self._finder = ExampleFinder(pl_module, self._validation)
+            self._fitting = pl_module
         for model in pl_module, *_averages(trainer):
             accept_any_seeds(model)  # Lightning loads a checkpoint before it tells any callback
 
@@ -82,38 +92,102 @@ class GrowthCallback(TrainersGrowth, Callback):
                 f"Seeds follow one optimizer, and the module has {len(trainer.optimizers)}. "
                 "Call esper.attach on the part that is to grow."
             )
-        self._validation = Validation(trainer, pl_module, self._monitor)
+        self._validation.check_exists()
         saved, self._saved = self._saved, None
         self._began_at = (
             saved["began_at"] if saved else (trainer.current_epoch, trainer.global_step)
         )
-        length = _validations(trainer, *self._began_at)
-        with torch.random.fork_rng(devices=[]), self._validation.example() as example:
-            self._attach(pl_module, example, length, _scaler(trainer), saved)
-        if not saved or saved["is_due"]:  # Lightning skips a validation that was about to begin
-            self._after_validation(self._validation.loss)
-        _match_averages(trainer, pl_module)
-        vars(trainer.precision_plugin)["main_params"] = partial(_with_seeds, pl_module)
-        vars(trainer.optimizers[0])["add_param_group"] = partial(self._add_group, trainer)
+        if saved:
+            self._begin(trainer, saved)
+            if saved["is_due"]:  # Lightning skips a validation that was about to begin
+                self._end_validated_step(self._validation.run_pass(self._sampled))
+        elif self._first_loss is not None:
+            self._begin(trainer)
+            self._end_step(self._first_loss)
+        if self._host is not None:
+            _match_averages(trainer, pl_module)
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        """Record the model's inputs in the first batch, if no sanity check has shown them."""
+        if self._host is None:
+            self._finder.watch()
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
     ) -> None:
         """Record the batch's loss, undoing gradient-accumulation division and AMP loss scaling."""
-        self._loss = loss.detach() * trainer.accumulate_grad_batches
+        self._loss = loss.detach()
+        if trainer.accumulate_grad_batches > 1:
+            self._loss = self._loss * trainer.accumulate_grad_batches
         if scaler := _scaler(trainer):
-            self._loss /= scaler.scale(torch.ones((), device=loss.device))
+            self._loss = self._loss / scaler.scale(torch.ones((), device=loss.device))
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Record the batch's loss in the training statistics that the policy will observe."""
-        self._after_batch(self._loss)
-        _match_averages(trainer, pl_module)
+        if self._host is not None and self._loss is not None:
+            self._after_batch(self._loss)
+            _match_averages(trainer, pl_module)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        """Attach the policy after the first batch, if no sanity check gave it a loss to go by."""
+        if self._host is not None:
+            return
+        self._finder.stop()
+        if self._loss is not None:
+            self._begin(trainer)
+            self._end_step(float(self._loss.mean()))
+            self._after_batch(self._loss)
+            self._growth.budget.take(self._growth.costs.batch_size)  # no slot saw that batch
+            _match_averages(trainer, pl_module)
+
+    def on_validation_batch_start(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        """Keep a sample of the validation batches, if seeds are to be ablated after this pass."""
+        if dataloader_idx or self._fitting is None:
+            return
+        if trainer.sanity_checking:
+            self._finder.watch()
+        if not self._is_following and (trainer.sanity_checking or self._has_trained):
+            self._is_following = True
+            self._validation.begin_pass(1 if trainer.sanity_checking else self._sampled(batch))
+        if self._is_following:
+            self._validation.before_batch(Batch(batch, batch_idx))
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        """Record the loss that `validation_step` returns, if it returns one."""
+        if self._is_following and not dataloader_idx:
+            self._finder.stop()
+            self._validation.after_batch(outputs)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Measure the validation loss, and let the policy add, adjust or remove a module."""
-        if self._has_trained:
-            self._after_validation(self._validation.loss)
-            _match_averages(trainer, pl_module)
+        """Read the validation loss, and let the policy add, adjust or remove a module."""
+        if not self._is_following:
+            return
+        validation, self._is_following = self._validation, False
+        if trainer.sanity_checking:
+            self._first_loss = validation.loss() if validation.has_scores else None
+            return
+        self._end_validated_step(validation.loss())
+        _match_averages(trainer, pl_module)
+
+    def on_exception(self, *_: Any) -> None:
+        """Take the hooks that record the model's inputs off it again."""
+        if self._fitting is not None:
+            self._finder.stop()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Detach the policy when `fit` ends, leaving the modules that it added in the model."""
@@ -121,6 +195,30 @@ class GrowthCallback(TrainersGrowth, Callback):
         for optimizer in trainer.optimizers:
             vars(optimizer).pop("add_param_group", None)
         self._detach()
+
+    def _begin(self, trainer: Trainer, saved: dict[str, Any] | None = None) -> None:
+        """Attach the policy, and make the trainer's clipping and optimizer allow for its seeds."""
+        module, length = trainer.lightning_module, _validations(trainer, *self._began_at)
+        with restoring_random_state(module.device), self._finder.example() as example:
+            self._attach(module, example, length, _scaler(trainer), saved)
+        self._validation.sample = []
+        vars(trainer.precision_plugin)["main_params"] = partial(_with_seeds, module)
+        vars(trainer.optimizers[0])["add_param_group"] = partial(self._add_group, trainer)
+
+    def _sampled(self, batch: Any) -> int:
+        """Return how many batches like this one the seeds are to be ablated on in this step."""
+        growth = self._growth
+        flops = growth.budget.granted - growth.states[-1].signals.metrics.twin_flops
+        spare = spare_examples(growth, flops / growth.costs.reference.training)
+        size = self._mean_of_ranks(size_of(batch))
+        batches = self._mean_of_ranks(self._validation.batches)
+        available = math.ceil(min(batches, MOST_EXAMPLES / size))
+        return ablation_batches(growth, self._mean_of_ranks(spare) / size, available)
+
+    def _end_validated_step(self, loss: float) -> None:
+        validation = self._validation
+        self._end_step(loss, validation.sample_loss if validation.sample else None)
+        validation.sample = []
 
     def _add_group(self, trainer: Trainer, group: dict[str, Any]) -> None:
         """Add a parameter group to the optimizer, leaving out the parameters that Esper added."""

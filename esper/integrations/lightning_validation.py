@@ -1,57 +1,110 @@
-"""This module runs extra validation passes on a LightningModule, without logging or callbacks."""
+"""This module reads the loss from Lightning's validation passes, and scores a sample of them again.
+
+The second scoring runs the module's `validation_step` alone. Nothing that it logs is kept, and the
+module's attributes, its metrics among them, are restored afterwards.
+"""
 
 import inspect
+import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from types import ModuleType
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities.data import extract_batch_size
-from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch import nn
+from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities.data import _extract_batch_size
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric
 
 from esper.errors import ConfigError
-from esper.kasmina.calls import Inputs, call, evaluating
+from esper.integrations.side_effects import (
+    copy_of_batch,
+    restoring_attributes,
+    restoring_random_state,
+)
+from esper.kasmina.calls import evaluating
 
+T = TypeVar("T")
 RETURNED = "the loss that validation_step returns"
 USUAL_NAMES = ("val_loss", "val/loss", "valid_loss", "validation_loss", RETURNED)
 SCORE = r"(?<![a-z])(acc|accuracy|auc|auroc|f1|m?iou|dice|precision|recall|r2|psnr|ssim)(?![a-z])"
+_NO_TOTALS = (Trainer, nn.Module, Optimizer, DataLoader, Dataset, Tensor, type, ModuleType)
+
+
+class Batch(NamedTuple):
+    """This is a batch of the first validation loader, on the device, with its place there."""
+
+    data: Any
+    number: int
+
+    def copy(self) -> "Batch":
+        """Return a copy, which `validation_step` may change."""
+        return Batch(copy_of_batch(self.data), self.number)
+
+
+class Scores:
+    """This collects the values that a validation pass returns or logs, and averages them."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, list[tuple[Any, int]]] = defaultdict(list)  # with their weights
+        self.batch_size = 1
+
+    def log(self, name: str, value: Any, *_: Any, batch_size: int | None = None, **__: Any) -> None:
+        """Record a value, with the arguments of `LightningModule.log`."""
+        self.values[name].append((value, batch_size or self.batch_size))
+
+    def log_output(self, output: Any) -> None:
+        """Record the loss in what `validation_step` has returned, if there is one."""
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if isinstance(loss, Tensor) and not loss.dim():
+            self.log(RETURNED, loss.detach())
+
+    def mean(self, name: str) -> float:
+        """Return the weighted mean of the values of that name, summed as Lightning sums them."""
+        values = self.values[name]
+        if isinstance(metric := values[-1][0], Metric):
+            return float(metric.compute())
+        total = sum(torch.as_tensor(value).float() * size for value, size in values)
+        return float(total / sum(size for _, size in values))
 
 
 class Validation:
-    """This class measures a module's validation loss on demand, with its own `validation_step`."""
+    """This class follows the validation passes of one `fit`, and measures the loss on request.
+
+    Attributes:
+        sample: Copies of some batches of the latest pass.
+    """
 
     def __init__(self, trainer: Trainer, module: LightningModule, monitor: str | None) -> None:
-        self._trainer, self._module, self._monitor = trainer, module, monitor
-        self._loop = trainer.fit_loop.epoch_loop.val_loop
-        self._values: dict[str, list[tuple[Any, int]]] = defaultdict(list)  # with their weights
-        self._metrics: dict[str, Metric] = {}
-        self._batch_size, self._loader = 1, 0
         words = (monitor or "").lower()
         if re.search(SCORE, words) and not re.search("loss|err", words):
             raise ConfigError(
                 f"monitor={monitor!r} looks like a score that should rise, and seeds are judged by "
                 'a loss that should fall. Name that loss; if this is it, put "loss" in its name.'
             )
-        if trainer.enable_validation:
-            self._loop.setup_data()
-        if self._loop.skip:
+        self._trainer, self._module, self._monitor = trainer, module, monitor
+        self._loop = trainer.fit_loop.epoch_loop.val_loop
+        self.sample: list[Batch] = []
+        self._wanted: Collection[int] = ()  # the numbers of the batches for the sample
+        self._returned, self._name = Scores(), monitor
+        self._stage, self._needs_gradients = RunningStage.VALIDATING, False  # of the latest pass
+        self._needs_hooks = False
+
+    def check_exists(self) -> None:
+        """Raise `ConfigError` if this `fit` never validates."""
+        is_empty = self._loop._combined_loader is not None and self._loop.skip
+        if is_empty or not self._trainer.enable_validation:
             raise ConfigError(
                 "Seeds are judged by the module's validation, and this run has none. "
                 "Give it a validation_step and validation data."
             )
-
-    def loss(self) -> float:
-        """Return the mean loss over the first validation loader."""
-        with self._epoch():
-            for batch, index, loader in self._batches():
-                self._step(batch, index, loader)
-        values = self._values[self._loss_name()]
-        return sum(float(value) * size for value, size in values) / sum(size for _, size in values)
 
     def is_due(self) -> bool:
         """Return whether Lightning will run a validation pass after the latest training batch."""
@@ -59,110 +112,177 @@ class Validation:
         assert loop._data_fetcher is not None
         return loop.epoch_loop._should_check_val_fx(loop._data_fetcher)
 
-    @contextmanager
-    def example(self) -> Iterator[Inputs]:
-        """Yield example inputs for the module's `forward`, from its first validation batch."""
-        with self._epoch():
-            batch, index, loader = next(self._batches())
-            inputs = self._first_call(batch, index, loader)
-            if self._forward_takes(inputs):
-                yield inputs
-                return
-            with _replacing(self._module, "forward", lambda one: self._step(one, index, loader)):
-                yield (batch,)
+    @property
+    def batches(self) -> float:
+        """This is the number of batches in a pass over the first loader, or else infinity."""
+        return self._loop.max_batches[0]
 
-    @contextmanager
-    def _epoch(self) -> Iterator[None]:
-        trainer, module, stage = self._trainer, self._module, self._trainer.state.stage
-        self._values.clear()
-        with ExitStack() as stack:
-            stack.callback(setattr, trainer.state, "stage", stage)
-            trainer.validating = True
-            trainer._logger_connector.reset_results()  # the metrics of Lightning's own pass
-            stack.enter_context(_replacing(module, "log", self._log))
-            stack.enter_context(evaluating(module))
-            stack.enter_context(torch.no_grad())
-            module.on_validation_start()
-            module.on_validation_epoch_start()
-            yield
-            self._batch_size, self._loader = 1, 0
-            module.on_validation_epoch_end()
-        self._values |= {name: [(metric.compute(), 1)] for name, metric in self._metrics.items()}
-        while self._metrics:
-            self._metrics.popitem()[1].reset()
+    def begin_pass(self, sampled: int) -> None:
+        """Start to follow a pass, and keep `sampled` of its batches, evenly spread if possible."""
+        self._choose_sample(sampled)
+        self._returned = Scores()
+        self._stage = self._trainer.state.stage or self._stage
+        self._needs_gradients = torch.is_grad_enabled()
 
-    def _batches(self) -> Iterator[tuple[Any, int, int]]:
-        trainer, loaders = self._trainer, self._loop._combined_loader
+    def before_batch(self, batch: Batch) -> None:
+        """Note a batch of the pass, before `validation_step` can change it."""
+        self._returned.batch_size = size_of(batch.data)
+        if batch.number in self._wanted:
+            self.sample.append(batch.copy())
+
+    def after_batch(self, output: Any) -> None:
+        """Note what `validation_step` has returned for the latest batch."""
+        self._returned.log_output(output)
+
+    @property
+    def has_scores(self) -> bool:
+        """This tells whether the pass that is ending has logged or returned anything."""
+        return bool(self._logged() or self._returned.values)
+
+    def loss(self) -> float:
+        """Return the loss on the first loader, in the pass that is ending."""
+        self._name = self._loss_name([*self._logged(), *self._returned.values], self._monitor)
+        if self._name == RETURNED:
+            return self._returned.mean(RETURNED)
+        metrics = self._trainer.callback_metrics
+        return float(metrics.get(f"{self._name}/dataloader_idx_0", metrics.get(self._name, 0.0)))
+
+    def sample_loss(self) -> float:
+        """Return the model's present loss on the sample."""
+        return self._replay(partial(self._loss_on, lambda: map(Batch.copy, self.sample)))
+
+    def run_pass(self, sampled: Callable[[Any], int]) -> float:
+        """Score the first loader in place of Lightning, and return the loss.
+
+        `sampled` takes the first batch, and says how many are to be kept.
+        """
+
+        def batches() -> Iterator[Batch]:
+            for batch in self.fetched():
+                if not batch.number:
+                    self._choose_sample(sampled(batch.data))
+                self.before_batch(batch)
+                yield batch
+
+        return self._replay(partial(self._loss_on, batches))
+
+    def output_for(self, batch: Batch) -> Any:
+        """Return what `validation_step` returns for a batch."""
+        return self._replay(lambda scores, _end: self._step(batch, scores))
+
+    def fetched(self) -> Iterator[Batch]:
+        """Yield the batches of the first loader, outside Lightning's own passes."""
+        trainer = self._trainer
+        with self._in_stage():
+            self._loop.setup_data()
+        loaders = self._loop._combined_loader
         assert loaders is not None
-        loaders.limits = self._loop.max_batches
-        for batch, index, loader in loaders:
-            batch = trainer.precision_plugin.convert_input(batch)
-            batch = self._module._on_before_batch_transfer(batch, loader)
-            yield trainer.strategy.batch_to_device(batch, dataloader_idx=loader), index, loader
+        loaders.limits = self._loop._max_batches
+        for data, number, loader in loaders:
+            if loader:
+                return
+            with self._in_stage():
+                data = trainer.precision_plugin.convert_input(data)
+                data = self._module._on_before_batch_transfer(data, loader)
+                data = trainer.strategy.batch_to_device(data, dataloader_idx=loader)
+            yield Batch(data, number)
 
-    def _step(self, batch: Any, index: int, loader: int) -> Any:
-        module = self._module
-        self._batch_size, self._loader = extract_batch_size(batch), loader
-        arguments = (batch, index, loader)[: 3 if self._loop.num_dataloaders > 1 else 2]
-        takes_only_the_batch = len(inspect.signature(module.validation_step).parameters) == 1
-        module.on_validation_batch_start(*arguments)
-        with self._trainer.precision_plugin.val_step_context():
-            output = module.validation_step(*arguments[: 1 if takes_only_the_batch else None])
-        module.on_validation_batch_end(output, *arguments)
-        loss = output.get("loss") if isinstance(output, Mapping) else output
-        if isinstance(loss, torch.Tensor) and not loss.dim():
-            self._log(RETURNED, loss)
-        return output
+    def _choose_sample(self, size: int) -> None:
+        among = size if math.isinf(self.batches) else int(self.batches)
+        self.sample, self._wanted = [], {n * among // size for n in range(size)}
 
-    def _log(
-        self, name: str, value: Any, *_: Any, batch_size: int | None = None, **__: Any
-    ) -> None:
-        if isinstance(value, Metric):
-            self._metrics[name] = value
-        elif self._loader == 0:
-            self._values[name].append((value, batch_size or self._batch_size))
-
-    def _loss_name(self) -> str:
-        losses = [name for name in self._values if "loss" in name.lower()]
-        wanted = [self._monitor] if self._monitor else [*USUAL_NAMES, *losses * (len(losses) == 1)]
-        if name := next((name for name in wanted if name in self._values), None):
-            return name
-        raise ConfigError(
-            f"Seeds are judged by {self._monitor or 'val_loss'}, and the module's validation logs "
-            f"{', '.join(self._values) or 'nothing'}. Name the loss: GrowthCallback(monitor=...)."
+    def _logged(self) -> list[str]:
+        """Return the names that the pass has logged for the first loader, or for none."""
+        results = (each for each in self._loop._results.values() if not each.has_reset)
+        return list(
+            dict.fromkeys(each.meta.name for each in results if not each.meta.dataloader_idx)
         )
 
-    def _first_call(self, batch: Any, index: int, loader: int) -> Inputs | None:
-        """Run `validation_step`, and return the inputs of the first parameterized module called."""
-        calls: list[Inputs] = []
+    def _loss_name(self, names: Collection[str], given: str | None) -> str:
+        losses = [name for name in names if "loss" in name.lower()]
+        wanted = [given] if given else [*USUAL_NAMES, *losses * (len(losses) == 1)]
+        if name := next((name for name in wanted if name in names), None):
+            return name
+        raise ConfigError(
+            f"Seeds are judged by {given or 'val_loss'}, and the module's validation logs "
+            f"{', '.join(sorted(names)) or 'nothing'}. Name the loss: GrowthCallback(monitor=...)."
+        )
 
-        def note(called: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            named = zip(inspect.signature(called.forward).parameters, args, strict=False)
-            calls.append(dict(named) | kwargs if kwargs else args)
+    def _loss_on(
+        self, batches: Callable[[], Iterable[Batch]], scores: Scores, end_epoch: Callable[[], None]
+    ) -> float:
+        with torch.set_grad_enabled(self._needs_gradients):
+            for batch in batches():
+                self._step(batch, scores)
+            scores.batch_size = 1
+            end_epoch()
+        return scores.mean(self._loss_name(scores.values, self._name))
 
-        with ExitStack() as hooks, torch.compiler.set_stance("force_eager"):
-            for part in self._module.modules():
-                if next(part.parameters(), None) is not None:
-                    hooks.enter_context(part.register_forward_pre_hook(note, with_kwargs=True))
-            self._step(batch, index, loader)
-        return calls[0] if calls else None
+    def _step(self, batch: Batch, scores: Scores) -> Any:
+        step, scores.batch_size = self._module.validation_step, size_of(batch.data)
+        takes_only_the_batch = len(inspect.signature(step).parameters) == 1
+        count = 1 if takes_only_the_batch else 3 if self._loop.num_dataloaders > 1 else 2
+        gradients = torch.set_grad_enabled(self._needs_gradients or torch.is_grad_enabled())
+        with gradients, self._trainer.precision_plugin.val_step_context():
+            output = step(*(*batch, 0)[:count])
+        scores.log_output(output)
+        return output
 
-    def _forward_takes(self, inputs: Inputs | None) -> bool:
-        if inputs is None or not is_overridden("forward", self._module):
-            return False
+    def _replay(self, run: Callable[[Scores, Callable[[], None]], T]) -> T:
+        """Call `run` without side effects, and between the module's hooks only if it needs them.
+
+        It needs them if they log the loss, or set up something that `validation_step` uses.
+        """
+        if not self._needs_hooks:
+            with suppress(Exception), self._isolated() as scores:  # a real fault recurs below
+                return run(scores, lambda: None)
+        module, self._needs_hooks = self._module, True
+        is_in_pass = self._trainer.evaluating or self._trainer.sanity_checking
+        with self._isolated() as scores, ExitStack() as closing, ExitStack() as epoch:
+            if not is_in_pass:
+                with torch.no_grad():
+                    module.on_validation_model_eval()
+                    self._needs_gradients |= torch.is_grad_enabled()
+                module.on_validation_start()
+                closing.callback(module.on_validation_end)
+            module.on_validation_epoch_start()
+            epoch.callback(module.on_validation_epoch_end)
+            return run(scores, epoch.close)
+
+    @contextmanager
+    def _isolated(self) -> Iterator[Scores]:
+        """Divert the module's logging, and afterwards undo what the block has changed in it."""
+        module, scores = self._module, Scores()
+        parts = list(module.modules())
+        held = (value for part in parts for value in vars(part).values())
+        helpers = [
+            each  # such as a running mean of the user's own
+            for each in held
+            if isinstance(getattr(each, "__dict__", None), dict)
+            and not isinstance(each, _NO_TOTALS)
+        ]
+        with (
+            restoring_attributes([*parts, *helpers]),
+            restoring_random_state(module.device),
+            self._in_stage(),
+            evaluating(module),
+            torch.compiler.set_stance("force_eager"),
+        ):
+            vars(module)["log"] = scores.log
+            for metric in (each for each in parts if isinstance(each, Metric)):
+                metric.reset()
+            yield scores
+
+    @contextmanager
+    def _in_stage(self) -> Iterator[None]:
+        state = self._trainer.state
+        before, state.stage = state.stage, self._stage
         try:
-            call(self._module, inputs)
-        except Exception:  # anything, since the code is the user's
-            return False
-        return True
+            yield
+        finally:
+            state.stage = before
 
 
-@contextmanager
-def _replacing(module: nn.Module, method: str, replacement: Any) -> Iterator[None]:
-    own = {name: value for name, value in vars(module).items() if name == method}
-    vars(module)[method] = replacement
-    try:
-        yield
-    finally:
-        del vars(module)[method]
-        vars(module).update(own)
+def size_of(data: Any) -> int:
+    """Return the length of the first tensor in a batch or in its attributes, or else 1."""
+    return next(filter(None, _extract_batch_size([data, getattr(data, "__dict__", ())])), 1)

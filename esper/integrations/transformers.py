@@ -10,8 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from accelerate.utils import find_batch_size
 from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerState, TrainingArguments
@@ -21,16 +19,23 @@ from transformers.utils.hub import cached_file
 from esper.config import GrowConfig
 from esper.errors import ConfigError
 from esper.integrations.growth import TrainersGrowth
+from esper.integrations.sampling import ablation_batches, spare_examples
+from esper.integrations.transformers_validation import Sample, mean_loss
 from esper.kasmina.saving.loading import is_seed_key, load_state_dict
 from esper.kasmina.seeds.ownership import NAME
 from esper.kasmina.wrappers import cannot_spread
 from esper.patches import callers_locals, patch_from_pretrained
+from esper.tamiyo.policy import SHIPPED
+from esper.tamiyo.resolver import BASELINES
 from esper.tensor_files import load_tensors, save_tensors
 from esper.tolaria.controller_state import CONTROLLER_FORMAT
 
 __all__ = ["GrowthCallback"]
 
 STATE_FILE = "esper_controller.pt"  # in each checkpoint's folder
+# Where the trainer never evaluates, a step has this many updates, unless that leaves too few steps
+# for a seed to blend in.
+UPDATES_PER_STEP, FEWEST_STEPS = 20, 5
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
@@ -50,10 +55,6 @@ class GrowthCallback(TrainersGrowth, TrainerCallback):
         """Attach the module-adding policy to the model, restoring its saved state on a resume."""
         trainer, checkpoint = _calling_trainer()
         _check_trainer(trainer)
-        names = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else [None]
-        self._trainer, self._loader = trainer, trainer.get_eval_dataloader(next(iter(names)))
-        length = self._options.get("episode_length") or _evaluations(args, state)
-        self._interval = max(1, state.max_steps // length) if args.eval_strategy == "no" else None
         path = Path(checkpoint, STATE_FILE) if checkpoint else None
         if path and not path.is_file():
             raise ConfigError(
@@ -61,25 +62,31 @@ class GrowthCallback(TrainersGrowth, TrainerCallback):
                 "To grow from its weights, open it with from_pretrained and train anew."
             )
         saved = load_tensors(path, CONTROLLER_FORMAT) if path else None
-        with torch.random.fork_rng(devices=[]):
-            example = dict(next(iter(self._loader)))
+        self._trainer, self._sample = trainer, Sample(trainer)
+        example = self._sample.example()
         for name in set(trainer.label_names) - {"labels"}:  # or an export would return the loss
             example.pop(name, None)
         assert trainer.model is not None
+        length = self._steps(args, state, saved)
         self._attach(trainer.model, example, length, trainer.accelerator.scaler, saved)
+        updates = state.max_steps / self._growth.settings.length
+        trained = updates * args.gradient_accumulation_steps * args.per_device_train_batch_size
+        self._spare = spare_examples(self._growth, trained) / self._sample.batch_size  # batches
+        self._sample.draw(math.ceil(self._spare / 2))
         if not saved:
-            self._after_validation(self._loss)
+            self._end_step(self._sample.loss())
         vars(trainer)["training_step"] = self._training_step  # no callback is told of the loss
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
-        """Periodically measure validation loss and run the policy, if `Trainer` never evaluates."""
-        if self._interval and state.global_step % self._interval == 0:
-            self._after_validation(self._loss)
+        """Score a sample and run the policy at even intervals, if `Trainer` never evaluates."""
+        due = state.global_step * self._growth.settings.length // state.max_steps
+        if args.eval_strategy == "no" and due > len(self._growth.steps):
+            self._end_evaluated_step(None)
 
-    def on_evaluate(self, *_: Any, **__: Any) -> None:
-        """Measure the evaluation loss, and let the policy add, adjust or remove a module."""
-        if self._has_trained and not self._interval:
-            self._after_validation(self._loss)
+    def on_evaluate(self, args: TrainingArguments, *_: Any, **given: Any) -> None:
+        """Read the evaluation loss, and let the policy add, adjust or remove a module."""
+        if self._has_trained and args.eval_strategy != "no":
+            self._end_evaluated_step(given["metrics"].get(self._sample.loss_name))
 
     def on_save(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
         """Save the state needed to resume adding modules in the trainer's checkpoint folder."""
@@ -99,17 +106,28 @@ class GrowthCallback(TrainersGrowth, TrainerCallback):
         self._after_batch(loss * trainer.current_gradient_accumulation_steps)
         return loss
 
-    def _loss(self) -> float:
-        """Return the mean evaluation loss, by the trainer's own `compute_loss`."""
-        assert self._host is not None
-        predict = partial(self._trainer.prediction_step, self._host, prediction_loss_only=True)
-        total, count = 0.0, 0
-        for batch in self._loader:
-            size, (loss, *_) = find_batch_size(batch), predict(batch)
-            if loss is None:
-                raise ConfigError("Seeds are judged by the loss on eval_dataset. Give it labels.")
-            total, count = total + loss.item() * size, count + size
-        return total / count
+    def _end_evaluated_step(self, loss: float | None) -> None:
+        """End a step with the trainer's evaluation loss, or else with the loss on the sample."""
+        growth, sample = self._growth, self._sample
+        scores = sample.scores() if loss is None and not growth.done else []
+        size = ablation_batches(growth, self._spare - len(scores), len(sample), bool(scores))
+        whole = mean_loss(scores[:size]) if scores else None
+        loss = mean_loss(scores) if loss is None else loss
+        self._end_step(loss, partial(sample.loss, size) if size else None, whole)
+
+    def _steps(
+        self, args: TrainingArguments, state: TrainerState, saved: Mapping[str, Any] | None
+    ) -> int:
+        """Return the number of steps that the run has, unless the user has set it."""
+        if args.eval_strategy == "epoch":
+            return state.num_train_epochs
+        if args.eval_strategy == "steps":
+            return math.ceil(state.max_steps / state.eval_steps)  # it evaluates at the end too
+        most = min(state.max_steps, GrowConfig.episode_length)
+        if self._options["policy"] not in (*SHIPPED, *BASELINES):  # a recipe counts on its steps
+            return most
+        earlier = saved["record"]["episode_length"] if saved else 0
+        return min(max(state.max_steps // UPDATES_PER_STEP, FEWEST_STEPS, earlier), most)
 
 
 def _calling_trainer() -> tuple[Trainer, str | None]:
@@ -134,14 +152,6 @@ def _check_trainer(trainer: Trainer) -> None:
         )
     if trainer.eval_dataset is None:
         raise ConfigError("Seeds are judged on held-out data. Give the Trainer an eval_dataset.")
-
-
-def _evaluations(args: TrainingArguments, state: TrainerState) -> int:
-    if args.eval_strategy == "epoch":
-        return state.num_train_epochs
-    if args.eval_strategy == "steps":
-        return math.ceil(state.max_steps / state.eval_steps)  # it evaluates at the end too
-    return min(state.max_steps, GrowConfig.episode_length)
 
 
 def _load_seeds(

@@ -91,6 +91,12 @@ class GrowthController:
         """Return the factor on the learning rate for the current step."""
         return lr_factor(len(self.steps), self.settings.length)
 
+    @property
+    def ablated_slots(self) -> list[str]:
+        """Return the slots whose seeds are judged at the end of this step, by turning them off."""
+        seeds = self.model.seeds
+        return [slot for slot, seed in seeds.items() if seed.stage.is_live and seed.alpha > 0]
+
     def start(self, score: Metrics, units: Units) -> None:
         """Record the policy's first observation, from the untrained model's validation score."""
         self.budget.granted = self.budget.spent = self.flops_before
@@ -167,8 +173,7 @@ class GrowthController:
 
         A fossilized seed is not ablated, and keeps the contribution that was last measured.
         """
-        seeds = self.model.seeds
-        slots = [slot for slot, seed in seeds.items() if seed.stage.is_live and seed.alpha > 0]
+        slots = self.ablated_slots
         score, *ablated = validate(slots)
         return score, dict(zip(slots, ablated, strict=True))
 

@@ -5,6 +5,7 @@ applies to them. The user's optimizer never steps a seed itself, even if it hold
 """
 
 import warnings
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
@@ -41,9 +42,8 @@ class Follower:
 
     def after_step(self, optimizer: Optimizer) -> None:
         """Update the added modules after the model's optimizer steps, matching its rate decay."""
-        if not self._steps_the_host(optimizer):
+        if (position := self._position_of(optimizer)) is None:
             return
-        position = self.positions[optimizer]
         rate = max(float(group.get("lr") or 0) for group in optimizer.param_groups)
         peak = self.peak_rates[position] = max(rate, self.peak_rates.get(position, 0.0))
         if getattr(optimizer, "found_inf", False):  # a fused optimizer has skipped this step
@@ -52,11 +52,12 @@ class Follower:
             self.trainer.limit_rates(rate / peak if peak else 1.0)
             self.trainer.update()
 
-    def _steps_the_host(self, optimizer: Optimizer) -> bool:
-        if optimizer not in self.positions:
+    def _position_of(self, optimizer: Optimizer) -> int | None:
+        """Return the index of an optimizer's first parameter among the host's, if it has one."""
+        if (position := self.positions.get(optimizer)) is None:
             held, host = set(parameters_of(optimizer)), self.trainer.model.host_parameters()
             if (position := next((n for n, p in enumerate(host) if p in held), None)) is None:
-                return False
+                return None
             self.positions[optimizer] = position
             vars(optimizer)["zero_grad"] = partial(_zero_grad, ref(optimizer))
             if not self.trainer.scaler and _is_called_by_a_scaler():
@@ -65,7 +66,7 @@ class Follower:
                     "but stop the model. Give it to attach, as scaler=.",
                     stacklevel=1,
                 )
-        return True
+        return position
 
 
 def _is_called_by_a_scaler() -> bool:
@@ -76,24 +77,25 @@ def _is_called_by_a_scaler() -> bool:
 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     _show_seeds(optimizer)
-    for follower in [] if _belongs_to_a_seed(optimizer) else list(_FOLLOWERS):
+    followers = list(_FOLLOWERS)
+    for follower in [] if optimizer in _seed_optimizers(followers) else followers:
         follower.after_step(optimizer)
 
 
-def _belongs_to_a_seed(optimizer: Optimizer) -> bool:
-    return any(optimizer in each.trainer.optimizers.by_part.values() for each in _FOLLOWERS)
+def _seed_optimizers(followers: Iterable[Follower]) -> list[Optimizer]:
+    return [each for one in followers for each in one.trainer.optimizers.by_part.values()]
 
 
 def _hide_seeds(optimizer: Optimizer, *_: Any) -> None:
     """Remove the added modules' parameters from a user's optimizer, in place (for LBFGS)."""
-    if _belongs_to_a_seed(optimizer):
+    if not (others := _seed_optimizers(_FOLLOWERS)) or optimizer in others:
         return
-    seeds = (seed for each in _FOLLOWERS for seed in each.trainer.model.seeds.values())
-    reserved = {parameter for seed in seeds for parameter in seed.parameters()}
-    if reserved and not reserved.isdisjoint(parameters_of(optimizer)):
+    # This runs for every batch, and hashing a tensor is many times slower than hashing its id.
+    reserved = {id(each) for other in others for each in parameters_of(other)}
+    if not all(reserved.isdisjoint(map(id, group["params"])) for group in optimizer.param_groups):
         _FULL_GROUPS[optimizer] = [list(group["params"]) for group in optimizer.param_groups]
         for group in optimizer.param_groups:
-            group["params"][:] = [each for each in group["params"] if each not in reserved]
+            group["params"][:] = [each for each in group["params"] if id(each) not in reserved]
 
 
 def _show_seeds(optimizer: Optimizer) -> None:

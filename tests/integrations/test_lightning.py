@@ -1,19 +1,20 @@
 """Growth under Lightning's own Trainer."""
 
 import copy
+import random
 from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import esper
 from esper import ConfigError
 from esper.kasmina.seeds.ownership import numbered_seeds
 from tests.api.own_loop import IMAGES, LABELS, stack, three_seeds
-from tests.support import germinate, same_state, write_recipe
+from tests.support import act, germinate, same_state, write_recipe
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::lightning")]
 
@@ -62,7 +63,9 @@ def Classifier(pl):
 
 @pytest.fixture
 def fit(pl, tmp_path):
-    def fit(module, *callbacks, ckpt_path=None, shuffle=False, validates=True, **options):
+    def fit(
+        module, *callbacks, ckpt_path=None, shuffle=False, held_out=40, collate=None, **options
+    ):
         silent = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
         saves = any(isinstance(each, pl.callbacks.Checkpoint) for each in callbacks)
         options = {"max_epochs": 8, "enable_checkpointing": saves, "accelerator": "cpu"} | options
@@ -70,8 +73,9 @@ def fit(pl, tmp_path):
             callbacks=list(callbacks), default_root_dir=tmp_path, **silent | options
         )
         data = TensorDataset(IMAGES, LABELS)
-        validation = DataLoader(data, 40) if validates else None
-        trainer.fit(module, DataLoader(data, 16, shuffle), validation, ckpt_path=ckpt_path)
+        training = DataLoader(data, 16, shuffle, collate_fn=collate)
+        validation = DataLoader(data, held_out, collate_fn=collate) if held_out else None
+        trainer.fit(module, training, validation, ckpt_path=ckpt_path)
         return trainer
 
     return fit
@@ -86,6 +90,170 @@ def test_a_callback_that_grows_nothing_changes_nothing(Classifier, growth, fit):
     fit(plain := Classifier(), shuffle=True, max_epochs=2)
     fit(watched := Classifier(), growth("never"), shuffle=True, max_epochs=2)
     assert same_state(plain, watched) and "log" not in vars(watched)
+
+
+@pytest.mark.parametrize("sanity_batches", [0, 2])
+@pytest.mark.parametrize("has_forward", [False, True])
+def test_a_callback_that_grows_nothing_calls_no_hook(
+    pl, Classifier, growth, fit, sanity_batches, has_forward
+):
+    from lightning.pytorch.core import hooks
+
+    class Wraps(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(self._modules.pop("body"), self._modules.pop("head"))
+
+        def loss(self, batch):
+            return F.cross_entropy(self.net(batch[0]), batch[1]) + random.random()
+
+    class Forwards(Classifier):
+        def forward(self, x):
+            return self.head(self.body(x))
+
+    def run(*callbacks):
+        random.seed(0)
+        record, kind = [], Forwards if has_forward else Wraps
+        listed = {
+            *vars(hooks.ModelHooks),
+            *vars(hooks.DataHooks),
+            "training_step",
+            "validation_step",
+        }
+
+        def recording(name):
+            def hook(self, *args, **kwargs):
+                logged = {key: float(each) for key, each in self.trainer.callback_metrics.items()}
+                record.append((name, self.trainer.state.stage, self.training, logged))
+                return getattr(kind, name)(self, *args, **kwargs)
+
+            return hook
+
+        unused = ("_", "configure", "test_", "predict_", "train_dataloader", "val_dataloader")
+        overrides = {name: recording(name) for name in listed if not name.startswith(unused)}
+        for name in "training_step", "validation_step":  # Lightning reads their signatures
+            overrides[name] = lambda self, batch, index, hook=overrides[name]: hook(
+                self, batch, index
+            )
+        module = type("Records", (kind,), overrides)()
+        fit(module, *callbacks, shuffle=True, max_epochs=2, num_sanity_val_steps=sanity_batches)
+        return record, module
+
+    (expected, plain), (record, watched) = run(), run(callback := growth("never"))
+    assert record == expected and same_state(plain, watched)
+    assert {"on_validation_start", "transfer_batch_to_device"} < {name for name, *_ in record}
+    first, second = callback.result().history
+    assert second.twin_flops == pytest.approx(2 * first.twin_flops)
+
+
+def test_a_module_that_validates_other_weights_keeps_its_own_and_its_totals(
+    Classifier, growth, fit, one_seed
+):
+    class Meter:
+        count = 0
+
+    class Swaps(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.own, self.meter, self.seen = list(self.parameters()), Meter(), torch.zeros(())
+
+        def on_validation_start(self):
+            self.kept = [each.clone() for each in self.own]
+            for each in self.own:
+                each.mul_(0.5)
+
+        def validation_step(self, batch, index):
+            super().validation_step(batch, index)
+            self.meter.count += len(batch.pop())
+            self.seen += len(batch.pop())
+
+        def on_validation_end(self):
+            self.trainer.callback_metrics["val_loss"].item()
+            for each, kept in zip(self.own, self.kept, strict=True):
+                each.copy_(kept)
+
+    fit(swapping := Swaps(), callback := growth(one_seed), max_epochs=4)
+    fit(plain := Classifier(), growth(one_seed), max_epochs=4)
+    assert callback.result().history[-1].seeds["late"]["alpha"] > 0 and same_state(swapping, plain)
+    assert swapping.meter.count == swapping.seen == 5 * len(LABELS)
+
+
+@pytest.fixture
+def contributions():
+    """Return a policy that grows one seed, and the list of the loss contributions that it sees."""
+    seen = []
+
+    class Watches:
+        def decide(self, signals, reports, masks):
+            seen.append(reports["late"].metrics.loss_contribution)
+            return germinate("late") if not signals.metrics.step else act("WAIT")
+
+    return Watches(), seen
+
+
+@pytest.mark.parametrize("habit", ["gradients", "own batch class", "loss at the end"])
+def test_seeds_are_ablated_whatever_the_modules_validation_needs(
+    Classifier, growth, fit, contributions, habit, tmp_path
+):
+    class Gradients(Classifier):
+        def on_validation_model_eval(self):
+            super().on_validation_model_eval()
+            torch.set_grad_enabled(True)
+
+        def validation_step(self, batch, _index):
+            loss = self.loss((images := batch[0].clone().requires_grad_(), batch[1]))
+            torch.autograd.grad(loss, images)
+            self.log("val_loss", loss.detach())
+
+    class Pair:
+        def __init__(self, rows):
+            self.images, self.labels = default_collate(rows)
+
+    class TakesPairs(Classifier):
+        def loss(self, batch):
+            return super().loss((batch.images, batch.labels))
+
+        def validation_step(self, batch, _index):
+            self.log("val_loss", self.loss(batch), batch_size=len(batch.labels))
+
+    class Collects(Classifier):
+        def on_validation_start(self):
+            self.losses = []
+
+        def on_validation_epoch_start(self):
+            self.losses.clear()
+
+        def validation_step(self, batch, _index):
+            self.losses.append(self.loss(batch))
+
+        def on_validation_epoch_end(self):
+            self.log("val_loss", torch.stack(self.losses).mean())
+
+    (policy, seen), options = contributions, {"max_epochs": 4, "held_out": 64}
+    fit(Classifier(), growth(policy), **options)
+    expected, seen[:] = list(seen), []
+    kind = {"gradients": Gradients, "own batch class": TakesPairs}.get(habit, Collects)
+    options["collate"] = Pair if kind is TakesPairs else None
+    fit(kind(), growth(policy), **options).save_checkpoint(path := tmp_path / "a.ckpt")
+    assert expected[-1] and seen == pytest.approx(expected)
+    fit(kind(), resumed := growth(policy), ckpt_path=path, **options | {"max_epochs": 5})
+    assert len(resumed.result().history) == 5
+
+
+def test_ablations_score_a_small_share_of_what_training_costs(Classifier, growth, fit, one_seed):
+    scored = []
+
+    class Counts(Classifier):
+        def forward(self, x):
+            return self.head(self.body(x))
+
+        def validation_step(self, batch, index):
+            scored.append(len(batch[1]))
+            super().validation_step(batch, index)
+
+    fit(Counts(), growth(one_seed), max_epochs=9, held_out=2, num_sanity_val_steps=0)
+    extra = sum(scored) - 9 * len(LABELS)
+    assert 0 < extra <= 0.1 * 3 * 9 * len(LABELS)  # training costs three forward passes
 
 
 def test_every_checkpoint_loads_with_its_score_and_goes_on_as_the_run_did(
@@ -253,7 +421,7 @@ def test_what_cannot_work_is_refused_with_its_cause(pl, Classifier, growth, fit)
     with pytest.raises(ConfigError, match="no option slot;"):
         growth(slot="body")
     with pytest.raises(ConfigError, match="this run has none"):
-        fit(Classifier(), growth("never"), validates=False)
+        fit(Classifier(), growth("never"), held_out=0)
     with pytest.raises(ConfigError, match="episode_length"):
         fit(Classifier(), growth("never"), max_epochs=-1)
     trainer = pl.Trainer(strategy="ddp_spawn", accelerator="cpu", devices=2, logger=False)

@@ -67,11 +67,16 @@ def scores(trainer):
     return [line["eval_loss"] for line in trainer.state.log_history if "eval_loss" in line]
 
 
+def untimed(log):
+    timed = ("_runtime", "_second")
+    return [{key: line[key] for key in line if not key.endswith(timed)} for line in log]
+
+
 def test_a_callback_that_grows_nothing_changes_nothing(gpt, growth, train):
     options = {"num_train_epochs": 2, "gradient_accumulation_steps": 2, "logging_strategy": "epoch"}
-    train(plain := gpt(), **options)
+    expected = train(plain := gpt(), **options).state.log_history
     log = train(watched := gpt(), callback := growth("never"), **options).state.log_history
-    assert same_state(plain, watched)
+    assert same_state(plain, watched) and untimed(log) == untimed(expected)
     losses = [record.train_loss for record in callback.result().history]
     assert losses == pytest.approx([line["loss"] for line in log if "loss" in line], 1e-4)
 
@@ -110,7 +115,7 @@ def test_the_best_model_comes_back_with_the_seeds_that_it_had(hf, gpt, growth, t
 
 @pytest.mark.parametrize(
     ("options", "steps"),
-    [({"eval_strategy": "steps", "eval_steps": 5}, 3), ({"eval_strategy": "no", "bf16": True}, 12)],
+    [({"eval_strategy": "steps", "eval_steps": 5}, 3), ({"eval_strategy": "no", "bf16": True}, 5)],
 )
 def test_the_episode_is_as_long_as_the_run_and_uses_the_trainers_own_loss(
     hf, gpt, growth, train, options, steps
@@ -123,7 +128,31 @@ def test_the_episode_is_as_long_as_the_run_and_uses_the_trainers_own_loss(
     trainer = train(gpt(), callback := growth("random"), kind=Doubles, max_steps=12, **options)
     history = callback.result().history
     assert len(history) == steps
-    assert history[-1].val_loss == pytest.approx(trainer.evaluate()["eval_loss"])
+    assert history[-1].val_loss == pytest.approx(trainer.evaluate()["eval_loss"], 1e-3)
+
+
+@pytest.mark.parametrize("evaluations", [0, 10])
+def test_the_extra_passes_score_a_small_share_of_what_training_costs(
+    hf, gpt, growth, train, tmp_path, evaluations
+):
+    scored = []
+
+    class Counts(hf.Trainer):
+        collected = 0
+
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            if not model.training:
+                scored.extend(inputs["input_ids"].tolist())
+                self.collected += len(inputs["input_ids"])
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    recipe = write_recipe(tmp_path / "r.yaml", germinate("late", "mlp"))
+    options = {"eval_strategy": "steps" if evaluations else "no", "eval_steps": 10, "kind": Counts}
+    callback = growth(recipe, **{} if evaluations else {"episode_length": 5})
+    trainer = train(gpt(), callback, held_out=32, max_steps=100, **options)
+    assert trainer.collected == 32 * evaluations and callback.result().history[-1].seeds
+    assert 0 < len(scored) - 32 * evaluations <= 0.1 * 3 * 100 * 8  # training costs three passes
+    assert scored[:8] != TOKENS[:8].tolist()  # or sorted data would give one class
 
 
 def test_shards_under_older_names_open_whole_and_without_the_head(hf, growth, train, tmp_path):

@@ -54,7 +54,7 @@ class Seeds(nn.Module):
     @property
     def by_number(self) -> dict[int, Seed]:
         """These are the modules added after this layer, keyed by their serial numbers."""
-        return {int(name): cast(Seed, seed) for name, seed in self.named_children()}
+        return {int(name): cast(Seed, seed) for name, seed in self._modules.items()}
 
     def forward(self, h: Any, *_: Any, **__: Any) -> Any:
         """Return the input unchanged, in case the parent runs all of its children in turn."""

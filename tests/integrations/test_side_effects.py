@@ -1,0 +1,47 @@
+"""What a callback does so that it can run a user's code an extra time."""
+
+import random
+from collections import defaultdict
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from torch import nn
+
+from esper.integrations.side_effects import (
+    copy_of_batch,
+    restoring_attributes,
+    restoring_random_state,
+)
+
+
+def test_a_copy_of_a_batch_leaves_out_the_data_set_that_it_is_a_slice_of():
+    data = torch.zeros(100)
+    batch = SimpleNamespace(inputs=data[:2], names=["a", "b"])
+    copy = copy_of_batch(batch)
+    copy.inputs += 1
+    copy.names.pop()
+    assert copy.inputs.untyped_storage().nbytes() == 8 and not data.any() and len(batch.names) == 2
+
+
+def test_running_totals_of_every_usual_kind_are_restored():
+    module = nn.BatchNorm1d(1)
+    module.count, module.outputs, module.matrix = 1, defaultdict(list, val=[1]), np.zeros(2)
+    outputs = module.outputs["val"]
+    with restoring_attributes([module]):
+        module(torch.randn(4, 1))
+        module.count, module.new = 2, 0
+        module.matrix += 1
+        module.outputs["val"].append(2), module.outputs["test"].append(3)
+    assert module.count == 1 and not hasattr(module, "new") and not module.matrix.any()
+    assert module.outputs == {"val": [1]} and module.outputs["val"] is outputs
+    assert module.num_batches_tracked == 0
+
+
+def test_every_global_generator_is_restored():
+    def draw():
+        return random.random(), np.random.rand(), torch.rand(()).item()
+
+    with restoring_random_state(torch.device("cpu")):
+        first = draw()
+    assert draw() == first
