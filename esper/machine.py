@@ -1,10 +1,17 @@
-"""This module finds how much memory this process may use, within a container's limits."""
+"""This module finds how much memory this process may use, and has it reuse what it frees."""
 
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 
 CGROUPS, OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+LARGEST_REUSED = 2**25  # bytes. glibc raises its own threshold this far as it frees large blocks.
 
 
 def free_memory(cgroups: Path = CGROUPS, own: Path = OWN_CGROUP) -> int:
@@ -15,6 +22,27 @@ def free_memory(cgroups: Path = CGROUPS, own: Path = OWN_CGROUP) -> int:
         texts = (_read(path).strip() for path in (cgroups / group / "memory.max", version_1))
         limits += [max(0, int(text) - held) for text in texts if text.isdigit()]
     return min(limits)
+
+
+@contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """Have glibc keep freed memory inside the block, unless the user has tuned it.
+
+    Otherwise it gives a batch's activations back to the system, and the next batch waits for every
+    page of them again.
+    """
+    is_tuned = any(name.startswith(("GLIBC_TUNABLES", "MALLOC_")) for name in os.environ)
+    if is_tuned or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_MMAP_THRESHOLD, LARGEST_REUSED)
+    libc.mallopt(M_TRIM_THRESHOLD, 32 * LARGEST_REUSED)
+    try:
+        yield
+    finally:
+        libc.mallopt(M_TRIM_THRESHOLD, 2 * LARGEST_REUSED)  # as glibc itself pairs them
+        libc.malloc_trim(0)
 
 
 def gigabytes(size: float) -> str:

@@ -66,6 +66,7 @@ def grow(
     max_flops: float | None = None,
     seed: int = GrowConfig.seed,
     deterministic: bool = True,
+    kernels: str = GrowConfig.kernels,
     trust: Sequence[str] = (),
     callbacks: Sequence[Callback] = (),
     log_dir: str | os.PathLike[str] | None = None,
@@ -121,6 +122,8 @@ def grow(
         max_flops: The most FLOPs that it may take for one example at inference.
         seed: The random seed, which fixes every random choice.
         deterministic: On a GPU, use only deterministic kernels. Others may be faster.
+        kernels: With `"auto"`, a float32 CNN on a CPU runs on Esper's fused kernels if they can be
+            built. `"fused"` refuses to train it without them, and `"torch"` uses PyTorch's.
         trust: The policy's `policy.network._target_`, if that is outside Esper.
         callbacks: Functions that are called with each step's `StepRecord`. If one raises
             `StopRun`, the run ends there.
@@ -157,6 +160,7 @@ def grow(
         compare=compare,
         start_small=start_small,
         add_modules=add_modules,
+        kernels=kernels,
     )
     if batches_per_step != "auto":
         config.task = TaskConfig(batches_per_step=batches_per_step)

@@ -27,11 +27,13 @@ from esper.kasmina.saving.grown import as_grown
 from esper.kasmina.saving.loading import save_grown
 from esper.kasmina.seeds.registry import blueprints_for
 from esper.leyline.traces import StepRecord
+from esper.machine import keeping_freed_memory
 from esper.nissa.callbacks import Callbacks
 from esper.nissa.growth import described, say_outcome, say_slots, watching_growth, watching_progress
 from esper.nissa.timeline import timeline_from
 from esper.seeding import RngSeeds, seeded
 from esper.tamiyo.policy import PolicyFactory, Starter, starter_of
+from esper.tasks.fusing import choose_kernels, with_kernels
 from esper.tasks.loader_batches import OutOfBatchesError
 from esper.tasks.loaders import LoaderTask, adamw, usual_rate
 from esper.tasks.metric import function_name
@@ -75,6 +77,7 @@ class GrowthJob:
         console: Console,
     ) -> None:
         self._config, self._training, self._console = config, training, console
+        task = _with_chosen_kernels(task, config, console)
         self._setup = EpisodeSetup(task, blueprints_for(task.sites), policy[1])
         self._spec = EpisodeSpec(RngSeeds.for_growing(config.seed), policy[0])
         self._initial_task = task.copy() if config.compare else task
@@ -100,7 +103,7 @@ class GrowthJob:
 
         if folder:
             self._checkpoints = Checkpoints(folder, call, None if needs_disk else _warn_only)
-        with deferring_signals() as self._signals:
+        with deferring_signals() as self._signals, keeping_freed_memory():
             try:
                 yield
                 self._stop_if_signalled()
@@ -330,6 +333,18 @@ class GrowthJob:
             "optimizer": "the caller's" if training.optimizer else "the default",
             "schedule of rates": [round(float(training.schedule(n / 8)), 6) for n in range(1, 8)],
         }
+
+
+def _with_chosen_kernels(task: Task, config: GrowConfig, console: Console) -> Task:
+    """Return the task set to run on the fused kernels, if the settings and the model allow it."""
+    if task.device.type != "cpu" or config.precision != "32":
+        if config.kernels == "fused":
+            raise ConfigError("kernels=fused is for a CPU, with precision=32.")
+        return task
+    fused, note = choose_kernels(task, config.kernels, "kernels")
+    if note:
+        console.print(note)
+    return with_kernels(task, fused)
 
 
 def _models_of(task: Task) -> torch.nn.Module:

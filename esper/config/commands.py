@@ -5,7 +5,13 @@ from typing import Any
 
 from esper.config.policy import HeuristicConfig
 from esper.config.schema import Settings, setting
-from esper.config.sections import BlueprintsConfig, CallbacksConfig, HardwareConfig, budget_setting
+from esper.config.sections import (
+    BlueprintsConfig,
+    CallbacksConfig,
+    HardwareConfig,
+    budget_setting,
+    kernels_setting,
+)
 from esper.config.task import TaskConfig
 
 TRUST = "Classes of your own that stored settings may run, such as my.module.Net."
@@ -90,3 +96,4 @@ class GrowConfig(Settings):
         True, "Let the policy start with a part of an untrained model, and wake more as it pays."
     )
     add_modules: bool = setting(True, "Let the policy add modules (seeds) to the whole model.")
+    kernels: str = kernels_setting()

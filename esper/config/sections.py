@@ -13,6 +13,12 @@ LEVELS = ("NORMAL", "DEBUG")
 BY_NAME = "Their keyword arguments, each as NAME.SETTING."
 
 
+def kernels_setting() -> Any:
+    """Declare the setting for whether a CNN runs on the fused CPU kernels."""
+    about = "Esper's fused CPU kernels, or PyTorch's; auto is fused where they are available."
+    return setting("auto", about, choices=("auto", "fused", "torch"))
+
+
 @dataclass
 class HardwareConfig(Settings):
     """These settings say on which devices models are trained, with which precision and kernels."""
@@ -36,11 +42,7 @@ class HardwareConfig(Settings):
     hang_seconds: float = setting(
         900.0, "A worker process that takes this long over a step is replaced.", within=(1, 1e6)
     )
-    kernels: str = setting(
-        "auto",
-        "Esper's fused CPU kernels, or PyTorch's; auto is fused where they are available.",
-        choices=("auto", "fused", "torch"),
-    )
+    kernels: str = kernels_setting()
     deterministic: bool = setting(
         True, "On a GPU, use only deterministic kernels, so that a host and its twin match."
     )

@@ -1,41 +1,152 @@
-"""This module switches image tasks to faster, fused CPU kernels, where those can be used."""
+"""This module decides whether a task's model runs on the fused CPU kernels, and runs it there."""
 
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from typing import Any, TypeVar
 
-from torch import Tensor
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from esper.kasmina.kernels import classifier
-from esper.kasmina.kernels.layout import SMALLEST_BATCH
-from esper.leyline.measures import Measure
-from esper.tasks.images.task import ImageTask
-from esper.tasks.objective import Objective
-from esper.tasks.task import Task
+from esper.errors import ConfigError
+from esper.kasmina.calls import call, with_batch_size
+from esper.kasmina.hosts import CNNHost
+from esper.kasmina.kernels import why_unavailable
+from esper.kasmina.kernels.functions import SMALLEST_BATCH
+from esper.kasmina.kernels.launching import Recording
+from esper.kasmina.kernels.library import thread_starter
+from esper.kasmina.kernels.mode import FusedMode
+from esper.kasmina.kernels.operators import UnservedError
+from esper.seeding import seeded
+from esper.tasks.task import Batch, Task
 
+__all__ = ["Kernels", "Recording", "choose_kernels", "with_kernels"]
 
-class _FusedAccuracy(Objective):
-    """This objective computes the cross-entropy and the accuracy with the fused kernels."""
-
-    def loss(self, output: Tensor, targets: Tensor) -> Tensor:
-        """Return a batch's mean cross-entropy, computed by the fused kernel."""
-        return classifier.cross_entropy(output, targets)
-
-    def tally(self, output: Tensor, targets: Tensor) -> Tensor:
-        """Return a batch's summed loss, summed accuracy and size, from the fused kernel."""
-        return classifier.tally(output, targets)
-
-
-def can_fuse(task: Task) -> bool:
-    """Tell whether a task's model and batch size allow the use of the faster, fused CPU kernels."""
-    return isinstance(task, ImageTask) and not task.own_host and task.batch_size >= SMALLEST_BATCH
-
-
-def is_fused(task: Task) -> bool:
-    """Tell whether a task is set to run its CNN with the faster, fused CPU kernels."""
-    return isinstance(task, ImageTask) and task.fused
+T = TypeVar("T")
+AnyTask = TypeVar("AnyTask", bound=Task)
+# Rounding alone moves a deep network's gradients by a few percent, where it flips a ReLU.
+LOSS_TOLERANCE, GRADIENT_TOLERANCE, NEGLIGIBLE_GRADIENT = 1e-3, 0.25, 1e-3
 
 
-def with_kernels(task: Task, fused: bool) -> Task:
-    """Return a copy of an image task that uses fused CPU kernels if `fused`, or else the task."""
-    if not (fused and isinstance(task, ImageTask)):
+class Kernels:
+    """Runs a model's forward passes on the fused kernels, or else on PyTorch's."""
+
+    def __init__(self, task: Task, host: nn.Module) -> None:
+        self.fused = task.fused and _has_convolutions(host)
+
+    def __call__(self, forward: Callable[..., T], *arguments: Any) -> T:
+        """Return `forward(*arguments)`. Once the kernels fail to run it, PyTorch takes over."""
+        if self.fused:
+            try:
+                with FusedMode():
+                    return forward(*arguments)
+            except UnservedError as error:
+                warnings.warn(f"Going on without the fused kernels: {error}.", stacklevel=1)
+                self.fused = False
+        return forward(*arguments)
+
+
+def with_kernels(task: AnyTask, fused: bool) -> AnyTask:
+    """Return the task set to run on the fused CPU kernels, or on PyTorch's."""
+    if fused == task.fused:
         return task
-    return replace(task, fused=True, objective=_FusedAccuracy(Measure.ACCURACY))
+    changed = replace(task, fused=fused)
+    if "analysis" in vars(task):  # the model is the same, so it is not analysed again
+        vars(changed)["analysis"] = task.analysis
+    return changed
+
+
+def choose_kernels(task: Task, setting: str, name: str) -> tuple[bool, str]:
+    """Tell whether a task is to run on the fused kernels, with a note for the user or "".
+
+    `setting` is "auto", "fused" or "torch", and `name` is what the user calls it. The caller has
+    ruled out other devices and mixed precision.
+    """
+    if setting == "torch":
+        return False, ""
+    with seeded(0):
+        host = task.build_host()
+    if not _has_convolutions(host) or task.batch_size < SMALLEST_BATCH:
+        unsupported = "The fused kernels do not support this host, so it runs on PyTorch."
+        return False, unsupported if setting == "fused" else ""
+    reason = why_unavailable()
+    if not reason and torch.get_num_threads() > 1 and not thread_starter() and setting == "auto":
+        reason = "this PyTorch does not share its threads"
+    if not reason and type(host) is not CNNHost:
+        reason = _difference(task)
+    if not reason:
+        return True, ""
+    if setting == "fused":
+        raise ConfigError(f"{name}=fused is unavailable: {reason}. Use {name}=torch.")
+    return False, f"Running on PyTorch, without the faster fused kernels: {reason}."
+
+
+def _has_convolutions(host: nn.Module) -> bool:
+    """Tell whether a model is a float32 CNN that runs eagerly.
+
+    A convolution that only cuts an image into patches, as a vision transformer's, does not count.
+    """
+    modules = list(host.modules())
+    convs = [each for each in modules if isinstance(each, nn.Conv2d)]
+    is_cnn = any(each.kernel_size != each.stride or each.stride == (1, 1) for each in convs)
+    is_float32 = any(p.dtype is torch.float32 for each in convs for p in each.parameters())
+    return is_cnn and is_float32 and not any(map(_is_compiled, modules))
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    is_wrapper = isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules
+    return is_wrapper or module._compiled_call_impl is not None
+
+
+def _difference(task: Task) -> str | None:
+    """Train on a few examples with each kind of kernel, and say how the results differ, if so."""
+    try:
+        with seeded(0):
+            batch = next(iter(task.scoring("step")))
+        batch = with_batch_size(batch, SMALLEST_BATCH, task.analysis.batch_axis)
+        expected_loss, expected = _loss_and_gradients(task, batch, fused=False)
+        loss, found = _loss_and_gradients(task, batch, fused=True)
+    except UnservedError as error:
+        return str(error)
+    except Exception as error:  # if the fault is the model's own, training reports it
+        return f"the model raises {type(error).__name__} in a trial of them"
+    if not torch.isclose(loss, expected_loss, LOSS_TOLERANCE, 1e-6, equal_nan=True).all():
+        return "the model's loss differs on them"
+    negligible = NEGLIGIBLE_GRADIENT * nn.utils.get_total_norm(list(expected.values()))
+    for name in {**expected, **found}:
+        if name not in expected or name not in found:
+            return f"the gradient of {name} differs on them"
+        gap = (found[name] - expected[name]).norm()
+        if gap > GRADIENT_TOLERANCE * expected[name].norm() + negligible:
+            return f"the gradient of {name} differs on them"
+    return None
+
+
+def _loss_and_gradients(task: Task, batch: Batch, fused: bool) -> tuple[Tensor, dict[str, Tensor]]:
+    with seeded(0), torch.enable_grad():
+        task = task.copy()
+        host = task.build_host().train()
+        host.zero_grad()
+        inputs, targets = with_batch_size(batch, None)  # a copy, which the model may change
+        with FusedMode() if fused else nullcontext(), _WithoutDropout():
+            loss = task.objective.loss(call(host, inputs), targets)
+        if loss.requires_grad:
+            loss.backward()
+    gradients = ((name, each.grad) for name, each in host.named_parameters())
+    return loss.detach(), {name: each.to_dense() for name, each in gradients if each is not None}
+
+
+class _WithoutDropout(TorchFunctionMode):
+    """Turns dropout off, since which values it drops depends on their order in memory."""
+
+    def __torch_function__(
+        self,
+        func: Any,
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        return args[0] if func is F.dropout else func(*args, **(kwargs or {}))

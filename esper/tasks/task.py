@@ -55,6 +55,7 @@ class Task(ABC):
     objective: Objective
     summary: str = ""  # a description of the data, to print
     device: torch.device = CPU
+    fused: bool = False  # run the model's convolutions on the fused CPU kernels
 
     @abstractmethod
     def build_host(self) -> nn.Module:

@@ -22,10 +22,11 @@ from esper.leyline.traces import EpisodeTrace, HostState
 from esper.patches import allow_recompilations
 from esper.seeding import seeded
 from esper.tamiyo.masks import ActionMasks
+from esper.tasks.fusing import Kernels
 from esper.tasks.optimizers import NewOptimizer
 from esper.tasks.task import Batch
 from esper.tolaria.controller import GrowthController
-from esper.tolaria.cuda_graphs import CudaGraphs, can_capture
+from esper.tolaria.graphs import Graphs, can_capture
 from esper.tolaria.isolation import Isolation
 from esper.tolaria.precision import amp_dtype, autocast
 from esper.tolaria.rollback import Rollback
@@ -63,6 +64,7 @@ class Episode:
             compile_blocks(host, setup.sites)
         dtype = amp_dtype(settings.amp, task.device)
         self._autocast = partial(autocast, task.device, dtype)
+        self._kernels = Kernels(task, host)
         scaler = torch.amp.GradScaler(task.device.type, enabled=dtype is torch.float16)
 
         self.controller = GrowthController(
@@ -83,7 +85,7 @@ class Episode:
         self.controller.epoch_examples = epoch_examples
         for germination in spec.pregrown:
             self.model.add_fossil(germination)
-        self.graphs: CudaGraphs | None = None
+        self.graphs: Graphs | None = None
         with self.isolated():
             self.controller.start(self.validate([])[0], task.objective.units)
         self.trainer = HostTrainer(
@@ -91,6 +93,7 @@ class Episode:
             self.controller.seed_trainer,
             host_optimizer or task.host_optimizer(),
             self._autocast,
+            self._kernels,
             scaler,
             task.loss_parts,
             settings.clip_grad_norm,
@@ -98,7 +101,7 @@ class Episode:
         self.rollback = Rollback(self.trainer, self.state.signals.initial_loss)
         self.model.on_waking = self._after_waking if setup.climb else None
         if not (host_optimizer or seed_optimizer) and can_capture(setup):
-            self.graphs = CudaGraphs(self.trainer)
+            self.graphs = Graphs(self.trainer)
 
     @property
     def done(self) -> bool:
@@ -159,7 +162,7 @@ class Episode:
             self.trainer.train_batch(batch)
 
     def train_on(self, batches: Sequence[Batch]) -> None:
-        """Train on the batches at the current learning rates, from a CUDA graph if possible."""
+        """Train on the batches at the current learning rates, from a graph if possible."""
         if self.graphs:
             with self.isolated(batches):
                 self.graphs.train(batches)
@@ -177,10 +180,10 @@ class Episode:
         self.rollback.keep()
 
     def _scores(
-        self, batches: Iterable[Batch], ablate: Sequence[str], graphs: CudaGraphs | None = None
+        self, batches: Iterable[Batch], ablate: Sequence[str], graphs: Graphs | None = None
     ) -> list[Metrics]:
         started = time.perf_counter()
-        eagerly = partial(validate, self.model, self.setup.task.objective)
+        eagerly = partial(validate, self.model, self.setup.task.objective, self._kernels)
         with self._autocast(), evaluating(self.setup.task.loss_parts):
             scores = (graphs.validate if graphs else eagerly)(batches, ablate)
         self.host_seconds += time.perf_counter() - started

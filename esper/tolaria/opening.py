@@ -24,6 +24,7 @@ from esper.leyline.reports import Rung
 from esper.seeding import seeded
 from esper.tamiyo.policy import Starter
 from esper.tasks.default_optimizer import DefaultOptimizer, muon_matrices, starting_optimizer
+from esper.tasks.fusing import Kernels
 from esper.tasks.task import Batch, Task, TrainingBatches
 from esper.tolaria.isolation import Isolation
 from esper.tolaria.length import VALIDATING, Length
@@ -151,14 +152,16 @@ class _Model:
         self._setup, self._spec, self._task = setup, spec, task
         with seeded(spec.rng_seeds.weights):
             self.host = task.build_host().to(task.device)
+        self._kernels = Kernels(task, self.host)
         # The trial has no gradient scaler, which float16 would need.
         dtype = amp_dtype(setup.settings.amp, task.device)
         self._autocast = partial(autocast, task.device, None if dtype is torch.float16 else dtype)
 
     def loss_of(self, batch: Batch) -> Tensor:
         """Return the model's loss on a batch."""
+        loss = self._task.objective.loss
         with self._autocast():
-            return self._task.objective.loss(call(self.host, batch[0]), batch[1])
+            return self._kernels(lambda: loss(call(self.host, batch[0]), batch[1]))
 
     def shrunk(self, allowed: WholeBudget, starter: Starter) -> tuple["_Model", Climb]:
         """Return a copy at the size that a policy picks, or raise `NoLadderError`."""

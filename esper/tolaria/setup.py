@@ -17,7 +17,7 @@ from esper.leyline.actions import FactoredAction
 from esper.leyline.slots import SLOT_ORDER, Sites, ordered_slots
 from esper.seeding import RngSeeds
 from esper.tamiyo.policy import PolicyFactory
-from esper.tasks.fusing import is_fused, with_kernels
+from esper.tasks.fusing import with_kernels
 from esper.tasks.mix import Mix, Variant, draw_variant
 from esper.tasks.resizing import Resize, resized
 from esper.tasks.task import Batch, Task
@@ -124,5 +124,5 @@ class EpisodeSetup:
         drawn = self.variant(spec)
         settings = replace(self.settings, length=drawn.episode_length)
         slots = ordered_slots(self.sites)[-drawn.slots :]
-        task = with_kernels(drawn.task, is_fused(self.task)).to(self.task.device)
+        task = with_kernels(drawn.task, self.task.fused).to(self.task.device)
         return EpisodeSetup(task, self.blueprints, settings, slots)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from esper.kasmina.calls import call
+from esper.tasks.fusing import Kernels
 from esper.tasks.objective import Objective
 from esper.tasks.optimizers import NewOptimizer
 from esper.tasks.task import Batch
@@ -24,6 +25,7 @@ class HostTrainer:
         seed_trainer: SeedTrainer,
         new_optimizer: NewOptimizer,
         autocast: Callable[[], AbstractContextManager[object]],
+        kernels: Kernels,
         scaler: torch.amp.GradScaler,
         loss_parts: nn.Module,
         clip_grad_norm: float | None,
@@ -31,7 +33,7 @@ class HostTrainer:
         """Build the optimizer for the model's own weights and any that the loss function has."""
         self.loss_parts, self._clip_grad_norm = loss_parts, clip_grad_norm
         self.objective, self.seed_trainer, self.scaler = objective, seed_trainer, scaler
-        self.host, self._autocast = seed_trainer.model.host, autocast
+        self.host, self._autocast, self.kernels = seed_trainer.model.host, autocast, kernels
         self.optimizers = Optimizers(new_optimizer)
         named = seed_trainer.model.named_host_parameters()  # dormant ones get no gradient
         own = set(named.values())
@@ -50,7 +52,7 @@ class HostTrainer:
         """Update the model and its added modules on one batch."""
         (inputs, targets), scaler = batch, self.scaler
         with self._autocast():
-            loss = self.objective.loss(call(self.host, inputs), targets)
+            loss = self.kernels(lambda: self.objective.loss(call(self.host, inputs), targets))
         if loss.requires_grad:  # a frozen host has nothing to train until a seed grows
             scaler.scale(loss).backward()
         optimizers = self.optimizers.with_gradients()
@@ -69,14 +71,14 @@ class HostTrainer:
         self.batches += 1
 
     def train_uncounted(self, batch: Batch) -> BatchRecord:
-        """Train on a batch and return its loss and gradient norms, for CUDA graph capture."""
+        """Train on a batch and return its loss and gradient norms, for a graph's capture."""
         counts = self.samples, self.batches
         record = self.seed_trainer.record_apart(lambda: self.train_batch(batch))
         self.samples, self.batches = counts
         return record
 
     def count(self, batch: Batch, record: BatchRecord) -> None:
-        """Add a CUDA-graph-trained batch's loss, gradient norms and size to the running totals."""
+        """Add a replayed batch's loss, gradient norms and size to the running totals."""
         self.seed_trainer.add_record(record)
         self.samples += len(batch[1])
         self.batches += 1

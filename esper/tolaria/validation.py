@@ -10,6 +10,7 @@ from torch import Tensor
 from esper.kasmina.calls import prediction_of
 from esper.kasmina.model import MorphogeneticModel
 from esper.leyline.reports import Metrics
+from esper.tasks.fusing import Kernels
 from esper.tasks.metric import Predicted, for_metric
 from esper.tasks.objective import Objective
 from esper.tasks.task import Batch
@@ -18,6 +19,7 @@ from esper.tasks.task import Batch
 def validate(
     model: MorphogeneticModel,
     objective: Objective,
+    kernels: Kernels,
     batches: Iterable[Batch],
     ablate: Sequence[str] = (),
 ) -> list[Metrics]:
@@ -25,7 +27,7 @@ def validate(
 
     Only the first score includes the user's metric.
     """
-    sums, predicted = tally(model, objective, batches, ablate)
+    sums, predicted = tally(model, objective, kernels, batches, ablate)
     scores = mean_scores(sums)
     if objective.metric:  # a metric may refuse what a host that has diverged predicts
         metric = objective.metric(predicted) if math.isfinite(scores[0].loss) else math.nan
@@ -42,6 +44,7 @@ def mean_scores(sums: Tensor) -> list[Metrics]:
 def tally(
     model: MorphogeneticModel,
     objective: Objective,
+    kernels: Kernels,
     batches: Iterable[Batch],
     ablate: Sequence[str] = (),
 ) -> tuple[Tensor, list[Predicted]]:
@@ -52,7 +55,7 @@ def tally(
     model.host.eval()
     sums, predicted = [], []
     for inputs, targets in batches:
-        outputs = model.forward_with_ablations(inputs, ablate)
+        outputs = kernels(model.forward_with_ablations, inputs, ablate)
         sums.append(torch.stack([objective.tally(output, targets) for output in outputs]))
         if objective.metric:
             predicted.append(for_metric(prediction_of(outputs[0]), targets))

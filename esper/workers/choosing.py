@@ -10,11 +10,11 @@ import torch
 
 from esper.config import HardwareConfig
 from esper.errors import ConfigError
-from esper.kasmina.kernels import instruction_set, why_unavailable
+from esper.kasmina.kernels import instruction_set
 from esper.leyline.events import RanOn
 from esper.seeding import RngSeeds, single_thread
 from esper.tamiyo.baselines import NeverTamiyo
-from esper.tasks.fusing import can_fuse, with_kernels
+from esper.tasks.fusing import choose_kernels, with_kernels
 from esper.tolaria.cuda_graphs import release_graph_memory
 from esper.tolaria.episode import Episode
 from esper.tolaria.setup import EpisodeSetup, EpisodeSpec
@@ -97,16 +97,9 @@ def _cpu_kernels(
     unwanted = hardware.kernels == "torch" or hardware.amp or hardware.compile or began_on_torch
     if unwanted and not demanded:
         return "torch", []
-    if not can_fuse(setup.task):
-        unsupported = "The fused kernels do not support this host, so it runs on PyTorch."
-        return "torch", [unsupported] if demanded else []
-    if not (reason := why_unavailable()):
-        return instruction_set(), []
-    if demanded:
-        raise ConfigError(
-            f"hardware.kernels=fused is unavailable: {reason}. Use hardware.kernels=torch."
-        )
-    return "torch", [f"Running on PyTorch, without the faster fused kernels: {reason}."]
+    with single_thread():  # as episodes run
+        fused, note = choose_kernels(setup.task, hardware.kernels, "hardware.kernels")
+    return instruction_set() if fused else "torch", [note] if note else []
 
 
 def _faster_device(

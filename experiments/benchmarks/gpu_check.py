@@ -20,7 +20,7 @@ from esper.tamiyo.baselines import NeverTamiyo
 from esper.tasks.images.data import Images
 from esper.tasks.images.task import image_task
 from esper.tasks.task import Task
-from esper.tolaria import cuda_graphs
+from esper.tolaria import graphs
 from esper.tolaria.groups import run_episodes
 from esper.tolaria.setup import EpisodeSpec
 from experiments.tables import print_table
@@ -114,5 +114,5 @@ if __name__ == "__main__":
     parser.add_argument("--eager", action="store_true", help="capture no CUDA graphs")
     arguments = parser.parse_args()
     if arguments.eager:
-        cuda_graphs.MOST_FLOPS_PER_BYTE = 0
+        graphs.MOST_FLOPS_PER_BYTE = 0
     main(arguments.device, arguments.envs)

@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from esper.kasmina.kernels import operators
+from esper.kasmina.kernels import launching
 from esper.seeding import RngSeeds
 from esper.tolaria.groups import run_episodes
 from esper.tolaria.setup import EpisodeSpec
@@ -15,19 +15,22 @@ from experiments.benchmarks.measurements import THREE_SEEDS, cifar
 
 def shares(policy: object) -> str:
     """Play one episode, and describe its time and each kernel's share of that."""
-    scenario, spent, kernel = cifar(), Counter(), operators.kernel
+    scenario, spent, kernel = cifar(), Counter(), launching.kernel
 
     def timed_kernel(name: str):
-        def call(*arguments: float) -> None:
-            started = time.perf_counter()
-            kernel(name)(*arguments)
-            spent[name] += time.perf_counter() - started
+        function, pack = kernel(name)
 
-        return call
+        def call(arguments: bytes) -> bytes | None:
+            started = time.perf_counter()
+            reason = function(arguments)
+            spent[name] += time.perf_counter() - started
+            return reason
+
+        return call, pack
 
     specs = [EpisodeSpec(RngSeeds(0, 0), scenario.policy(policy))]
     run_episodes(scenario.setup, specs)  # loads the kernels
-    with mock.patch.object(operators, "kernel", timed_kernel):
+    with mock.patch.object(launching, "kernel", timed_kernel):
         started = time.perf_counter()
         run_episodes(scenario.setup, specs)
         seconds = time.perf_counter() - started

@@ -73,7 +73,7 @@ def prepared(network: Network, tflop: float) -> tuple[EpisodeSetup, PolicyFactor
     scenario = scenario_on(task, replace(config, task=task.config), hosts=1)
     setup, policy = with_budget(scenario.setup, tflop), scenario.policy(network.policy)
     if network.starts_small:
-        setup = starting_small(setup, task, starting_rung)
+        setup = starting_small(setup, starting_rung)
     return setup, policy
 
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 from esper.seeding import RngSeeds
 from esper.tamiyo.baselines import NeverTamiyo
 from esper.tamiyo.policy import Starter
-from esper.tasks.task import Task
 from esper.tolaria.length import Length
 from esper.tolaria.opening import opening_of
 from esper.tolaria.setup import EpisodeSetup, EpisodeSpec
@@ -15,14 +14,11 @@ def with_budget(setup: EpisodeSetup, tflop: float) -> EpisodeSetup:
     return setup.spending(setup.costs.reference.training * tflop * 1e12 / setup.planned_flops)
 
 
-def starting_small(setup: EpisodeSetup, unfused: Task, starter: Starter) -> EpisodeSetup:
-    """Return the setup at the size that `starter` picks, with as many more batches as that buys.
-
-    The sizes are found on the `unfused` task, since the fused kernels hide a model's layers.
-    """
+def starting_small(setup: EpisodeSetup, starter: Starter) -> EpisodeSetup:
+    """Return the setup at the size that `starter` picks, with as many more batches as that buys."""
     size, flops = setup.task.batch_size, setup.costs.reference.training
     batches = setup.planned_flops / flops / size
-    length = Length(setup.settings.length, batches, None, unfused.count_epoch(None), size)
+    length = Length(setup.settings.length, batches, None, setup.task.count_epoch(None), size)
     spec = EpisodeSpec(RngSeeds(0, 0), NeverTamiyo)
-    _, climb = opening_of(setup.on(unfused), spec, length, unfused.batches(0), 0, False, starter)
+    _, climb = opening_of(setup, spec, length, setup.task.batches(0), 0, False, starter)
     return replace(setup, climb=climb).spending(setup.allowance or flops) if climb else setup

@@ -45,7 +45,7 @@ def forked(start: int, plans: tuple[tuple[int, ...], ...], way: str, rng_seed: i
     task = load_task(config.task)
     task = replace(task, config=replace(task.config, host=HostConfig(channels=CHANNELS)))
     setup = scenario_on(task, replace(config, task=task.config), hosts=1).setup
-    setup = starting_small(with_budget(setup, TFLOP), task, lambda _: start)
+    setup = starting_small(with_budget(setup, TFLOP), lambda _: start)
     recipes = (partial(ScriptedTamiyo, dict.fromkeys(plan, WAKING), start=start) for plan in plans)
     specs = [EpisodeSpec(RngSeeds(rng_seed, rng_seed), recipe) for recipe in recipes]
     with WAYS[way]:

@@ -59,7 +59,7 @@ def test_a_loop_of_ones_own_grows_what_grow_does(tmp_path, scaled):
         {"policy": recipe, "episode_length": 6},
     )
     alike = {"budget": "batches", "restore_best": False, "optimizer": adamw(3e-3), "quiet": True}
-    alike["schedule"] = lambda share: lr_factor(int(6 * share), 6)
+    alike |= {"schedule": lambda share: lr_factor(int(6 * share), 6), "kernels": "torch"}
     grown = esper.grow(model, batches, batches, batches_per_step=1, **alike, **options)
     keys, scaler = list(model.state_dict()), torch.amp.GradScaler("cpu") if scaled else None
     controller = attach(model, scaler=scaler, **options)

@@ -53,8 +53,9 @@ def grow(tmp_path, monkeypatch):
         torch.manual_seed(weights)
         model, batches = nn.Sequential(nn.Dropout(0.1), UsersNet()), count(1)
 
-        def hook(module, _inputs):
-            if module.training:
+        def hook(module, inputs):
+            tries_the_kernels = torch.equal(inputs[0][0], VALIDATION.dataset[0][0])
+            if module.training and not tries_the_kernels:
                 grow_with.batches = next(batches)
                 if grow_with.batches == at:
                     cut()

@@ -14,8 +14,8 @@ from esper.seeding import RngSeeds
 from esper.simic.scenario import load_scenario
 from esper.tamiyo.baselines import NeverTamiyo
 from esper.tamiyo.recipes import ScriptedTamiyo
-from esper.tolaria.cuda_graphs import can_capture
 from esper.tolaria.episode import Episode
+from esper.tolaria.graphs import can_capture
 from esper.tolaria.groups import run_episodes
 from esper.tolaria.setup import EpisodeSpec
 from esper.tolaria.trainer import HostTrainer

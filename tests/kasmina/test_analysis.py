@@ -18,6 +18,7 @@ from tests.support import tiny_scenario
 IMAGES, LABELS = torch.ones(16, 1, 4, 4), torch.arange(16) % 3
 # Two find the slots, one shows that they are used, and two count the FLOPs.
 ANALYSIS = [3, 2, 3, 2, 4]
+KERNEL_CHECK = [8, 8]
 
 
 @pytest.fixture
@@ -42,7 +43,7 @@ def test_attach_runs_the_model_only_to_analyse_it(model_and_passes):
 def test_grow_analyses_the_model_once(model_and_passes):
     (model, passes), batches = model_and_passes, [(IMAGES, LABELS)]
     esper.grow(model, batches, batches, policy="never", epochs=2, quiet=True)
-    assert [size for size in passes if size < len(IMAGES)] == ANALYSIS
+    assert [size for size in passes if size < len(IMAGES)] == [*ANALYSIS, *KERNEL_CHECK]
 
 
 def test_more_slots_take_no_more_passes_and_no_more_trial_seeds(monkeypatch):

@@ -22,7 +22,7 @@ def ran_on(run_dir):
 
 @pytest.fixture
 def no_compiler(monkeypatch):
-    monkeypatch.setattr(choosing, "why_unavailable", lambda: "there is no C++ compiler")
+    monkeypatch.setattr("esper.tasks.fusing.why_unavailable", lambda: "there is no C++ compiler")
 
 
 @pytest.fixture
@@ -66,13 +66,17 @@ def test_with_no_compiler_auto_says_so_in_one_line_and_fused_refuses(no_compiler
 
 
 def test_what_the_kernels_do_not_serve_needs_no_compiler(no_compiler, corpus):
-    own = {"host": {"_target_": "tests.support.UsersNet"}}
-    for changes in ({"task": own}, {"task": text_task(corpus)}, {"hardware": {"amp": True}}):
+    small = {"batch_size": 4}
+    for changes in ({"task": small}, {"task": text_task(corpus)}, {"hardware": {"amp": True}}):
         choice = loaded(changes)
         assert (choice.ran_on.kernels, choice.reasons) == ("torch", ())
-    assert "do not support" in loaded({"task": own, "hardware": {"kernels": "fused"}}).reasons[0]
+    assert "do not support" in loaded({"task": small, "hardware": {"kernels": "fused"}}).reasons[0]
     with pytest.raises(ConfigError, match=r"combined with hardware\.amp"):
         tiny_scenario(hardware={"kernels": "fused", "amp": True})
+
+
+def test_a_host_of_the_users_own_runs_on_the_kernels():
+    assert loaded({"task": {"host": {"_target_": "tests.support.UsersNet"}}}).fused
 
 
 def loaded(changes):

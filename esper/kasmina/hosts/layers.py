@@ -1,15 +1,18 @@
 """This module has residual, attention and pooling layers, the building blocks of Esper's models."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from functools import wraps
+from typing import ParamSpec, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import handle_torch_function
 
 from esper.kasmina.hosts.attention import CAUSAL, AttentionContext
 
 M = TypeVar("M", bound=nn.Module)
+P = ParamSpec("P")
 Blueprint = Callable[[int], nn.Module]  # from a slot's width, a module that keeps its input's shape
 
 
@@ -74,6 +77,22 @@ def silent_at_first(branch: M) -> M:
     return branch
 
 
+def overridable(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """Let the fused kernels serve a function in their own way, if it is called on their maps.
+
+    Tracers and other tensor subclasses still see the operators that it is made of.
+    """
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> Tensor:
+        if hasattr(type(args[0]), "as_ordinary"):
+            return handle_torch_function(call, args[:1], *args, **kwargs)
+        return function(*args, **kwargs)
+
+    return call
+
+
+@overridable
 def max_pool(h: Tensor) -> Tensor:
     """Halve the height and the width of (B, C, H, W) by max pooling."""
     if torch.is_grad_enabled() or torch.compiler.is_exporting() or h.size(2) % 2 or h.size(3) % 2:
@@ -83,6 +102,23 @@ def max_pool(h: Tensor) -> Tensor:
     return torch.maximum(rows[..., ::2], rows[..., 1::2])
 
 
+@overridable
 def channel_means(h: Tensor) -> Tensor:
     """Average (B, C, H, W) to (B, C), in a way that keeps the gradient channels-last."""
     return h.permute(0, 2, 3, 1).mean((1, 2))
+
+
+@overridable
+def cell_means(h: Tensor, cells: int) -> Tensor:
+    """Average (B, C, H, W) over a grid of `cells` × `cells`, to (B, cells × cells × C)."""
+    # Products, since adaptive pooling is neither deterministic on a GPU nor exported to ONNX.
+    rows, columns = (_averaging_matrix(h, axis, cells) for axis in (2, 3))
+    means = (rows[:, None, :, None] * columns[:, None]).reshape(cells**2, -1)
+    return (means @ h.permute(2, 3, 1, 0).flatten(2).flatten(0, 1)).view(-1, h.size(0)).T
+
+
+def _averaging_matrix(h: Tensor, axis: int, cells: int) -> Tensor:
+    """Return the matrix that average-pools one spatial axis of `h` down to `cells` values."""
+    cell = torch.arange(h.size(axis), device=h.device) * cells // h.size(axis)
+    inside = (cell == torch.arange(cells, device=h.device)[:, None]).to(h.dtype)
+    return inside / inside.sum(1, keepdim=True).clamp(min=1)

@@ -1,4 +1,4 @@
-"""This package has fused CPU kernels that speed up the built-in CNNs and modules added to them."""
+"""This package has fused CPU kernels that speed up a CNN without changing its modules."""
 
 from esper.kasmina.kernels.library import instruction_set, why_unavailable
 

@@ -21,15 +21,15 @@ from esper.files import cache_folder
 
 SOURCES = Path(__file__).with_name("cpp")
 COMPILERS = ("c++", "g++", "clang++")
-# Not -ffast-math, under which a NaN could vanish. -fopenmp-simd brings no threads and no library.
+# Under -ffast-math a NaN could vanish. -fopenmp-simd brings no threads and no library.
 FLAGS = (
-    "-std=c++17 -O2 -shared -fPIC -fvisibility=hidden -ffp-contract=fast -fno-math-errno "
-    "-fopenmp-simd -Wno-psabi"
+    "-std=c++17 -O2 -shared -fPIC -fvisibility=hidden -fno-fast-math -ffp-contract=fast "
+    "-fno-math-errno -fopenmp-simd -Wno-psabi"
 )
 # Not -march=native, so that all machines of a kind round alike.
 VECTOR_FLAGS = {
     "avx512": "-march=skylake-avx512 -mprefer-vector-width=256",
-    "avx2": "-mavx2 -mfma -mtune=haswell",
+    "avx2": "-march=haswell",
 }
 
 
@@ -40,20 +40,27 @@ def why_unavailable() -> str | None:
 
 
 @cache
-def kernel(name: str) -> Callable[..., None]:
-    """Return a Python function that calls the compiled C++ kernel of that name."""
+def kernel(name: str) -> tuple[Callable[[bytes], bytes | None], Callable[..., bytes]]:
+    """Return the compiled kernel of that name, and a function that packs its arguments.
+
+    The kernel returns None, or else the reason why it failed.
+    """
     library = _library()
     if isinstance(library, str):
         raise ConfigError(f"The fused kernels cannot run on this machine: {library}.")
     function, format_of = library[f"call_{name}"], library[f"format_{name}"]
     function.restype = format_of.restype = ctypes.c_char_p
-    pack = Struct(format_of()).pack
+    return function, Struct(format_of()).pack
 
-    def call(*arguments: float) -> None:
-        if reason := function(pack(*arguments)):
-            raise RuntimeError(f"The kernel {name} failed: {reason.decode()}.")
 
-    return call
+@cache
+def thread_starter() -> int:
+    """Return the address of the OpenMP function that starts PyTorch's threads, or 0 if none does.
+
+    It is looked up through PyTorch's own library, so the kernels never bring a second thread pool.
+    """
+    start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return (start and ctypes.cast(start, ctypes.c_void_p).value) or 0
 
 
 @cache
@@ -79,10 +86,11 @@ def instruction_set() -> str:
 def built_library() -> Path:
     """Return the path of the compiled kernels, after compiling them if they are not cached.
 
-    It honours $CXX and $CXXFLAGS. Of processes that start together, only one compiles.
+    It honours $CXX and $CXXFLAGS, but its own flags come last, since Conda's name an old processor.
+    Of processes that start together, only one compiles.
     """
     compiler = _compiler()
-    flags = f"{FLAGS} {VECTOR_FLAGS.get(instruction_set(), '')} {os.environ.get('CXXFLAGS', '')}"
+    flags = f"{os.environ.get('CXXFLAGS', '')} {FLAGS} {VECTOR_FLAGS.get(instruction_set(), '')}"
     command = [*compiler, *shlex.split(flags)]
     sources = sorted(path for path in SOURCES.iterdir() if path.suffix in (".cpp", ".h"))
     system = platform.system(), platform.machine(), platform.libc_ver()
@@ -91,12 +99,24 @@ def built_library() -> Path:
     library = (
         folder / f"{instruction_set()}-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.so"
     )
-    if not library.exists():
+    if not _is_intact(library):
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(library.with_suffix(".lock")):  # the system frees it if its holder is killed
-            if not library.exists():
+            if not _is_intact(library):
                 _compile(command, library)
     return library
+
+
+def _is_intact(library: Path) -> bool:
+    """Tell whether a library is as it was built. Loading a damaged one would kill the process."""
+    try:
+        return _checksum(library) == library.with_suffix(".sha256").read_bytes()
+    except FileNotFoundError:
+        return False
+
+
+def _checksum(library: Path) -> bytes:
+    return hashlib.sha256(library.read_bytes()).hexdigest().encode()
 
 
 def _compiler() -> list[str]:
@@ -114,8 +134,7 @@ def _compile(command: list[str], library: Path) -> None:
     with tempfile.TemporaryDirectory(dir=library.parent) as folder:
         partial = Path(folder, library.name)
         _run([*command, str(SOURCES / "all.cpp"), "-o", str(partial)])
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
+        library.with_suffix(".sha256").write_bytes(_checksum(partial))
         partial.replace(library)
 
 

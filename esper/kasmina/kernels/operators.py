@@ -1,125 +1,273 @@
-"""This module registers the functions that call kernels as PyTorch operators, `torch.ops.esper.*`.
+"""This module calls the kernels on feature maps in blocks, and gives them their gradients.
 
-Such a function allocates its results and then calls `launch`, so it also describes them to a
-tracer. PyTorch's dispatcher is slow beside a small batch, so Esper's own calls go through it only
-under a profiler or a tracer.
+Maps *in blocks* have the shape (blocks, channels, height, width, 16), so that 16 examples lie side
+by side in memory and fill the vector lanes. Nothing here checks its arguments.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
+from torch.autograd import Function
 
-from esper.kasmina.kernels.layout import in_lanes
-from esper.kasmina.kernels.library import kernel
+from esper.kasmina.kernels.launching import launch, team
 
-Inputs = ParamSpec("Inputs")
-Result = TypeVar("Result")
-Gradients = Callable[..., Sequence[Tensor | None]]
-
-_LIBRARY = torch.library.Library("esper", "FRAGMENT")
+BLOCK = 16
+Axis = tuple[int, int, int, int]  # a window's taps, stride, padding and dilation
+Shape = tuple[int, int, int, int]  # batch, channels, height and width
 
 
-def launch(name: str, numbers: Sequence[float], *tensors: Tensor | None) -> None:
-    """Run the named C++ kernel on some numbers and on the memory addresses of some tensors.
-
-    The address is null for None or an empty tensor.
-    """
-    if type(tensors[-1]) is not FakeTensor:
-        kernel(name)(*numbers, *[0 if each is None else each.data_ptr() for each in tensors])
+class UnservedError(RuntimeError):
+    """This error says that a model does something that only PyTorch's own tensors can do."""
 
 
-def dense(values: Tensor, *shape: int) -> Tensor:
-    """Check that a tensor is float32 on the CPU with that shape, and return it contiguous."""
-    return checked(values, shape).contiguous()
+class Activation(IntEnum):
+    """These are the activation functions that a kernel applies as it reads its input."""
+
+    IDENTITY, RELU, RELU6, SILU, GELU = range(5)
 
 
-def maps(h: Tensor, shape: Sequence[int]) -> Tensor:
-    """Check the shape and type of feature maps, and return them in the kernels' memory layout."""
-    return in_lanes(checked(h, shape))
+class Kind(IntEnum):
+    """These are the kinds of layer that the kernels run."""
+
+    CONVOLUTION, MAX_POOL, MEAN_POOL = range(3)
 
 
-def checked(values: Tensor, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
-    """Return a tensor if it is on the CPU with that shape and type, or else raise an error."""
-    if values.shape != shape or values.dtype is not dtype or not values.is_cpu:
-        raise RuntimeError(
-            f"Expected {dtype} of shape {tuple(shape)} on the CPU; got {values.dtype} of shape "
-            f"{tuple(values.shape)} on {values.device}."
-        )
-    return values
+class Layer(NamedTuple):
+    """This describes how a convolution or a pool slides over its input."""
+
+    kind: Kind
+    groups: int
+    y: Axis
+    x: Axis
 
 
-def operator(function: Callable[Inputs, Result]) -> Callable[Inputs, Result]:
-    """Register a function as a custom PyTorch operator that has no gradient."""
-    registered = _register(function)
-
-    def call(*inputs: Inputs.args, **named: Inputs.kwargs) -> Result:
-        chosen: Callable[Inputs, Result] = registered if _is_watched() else function
-        return chosen(*inputs, **named)
-
-    return call
+STORING = Layer(Kind.MEAN_POOL, 1, (1, 1, 0, 1), (1, 1, 0, 1))  # it only computes its input
 
 
-def differentiable(
-    gradients: Gradients, tensors: int, mutates: Sequence[str] = ()
-) -> Callable[[Callable[Inputs, tuple[Tensor, Tensor]]], Callable[Inputs, Tensor]]:
-    """Return a decorator that registers a PyTorch operator with `gradients` as its backward pass.
+class Features(NamedTuple):
+    """This stands for `activation(batch_norm(z) + residual)`, which may not be computed yet.
 
-    Its first `tensors` inputs can have gradients: `gradients(wanted, gradient, kept, *inputs)`.
+    The layer that reads the features computes them on the way, so they need never be stored.
+
+    Attributes:
+        mean: With `variance`, `scale`, `shift` and `eps`, the batch norm's, if there is one.
+        statistics: The mean and the variance of each channel of `z`, if they have been measured.
     """
 
-    def save(ctx: Any, kept: Tensor, inputs: Sequence[Any]) -> None:
-        ctx.save_for_backward(kept, *inputs[:tensors])
-        ctx.others = inputs[tensors:]
+    shape: Shape
+    z: Tensor
+    residual: Tensor | None = None
+    mean: Tensor | None = None
+    variance: Tensor | None = None
+    scale: Tensor | None = None
+    shift: Tensor | None = None
+    eps: float = 0.0
+    activation: Activation = Activation.IDENTITY
+    statistics: tuple[Tensor, Tensor] | None = None
 
-    def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError("The fused kernels have no second derivative.")
-        wanted = ctx.needs_input_grad
-        found = gradients(wanted, gradient, *ctx.saved_tensors, *ctx.others)
-        return tuple([found[n] if is_wanted else None for n, is_wanted in enumerate(wanted)])
+    @classmethod
+    def in_blocks(cls, batch: int, z: Tensor) -> "Features":
+        """Return the features that are stored in `z`, for a batch of that size."""
+        _, channels, height, width, _ = z.shape
+        return cls((batch, channels, height, width), z)
 
-    def recorded(name: str, forward: Callable[..., Any]) -> Any:
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        node: Any = type(name, (torch.autograd.Function,), methods)
-        return super(torch.autograd.Function, node).apply  # without the checks for torch.func
+    @property
+    def terms(self) -> tuple[Tensor | None, ...]:
+        """Return the tensors that the features are made of, in the order that kernels take them."""
+        return self.z, self.residual, self.mean, self.variance, self.scale, self.shift
 
-    def decorate(function: Callable[Inputs, tuple[Tensor, Tensor]]) -> Callable[Inputs, Tensor]:
-        def directly(ctx: Any, *inputs: Any) -> Tensor:
-            result, kept = plain(*inputs)
-            save(ctx, kept, inputs)
-            return result
-
-        def dispatched(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-            with torch._C._AutoDispatchBelowAutograd():
-                result, kept = registered(*inputs)
-            save(ctx, kept, inputs)
-            ctx.mark_non_differentiable(kept)
-            return result, kept
-
-        def call(*inputs: Any) -> Any:
-            if _is_watched():
-                return registered(*inputs)[0]
-            return direct(*inputs) if torch.is_grad_enabled() else plain(*inputs)[0]
-
-        plain: Callable[..., tuple[Tensor, Tensor]] = function
-        registered, direct = _register(function, mutates), recorded(function.__name__, directly)
-        _LIBRARY.impl(registered, recorded(function.__name__, dispatched), "Autograd")
-        untyped: Callable[..., Tensor] = call
-        return untyped
-
-    return decorate
+    @property
+    def is_stored(self) -> bool:
+        """Tell whether the features are simply `z`."""
+        return self.mean is None and self.residual is None and not self.activation
 
 
-def _is_watched() -> bool:
-    return torch._C._autograd._profiler_enabled() or torch._C._len_torch_dispatch_stack() > 0
+def run_layer(
+    features: Features,
+    layer: Layer,
+    shape: Shape,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    measures: bool = False,
+) -> Features:
+    """Return a layer's output, which has that shape.
+
+    With `measures` it has its statistics. In training a convolution's or a pool's always has, since
+    a batch norm is likely to follow.
+    """
+    if weight is not None and not weight.is_contiguous(memory_format=torch.channels_last):
+        weight = weight.contiguous()
+    steps = (0, 0, 0) if weight is None else _steps_in(weight)
+    sizes = (*layer[:2], *layer.y, *layer.x, *features.shape, *shape)
+    numbers = (*sizes, features.activation, features.eps, *steps)
+    if torch.is_grad_enabled():
+        measures |= layer is not STORING
+        z, mean, variance = _run_layer(*features.terms, weight, bias, numbers, shape, measures)
+    else:
+        z, mean, variance = _forward((*features.terms, weight), bias, numbers, shape, measures)
+    return Features(shape, z, statistics=None if mean is None else (mean, variance))
 
 
-def _register(function: Callable[..., Any], mutates: Sequence[str] = ()) -> Any:
-    name = function.__name__.lstrip("_")
-    _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=mutates))
-    _LIBRARY.impl(name, function, "CPU")
-    torch.library.register_fake(f"esper::{name}", function, lib=_LIBRARY)
-    return getattr(torch.ops.esper, name).default
+def _steps_in(weight: Tensor) -> tuple[int, int, int]:
+    """Return how far apart a weight's outputs, inputs and taps lie, in either memory format."""
+    _, inputs, height, width = weight.shape
+    taps = height * width
+    return (inputs * taps, taps, 1) if weight.is_contiguous() else (inputs * taps, 1, inputs)
+
+
+def _forward(
+    inputs: tuple[Any, ...],
+    bias: Tensor | None,
+    numbers: tuple[float, ...],
+    shape: Shape,
+    measures: bool,
+) -> tuple[Any, ...]:
+    like, channels = inputs[0], shape[1]
+    statistics = (like.new_empty(channels), like.new_empty(channels)) if measures else (None, None)
+    outputs = _new_blocks(like, shape), *statistics
+    launch("layer", (*numbers, *team()), *inputs, *outputs, bias)
+    return outputs
+
+
+class _Layer(Function):
+    """Runs a layer. Its statistics are outputs too, so that a batch norm's gradient is exact."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        *inputs, bias, ctx.numbers, shape, measures = arguments
+        outputs = _forward(tuple(inputs), bias, ctx.numbers, shape, measures)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*inputs, *outputs)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
+        _refuse_second_derivative()
+        d_z, d_mean, d_variance = gradients
+        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad
+        *terms, weight = saved[:7]
+        d_z = torch.zeros_like(saved[7]) if d_z is None else d_z.contiguous()
+        needs_terms = any(wanted[:6])
+        found = [None if t is None or not needs_terms else torch.empty_like(t) for t in terms]
+        found.append(torch.empty_like(weight) if wanted[6] else None)
+        if needs_terms or wanted[6]:
+            numbers = (*ctx.numbers, *team())
+            launch("layer_backward", numbers, *saved, d_z, d_mean, d_variance, *found)
+        d_bias = d_z.flatten(2).sum((0, 2)) if wanted[7] else None
+        if d_bias is not None and d_mean is not None:
+            d_bias += d_mean
+        return *found, d_bias, None, None, None
+
+
+class _ToBlocks(Function):
+    """Moves a PyTorch tensor into blocks."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.shape, ctx.channels_last = x.shape, _is_channels_last(x)
+        return _into_blocks(x, is_gradient=False)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        _refuse_second_derivative()
+        return _out_of_blocks(gradients[0], ctx.shape, ctx.channels_last)
+
+
+class _FromBlocks(Function):
+    """Moves maps in blocks into a PyTorch tensor of that shape, which may have channels last."""
+
+    @staticmethod
+    def forward(ctx: Any, z: Tensor, shape: Shape, channels_last: bool) -> Tensor:
+        return _out_of_blocks(z, shape, channels_last)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        _refuse_second_derivative()
+        return _into_blocks(gradients[0], is_gradient=True), None, None
+
+
+def _is_channels_last(x: Tensor) -> bool:
+    return not x.is_contiguous() and x.is_contiguous(memory_format=torch.channels_last)
+
+
+def _into_blocks(x: Tensor, is_gradient: bool) -> Tensor:
+    channels_last, z = _is_channels_last(x), _new_blocks(x, x.shape)
+    numbers = (*x.shape, channels_last, is_gradient, *team())
+    launch("to_blocks", numbers, x if channels_last else x.contiguous(), z)
+    return z
+
+
+def _out_of_blocks(z: Tensor, shape: Shape, channels_last: bool) -> Tensor:
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    x = torch.empty(shape, dtype=z.dtype, device=z.device, memory_format=layout)
+    launch("from_blocks", (*shape, channels_last, *team()), z.contiguous(), x)
+    return x
+
+
+class _GroupNorm(Function):
+    """Normalises each example's groups of channels."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, z: Tensor, scale: Tensor, shift: Tensor, shape: Shape, groups: int, eps: float
+    ) -> Tensor:
+        normed, kept = torch.empty_like(z), z.new_empty(len(z), groups, 2, BLOCK)
+        launch("group_norm", (*shape, groups, eps, *team()), z, scale, shift, normed, kept)
+        ctx.save_for_backward(z, scale, kept)
+        ctx.numbers = *shape, groups
+        return normed
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_second_derivative()
+        z, scale, kept = ctx.saved_tensors
+        found = [torch.empty_like(each) for each in (z, scale, scale)]
+        given = gradients[0].contiguous(), z, scale, kept
+        launch("group_norm_backward", (*ctx.numbers, *team()), *given, *found)
+        return *found, None, None, None
+
+
+def track(features: Features, running_mean: Tensor, running_var: Tensor, momentum: float) -> None:
+    """Move a batch norm's running statistics towards those that were measured on the features."""
+    batch, channels, height, width = features.shape
+    assert features.statistics
+    numbers = channels, batch * height * width, momentum
+    launch("track", numbers, *features.statistics, running_mean, running_var)
+
+
+def gather(
+    pixels: Tensor, index: Tensor, offsets: Tensor, mirrored: Tensor, mean: float, std: float
+) -> Tensor:
+    """Return the images at `index`, shifted, mirrored and normalised, with their channels last.
+
+    `pixels` is (N, H, W, C), `index` and `mirrored` are (B,), and `offsets` is (B, 2).
+    """
+    (count, height, width, channels), batch = pixels.shape, len(index)
+    images = index.new_empty(batch, height, width, channels, dtype=torch.float32)
+    name = {torch.uint8: "gather_bytes", torch.float32: "gather_floats"}[pixels.dtype]
+    given = [each.contiguous() for each in (pixels, index, offsets, mirrored)]
+    launch(name, (batch, channels, height, width, count, mean, 1 / std), *given, images)
+    return images.permute(0, 3, 1, 2)
+
+
+def _new_blocks(like: Tensor, shape: Any) -> Tensor:
+    return like.new_empty(-(-shape[0] // BLOCK), *shape[1:], BLOCK)
+
+
+def _refuse_second_derivative() -> None:
+    if torch.is_grad_enabled():
+        raise UnservedError("the model takes a second derivative")
+
+
+def _applier(function: Any) -> Callable[..., Any]:
+    """Return an autograd function's `apply`, without its slow checks for `torch.func`."""
+    return super(Function, function).apply  # type: ignore[no-any-return]
+
+
+_run_layer = _applier(_Layer)
+to_blocks: Callable[[Tensor], Tensor] = _applier(_ToBlocks)
+from_blocks: Callable[[Tensor, Shape, bool], Tensor] = _applier(_FromBlocks)
+group_norm: Callable[[Tensor, Tensor, Tensor, Shape, int, float], Tensor] = _applier(_GroupNorm)

@@ -4,7 +4,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from esper.kasmina.hosts.layers import Blueprint, Residual, channel_means, silent_at_first
+from esper.kasmina.hosts.layers import (
+    Blueprint,
+    Residual,
+    cell_means,
+    channel_means,
+    silent_at_first,
+)
+
+_IS_OLD_TORCH = torch.__version__ < "2.14"
 
 
 class BatchNorm(nn.modules.batchnorm._BatchNorm):
@@ -47,9 +55,13 @@ class SampleNorm(nn.GroupNorm):
 
     def forward(self, h: Tensor) -> Tensor:
         """Normalise each example over all of its channels and positions."""
-        if torch.__version__ < "2.14" and torch.is_grad_enabled() and not h.requires_grad:
-            h = h.contiguous()  # with channels last, an older PyTorch may crash in backward
-        return super().forward(h)
+        return super().forward(safe_for_group_norm(h))
+
+
+def safe_for_group_norm(h: Tensor) -> Tensor:
+    """Return `h`, made contiguous where an older PyTorch's group norm would crash in backward."""
+    may_crash = _IS_OLD_TORCH and torch.is_grad_enabled() and not h.requires_grad
+    return h.contiguous() if may_crash else h
 
 
 class ConvResidual(Residual):
@@ -85,18 +97,8 @@ class GridDense(nn.Module):
 
     def forward(self, h: Tensor) -> Tensor:
         """Return the feature maps plus per-channel offsets, computed from a 4×4 average pool."""
-        # Products, since adaptive pooling is neither deterministic on a GPU nor exported to ONNX.
-        rows, columns = (self._cell_means(h, axis) for axis in (2, 3))
-        means = (rows[:, None, :, None] * columns[:, None]).reshape(self.CELLS**2, -1)
-        cells = means @ h.permute(2, 3, 1, 0).flatten(2).flatten(0, 1)
-        added: Tensor = self.dense(cells.view(-1, h.size(0)).T)  # (B, C)
+        added: Tensor = self.dense(cell_means(h, self.CELLS))  # (B, C)
         return h + added[:, :, None, None]
-
-    def _cell_means(self, h: Tensor, axis: int) -> Tensor:
-        """Return the matrix that average-pools one spatial axis of `h` down to `CELLS` values."""
-        cell = torch.arange(h.size(axis), device=h.device) * self.CELLS // h.size(axis)
-        inside = (cell == torch.arange(self.CELLS, device=h.device)[:, None]).to(h.dtype)
-        return inside / inside.sum(1, keepdim=True).clamp(min=1)
 
 
 def _conv(inputs: int, outputs: int, kernel: int) -> list[nn.Module]:

@@ -14,7 +14,7 @@ from torch import nn
 
 from esper.kasmina.calls import features_of, parameter_names, with_features
 from esper.kasmina.hosts.attention import context_of, has_known_masks
-from esper.kasmina.seeds.seed import Seed
+from esper.kasmina.seeds.seed import Seed, at_slot
 from esper.patches import make_compiler_see_hooks
 
 NAME = "esper_seeds"  # in a state_dict's keys
@@ -66,8 +66,9 @@ class Seeds(nn.Module):
             (host,) = self.growing_in
             if host.training and (site.training or torch.is_grad_enabled()):
                 self.on_training()
+        h = at_slot(features_of(output))
         if self.growing_in:
-            self.latest_size = features_of(output).numel()
+            self.latest_size = h.numel()
         for seed in self._in_order:
             for host in self.growing_in:  # it must learn even if the site is in evaluation mode
                 if host.training and not seed.training and torch.is_grad_enabled():

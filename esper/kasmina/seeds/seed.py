@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from esper.config.registry import with_settings
 from esper.errors import ConfigError
 from esper.kasmina.hosts.attention import AttentionContext
-from esper.kasmina.hosts.layers import Blueprint, MixesPositions, channel_means
+from esper.kasmina.hosts.layers import Blueprint, MixesPositions, channel_means, overridable
 from esper.kasmina.seeds.registry import (
     BlueprintRegistry,
     BlueprintsByTopology,
@@ -233,6 +233,13 @@ class _StraightThrough(torch.autograd.Function):
         return gradient, gradient
 
 
+@overridable
+def at_slot(h: Tensor) -> Tensor:
+    """Return `h`, which is the output of a layer that a seed may follow."""
+    return h
+
+
+@overridable
 def straight_through(h: Tensor, unseen: Tensor) -> Tensor:
     """Return `h` unchanged, and give `unseen` the same gradient as `h` in the backward pass."""
     output: Tensor = _StraightThrough.apply(h, unseen)

@@ -10,9 +10,7 @@ from torch import Tensor
 from esper.config import HostConfig, TaskConfig
 from esper.errors import ConfigError
 from esper.kasmina.hosts import CNNHost
-from esper.kasmina.kernels.classifier import gather
-from esper.kasmina.kernels.layout import FULL_BATCH, SMALLEST_BATCH
-from esper.kasmina.kernels.modules import fuse
+from esper.kasmina.kernels.operators import BLOCK, gather
 from esper.leyline.measures import Measure
 from esper.tasks.batches import send
 from esper.tasks.images.data import Images, gather_augmented
@@ -32,7 +30,6 @@ class ImageTask(StoredTask[Images]):
     classes: tuple[str, ...]
     mean: float
     std: float
-    fused: bool = False  # lay batches out for the fused kernels, where those can serve the host
 
     def builtin_host(self) -> CNNHost:
         """Build the default image classifier, a CNN sized by the `task.host` settings."""
@@ -41,7 +38,7 @@ class ImageTask(StoredTask[Images]):
         channels = host.channels or [(host.width or WIDTH) << min(n, DOUBLINGS) for n in blocks]
         kernels, pools = host.kernels or [3] * host.blocks, _pools(host, min(height, width))
         built = CNNHost(in_channels, len(self.classes), channels, kernels, pools, host.norm)
-        return (fuse(built) if self.fused else built).to(memory_format=torch.channels_last)
+        return built.to(memory_format=torch.channels_last)
 
     def host_arguments(self) -> dict[str, int]:
         """Return the data's sizes, which a user's own model may take as constructor arguments."""
@@ -62,34 +59,26 @@ class ImageTask(StoredTask[Images]):
         # Drawn on the CPU, so that every device sees the same batches.
         draws = (send(draw, self.device) for draw in (index, offsets, mirrored))
         for rows, offset, mirror in zip(*draws, strict=True):
-            if self._is_for_kernels(len(rows)):
+            if self.fused and self.device.type == "cpu":
                 images = gather(self.train.pixels, rows, offset, mirror, self.mean, self.std)
             else:
                 images = self._normalised(gather_augmented(self.train.pixels, rows, offset, mirror))
-            yield images, self.train.labels[rows]
+            yield self._for_host(images), self.train.labels[rows]
 
     def scoring_batches(self, split: Images) -> Iterator[Batch]:
         """Yield a whole split in batches, without augmentation."""
         _, height, width, _ = split.pixels.shape
         most = SCORING_PIXELS if self.device.type == "cpu" else GPU_SCORING_PIXELS
         size = max(most // (height * width), 1)
-        if self._is_for_kernels(len(split)):
-            # An odd multiple, since sizes that are powers of two collide in the cache.
-            size = (size // FULL_BATCH | 1) * FULL_BATCH
+        size = max(2 * size // BLOCK, 1) * BLOCK if self.fused else size
         for pixels, labels in zip(split.pixels.split(size), split.labels.split(size), strict=True):
-            if self._is_for_kernels(count := len(labels)):
-                unmoved = labels.new_zeros(count, 2), labels.new_zeros(count, dtype=torch.bool)
-                yield gather(pixels, torch.arange(count), *unmoved, self.mean, self.std), labels
-            else:
-                yield self._normalised(pixels), labels
-
-    def _is_for_kernels(self, batch_size: int) -> bool:
-        is_served = self.device.type == "cpu" and not self.own_host and batch_size >= SMALLEST_BATCH
-        return self.fused and is_served
+            yield self._for_host(self._normalised(pixels)), labels
 
     def _normalised(self, pixels: Tensor) -> Tensor:
         scaled = pixels.to(torch.float32, copy=True).sub_(self.mean).mul_(1 / self.std)
-        images = scaled.permute(0, 3, 1, 2)  # (B, C, H, W), laid out channels last
+        return scaled.permute(0, 3, 1, 2)  # (B, C, H, W), laid out channels last
+
+    def _for_host(self, images: Tensor) -> Tensor:
         # A user's host may rely on `view`, which needs the usual layout.
         return images.clone(memory_format=torch.contiguous_format) if self.own_host else images
 

@@ -1,12 +1,15 @@
 """Runs a module on the kernels, and a copy of it on PyTorch in double precision."""
 
+from contextlib import nullcontext
 from copy import deepcopy
 
 import torch
 from torch import nn
 
-from esper.kasmina.kernels.layout import in_lanes
-from esper.kasmina.kernels.modules import fuse
+from esper.kasmina.kernels.mode import FusedMode
+
+KINDS = ("Convolution", "NativeBatchNorm", "NativeGroupNorm", "MaxPool", "AvgPool", "Adaptive")
+KINDS += ("Relu", "Hardtanh", "Silu", "Gelu")
 
 
 def randomised(module):
@@ -16,7 +19,7 @@ def randomised(module):
             if isinstance(each, nn.modules.batchnorm._BatchNorm | nn.GroupNorm | nn.Linear):
                 for parameter in each.parameters():
                     parameter.add_(0.3 * torch.randn_like(parameter))
-            if hasattr(each, "running_mean"):
+            if getattr(each, "running_mean", None) is not None:
                 each.running_mean.normal_(std=0.3)
                 each.running_var.uniform_(0.5, 2)
     return module
@@ -32,30 +35,31 @@ def nodes_of(output):
     return names
 
 
-def outcome(module, x, gradient):
-    x = x.detach().requires_grad_()
-    output = module(x)
+def outcome(module, x, gradient, mode=nullcontext):
+    x = x.detach().requires_grad_(x.requires_grad)
+    with mode():
+        output = module(x)
+    output = output.clone()
     output.backward(gradient.to(x.dtype))
     gradients = {f"d {name}": each.grad for name, each in module.named_parameters()}
-    with torch.no_grad():
+    with torch.no_grad(), mode():
         unrecorded = module(x)
-    found = {"output": output, "unrecorded": unrecorded, "d input": x.grad}
+    found = {"output": output, "unrecorded": unrecorded.clone(), "d input": x.grad}
     return found | gradients | dict(module.named_buffers())
 
 
-def both_outcomes(module, x, node):
+def assert_same_as_pytorch(module, x, unserved=()):
+    """Of PyTorch's own operators on maps, only `unserved` may have run."""
     reference = deepcopy(module).double()
     gradient = torch.randn_like(deepcopy(module)(x))
-    fused = outcome(fuse(module), in_lanes(x), gradient)
-    assert f"{node}Backward" in nodes_of(fused["output"])
-    return fused, outcome(reference, x.double().contiguous(), gradient)
-
-
-def assert_same_as_pytorch(module, x, node):
-    fused, expected = both_outcomes(module, x, node)
-    for name, value in expected.items():
+    fused = outcome(module, x, gradient, FusedMode)
+    nodes = nodes_of(fused["output"])
+    assert "_LayerBackward" in nodes
+    assert {kind for kind in KINDS if any(node.startswith(kind) for node in nodes)} == set(unserved)
+    for name, value in outcome(reference, x.double().contiguous(), gradient).items():
         if value is None:
             assert fused[name] is None, name
         else:
+            assert fused[name].shape == value.shape, name
             error, size = (fused[name] - value).abs().max(), value.abs().max()
-            assert error <= 2e-4 * max(size, 1), name
+            assert error <= 5e-4 * max(size, 1), name

@@ -6,14 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-import torch
 
 from esper.errors import ConfigError
-from esper.kasmina.hosts import ConvBlock
 from esper.kasmina.kernels import library, why_unavailable
-from esper.kasmina.kernels.layout import in_lanes
 from esper.kasmina.kernels.library import built_library, instruction_set
-from esper.kasmina.kernels.modules import fuse
 
 # It notes each build in a log, and writes its output in two parts, with `middle` between them.
 COMPILER = """#!/bin/sh
@@ -61,6 +57,25 @@ def test_other_flags_get_another_build(compiler, monkeypatch):
     assert built_library() != first and builds() == 2
 
 
+@pytest.mark.parametrize("damage", [b"", b"wh", b"whale", None])
+def test_a_damaged_library_is_built_again(compiler, damage):
+    builds, path = compiler(), built_library()
+    path.with_suffix(".sha256").unlink() if damage is None else path.write_bytes(damage)
+    assert built_library().read_text() == "whole" and builds() == 2
+
+
+@pytest.mark.skipif(instruction_set() not in library.VECTOR_FLAGS, reason="It has no wide vectors.")
+def test_condas_flags_neither_narrow_the_vectors_nor_drop_nans(unloaded, tmp_path, monkeypatch):
+    (sources := tmp_path / "sources").mkdir()
+    (sources / "all.cpp").write_text(
+        f'#include "{library.SOURCES / "simd.h"}"\n'
+        f"static_assert(LANES == {NATIVE_LANES} && !__FINITE_MATH_ONLY__);\n"
+    )
+    monkeypatch.setattr(library, "SOURCES", sources)
+    monkeypatch.setenv("CXXFLAGS", "-march=nocona -mtune=haswell -ffast-math")
+    assert built_library().exists()
+
+
 @pytest.mark.slow
 def test_a_killed_build_does_not_harm_the_next(compiler):
     builds = compiler("kill -9 $PPID; exit")
@@ -80,12 +95,10 @@ def test_a_cache_that_cannot_be_written_is_one_line(compiler, tmp_path):
     assert "Not a directory" in why_unavailable()
 
 
-def test_without_a_compiler_modules_run_on_pytorch(unloaded, tmp_path, monkeypatch):
+def test_a_missing_compiler_is_named(unloaded, tmp_path, monkeypatch):
     monkeypatch.delenv("CXX", raising=False)
     monkeypatch.setenv("PATH", str(tmp_path))
     assert why_unavailable().startswith("there is no C++ compiler")
-    output = fuse(ConvBlock(3, 4, 3, 2, True))(in_lanes(torch.randn(16, 3, 4, 4)))
-    assert output.grad_fn.name().startswith("Relu")
     with pytest.raises(ConfigError, match=r"no C\+\+ compiler"):
         library.kernel.__wrapped__("gather_bytes")
     monkeypatch.setenv("CXX", "g++-99")

@@ -1,95 +1,174 @@
-// Convolution by its definition, a row of tiles at a time. Taps on the padding are skipped.
+// Convolution by its definition, for any kernel, stride, padding, dilation and groups.
 
-#include "convolution.h"
+#include <vector>
+
+#include "layer.h"
 #include "products.h"
 
 namespace direct {
-namespace {
 
-// Neighbouring outputs that see the same taps of one row of the kernel. Those taps and their
-// channels are contiguous in both the input and the weights, so they act as one 1×1 convolution.
-struct Stretch {
-  Index out, in, weight;  // where it starts: in the row of tiles, the input and a filter
-  Index depth;            // taps × channels
-  Extent extent;
-};
+// What a pass reads along one axis. Written pixel `i * phases + phase` reads the pixels at
+// `i * step + shift`, for that phase's taps. Forward there is one phase. Backward, a stride of s
+// makes s phases, each of which only some of the kernel's taps reach.
+struct Reach {
+  struct Tap {
+    Index number, shift;
+  };
+  Index phases, step, lowest = 0, highest = 0;
+  std::vector<std::vector<Tap>> taps;
 
-Shape row_of_tiles(const Convolution& conv) {
-  return {conv.in.batch, conv.outputs, 2, 2 * conv.tile_columns};
-}
-
-template <class Visit>
-void for_each_stretch(const Convolution& conv, Index tile_row, Visit visit) {
-  const Shape in = conv.in, rows = row_of_tiles(conv);
-  const Index pad = conv.kernel / 2, width = rows.width < in.width ? rows.width : in.width;
-  for (Index y = 2 * tile_row; y < 2 * tile_row + 2 && y < in.height; ++y) {
-    for (Index x = 0, count; x < width; x += count) {
-      const Index left = x < pad ? pad - x : 0;  // taps that are cut off
-      const Index right = x + pad >= in.width ? x + pad + 1 - in.width : 0;
-      count = left || right ? 1 : (in.width - pad < width ? in.width - pad : width) - x;
-      for (Index tap_row = 0; tap_row < conv.kernel; ++tap_row) {
-        if (!in.holds(y + tap_row - pad, x)) continue;
-        visit(Stretch{rows.at(y % 2, x),
-                      in.at(y + tap_row - pad, x + left - pad),
-                      (tap_row * conv.kernel + left) * in.channels,
-                      (conv.kernel - left - right) * in.channels,
-                      {count, in.vectors}});
+  Reach(Axis axis, bool is_backward)
+      : phases(is_backward ? axis.stride : 1), step(is_backward ? 1 : axis.stride), taps(phases) {
+    for (Index phase = 0; phase < phases; ++phase) {
+      for (Index tap = 0; tap < axis.taps; ++tap) {
+        const Index ahead = tap * axis.dilation - axis.padding;
+        const Index distance = is_backward ? phase - ahead : ahead;
+        if (distance % phases) continue;
+        taps[phase].push_back({tap, distance / phases});
+        lowest = std::min(lowest, distance / phases), highest = std::max(highest, distance / phases);
       }
     }
   }
-}
+  Index start(Index first) const { return first / phases * step + lowest; }
+  Index span(Index length) const { return (length - 1) / phases * step + highest - lowest + 1; }
+};
 
-FLAT void write_tile(const Shape& rows, const Vec* sums, Place place, const TileWriter& out) {
-  const Window<2, const Vec> from(sums, rows, {0, place.column, place.v}, nullptr);
-  out.write(place, [&](Index i, Index, int) {
-    Tile tile;
-    unroll<2, 2>([&](int y, int x) { tile.at[y][x] = from.at[y][x][i]; });
-    return tile;
-  });
-}
+// The pixels that share a phase along both axes, and so are one matrix product.
+struct Phase {
+  Index y, x;
+  Index first, depth;  // among the offsets
+};
 
-FLAT void read_tile(const TileReader& d_out, Place place, const Shape& rows, Vec* d_sums) {
-  const Window<2, Vec> to(d_sums, rows, {0, place.column, place.v}, nullptr);
-  d_out.read(place, [&](Index i, Index, int, const Tile& tile) {
-    unroll<2, 2>([&](int y, int x) { to.at[y][x][i] = tile.at[y][x]; });
-  });
-}
+// The layout of one patch's values in the cache, and of the weights that go with them.
+struct Plan {
+  const Pass& pass;
+  Reach y{pass.layer.y, pass.input != nullptr}, x{pass.layer.x, pass.input != nullptr};
+  Index groups = pass.layer.groups;
+  Index reads = pass.from.shape.channels / groups, writes = pass.out.channels / groups;
+  Patches patches = choose_patches();
+  Index read_pitch = x.span(patches.width) * PARTS, pitch = patches.width * PARTS;
+  Index read_plane = spaced(y.span(patches.height) * x.span(patches.width));
+  Index plane = spaced(patches.height * patches.width);
+  Index filter_row = weights_row(writes);
+  BlocksToMultiply to_multiply{writes};
+  BlocksToCorrelate to_correlate{writes};
+  std::vector<Phase> phases;
+  std::vector<Index> offsets;  // of each product's value in the patch
+  std::vector<Index> places;   // of its weight, or -1 where the offsets are padded
 
-}  // namespace
-
-void forward(const Convolution& conv, const Vec* x, const TileWriter& out) {
-  const Shape rows = row_of_tiles(conv);
-  const Index filter = conv.weight_count / conv.outputs;
-  const Buffer<Vec> sums(rows.size);
-  for (Index row = 0; row < conv.tile_rows; ++row) {
-    clear<Vec>(sums, rows.size);
-    for_each_stretch(conv, row, [&](Stretch s) {
-      multiply<Write::ADD>({conv.weights + s.weight, filter, 1}, {x + s.in, s.depth, conv.in.pixel},
-                           {sums + s.out, conv.outputs, rows.pixel}, s.extent);
-    });
-    conv.for_each_place(row, [&](Place place) { write_tile(rows, sums, place, out); });
+  explicit Plan(const Pass& pass) : pass(pass) {
+    for (Index n = 0; n < y.phases * x.phases; ++n) add_phase(n / x.phases, n % x.phases);
   }
-}
 
-void backward(const Convolution& conv, const Vec* x, const TileReader& d_out, Vec* d_x,
-              float* d_weights) {
-  const Shape rows = row_of_tiles(conv);
-  const Index filter = conv.weight_count / conv.outputs;
-  const Buffer<Vec> d_sums(rows.size);
-  for (Index row = 0; row < conv.tile_rows; ++row) {
-    conv.for_each_place(row, [&](Place place) { read_tile(d_out, place, rows, d_sums); });
-    for_each_stretch(conv, row, [&](Stretch s) {
-      const Run<const Vec> gradient = {d_sums + s.out, conv.outputs, rows.pixel};
-      if (d_weights) {
-        correlate(gradient, {x + s.in, s.depth, conv.in.pixel}, s.extent, d_weights + s.weight,
-                  filter);
+  // Calls visit(written, k, place) for each of a group's weights.
+  template <class Visit>
+  void for_each_weight(Index group, Visit visit) const {
+    for (Index o = 0; o < writes; ++o) {
+      const Index first = pass.weights.at(group, o, 0, 0);
+      for (Index k = 0, depth = places.size(); k < depth; ++k) {
+        if (places[k] >= 0) visit(o, k, first + places[k]);
       }
-      if (d_x) {
-        multiply<Write::ADD>(Matrix{conv.weights + s.weight, filter, 1}.transposed(), gradient,
-                             {d_x + s.in, s.depth, conv.in.pixel}, s.extent);
-      }
-    });
+    }
   }
+
+ private:
+  Patches choose_patches() const {
+    constexpr Index CACHED = 2048;       // lines of the cache, each a pixel of one channel
+    constexpr Index FEWEST_PIXELS = 16;  // to spread the cost of summing the lanes
+    const Index lines = reads * y.step * x.step / (y.phases * x.phases) + writes;
+    const Index pixels = std::max(CACHED / lines, FEWEST_PIXELS * y.phases * x.phases);
+    const Index least_height = y.phases * (y.highest > y.lowest ? 4 : 1);
+    return Patches::of(pass, pixels, least_height, y.phases, x.phases);
+  }
+
+  void add_phase(Index phase_y, Index phase_x) {
+    const Index first = offsets.size();
+    for (Index c = 0; c < reads; ++c) {
+      for (const Reach::Tap& row : y.taps[phase_y]) {
+        for (const Reach::Tap& column : x.taps[phase_x]) {
+          offsets.push_back(c * read_plane + (row.shift - y.lowest) * read_pitch +
+                            (column.shift - x.lowest) * PARTS);
+          places.push_back(pass.weights.at(0, 0, c, row.number * pass.layer.x.taps + column.number));
+        }
+      }
+    }
+    phases.push_back({phase_y, phase_x, first, Index(offsets.size()) - first});
+    offsets.resize(rounded_up(offsets.size(), 4), 0);
+    places.resize(offsets.size(), -1);
+  }
+};
+
+// `filters` is (offsets, writes), and `d_filters` is (writes, offsets).
+void run_patch(const Plan& plan, Index share, Area area, Index group, const float* filters,
+               float* d_filters, Vec* memory) {
+  const auto& [pass, y, x] = std::tie(plan.pass, plan.y, plan.x);
+  const Rect rect = area.rect;
+  const Rect seen = {y.start(rect.top), x.start(rect.left), y.span(rect.height), x.span(rect.width)};
+  Vec *read = memory, *own = memory + plan.reads * plan.read_plane;
+  for (Index c = 0; c < plan.reads; ++c) {
+    pass.from.read({area.block, group * plan.reads + c, seen},
+                   {read + c * plan.read_plane, plan.read_pitch});
+  }
+  const auto for_each_channel = [&](auto visit) {
+    for (Index c = 0; c < plan.writes; ++c) {
+      visit(Area{area.block, group * plan.writes + c, rect},
+            Rows<Vec>{own + c * plan.plane, plan.pitch});
+    }
+  };
+  if (d_filters) for_each_channel([&](Area at, Rows<Vec> rows) { pass.input->read(at, rows); });
+
+  for (const Phase& phase : plan.phases) {
+    const Extent extent = {divided_up(rect.height - phase.y, y.phases),
+                           divided_up(rect.width - phase.x, x.phases)};
+    const Grid<Listed> taps = {read, y.step * plan.read_pitch, x.step * PARTS, phase.depth,
+                               {plan.offsets.data() + phase.first}};
+    const Grid<Evenly<Index>> pixels = {own + phase.y * plan.pitch + phase.x * PARTS,
+                                        y.phases * plan.pitch, x.phases * PARTS, plan.writes,
+                                        {plan.plane}};
+    if (d_filters) {
+      correlate(pixels, plan.to_correlate, taps, extent, d_filters + phase.first,
+                plan.offsets.size());
+    }
+    if (pass.to) {  // backward, this overwrites the input, which is no longer needed
+      multiply(filters + phase.first * plan.filter_row, plan.filter_row, taps, pixels, plan.to_multiply,
+               extent);
+    }
+  }
+  if (pass.to) for_each_channel([&](Area at, Rows<Vec> rows) { pass.to->write(share, at, rows); });
 }
 
 }  // namespace direct
+
+void convolve_directly(const Pass& pass) {
+  const direct::Plan plan(pass);
+  const Weights& weights = pass.weights;
+  const Index groups = plan.groups, depth = plan.offsets.size(), size = depth * plan.filter_row;
+  const Index patches = plan.patches.count, items = pass.out.blocks * groups * patches;
+  const Index shares = pass.shares(items);
+  const Index memory_size = plan.reads * plan.read_plane + plan.writes * plan.plane;
+  const Buffer<Vec> memory(shares * memory_size);
+  const Buffer<float> filters(groups * size);
+  const Buffer<float> d_filters = zeros<float>(weights.gradients ? shares * groups * size : 0);
+
+  for (Index group = 0; pass.to && group < groups; ++group) {
+    plan.for_each_weight(group, [&](Index o, Index k, Index place) {
+      filters[group * size + k * plan.filter_row + o] = weights.values[place];
+    });
+  }
+  pass.team.run(shares, items, [&](Index share, Index item) {
+    const Index block = item / (groups * patches), group = item / patches % groups;
+    float* sums = weights.gradients ? d_filters + (share * groups + group) * size : nullptr;
+    direct::run_patch(plan, share, {block, 0, plan.patches.at(item % patches)}, group,
+                      filters + group * size, sums, memory + share * memory_size);
+  });
+  for (Index group = 0; weights.gradients && group < groups; ++group) {
+    float* sums = d_filters + group * size;
+    for (Index share = 1; share < shares; ++share) {
+      const float* other = sums + share * groups * size;
+      for (Index i = 0; i < size; i += 4) store(sums + i, load<Quad>(sums + i) + load<Quad>(other + i));
+    }
+    plan.for_each_weight(group, [&](Index o, Index k, Index place) {
+      weights.gradients[place] = sums[o * depth + k];
+    });
+  }
+}

@@ -1,62 +1,110 @@
-// GroupNorm with one group. Each example has statistics of its own, and so has each lane.
+// Group norm. Each example has statistics of its own, and so has each lane.
+
+#include <cmath>
 
 #include "export.h"
 #include "maps.h"
+#include "team.h"
 
-// Each example's mean, over the channels and pixels, of weight(c) × what `sums` has summed.
-template <class Weight>
-static void average(const Shape shape, const Vec* sums, Weight weight, Vec* means) {
-  clear(means, shape.vectors);
-  for_each(shape.one_pixel(), [&](Index i, Index c, Index v) { means[v] += weight(c) * sums[i]; });
-  for (Index v = 0; v < shape.vectors; ++v) means[v] /= float(shape.pixels * shape.channels);
-}
+namespace {
 
-// `statistics` is (2, batch): the mean, and the inverse of the deviation.
-FLAT static void group_norm(Index batch, Index channels, Index height, Index width, float epsilon,
-                            const float* input, const float* scale, const float* shift,
-                            float* output, float* statistics) {
-  const Shape shape = {batch, channels, height, width};
-  const Input x(input, shape);
-  const Output y(output, shape), both(statistics, {batch, 2, 1, 1});
-  Vec *mean = both, *inverse = both + shape.vectors;
-  const auto evenly = [](Index) { return 1.0f; };
+// One group of channels in one block.
+struct Group {
+  Index channels, plane, first_channel, start;
 
-  average(shape, sum_pixels(shape, [&](Index i, Index, Index) { return x[i]; }), evenly, mean);
-  const auto square = [&](Index i, Index, Index v) { return (x[i] - mean[v]) * (x[i] - mean[v]); };
-  average(shape, sum_pixels(shape, square), evenly, inverse);
-  for (Index v = 0; v < shape.vectors; ++v) {
-    inverse[v] = each_lane(inverse[v] + epsilon, [](float a) { return 1 / __builtin_sqrtf(a); });
+  Group(const Shape& shape, Index groups, Index item)
+      : channels(shape.channels / groups),
+        plane(shape.plane),
+        first_channel(item % groups * channels),
+        start(item * channels * plane) {}
+
+  // Calls visit(i, part) for each vector of one of its channels.
+  template <class Visit>
+  void for_each(Index c, Visit visit) const {
+    for (Index i = start + c * plane, end = i + plane; i < end; i += PARTS) {
+      unroll<PARTS>([&](int part) { visit(i + part, part); });
+    }
   }
-  for_each(shape, [&](Index i, Index c, Index v) {
-    y[i] = (x[i] - mean[v]) * inverse[v] * scale[c] + shift[c];
+
+  // Writes each example's mean of term(i, part).
+  template <class Term>
+  void average(Vec* means, Term term) const {
+    Vec totals[PARTS] = {};
+    for (Index c = 0; c < channels; ++c) {
+      Vec sums[PARTS] = {};
+      for_each(c, [&](Index i, int part) { sums[part] += term(i, part); });
+      unroll<PARTS>([&](int part) { totals[part] += sums[part]; });
+    }
+    unroll<PARTS>([&](int part) { means[part] = totals[part] / float(channels * plane / PARTS); });
+  }
+};
+
+struct Statistics {
+  Vec mean[PARTS], inverse_deviation[PARTS];
+
+  Vec normed(Vec x, int part) const { return (x - mean[part]) * inverse_deviation[part]; }
+};
+
+}  // namespace
+
+// `kept` is (blocks, groups).
+static void group_norm(Shape shape, Index groups, float epsilon, Team team, const Vec* x,
+                            const float* scale, const float* shift, Vec* y, Statistics* kept) {
+  const Index items = shape.blocks * groups;
+  team.run(team.shares(items, shape.size), items, [&](Index, Index item) {
+    const Group group(shape, groups, item);
+    Statistics own;
+    Vec variance[PARTS];
+    group.average(own.mean, [=](Index i, int) { return x[i]; });
+    group.average(variance,
+                  [=](Index i, int part) { return (x[i] - own.mean[part]) * (x[i] - own.mean[part]); });
+    unroll<PARTS, LANES>([&](int part, int lane) {
+      own.inverse_deviation[part][lane] = 1 / std::sqrt(variance[part][lane] + epsilon);
+    });
+    for (Index c = 0; c < group.channels; ++c) {
+      const float gain = scale[group.first_channel + c], offset = shift[group.first_channel + c];
+      group.for_each(c, [=](Index i, int part) { y[i] = own.normed(x[i], part) * gain + offset; });
+    }
+    kept[item] = own;
   });
 }
 EXPORT(group_norm)
 
-FLAT static void group_norm_backward(Index batch, Index channels, Index height, Index width,
-                                     const float* d_output, const float* input, const float* scale,
-                                     const float* statistics, float* d_input, float* d_scale,
-                                     float* d_shift) {
-  const Shape shape = {batch, channels, height, width};
-  const Input d_y(d_output, shape), x(input, shape), both(statistics, {batch, 2, 1, 1});
-  const Output d_x(d_input, shape);
-  const Vec *mean = both, *inverse = both + shape.vectors;
-  const auto normed = [&](Index i, Index v) { return (x[i] - mean[v]) * inverse[v]; };
-
-  const auto sums = sum_pixels(shape, [&](Index i, Index, Index) { return d_y[i]; });
-  const auto moments =
-      sum_pixels(shape, [&](Index i, Index, Index v) { return d_y[i] * normed(i, v); });
-  for (Index c = 0; c < channels; ++c) {
-    d_shift[c] = sum_batch(shape, sums, c);
-    d_scale[c] = sum_batch(shape, moments, c);
-  }
-  const Buffer<Vec> offset(shape.vectors), slope(shape.vectors);
-  average(
-      shape, sums, [&](Index c) { return scale[c]; }, offset);
-  average(
-      shape, moments, [&](Index c) { return scale[c]; }, slope);
-  for_each(shape, [&](Index i, Index c, Index v) {
-    d_x[i] = (d_y[i] * scale[c] - offset[v] - normed(i, v) * slope[v]) * inverse[v];
+static void group_norm_backward(Shape shape, Index groups, Team team, const Vec* d_y,
+                                     const Vec* x, const float* scale, const Statistics* kept,
+                                     Vec* d_x, float* d_scale, float* d_shift) {
+  const Index items = shape.blocks * groups;
+  const Buffer<Quad> by_block(shape.blocks * shape.channels);  // the shift's and the scale's
+  team.run(team.shares(items, shape.size), items, [&](Index, Index item) {
+    const Group group(shape, groups, item);
+    const Statistics own = kept[item];
+    const float* gains = scale + group.first_channel;
+    const float share = 1.f / (group.channels * shape.pixels);
+    Vec offset[PARTS] = {}, slope[PARTS] = {};
+    for (Index c = 0; c < group.channels; ++c) {
+      Vec total[PARTS] = {}, moment[PARTS] = {};
+      group.for_each(c, [&](Index i, int part) {
+        total[part] += d_y[i], moment[part] += d_y[i] * own.normed(x[i], part);
+      });
+      Quad sums = {};
+      unroll<PARTS>([&](int part) {
+        offset[part] += share * gains[c] * total[part];
+        slope[part] += share * gains[c] * moment[part];
+        sums += sum_lanes(total[part], moment[part], Vec{}, Vec{});
+      });
+      by_block[item * group.channels + c] = sums;
+    }
+    for (Index c = 0; c < group.channels; ++c) {
+      group.for_each(c, [=, gain = gains[c]](Index i, int part) {
+        const Vec centred = d_y[i] * gain - offset[part] - own.normed(x[i], part) * slope[part];
+        d_x[i] = centred * own.inverse_deviation[part];
+      });
+    }
   });
+  for (Index c = 0; c < shape.channels; ++c) {
+    Quad sums = {};
+    for (Index block = 0; block < shape.blocks; ++block) sums += by_block[block * shape.channels + c];
+    d_shift[c] = sums[0], d_scale[c] = sums[1];
+  }
 }
 EXPORT(group_norm_backward)

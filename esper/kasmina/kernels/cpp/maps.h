@@ -1,22 +1,116 @@
-// Feature maps in memory: (height, width, channels, batch). Neighbouring examples share a vector,
-// so the lanes are full however few the channels, and a kernel reads as if for one example.
+// Feature maps in memory: (blocks, channels, height, width, 16 examples). Neighbouring examples
+// share a vector, so the lanes are full however few the channels, and a kernel reads as if for one
+// example. Spare lanes of the last block repeat its last example, and their gradient is zero.
 #pragma once
 
 #include <new>
 
 #include "simd.h"
 
+struct Rect {
+  Index top, left, height, width;
+};
+
 struct Shape {
   Index batch, channels, height, width;
-  Index vectors =
-      (batch + PAIR * LANES - 1) / (PAIR * LANES) * PAIR;  // that hold one channel of one pixel
-  Index pixel = channels * vectors;                        // vectors in one pixel
-  Index pixels = height * width;
-  Index size = pixels * pixel, values = pixels * channels * batch;  // in vectors, and unpadded
+  Index blocks = divided_up(batch, BLOCK), pixels = height * width;
+  Index row = width * PARTS, plane = height * row, size = blocks * channels * plane;  // in vectors
 
-  Shape one_pixel() const { return {batch, channels, 1, 1}; }
-  Index at(Index y, Index x) const { return (y * width + x) * pixel; }
-  bool holds(Index y, Index x) const { return 0 <= y && y < height && 0 <= x && x < width; }
+  static Shape from(Index batch, Index channels, Index height, Index width) {
+    return {batch, channels, height, width};
+  }
+  Rect whole() const { return {0, 0, height, width}; }
+
+  // Returns the part of a rectangle that lies on the map. It may be empty.
+  Rect clipped(Rect r) const {
+    const Index top = std::max<Index>(r.top, 0), left = std::max<Index>(r.left, 0);
+    return {top, left, std::min(r.top + r.height, height) - top,
+            std::min(r.left + r.width, width) - left};
+  }
+
+  // Tells which lanes of a block's part hold an example of their own.
+  Mask examples_in(Index block, int part) const {
+    Mask lanes = {};
+    unroll<LANES>([&](int lane) { lanes[lane] = lane; });
+    return lanes < static_cast<std::int32_t>(batch - block * BLOCK - part * LANES);
+  }
+};
+
+// A rectangle of one channel of one block.
+struct Area {
+  Index block, channel;
+  Rect rect;
+
+  Index start_in(const Shape& shape) const {
+    return (block * shape.channels + channel) * shape.plane + rect.top * shape.row +
+           rect.left * PARTS;
+  }
+};
+
+// Rows of pixels that lie `pitch` vectors apart.
+template <class V>
+struct Rows {
+  V* data;
+  Index pitch;
+
+  V* at(Index y, Index x) const { return data + y * pitch + x * PARTS; }
+  operator Rows<const V>() const { return {data, pitch}; }
+};
+
+// Calls visit(i, j, part) for each vector of an area, with its place in the maps and in rows of
+// that `pitch`. Meanwhile it prefetches the next channel's area from each of the given `maps`.
+template <class Visit, class... Map>
+INLINE void for_each(const Shape& shape, const Area& area, Index pitch, Visit visit, Map... maps) {
+  const Index width = area.rect.width * PARTS, row = shape.row, plane = shape.plane;
+  Index i = area.start_in(shape), j = 0;
+  for (Index y = area.rect.height; y > 0; --y, i += row, j += pitch) {
+    for (Index x = 0; x < width; x += PARTS) {
+      (__builtin_prefetch(maps + i + x + plane), ...);
+      unroll<PARTS>([&](int part) { visit(i + x + part, j + x + part, part); });
+    }
+  }
+}
+
+// Supplies a layer with its input, an area at a time. The values may be computed on the way.
+struct Reader {
+  const Shape shape;
+
+  explicit Reader(Shape shape) : shape(shape) {}
+
+  // Writes an area to `to`, with `outside` wherever it lies beyond the map's edge.
+  void read(Area area, Rows<Vec> to, float outside = 0) const {
+    const Rect all = area.rect, inside = area.rect = shape.clipped(all);
+    const Index top = inside.top - all.top, left = inside.left - all.left;
+    const bool is_empty = inside.height <= 0 || inside.width <= 0;
+    const auto fill = [&](Index y, Index first, Index end) {
+      for (Vec *v = to.at(y, first), *last = to.at(y, end); v < last; v += PARTS) {
+        unroll<PARTS>([&](int part) { v[part] = in_register(splat(outside)); });
+      }
+    };
+    for (Index y = 0; y < all.height; ++y) {
+      if (is_empty || y < top || y >= top + inside.height) fill(y, 0, all.width);
+      else fill(y, 0, left), fill(y, left + inside.width, all.width);
+    }
+    if (!is_empty) read_inside(area, {to.at(top, left), to.pitch});
+  }
+
+  // Returns an area where it is stored, or else after reading it into `spare`.
+  Rows<const Vec> view(Area area, Vec* spare, float outside = 0) const {
+    const Rect all = area.rect, inside = shape.clipped(all);
+    if (const Vec* data = stored(); data && inside.height == all.height && inside.width == all.width)
+      return {data + area.start_in(shape), shape.row};
+    read(area, {spare, all.width * PARTS}, outside);
+    return {spare, all.width * PARTS};
+  }
+
+ protected:
+  virtual void read_inside(const Area& area, Rows<Vec> to) const = 0;
+  virtual const Vec* stored() const = 0;  // the maps, if reading would only copy them
+};
+
+// Takes a layer's output, an area at a time. Each share of the work keeps sums of its own.
+struct Writer {
+  virtual void write(Index share, const Area& area, Rows<const Vec> from) = 0;
 };
 
 // Memory for the length of a call, not initialised.
@@ -34,104 +128,12 @@ class Buffer {
 };
 
 template <class T>
-void clear(T* data, Index size) {
-  std::memset(data, 0, size * sizeof(T));
-}
-
-template <class T>
 Buffer<T> zeros(Index size) {
   Buffer<T> buffer(size);
-  clear<T>(buffer, size);
+  std::memset(static_cast<void*>(buffer), 0, size * sizeof(T));
   return buffer;
 }
 
-inline bool is_whole_vectors(const float* data, Shape shape) {
-  const bool aligned = reinterpret_cast<std::uintptr_t>(data) % sizeof(Vec) == 0;
-  return !data || (aligned && shape.batch == shape.vectors * LANES);
-}
-
-// A tensor to read, or null. A batch that does not fill its last vectors is copied and padded
-// with zeros. Kernels compute on those lanes too, and leave them out of every sum.
-class Input {
- public:
-  Input(const float* data, Shape shape)
-      : copied_(!is_whole_vectors(data, shape)),
-        copy_(zeros<Vec>(copied_ ? shape.size : 0)),
-        vectors_(copied_ ? copy_ : reinterpret_cast<const Vec*>(data)) {
-    for (Index row = 0; copied_ && row < shape.pixels * shape.channels; ++row) {
-      std::memcpy(copy_ + row * shape.vectors, data + row * shape.batch, shape.batch * 4);
-    }
-  }
-  operator const Vec*() const { return vectors_; }
-
- private:
-  bool copied_;
-  Buffer<Vec> copy_;
-  const Vec* vectors_;
-};
-
-// A tensor to write, or null. If it needs padding, it is filled when this goes out of scope.
-class Output {
- public:
-  Output(float* data, Shape shape)
-      : data_(data),
-        shape_(shape),
-        copied_(!is_whole_vectors(data, shape)),
-        copy_(copied_ ? shape.size : 0),
-        vectors_(copied_ ? copy_ : reinterpret_cast<Vec*>(data)) {}
-  ~Output() {
-    for (Index row = 0; copied_ && row < shape_.pixels * shape_.channels; ++row) {
-      std::memcpy(data_ + row * shape_.batch, copy_ + row * shape_.vectors, shape_.batch * 4);
-    }
-  }
-  operator Vec*() const { return vectors_; }
-
- private:
-  float* data_;
-  Shape shape_;
-  bool copied_;
-  Buffer<Vec> copy_;
-  Vec* vectors_;
-};
-
-// Calls visit(i, c, v) for each vector: its place in memory, its channel, and its place in a batch.
-template <class Visit>
-INLINE void for_each(const Shape shape, Visit visit) {
-  for (Index i = 0; i < shape.size;) {
-    for (Index c = 0; c < shape.channels; ++c) {
-      for (Index v = 0; v < shape.vectors; v += PAIR, i += PAIR) {
-        visit(i, c, v);
-        visit(i + 1, c, v + 1);
-      }
-    }
-  }
-}
-
-// The sum of term(i, c, v) over the pixels: (channels, vectors).
-template <class Term>
-INLINE Buffer<Vec> sum_pixels(const Shape shape, Term term) {
-  Buffer<Vec> buffer = zeros<Vec>(shape.pixel);
-  Vec* sums = buffer;
-  for_each(shape, [=](Index i, Index c, Index v) { sums[c * shape.vectors + v] += term(i, c, v); });
-  return buffer;
-}
-
-// Which lanes of a batch's `v`th vector hold an example, and not padding.
-INLINE Mask examples_in(const Shape& shape, Index v) {
-  Mask lanes = {};
-  unroll<LANES>([&](int lane) { lanes[lane] = lane; });
-  return lanes < static_cast<std::int32_t>(shape.batch - v * LANES);
-}
-
-// The sum of term(v) over the examples.
-template <class Term>
-INLINE float sum_batch(const Shape& shape, Term term) {
-  Vec sum = {};
-  for (Index v = 0; v < shape.vectors; ++v) sum += only(examples_in(shape, v), term(v));
-  return sum_lanes(sum, Vec{}, Vec{}, Vec{})[0];
-}
-
-// The same, for one channel of a pixel.
-inline float sum_batch(const Shape& shape, const Vec* pixel, Index c) {
-  return sum_batch(shape, [&](Index v) { return pixel[c * shape.vectors + v]; });
-}
+// Returns the vectors to set aside for some pixels. Planes that lay a power of two apart would
+// compete for the same few lines of the cache.
+inline Index spaced(Index pixels) { return (pixels | 1) * PARTS; }

@@ -12,6 +12,6 @@ FLAT static void multiply_adds(Index turns, float factor, Index* operations, flo
   }
   unroll<CHAINS>([&](int n) { total += sums[n]; });
   *operations = 2 * LANES * CHAINS * turns;
-  *result = sum_lanes(total, total, total, total)[0];
+  *result = sum_lanes(total);
 }
 EXPORT(multiply_adds)

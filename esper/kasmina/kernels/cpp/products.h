@@ -1,126 +1,166 @@
-// The two loops that do nearly all the arithmetic: a 1×1 convolution, and its weights' gradient.
-// Every other convolution is made of them. Both keep a block of sums in registers.
+// The two loops that do nearly all the arithmetic: a matrix product in every pixel, and the
+// gradient of its matrix. Every convolution is made of them. Both keep their sums in registers.
 #pragma once
 
 #include "simd.h"
 
-// Weights with any strides. If there is a `step`, each pixel has a matrix of its own.
-struct Matrix {
-  const float* data;
-  Index row_step, column_step, step = 0;
+constexpr int SUMS = REGISTERS * 3 / 4;  // the other registers hold the factors
 
-  Matrix transposed() const { return {data, column_step, row_step, step}; }
+// A rectangle of pixels, each of which has `count` values. The steps to the next row and to the
+// next pixel are in vectors. `offset(n)` is where a pixel's nth value lies, and it must be readable
+// up to the next multiple of four.
+template <class Offset>
+struct Grid {
+  Vec* data;
+  Index row_step, pixel_step, count;
+  Offset offset;
 };
 
-// Pixels that lie `step` vectors apart.
-template <class V>
-struct Run {
-  V* data;
-  Index channels, step;
+template <class Step>  // an Index, or a Constant, which saves registers
+struct Evenly {
+  Step step;
+  Index operator()(Index n) const { return n * step; }
 };
 
-// How many pixels a run has, how many vectors a channel has, and how far apart channels lie.
-// The functions below also take a type in which the last two are constants, to save registers.
+struct Listed {
+  const Index* offsets;
+  Index operator()(Index n) const { return offsets[n]; }
+};
+
 struct Extent {
-  Index pixels, vectors, channel_step = vectors;
+  Index rows, pixels;
 };
 
-// Calls visit(size) with `size` as a constant, which is at most `Most`.
-template <int Most, class Visit>
-inline void with_constant(Index size, Visit visit) {
-  if (size == Most) visit(Constant<Most>());
-  else if constexpr (Most > 1) with_constant<Most - 1>(size, visit);
-}
+// Cuts `count` values into blocks of nearly equal sizes, since a small last one would stall.
+template <int Most>
+class Blocks {
+ public:
+  explicit Blocks(Index count)
+      : count_(count),
+        size_(divided_up(count, divided_up(count, Most))),
+        in_large_((count - (size_ - 1) * divided_up(count, Most)) * size_) {}
 
-// Calls visit(first, size) for blocks of nearly equal sizes, since a small last one would stall.
-template <int Most, class Visit>
-inline void in_blocks(Index count, Visit visit) {
-  const Index blocks = (count + Most - 1) / Most;
-  Index small = Most;
-  while (small * blocks > count) --small;
-  for (Index block = 0, first = 0; block < blocks; ++block) {
-    const Index size = small + (block < count - small * blocks);
-    with_constant<Most>(size, [&](auto constant) { visit(first, constant); });
-    first += size;
+  // Calls visit(first, size) for each block, with `size` as a constant.
+  template <class Visit>
+  INLINE void for_each(Visit visit) const {
+    with_constant<Most>(size_, [&](auto size) {
+      Index first = 0;
+      for (; first < in_large_; first += size) visit(first, size);
+      if constexpr (size > 1) {
+        for (; first < count_; first += size - 1) visit(first, Constant<size - 1>());
+      }
+    });
   }
-}
 
-enum class Write { REPLACE, ADD };
+ private:
+  Index count_, size_, in_large_;
+};
 
-template <Write How, int Rows>
-inline void multiply_block(Matrix weights, const Vec* in, Index depth, Index channel_step,
-                           Vec* out) {
-  Vec sums[Rows][PAIR];
-  unroll<Rows, PAIR>([&](int r, int v) {
-    sums[r][v] = weights.data[r * weights.row_step] * in[v];
-    if (How == Write::ADD) sums[r][v] += out[r * channel_step + v];
-  });
-  while (--depth) {
-    in += channel_step;
-    weights.data += weights.column_step;
-    unroll<Rows, PAIR>(
-        [&](int r, int v) { sums[r][v] += weights.data[r * weights.row_step] * in[v]; });
-  }
-  unroll<Rows, PAIR>([&](int r, int v) { out[r * channel_step + v] = sums[r][v]; });
-}
+// Returns the floats to set aside for a row of weights. Long rows get an odd number of cache lines,
+// or their columns would compete for the same few.
+inline Index weights_row(Index count) { return count <= 16 ? count : (divided_up(count, 16) | 1) * 16; }
 
-template <Write How, int Rows, class AnyExtent>
-FLAT void multiply_rows(Matrix weights, Run<const Vec> in, Run<Vec> out, AnyExtent extent) {
-  for (Index p = 0; p < extent.pixels; ++p) {
-    for (Index v = 0; v < extent.vectors; v += PAIR) {
-      multiply_block<How, Rows>(weights, in.data + v, in.channels, extent.channel_step,
-                                out.data + v);
+using BlocksToMultiply = Blocks<6>;
+using BlocksToCorrelate = Blocks<REGISTERS == 16 ? 3 : 5>;
+
+template <int Outputs, int Pixels, class In, class Out>
+INLINE void multiply_block(const float* weights, Index weights_step, const In& in, const Vec* from,
+                           const Out& out, Vec* to) {
+  constexpr int WIDTH = Pixels * PARTS;
+  Vec sums[Outputs][WIDTH];
+  unroll<Outputs, WIDTH>([&](int o, int v) { sums[o][v] = Vec{}; });
+  for (Index k = 0; k < in.count; ++k, weights += weights_step) {
+    const Vec* first = from + in.offset(k);
+    const auto value = [&](int v) { return first[v / PARTS * in.pixel_step + v % PARTS]; };
+    if constexpr (WIDTH <= Outputs) {  // the fewer factors stay in registers
+      unroll<Outputs, WIDTH>([&](int o, int v) { sums[o][v] += weights[o] * value(v); });
+    } else {
+      unroll<WIDTH>([&](int v) {
+        const Vec factor = value(v);
+        unroll<Outputs>([&](int o) { add_product(sums[o][v], splat(weights[o]), factor); });
+      });
     }
-    weights.data += weights.step;
-    in.data += in.step;
-    out.data += out.step;
+  }
+  unroll<Outputs, WIDTH>([&](int o, int v) {
+    to[out.offset(o) + v / PARTS * out.pixel_step + v % PARTS] = sums[o][v];
+  });
+}
+
+template <int Outputs, class In, class Out>
+FLAT void multiply_outputs(const float* weights, Index weights_step, const In& given_in,
+                           const Out& given_out, Index first, Extent extent) {
+  constexpr int PIXELS = std::min(SUMS / (Outputs * PARTS), 4) / 2 * 2;
+  const In in = given_in;  // copies, which no store can change
+  const Out out = given_out;
+  for (Index y = 0; y < extent.rows; ++y) {
+    const Vec* from = in.data + y * in.row_step;
+    Vec* to = out.data + out.offset(first) + y * out.row_step;
+    Index left = extent.pixels;
+    const auto advance = [&](auto pixels) {
+      for (; left >= pixels; left -= pixels) {
+        multiply_block<Outputs, pixels>(weights + first, weights_step, in, from, out, to);
+        from += pixels * in.pixel_step, to += pixels * out.pixel_step;
+      }
+    };
+    if constexpr (PIXELS > 1) advance(Constant<PIXELS>());
+    advance(Constant<1>());
   }
 }
 
-// In every pixel, out[o] = Σ weights[o, c] × in[c].
-template <Write How, class AnyExtent>
-FLAT void multiply(Matrix weights, Run<const Vec> in, Run<Vec> out, AnyExtent extent) {
-  in_blocks<REGISTERS == 16 ? 6 : 8>(out.channels, [&](Index, auto rows) {
-    multiply_rows<How, rows>(weights, in, out, extent);
-    weights.data += rows * weights.row_step;
-    out.data += rows * extent.channel_step;
+// In every pixel, out[o] = Σ weights[k, o] × in[k].
+template <class In, class Out>
+INLINE void multiply(const float* weights, Index weights_step, const In& in, const Out& out,
+                     const BlocksToMultiply& outputs, Extent extent) {
+  outputs.for_each([&](Index first, auto size) {
+    multiply_outputs<size>(weights, weights_step, in, out, first, extent);
   });
 }
 
-template <int Rows, int Columns, class AnyExtent>
-inline void correlate_block(Run<const Vec> a, Run<const Vec> b, AnyExtent extent, float* out,
-                            Index row_step) {
-  Vec sums[Rows][4];
-  unroll<Rows, 4>([&](int r, int c) { sums[r][c] = Vec{}; });
-  const auto add_products = [&](const Vec* left, const Vec* right) {
-    Vec rows[Rows];
-    unroll<Rows>([&](int r) { rows[r] = in_register(left[r * extent.channel_step]); });
-    unroll<Columns>([&](int c) {
-      const Vec column = in_register(right[c * extent.channel_step]);
-      unroll<Rows>([&](int r) { sums[r][c] += rows[r] * column; });
-    });
-  };
-  for (Index p = 0; p < extent.pixels; ++p, a.data += a.step, b.data += b.step) {
-    for (Index v = 0; v < extent.vectors; ++v) add_products(a.data + v, b.data + v);
+template <int Count, int Depth, class A, class B>
+INLINE void correlate_block(const A& a, const B& b, Index first, Extent extent, float* out,
+                            Index out_step) {
+  constexpr int QUADS = (Depth + 3) / 4;
+  Vec sums[Count][4 * QUADS];
+  unroll<Count, 4 * QUADS>([&](int c, int k) { sums[c][k] = Vec{}; });
+  Index at[Depth];
+  unroll<Depth>([&](int k) { at[k] = b.offset(first + k) - b.offset(first); });
+  for (Index y = 0; y < extent.rows; ++y) {
+    const Vec *left = a.data + y * a.row_step, *right = b.data + b.offset(first) + y * b.row_step;
+    for (Index x = extent.pixels; x; --x, left += a.pixel_step, right += b.pixel_step) {
+      unroll<PARTS>([&](int part) {
+        Vec factors[Count];
+        unroll<Count>([&](int c) { factors[c] = left[a.offset(c) + part]; });
+        unroll<Depth>([&](int k) {
+          const Vec factor = right[at[k] + part];
+          unroll<Count>([&](int c) { add_product(sums[c][k], factors[c], factor); });
+        });
+      });
+    }
   }
-  unroll<Rows>([&](int r) {
-    const Quad totals = sum_lanes(sums[r][0], sums[r][1], sums[r][2], sums[r][3]);
-    float* row = out + r * row_step;
-    if constexpr (Columns == 4) add_to(row, totals);
-    else unroll<Columns>([&](int c) { row[c] += totals[c]; });
+  unroll<Count, QUADS>([&](int c, int q) {
+    const Vec* four = sums[c] + 4 * q;
+    float* to = out + c * out_step + first + 4 * q;
+    store(to, load<Quad>(to) + sum_lanes(four[0], four[1], four[2], four[3]));
   });
 }
 
-// out[o, c] += Σ a[o] × b[c], over every pixel and example.
-template <class AnyExtent>
-FLAT void correlate(Run<const Vec> a, Run<const Vec> b, AnyExtent extent, float* out,
-                    Index row_step) {
-  in_blocks<4>(b.channels, [&](Index c, auto columns) {
-    constexpr int COLUMNS = columns, MOST_ROWS = REGISTERS == 16 && COLUMNS == 4 ? 3 : 4;
-    in_blocks<MOST_ROWS>(a.channels, [&](Index o, auto rows) {
-      correlate_block<rows, COLUMNS>({a.data + o * extent.channel_step, rows, a.step},
-                                     {b.data + c * extent.channel_step, COLUMNS, b.step}, extent,
-                                     out + o * row_step + c, row_step);
-    });
-  });
+template <int Count, class A, class B>
+FLAT void correlate_some(const A& given_a, const B& given_b, Index first, Extent extent, float* out,
+                         Index out_step) {
+  A a = given_a;
+  const B b = given_b;
+  a.data += a.offset(first), out += first * out_step;
+  if constexpr (Count == 1) {  // a depthwise 3×3 filter is one block
+    if (b.count == 9) return correlate_block<1, 9>(a, b, 0, extent, out, out_step);
+  }
+  for (Index k = 0; k < b.count; k += 4) correlate_block<Count, 4>(a, b, k, extent, out, out_step);
+}
+
+// out[c, k] += Σ a[c] × b[k], over every pixel and example. It also writes to the end of each row
+// of `out`, up to the next multiple of four.
+template <class A, class B>
+INLINE void correlate(const A& a, const BlocksToCorrelate& blocks, const B& b, Extent extent,
+                      float* out, Index out_step) {
+  blocks.for_each(
+      [&](Index first, auto size) { correlate_some<size>(a, b, first, extent, out, out_step); });
 }

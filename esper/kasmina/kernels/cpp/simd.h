@@ -1,6 +1,7 @@
 // The compiler's vector types, at the width of the machine that the build is for.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <utility>
@@ -18,7 +19,6 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define FLAT __attribute__((flatten, noinline))  // all that it calls is inlined into it
-#define INDEPENDENT _Pragma("omp simd")          // its turns may run side by side, in lanes
 
 using Index = std::int64_t;
 
@@ -29,8 +29,11 @@ using Vec = float __attribute__((vector_size(4 * LANES)));
 using Mask = std::int32_t __attribute__((vector_size(4 * LANES)));
 using Quad = float __attribute__((vector_size(16)));
 
-// A batch is padded to whole pairs of vectors, so that a weight, once loaded, is used twice.
-constexpr int PAIR = 2;
+// Examples are stored in blocks of 16, so one channel of one pixel takes PARTS vectors.
+constexpr int BLOCK = 16, PARTS = BLOCK / LANES;
+
+inline Index divided_up(Index count, Index size) { return (count + size - 1) / size; }
+inline Index rounded_up(Index count, Index size) { return divided_up(count, size) * size; }
 
 template <int N>
 using Constant = std::integral_constant<int, N>;
@@ -49,13 +52,17 @@ INLINE void unroll(Body body) {
   unroll<Outer * Inner>([&](int n) { body(n / Inner, n % Inner); });
 }
 
+// Calls visit(value) with `value` as a constant, which is from `Least` to `Most`.
+template <int Most, int Least = 1, class Visit>
+inline void with_constant(Index value, Visit visit) {
+  if (value == Most) visit(Constant<Most>());
+  else if constexpr (Most > Least) with_constant<Most - 1, Least>(value, visit);
+}
+
 INLINE Vec splat(float value) { return value - Vec{}; }
 
 // Zero in the other lanes.
 INLINE Vec only(Mask lanes, Vec value) { return Vec(lanes & Mask(value)); }
-
-// `value` where a ReLU would pass `input`. As in PyTorch, it passes a NaN.
-INLINE Vec if_active(Vec input, Vec value) { return only(~(input <= 0), value); }
 
 // Keeps x86 compilers from loading a vector again for each use, which would make loads the limit.
 INLINE Vec in_register(Vec value) {
@@ -65,22 +72,35 @@ INLINE Vec in_register(Vec value) {
   return value;
 }
 
-// In each group of four lanes: the even (or odd) lanes of `a`, then those of `b`.
-template <int Odd, int... Lane>
-INLINE Vec alternate_lanes(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b,
-                                 (Lane / 4 * 4 + Lane % 2 * 2 + Odd + Lane / 2 % 2 * LANES)...);
+// Adds a × b to a sum that stays in its register. Left to itself, GCC moves sums from one register
+// to another when all are in use, and then spills them.
+INLINE void add_product(Vec& sum, Vec a, Vec b) {
+#if defined(__FMA__) && ESPER_LANES == NATIVE_LANES
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #else
-  return __builtin_shuffle(a, b,
-                           Mask{(Lane / 4 * 4 + Lane % 2 * 2 + Odd + Lane / 2 % 2 * LANES)...});
+  sum += a * b;
 #endif
 }
 
-INLINE Vec add_neighbours(Vec a, Vec b) {
-  constexpr auto lanes = std::make_integer_sequence<int, LANES>();
-  return alternate_lanes<0>(a, b, lanes) + alternate_lanes<1>(a, b, lanes);
+// In each group of four lanes: the even (or odd) lanes of `a`, then those of `b`.
+template <int Odd, class V, int... Lane>
+INLINE V alternate(V a, V b, std::integer_sequence<int, Lane...>) {
+  constexpr int COUNT = sizeof...(Lane);
+#ifdef __clang__
+  return __builtin_shufflevector(a, b,
+                                 (Lane / 4 * 4 + Lane % 2 * 2 + Odd + Lane / 2 % 2 * COUNT)...);
+#else
+  return __builtin_shuffle(
+      a, b, decltype(a < b){(Lane / 4 * 4 + Lane % 2 * 2 + Odd + Lane / 2 % 2 * COUNT)...});
+#endif
 }
+
+template <int Odd, class V>
+INLINE V alternate(V a, V b) {
+  return alternate<Odd>(a, b, std::make_integer_sequence<int, sizeof(V) / sizeof(float)>());
+}
+
+INLINE Vec add_neighbours(Vec a, Vec b) { return alternate<0>(a, b) + alternate<1>(a, b); }
 
 // The sum of each one's lanes. Four at once cost little more than one.
 INLINE Quad sum_lanes(Vec a, Vec b, Vec c, Vec d) {
@@ -93,16 +113,17 @@ INLINE Quad sum_lanes(Vec a, Vec b, Vec c, Vec d) {
   return sums;
 }
 
-// to[0..3] += values, wherever `to` points.
-INLINE void add_to(float* to, Quad values) {
-  Quad sums;
-  std::memcpy(&sums, to, sizeof sums);
-  sums += values;
-  std::memcpy(to, &sums, sizeof sums);
+INLINE float sum_lanes(Vec a) { return sum_lanes(a, a, a, a)[0]; }
+
+// Loads a vector from an address that need not be aligned.
+template <class V>
+INLINE V load(const float* from) {
+  V values;
+  std::memcpy(&values, from, sizeof values);
+  return values;
 }
 
-template <class Function>
-INLINE Vec each_lane(Vec values, Function function) {
-  for (int lane = 0; lane < LANES; ++lane) values[lane] = function(values[lane]);
-  return values;
+template <class V>
+INLINE void store(float* to, V values) {
+  std::memcpy(to, &values, sizeof values);
 }

@@ -1,59 +1,176 @@
-// A 3×3 convolution: transform the patches, multiply at each position, transform back.
+// A 3×3 convolution: transform the patches, multiply at each position, transform back. The backward
+// pass is the same with the filters flipped, so it shares its patches with the weights' gradient.
 
-#include "convolution.h"
+#include "layer.h"
 #include "products.h"
-#include "winograd_steps.h"
+#include "winograd_transforms.h"
 
 namespace winograd {
 
-void forward(const Convolution& conv, const Vec* x, const TileWriter& out) {
-  const Index inputs = conv.in.channels, outputs = conv.outputs;
-  const Filters filters = transform_filters(conv);
-  const Buffer<Square> patch(inputs), sums(outputs);
-  const Buffer<Vec> zero = zeros<Vec>(conv.in.pixel);
+template <int Tile>
+class Convolution {
+  using With = Transforms<Tile>;
+  static constexpr int SIDE = Tile + 2, POSITIONS = SIDE * SIDE;
+  // One channel of a transformed tile has a spare position, so that channels lie an odd number of
+  // cache lines apart.
+  static constexpr int SQUARE = (POSITIONS + 1) * PARTS;
+  using Squares = Grid<Evenly<Constant<SQUARE>>>;  // of one position, in a row of tiles
 
-  for (Index row = 0; row < conv.tile_rows; ++row) {
-    conv.for_each_place(row, [&](Place place) {
-      transform_patch(conv.in, x, zero, place, patch);
-      multiply<Write::REPLACE>({filters.at(0), inputs, 1, filters.step},
-                               {patch[0].at[0], inputs, PAIR}, {sums[0].at[0], outputs, PAIR},
-                               Squares{POSITIONS});
-      write_result(sums, place, out);
+ public:
+  explicit Convolution(const Pass& pass) : pass_(pass) {}
+
+  void run() const {
+    const Team& team = pass_.team;
+    if (pass_.to) team.run(shares_, reads_, [&](Index, Index c) { transform_filters(c); });
+    if (learns_) team.run(shares_, shares_, [&](Index share, Index) { clear_gradients(share); });
+    team.run(shares_, items_, [&](Index share, Index item) {
+      run_patch(share, item / patches_.count, patches_.at(item % patches_.count));
+    });
+    if (learns_) team.run(shares_, writes_, [&](Index, Index o) { write_gradients(o); });
+  }
+
+ private:
+  Patches choose_patches() const {
+    constexpr Index CACHED = 6144;  // lines of the cache, each a position of one channel
+    const Index channels = reads_ + writes_;
+    const Index fewest = learns_ && channels <= 64 ? 8 : 4;  // to spread the cost of summing lanes
+    const Index tiles = std::max(CACHED / (POSITIONS * channels), fewest);
+    return Patches::of(pass_, tiles * Tile * Tile, Tile, Tile, Tile);
+  }
+
+  Index weight_at(Index written, Index read, int y, int x) const {
+    return pass_.weights.at(0, written, read, pass_.input ? 8 - 3 * y - x : 3 * y + x);
+  }
+
+  FLAT void transform_filters(Index c) const {
+    for (Index first = 0; first < writes_; first += LANES) {
+      Vec taps[3][3] = {};
+      for (Index o = first; o < std::min(first + LANES, writes_); ++o) {
+        unroll<3, 3>(
+            [&](int y, int x) { taps[y][x][o - first] = pass_.weights.values[weight_at(o, c, y, x)]; });
+      }
+      float* to = filters_ + c * filter_row_ + first;
+      transform<With::filter, 3>(
+          [&](int y, int x) { return taps[y][x]; },
+          [&](int y, int x, Vec value) { store(to + (y * SIDE + x) * filter_step_, value); });
+    }
+  }
+
+  void clear_gradients(Index share) const {
+    const Index size = POSITIONS * d_filter_step_;
+    std::memset(d_filters_ + share * size, 0, size * sizeof(float));
+  }
+
+  FLAT void write_gradients(Index o) const {
+    for (Index first = 0; first < reads_; first += LANES) {
+      Vec sums[POSITIONS] = {}, taps[3][3];
+      for (Index n = 0; n < shares_ * POSITIONS; ++n) {
+        sums[n % POSITIONS] += load<Vec>(d_filters_ + n * d_filter_step_ + o * d_filter_row_ + first);
+      }
+      transform<With::filter_gradient, SIDE>([&](int y, int x) { return sums[y * SIDE + x]; },
+                                             [&](int y, int x, Vec value) { taps[y][x] = value; });
+      for (Index c = first; c < std::min(first + LANES, reads_); ++c) {
+        unroll<3, 3>([&](int y, int x) {
+          pass_.weights.gradients[weight_at(o, c, y, x)] = taps[y][x][c - first];
+        });
+      }
+    }
+  }
+
+  // Calls visit(corner, square) for each part of each tile of one channel.
+  template <class V, class Visit>
+  void for_each_tile(Rows<V> rows, Extent tiles, Vec* square, Visit visit) const {
+    const Index step = tile_step_;
+    for (Index y = 0; y < tiles.rows; ++y) {
+      for (Index x = 0; x < tiles.pixels; ++x, square += step) {
+#pragma GCC unroll 1
+        for (int part = 0; part < PARTS; ++part) {
+          visit(rows.at(y * Tile, x * Tile) + part, square + part);
+        }
+      }
+    }
+  }
+
+  template <auto Along, int Side>
+  FLAT void transform_tiles(Rows<const Vec> rows, Extent tiles, Vec* squares) const {
+    for_each_tile(rows, tiles, squares, [&](const Vec* from, Vec* to) {
+      transform<Along, Side>([&](int y, int x) { return from[y * rows.pitch + x * PARTS]; },
+                             [&](int y, int x, Vec value) { to[(y * SIDE + x) * PARTS] = value; });
     });
   }
-}
 
-void backward(const Convolution& conv, const Vec* x, const TileReader& d_out, Vec* d_x,
-              float* d_weights) {
-  const Index inputs = conv.in.channels, outputs = conv.outputs;
-  if (!d_x && inputs <= IMAGE_CHANNELS) return backward_from_image(conv, x, d_out, d_weights);
-  const Index patch_step = inputs * Squares::channel_step,
-              sum_step = outputs * Squares::channel_step;
-  const Filters filters = transform_filters(conv), d_filters = {outputs, inputs};
-  const Buffer<Square> patches(GROUP * inputs), d_sums(GROUP * outputs);
-  const Buffer<Vec> zero = zeros<Vec>(conv.in.pixel), unused = zeros<Vec>(conv.in.pixel);
+  FLAT void transform_back(Vec* squares, Extent tiles, Rows<Vec> rows) const {
+    for_each_tile(rows, tiles, squares, [&](Vec* to, const Vec* from) {
+      transform<With::result, SIDE>(
+          [&](int y, int x) { return from[(y * SIDE + x) * PARTS]; },
+          [&](int y, int x, Vec value) { to[y * rows.pitch + x * PARTS] = value; });
+    });
+  }
 
-  for_each_group(conv, [&](const Place* places, Index count) {
-    for (Index n = 0; n < count; ++n) {
-      if (d_weights) transform_patch(conv.in, x, zero, places[n], patches + n * inputs);
-      read_result_gradient(d_out, places[n], d_sums + n * outputs);
+  void run_patch(Index share, Index block, Rect rect) const {
+    const Extent tiles = {divided_up(rect.height, Tile), divided_up(rect.width, Tile)};
+    const Rect whole = {rect.top, rect.left, tiles.rows * Tile, tiles.pixels * Tile};
+    const auto padding = [&](Axis axis) { return pass_.input ? 2 - axis.padding : axis.padding; };
+    const Rect seen = {rect.top - padding(pass_.layer.y), rect.left - padding(pass_.layer.x),
+                       whole.height + 2, whole.width + 2};
+    Vec *spare = memory_ + share * memory_size_, *read = spare + spare_size_;
+    Vec* own = read + reads_ * SQUARE;
+
+    for (Index c = 0; c < reads_; ++c) {
+      pass_.from.read({block, c, seen}, {spare, seen.width * PARTS});
+      transform_tiles<With::patch, SIDE>({spare, seen.width * PARTS}, tiles, read + c * SQUARE);
     }
-    for (int p = 0; p < POSITIONS; ++p) {
-      const Run<const Vec> gradient = {d_sums[0].at[p], outputs, sum_step};
-      Vec* patch = patches[0].at[p];
-      if (d_weights) {
-        correlate(gradient, {patch, inputs, patch_step}, Squares{count}, d_filters.at(p), inputs);
+    const Rows<Vec> rows = {spare, whole.width * PARTS};
+    for (Index c = 0; learns_ && c < writes_; ++c) {
+      pass_.input->read({block, c, whole}, rows);
+      transform_tiles<With::tile, Tile>(rows, tiles, own + c * SQUARE);
+    }
+    const Extent extent = {1, tiles.rows * tiles.pixels};
+    Squares patches = {read, 0, tile_step_, reads_}, results = {own, 0, tile_step_, writes_};
+    for (int p = 0; p < POSITIONS; ++p, patches.data += PARTS, results.data += PARTS) {
+      if (learns_) {
+        correlate(results, to_correlate_, patches, extent,
+                  d_filters_ + (share * POSITIONS + p) * d_filter_step_, d_filter_row_);
       }
-      if (d_x) {  // the patches' gradients overwrite them, while they are still in the cache
-        multiply<Write::REPLACE>(Matrix{filters.at(p), inputs, 1}.transposed(), gradient,
-                                 {patch, inputs, patch_step}, Squares{count});
+      if (pass_.to) {  // backward, this overwrites the input, which is no longer needed
+        multiply(filters_ + p * filter_step_, filter_row_, patches, results, to_multiply_, extent);
       }
     }
-    for (Index n = 0; d_x && n < count; ++n) {
-      add_patch_gradient(conv.in, d_x, unused, places[n], patches + n * inputs);
+    for (Index c = 0; pass_.to && c < writes_; ++c) {
+      transform_back(own + c * SQUARE, tiles, rows);
+      pass_.to->write(share, {block, c, rect}, rows);
     }
-  });
-  if (d_weights) add_filter_gradients(d_filters, d_weights);
-}
+  }
+
+  const Pass& pass_;
+  const bool learns_ = pass_.weights.gradients;
+  const Index reads_ = pass_.from.shape.channels, writes_ = pass_.out.channels;
+  const Patches patches_ = choose_patches();
+  const Index items_ = pass_.out.blocks * patches_.count, shares_ = pass_.shares(items_);
+
+  // Each share holds one channel of a patch, and every channel of its transformed tiles.
+  const Index tiles_ = patches_.height * patches_.width / (Tile * Tile);
+  const Index spare_size_ = (patches_.height + 2) * (patches_.width + 2) * PARTS;
+  const Index tile_step_ = (std::max(reads_ + writes_, rounded_up(reads_, 4)) | 1) * SQUARE;
+  const Index memory_size_ = spare_size_ + tiles_ * tile_step_;
+  const Buffer<Vec> memory_{shares_ * memory_size_};
+  const BlocksToMultiply to_multiply_{writes_};
+  const BlocksToCorrelate to_correlate_{writes_};
+
+  // The filters are (positions, reads, writes), and a share's gradients (positions, writes, reads).
+  const Index filter_row_ = weights_row(rounded_up(writes_, LANES));
+  const Index d_filter_row_ = rounded_up(reads_, LANES);
+  const Index filter_step_ = reads_ * filter_row_ + BLOCK;
+  const Index d_filter_step_ = writes_ * d_filter_row_ + BLOCK;
+  const Buffer<float> filters_{POSITIONS * filter_step_};
+  const Buffer<float> d_filters_{learns_ * shares_ * POSITIONS * d_filter_step_};
+};
 
 }  // namespace winograd
+
+template <int Tile>
+void convolve_by_winograd(const Pass& pass) {
+  winograd::Convolution<Tile>(pass).run();
+}
+template void convolve_by_winograd<2>(const Pass&);
+template void convolve_by_winograd<4>(const Pass&);
