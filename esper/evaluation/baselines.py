@@ -44,7 +44,10 @@ def play_all(
         for name, trace in zip(policies, played, strict=True):
             traces[name].append(trace)
         whole = replace(hosts[number], pregrown=_final_seeds(traces["learned"][-1]))
-        scratch.append(pool.submit([whole], pool.placement.device_of(number)))
+        if whole.pregrown or "never" not in traces:
+            scratch.append(pool.submit([whole], pool.placement.device_of(number)))
+        else:  # with no seeds it is the twin
+            scratch.append(partial(list, traces["never"][-1:]))
         on_host_done()
     replay = replayed(traces["learned"], pool, hosts)
     return traces | {"scratch": [job()[0] for job in scratch], "replay": replay}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from esper.config import TrainingConfig
 from esper.leyline.traces import EpisodeTrace, PairedEpisode
 from esper.seeding import RngSeeds
+from esper.simic.forecast import is_worth_forecasting, most_shared, would_repeat
 from esper.tamiyo.baselines import NeverTamiyo
 from esper.tamiyo.policy import PolicyFactory
 from esper.tolaria.rollback import check_twin
@@ -20,6 +21,7 @@ class RoundRunner:
     def __init__(self, config: TrainingConfig, pool: Pool) -> None:
         self._config, self._pool = config, pool
         self._twin_jobs: dict[int, Pending] = {}
+        self._usual: EpisodeTrace | None = None  # what most of the latest round's episodes shared
 
     def start(
         self, number: int, policies: Sequence[PolicyFactory]
@@ -32,6 +34,7 @@ class RoundRunner:
 
         def wait() -> list[PairedEpisode]:
             traces, twins = pending()
+            self._usual = most_shared(traces)
             for twin in twins:
                 check_twin(twin, config.task.lr, config.vary_hosts)
             groups = [env // config.group_size for env in range(config.envs)]
@@ -60,12 +63,27 @@ class RoundRunner:
 
         A baseline needs no policy, so idle workers can play it while the slowest one finishes.
         """
-        traces = submit_episodes(self._pool, envs)
+        traces = submit_episodes(self._pool, envs, self._expected_alike(envs))
         for upcoming in range(number, min(number + 1, self._config.rounds) + 1):
             if upcoming not in self._twin_jobs:
                 self._twin_jobs[upcoming] = submit_episodes(self._pool, self._twins(upcoming))
         twins = self._twin_jobs.pop(number)
         return lambda: (traces(), twins())
+
+    def _expected_alike(self, envs: list[Placed]) -> set[int]:
+        """Return the environments that will probably all take the latest round's usual actions.
+
+        Spread over the workers, each would train their model again. The forecast only decides who
+        plays an episode, so a wrong one costs time and changes no result.
+        """
+        config, workers, usual = self._config, self._pool.placement.workers, self._usual
+        # With fewer workers no group is divided, and with more there are workers to spare.
+        pays = config.envs / config.group_size < workers <= config.envs / 2
+        # Unlike hosts get unlike actions, and a user's policy may not expect extra calls.
+        is_possible = not (config.vary_hosts or config.budget_range or config.policy.is_users)
+        if not (usual and pays and is_possible and is_worth_forecasting(usual)):
+            return set()
+        return {env for env, (spec, _) in enumerate(envs) if would_repeat(spec, usual)}
 
     def _twins(self, number: int) -> list[Placed]:
         leaders = range(0, self._config.envs, self._config.group_size)

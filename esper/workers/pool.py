@@ -3,12 +3,12 @@
 import math
 import queue
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby, pairwise
 from typing import Protocol
 
 from esper.config import HardwareConfig
@@ -123,18 +123,36 @@ class WorkerPool:
         return self._run(index, specs, tries - 1)
 
 
-def submit_episodes(pool: Pool, episodes: Sequence[Placed]) -> Pending:
-    """Submit training runs in evenly sized jobs, and return a function that awaits the results."""
-    jobs = []
-    for device, run in groupby(episodes, key=lambda placed: placed[1]):
-        specs = [spec for spec, _ in run]
-        count = pool.placement.workers
-        if pool.placement.on_cpu:
-            count *= math.ceil(len(specs) / (count * pool.placement.cpu_job_size))
-        count = min(count, len(specs))
-        cuts = [len(specs) * job // count for job in range(count + 1)]
-        jobs += [pool.submit(specs[cuts[job] : cuts[job + 1]], device) for job in range(count)]
-    return lambda: [trace for job in jobs for trace in job()]
+def submit_episodes(pool: Pool, episodes: Sequence[Placed], alike: Collection[int] = ()) -> Pending:
+    """Submit training runs in evenly sized jobs, and return a function that awaits the results.
+
+    `alike` holds the indices of runs that are expected to take the same actions. Those of one group
+    go in one job, where they train one model, and so count as one.
+    """
+    jobs: list[tuple[list[int], Pending]] = []
+    for device, run in groupby(range(len(episodes)), key=lambda number: episodes[number][1]):
+        models: dict[tuple[int, int | None], list[int]] = {}
+        for number in run:
+            key = episodes[number][0].rng_seeds.group, None if number in alike else number
+            models.setdefault(key, []).append(number)
+        for share in _in_jobs([*models.values()], pool.placement):
+            jobs.append((share, pool.submit([episodes[number][0] for number in share], device)))
+
+    def wait() -> list[EpisodeTrace]:
+        traces = {n: trace for share, job in jobs for n, trace in zip(share, job(), strict=True)}
+        return [traces[number] for number in range(len(episodes))]
+
+    return wait
+
+
+def _in_jobs(models: Sequence[list[int]], placement: Placement) -> list[list[int]]:
+    """Divide one device's models evenly into jobs, and return the runs of each job."""
+    count = placement.workers
+    if placement.on_cpu:
+        count *= math.ceil(len(models) / (count * placement.cpu_job_size))
+    count = min(count, len(models))
+    cuts = [len(models) * job // count for job in range(count + 1)]
+    return [[*chain(*models[start:stop])] for start, stop in pairwise(cuts)]
 
 
 def play_on_hosts(

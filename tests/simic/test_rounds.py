@@ -6,11 +6,12 @@ import torch
 from torch import nn
 
 from esper.seeding import RngSeeds
+from esper.simic import forecast
 from esper.simic.rounds import RoundRunner
 from esper.tamiyo.baselines import NeverTamiyo
 from esper.tamiyo.recipes import ScriptedTamiyo
 from esper.tasks.images import task as task_module
-from esper.workers.placement import place
+from esper.workers.placement import Placement, place
 from esper.workers.pool import InlinePool
 from tests.support import UsersNet, act, germinate, new_episode, play, tiny_scenario
 
@@ -72,6 +73,35 @@ def test_batches_are_gathered_once_for_a_group(monkeypatch):
     scenario = tiny_scenario(n_envs=3, hardware={"kernels": "torch"})
     run_round(scenario, scenario.policy("random"))
     assert len(calls) == 6 * 2
+
+
+class CountingPool(InlinePool):
+    """Stands for some workers in this process, and counts the steps that their jobs train."""
+
+    steps = 0
+
+    def submit(self, specs, device):
+        traces = super().submit(specs, device)()
+        self.steps += len({step for trace in traces for step in trace.shared_steps})
+        return lambda: traces
+
+
+@pytest.mark.parametrize("least_flops, models", [(0, 2), (forecast.LEAST_STEP_FLOPS, 3)])
+def test_environments_that_will_act_alike_go_to_one_worker(monkeypatch, least_flops, models):
+    monkeypatch.setattr(forecast, "LEAST_STEP_FLOPS", least_flops)
+    scenario = tiny_scenario(envs=4, episode_length=3, share_seed_weights=True)
+    usual, odd = (partial(ScriptedTamiyo, {0: germinate(slot)}) for slot in ("mid", "late"))
+
+    def second_round(workers):
+        pool = CountingPool(scenario.setup, Placement(("cpu",), workers, 4))
+        runner = RoundRunner(scenario.config, pool)
+        runner.start(1, [usual] * 4)()
+        before = pool.steps  # with several workers, these include the second round's twin
+        return runner.start(2, [usual, odd, usual, usual])(), pool.steps - before
+
+    episodes, steps = second_round(workers=2)
+    assert steps == 3 * models
+    assert episodes == second_round(workers=1)[0]
 
 
 def test_a_fossil_goes_on_training_and_is_no_longer_ablated():
