@@ -8,7 +8,7 @@ from filelock import Timeout
 
 from esper.config import TrainingConfig
 from esper.errors import ConfigError, EsperError
-from esper.leyline.events import RoundRecord
+from esper.leyline.events import RanOn, RoundRecord
 from esper.runs.folder import (
     DUEL_FILE,
     FAILURE_FILE,
@@ -16,7 +16,7 @@ from esper.runs.folder import (
     holds_run,
     locked,
     read_note,
-    read_result,
+    read_whole_result,
 )
 
 
@@ -28,6 +28,7 @@ class RunState:
     note: str = ""  # why it failed, or how far it got
     config: TrainingConfig | None = None  # None if it never began, or cannot be read
     history: list[RoundRecord] = field(default_factory=list)
+    ran_on: RanOn | None = None
 
     @property
     def is_finished(self) -> bool:
@@ -42,7 +43,7 @@ def state_of(run_dir: Path) -> RunState:
     if not holds_run(run_dir):
         return RunState("failed" if cause else "not started", cause)
     try:
-        config, history = read_result(run_dir)
+        config, history, ran_on = read_whole_result(run_dir)
     except ConfigError as error:
         return RunState("failed", str(error))
     finished = len(history) >= config.rounds
@@ -51,9 +52,9 @@ def state_of(run_dir: Path) -> RunState:
         finished = (run_dir / DUEL_FILE).exists() and all(arm.is_finished for arm in arms)
         history = arms[0].history
     if finished or (history and (run_dir / STOPPED_FILE).exists()):  # stopped by a callback
-        return RunState("finished", "", config, history)
-    progress = f"{len(history)} of {config.rounds} rounds"
-    return RunState("failed" if cause else "unfinished", cause or progress, config, history)
+        return RunState("finished", "", config, history, ran_on)
+    note = cause or f"{len(history)} of {config.rounds} rounds"
+    return RunState("failed" if cause else "unfinished", note, config, history, ran_on)
 
 
 def is_running(run_dir: Path) -> bool:

@@ -62,11 +62,12 @@ def splits_in_column(
     An ambiguous column is refused. `keys` names the settings that mark it as an ordinary column.
     """
     values, flagged = set(cells), splits_among([name]).get(name)
-    flags = {value: FLAGS.get(value.lower().removesuffix(".0")) for value in values}
-    if flagged and None not in flags.values() and words_in(name)[0] in ("is", *SPLIT_NAMES):
-        others = "test" if flagged == "train" else "train"
-        return {value: flagged if flag else others for value, flag in flags.items()}
-    exact = {SPLIT_NAMES[value.lower()] for value in values if value.lower() in SPLIT_NAMES}
+    if flagged and words_in(name)[0] in ("is", *SPLIT_NAMES):
+        flags = {value: FLAGS.get(value.lower().removesuffix(".0")) for value in values}
+        if None not in flags.values():
+            others = "test" if flagged == "train" else "train"
+            return {value: flagged if flag else others for value, flag in flags.items()}
+    exact = {SPLIT_NAMES[word] for word in SPLIT_NAMES.keys() & map(str.lower, values)}
     is_short = 1 < len(values) <= MOST_SPLITS
     is_marked = name.lower() in SPLIT_NAMES and "" in values  # as by an x in some rows
     is_likely = {"train"} < exact or (is_short and (is_marked or splits_among(values)))

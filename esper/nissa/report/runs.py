@@ -8,7 +8,6 @@ from typing import Any
 
 from esper.errors import ConfigError
 from esper.leyline.events import RoundRecord, compute_factor, last_rounds
-from esper.runs.folder import read_whole_result
 from esper.runs.provenance import Provenance, read_provenance
 from esper.runs.state import RunState, state_of
 from esper.runs.sweep_plan import run_folders
@@ -99,9 +98,9 @@ def _read(folder: Path, root: Path) -> FoundRun:
     state = state_of(folder)
     if state.config is None:
         return FoundRun(name, folder, state)
-    settings, ran_on = dotted(asdict(state.config)), read_whole_result(folder)[2]
+    settings = dotted(asdict(state.config))
     traits = {key: value for key, value in settings.items() if key not in _IGNORED}
-    traits["device"] = ran_on and ran_on.device
+    traits["device"] = state.ran_on and state.ran_on.device
     if (provenance := read_provenance(folder)) is None:
         return FoundRun(name, folder, state, traits | {"data": "unknown"})
     commits = {launch.commit for launch in provenance.launches if launch.commit}

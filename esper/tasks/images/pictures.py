@@ -68,7 +68,8 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 def _header(path: Path) -> _Header:
     with _opened(path) as image:
-        turned = image.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS
+        # A PNG's own `getexif` decodes all its pixels, to look for a tag after them.
+        turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in SIDEWAYS
         size = image.size if turned else (image.height, image.width)
         return _Header(size, _is_deep(image) or image.mode in ("1", "L", "LA"), _is_deep(image))
 

@@ -102,8 +102,9 @@ def kind_of_quantity(cells: "pd.Series[str]") -> Quantity | None:
         return None
     if present.str.fullmatch(DATE_AS_WRITTEN).mean() >= 0.9:
         return "dates"
-    are_numbers = as_numbers(present).notna() | present.str.fullmatch(NUMBER_AS_WRITTEN)
-    return "numbers" if are_numbers.mean() >= 0.9 else None
+    unusual = present[~present.str.fullmatch(NUMBER_AS_WRITTEN)]  # matching is faster than parsing
+    numbers = len(present) - as_numbers(unusual).isna().sum()
+    return "numbers" if numbers / len(present) >= 0.9 else None
 
 
 def is_identifier(cells: "pd.Series[str]") -> bool:

@@ -100,7 +100,8 @@ def _read(config: TaskConfig) -> tuple[pd.DataFrame, NDArray[np.str_], Mapping[s
             table = _with_named_columns(read_table(file), file, config)
             own = [split] * len(table)
             for name in table.columns.drop(settled, errors="ignore") if split == "train" else ():
-                if by_cell := splits_in_column(name, table[name].unique(), file, NO_SPLIT):
+                values = table[name].unique().tolist()
+                if by_cell := splits_in_column(name, values, file, NO_SPLIT):
                     own = list(table.pop(name).map(by_cell))
                     note(f"{name!r} in {file} gives the splits. If not, name it in {NO_SPLIT}.")
             tables[file] = table.set_axis([f"{row} of {file.name}" for row in table.index])
