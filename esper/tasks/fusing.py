@@ -15,11 +15,11 @@ from esper.errors import ConfigError
 from esper.kasmina.calls import call, with_batch_size
 from esper.kasmina.hosts import CNNHost
 from esper.kasmina.kernels import why_unavailable
-from esper.kasmina.kernels.functions import SMALLEST_BATCH
 from esper.kasmina.kernels.launching import Recording
 from esper.kasmina.kernels.library import thread_starter
 from esper.kasmina.kernels.mode import FusedMode
 from esper.kasmina.kernels.operators import UnservedError
+from esper.kasmina.kernels.windows import SMALLEST_BATCH
 from esper.seeding import seeded
 from esper.tasks.task import Batch, Task
 

@@ -34,7 +34,9 @@ def passes(inputs: int, outputs: int, side: int) -> dict[str, Callable[[], objec
     z = torch.randn(BATCH // BLOCK, inputs, side, side, BLOCK, requires_grad=True)
     weight, norm = torch.randn(outputs, inputs, 3, 3, requires_grad=True), torch.rand(4, inputs)
     x = Features((BATCH, inputs, side, side), z, None, *norm, 1e-5, Activation.RELU)
-    forward = Recording(partial(run_layer, x, CONVOLUTION, (BATCH, outputs, side, side), weight))
+    forward = Recording(
+        partial(run_layer, x, CONVOLUTION, (BATCH, outputs, side, side), weight, None, True)
+    )
     results = (y := forward.replay()).z, *y.statistics
     backward = Recording(partial(torch.autograd.grad, results, (z, weight), results))
     backward.replay()  # the first replay of a recording does nothing

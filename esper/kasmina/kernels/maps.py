@@ -1,15 +1,16 @@
 """This module has `Maps`, the tensor that a model's code sees between two fused kernels."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from esper.kasmina.kernels.operators import (
     STORING,
     Features,
+    LayerCall,
     UnservedError,
     from_blocks,
     run_layer,
@@ -25,27 +26,37 @@ class Maps(Tensor):
     only stands for that one. So views and writes in place work as they always do.
 
     Attributes:
-        features: Its values, until it has become ordinary. An operation in place replaces them.
+        content: Its features, or the call of the layer that will give them. That runs only once
+            they are used, since a batch norm or a pool that follows changes what it must do.
         ordinary: The tensor that it has become, if it has.
         is_recorded: Whether autograd was recording when it was made.
     """
 
-    features: Features
+    content: Features | LayerCall
     ordinary: Tensor | None
     is_recorded: bool
 
     @classmethod
-    def of(cls, features: Features) -> Self:
-        """Return a tensor that stands for the features."""
-        maps = Tensor._make_wrapper_subclass(cls, features.shape, dtype=torch.float32)
-        maps.features, maps.ordinary, maps.is_recorded = features, None, torch.is_grad_enabled()
+    def of(cls, content: Features | LayerCall) -> Self:
+        """Return a tensor that stands for that content."""
+        maps = Tensor._make_wrapper_subclass(cls, content.shape, dtype=torch.float32)
+        maps.content, maps.ordinary, maps.is_recorded = content, None, torch.is_grad_enabled()
         return maps
 
-    def stored(self) -> Features:
-        """Compute and keep whatever is still pending of its values, and return them."""
-        if not (features := self.features).is_stored:
-            self.features = run_layer(features, STORING, features.shape)
-        return self.features
+    def features(self, measures: bool = False) -> Features:
+        """Run any layer that is waiting, and return the features, which may still be pending."""
+        if isinstance(self.content, LayerCall):
+            self.content = run_layer(*self.content, measures)
+        return self.content
+
+    def stored(self, measures: bool = False) -> Features:
+        """Compute and keep the features, and return them. With `measures` they have statistics."""
+        features = self.features(measures)
+        if not features.is_stored or (measures and not features.statistics):
+            self.content = features = run_layer(
+                features, STORING, features.shape, measures=measures
+            )
+        return features
 
     def as_ordinary(self, contiguous: bool = False) -> Tensor:
         """Turn it into an ordinary tensor, unless it is one already, and return that.
@@ -57,7 +68,7 @@ class Maps(Tensor):
                 features = self.stored()
                 channels_last = features.shape[1] >= WIDE and not contiguous
                 self.ordinary = from_blocks(features.z, features.shape, channels_last)
-            del self.features
+            del self.content
         return self.ordinary
 
     @classmethod
@@ -74,3 +85,28 @@ class Maps(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
         raise UnservedError(f"the model calls {func} from compiled code")
+
+
+def is_live(x: object) -> TypeGuard[Maps]:
+    """Tell whether a value is feature maps that are still in blocks, and can stay there."""
+    return type(x) is Maps and x.ordinary is None and x.is_recorded == torch.is_grad_enabled()
+
+
+def unwrapped(x: Tensor) -> Tensor:
+    """Return a tensor as an ordinary one."""
+    return x.as_ordinary() if type(x) is Maps else x
+
+
+def is_plain(x: object) -> TypeGuard[Tensor]:
+    """Tell whether a value is an ordinary float32 tensor on the CPU."""
+    if not (type(x) is Tensor or type(x) is nn.Parameter):
+        return False
+    return x.dtype is torch.float32 and x.is_cpu and x.layout is torch.strided and not x.is_nested
+
+
+def are_vectors(channels: int, *vectors: Tensor | None) -> bool:
+    """Tell whether each is None, or one contiguous value for each channel."""
+    return all(
+        each is None or (is_plain(each) and each.shape == (channels,) and each.is_contiguous())
+        for each in vectors
+    )

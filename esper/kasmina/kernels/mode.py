@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from esper.kasmina.kernels.functions import ELEMENTWISE, LAYERS, OTHERS, is_live
-from esper.kasmina.kernels.maps import Maps
-from esper.kasmina.kernels.operators import Features, UnservedError
+from esper.kasmina.kernels.functions import ELEMENTWISE, LAYERS, OTHERS
+from esper.kasmina.kernels.maps import Maps, is_live
+from esper.kasmina.kernels.operators import Features, LayerCall, UnservedError
 from esper.kasmina.seeds.cnn_blueprints import safe_for_group_norm
 
 
@@ -42,9 +42,8 @@ class FusedMode(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if Maps in types or func is torch.conv2d:
-            # Forward-mode gradients are off only in an autograd function's own forward pass.
-            if self._is_recorded and not torch._C._is_fwd_grad_enabled():
-                raise UnservedError("the model has an autograd function of its own")
+            if self._is_recorded:
+                _refuse_own_gradients()
             if (result := self._served(func, args, dict(kwargs))) is not NotImplemented:
                 return result
         return _FOR_ANY_FORMAT.get(func, func)(*args, **kwargs)
@@ -59,15 +58,23 @@ class FusedMode(TorchFunctionMode):
         elif not (serve := LAYERS.get(func) if is_live(first) else None):
             serve = OTHERS.get(func)
         result = serve(*args, **kwargs) if serve else NotImplemented
-        if type(result) is not Features:
+        if not isinstance(result, Features | LayerCall):
             return result
         if not in_place:
             self._made.append(weakref.ref(maps := Maps.of(result)))
             return maps
-        if result.shape != args[0].features.shape:
+        if result.shape != args[0].content.shape:
             return NotImplemented
-        args[0].features = result
+        args[0].content = result
         return first
+
+
+def _refuse_own_gradients() -> None:
+    """Raise an error inside code that handles its gradients itself, and would not find the maps'."""
+    if not torch._C._is_fwd_grad_enabled():  # as it is in an autograd function's forward pass
+        raise UnservedError("the model has an autograd function of its own")
+    if torch._C._autograd._top_saved_tensors_default_hooks(True):
+        raise UnservedError("the model checkpoints its activations")
 
 
 def _view(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -42,6 +42,7 @@ class Layer(NamedTuple):
     groups: int
     y: Axis
     x: Axis
+    pools: bool = False  # a convolution may end in max pooling of 2×2
 
 
 STORING = Layer(Kind.MEAN_POOL, 1, (1, 1, 0, 1), (1, 1, 0, 1))  # it only computes its input
@@ -85,6 +86,16 @@ class Features(NamedTuple):
         return self.mean is None and self.residual is None and not self.activation
 
 
+class LayerCall(NamedTuple):
+    """This is a layer with its input and weights, which has not run yet."""
+
+    features: Features
+    layer: Layer
+    shape: Shape  # of its output
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+
+
 def run_layer(
     features: Features,
     layer: Layer,
@@ -93,21 +104,16 @@ def run_layer(
     bias: Tensor | None = None,
     measures: bool = False,
 ) -> Features:
-    """Return a layer's output, which has that shape.
-
-    With `measures` it has its statistics. In training a convolution's or a pool's always has, since
-    a batch norm is likely to follow.
-    """
+    """Return a layer's output, which has that shape. With `measures` it has its statistics."""
     if weight is not None and not weight.is_contiguous(memory_format=torch.channels_last):
         weight = weight.contiguous()
     steps = (0, 0, 0) if weight is None else _steps_in(weight)
-    sizes = (*layer[:2], *layer.y, *layer.x, *features.shape, *shape)
-    numbers = (*sizes, features.activation, features.eps, *steps)
+    sizes = (*layer[:2], *layer.y, *layer.x, layer.pools, *features.shape, *shape)
+    numbers, inputs = (*sizes, features.activation, features.eps, *steps), (*features.terms, weight)
     if torch.is_grad_enabled():
-        measures |= layer is not STORING
-        z, mean, variance = _run_layer(*features.terms, weight, bias, numbers, shape, measures)
+        z, mean, variance = _run_layer(*inputs, bias, numbers, shape, measures, layer.pools)
     else:
-        z, mean, variance = _forward((*features.terms, weight), bias, numbers, shape, measures)
+        z, mean, variance, _ = _forward(inputs, bias, numbers, shape, measures, False)
     return Features(shape, z, statistics=None if mean is None else (mean, variance))
 
 
@@ -124,10 +130,12 @@ def _forward(
     numbers: tuple[float, ...],
     shape: Shape,
     measures: bool,
+    keeps_winners: bool,
 ) -> tuple[Any, ...]:
     like, channels = inputs[0], shape[1]
     statistics = (like.new_empty(channels), like.new_empty(channels)) if measures else (None, None)
-    outputs = _new_blocks(like, shape), *statistics
+    winners = _new_blocks(like, shape) if keeps_winners else None
+    outputs = _new_blocks(like, shape), *statistics, winners
     launch("layer", (*numbers, *team()), *inputs, *outputs, bias)
     return outputs
 
@@ -137,11 +145,11 @@ class _Layer(Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        *inputs, bias, ctx.numbers, shape, measures = arguments
-        outputs = _forward(tuple(inputs), bias, ctx.numbers, shape, measures)
+        *inputs, bias, ctx.numbers, shape, measures, pools = arguments
+        outputs = _forward(tuple(inputs), bias, ctx.numbers, shape, measures, pools)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs, *outputs)
-        return outputs
+        return outputs[:3]
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
@@ -159,7 +167,7 @@ class _Layer(Function):
         d_bias = d_z.flatten(2).sum((0, 2)) if wanted[7] else None
         if d_bias is not None and d_mean is not None:
             d_bias += d_mean
-        return *found, d_bias, None, None, None
+        return *found, d_bias, None, None, None, None
 
 
 class _ToBlocks(Function):

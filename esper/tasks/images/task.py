@@ -19,6 +19,7 @@ from esper.tasks.task import Batch, StoredTask
 
 # On a CPU, scoring is fastest while a batch's features fit in the core's cache.
 SCORING_PIXELS, GPU_SCORING_PIXELS = 64 * 32 * 32, 2500 * 32 * 32
+FUSED_SCORING_FACTOR = 4  # the fused kernels work in small patches, so fewer calls are better
 WIDTH, DOUBLINGS, SMALLEST_SIDE = 8, 4, 4
 CLASSES_SHOWN = 100
 
@@ -70,7 +71,7 @@ class ImageTask(StoredTask[Images]):
         _, height, width, _ = split.pixels.shape
         most = SCORING_PIXELS if self.device.type == "cpu" else GPU_SCORING_PIXELS
         size = max(most // (height * width), 1)
-        size = max(2 * size // BLOCK, 1) * BLOCK if self.fused else size
+        size = max(FUSED_SCORING_FACTOR * size // BLOCK, 1) * BLOCK if self.fused else size
         for pixels, labels in zip(split.pixels.split(size), split.labels.split(size), strict=True):
             yield self._for_host(self._normalised(pixels)), labels
 

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from esper.kasmina.kernels import functions, why_unavailable
+from esper.kasmina.kernels import why_unavailable, windows
 from esper.kasmina.kernels.library import COMPILERS
 
 
@@ -17,5 +17,5 @@ def _built(_own_cache):
 def every_batch_size():
     """The kernels are right for any batch, though the smallest are left to PyTorch."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(functions, "SMALLEST_BATCH", 1)
+        patch.setattr(windows, "SMALLEST_BATCH", 1)
         yield

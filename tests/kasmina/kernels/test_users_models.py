@@ -102,7 +102,7 @@ def test_looking_at_features_without_gradients_cuts_no_gradient():
     ("between", "reason"),
     [
         (lambda net, h: net.second(Reversed.apply(h)), "an autograd function of its own"),
-        (lambda net, h: checkpoint(net.second, h, use_reentrant=False), "raises CheckpointError"),
+        (lambda net, h: checkpoint(net.second, h, use_reentrant=False), "checkpoints its"),
         (with_a_gradient_hook, "watches the gradient"),
         (doubled_through_an_alias, "loss differs"),
     ],

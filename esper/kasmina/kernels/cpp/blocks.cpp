@@ -12,8 +12,8 @@ constexpr Index PIECE = 128;  // the values of each example that are moved toget
 // lie a power of two apart, and would compete for the same lines of the cache.
 struct Piece {
   Index count;
-  float* rows[BLOCK];      // where it lies in each example. Spare lanes have the last one's.
-  float* lanes[PIECE];     // where each value lies in the block
+  float* rows[BLOCK];   // where it lies in each example. Spare lanes have the last one's.
+  float* lanes[PIECE];  // where each value lies in the block
   float copy[BLOCK][PIECE];
 
   // Transposes the values from `copy` to `lanes`, or else the other way.
@@ -86,7 +86,8 @@ static void to_blocks(Shape shape, bool channels_last, bool is_gradient, Team te
 }
 EXPORT(to_blocks)
 
-static void from_blocks(Shape shape, bool channels_last, Team team, float* blocks, float* examples) {
+static void from_blocks(Shape shape, bool channels_last, Team team, float* blocks,
+                        float* examples) {
   for_each_piece(shape, channels_last, team, examples, blocks, [](Piece& piece, Index real) {
     piece.transpose<false>();
     for (Index lane = 0; lane < real; ++lane) {

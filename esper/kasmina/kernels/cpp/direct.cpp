@@ -25,7 +25,8 @@ struct Reach {
         const Index distance = is_backward ? phase - ahead : ahead;
         if (distance % phases) continue;
         taps[phase].push_back({tap, distance / phases});
-        lowest = std::min(lowest, distance / phases), highest = std::max(highest, distance / phases);
+        lowest = std::min(lowest, distance / phases),
+        highest = std::max(highest, distance / phases);
       }
     }
   }
@@ -42,7 +43,7 @@ struct Phase {
 // The layout of one patch's values in the cache, and of the weights that go with them.
 struct Plan {
   const Pass& pass;
-  Reach y{pass.layer.y, pass.input != nullptr}, x{pass.layer.x, pass.input != nullptr};
+  Reach y{pass.layer.y, pass.is_backward}, x{pass.layer.x, pass.is_backward};
   Index groups = pass.layer.groups;
   Index reads = pass.from.shape.channels / groups, writes = pass.out.channels / groups;
   Patches patches = choose_patches();
@@ -73,12 +74,13 @@ struct Plan {
 
  private:
   Patches choose_patches() const {
-    constexpr Index CACHED = 2048;       // lines of the cache, each a pixel of one channel
-    constexpr Index FEWEST_PIXELS = 16;  // to spread the cost of summing the lanes
+    constexpr Index CACHED = 2048;               // lines of the cache, each a pixel of one channel
+    constexpr Index FEWEST_PIXELS = 32 / PARTS;  // to spread the cost of summing the lanes
     const Index lines = reads * y.step * x.step / (y.phases * x.phases) + writes;
     const Index pixels = std::max(CACHED / lines, FEWEST_PIXELS * y.phases * x.phases);
     const Index least_height = y.phases * (y.highest > y.lowest ? 4 : 1);
-    return Patches::of(pass, pixels, least_height, y.phases, x.phases);
+    const Index pooled = pass.layer.pools && !pass.is_backward ? 2 : 1;
+    return Patches::of(pass, pixels, least_height, y.phases * pooled, x.phases * pooled);
   }
 
   void add_phase(Index phase_y, Index phase_x) {
@@ -88,7 +90,8 @@ struct Plan {
         for (const Reach::Tap& column : x.taps[phase_x]) {
           offsets.push_back(c * read_plane + (row.shift - y.lowest) * read_pitch +
                             (column.shift - x.lowest) * PARTS);
-          places.push_back(pass.weights.at(0, 0, c, row.number * pass.layer.x.taps + column.number));
+          places.push_back(
+              pass.weights.at(0, 0, c, row.number * pass.layer.x.taps + column.number));
         }
       }
     }
@@ -101,9 +104,11 @@ struct Plan {
 // `filters` is (offsets, writes), and `d_filters` is (writes, offsets).
 void run_patch(const Plan& plan, Index share, Area area, Index group, const float* filters,
                float* d_filters, Vec* memory) {
-  const auto& [pass, y, x] = std::tie(plan.pass, plan.y, plan.x);
+  const Pass& pass = plan.pass;
+  const Reach &y = plan.y, &x = plan.x;
   const Rect rect = area.rect;
-  const Rect seen = {y.start(rect.top), x.start(rect.left), y.span(rect.height), x.span(rect.width)};
+  const Rect seen = {y.start(rect.top), x.start(rect.left), y.span(rect.height),
+                     x.span(rect.width)};
   Vec *read = memory, *own = memory + plan.reads * plan.read_plane;
   for (Index c = 0; c < plan.reads; ++c) {
     pass.from.read({area.block, group * plan.reads + c, seen},
@@ -115,23 +120,28 @@ void run_patch(const Plan& plan, Index share, Area area, Index group, const floa
             Rows<Vec>{own + c * plan.plane, plan.pitch});
     }
   };
-  if (d_filters) for_each_channel([&](Area at, Rows<Vec> rows) { pass.input->read(at, rows); });
+  if (d_filters) for_each_channel([&](Area at, Rows<Vec> rows) { pass.partner->read(at, rows); });
 
   for (const Phase& phase : plan.phases) {
     const Extent extent = {divided_up(rect.height - phase.y, y.phases),
                            divided_up(rect.width - phase.x, x.phases)};
-    const Grid<Listed> taps = {read, y.step * plan.read_pitch, x.step * PARTS, phase.depth,
+    const Grid<Listed> taps = {read,
+                               y.step * plan.read_pitch,
+                               x.step * PARTS,
+                               phase.depth,
                                {plan.offsets.data() + phase.first}};
     const Grid<Evenly<Index>> pixels = {own + phase.y * plan.pitch + phase.x * PARTS,
-                                        y.phases * plan.pitch, x.phases * PARTS, plan.writes,
+                                        y.phases * plan.pitch,
+                                        x.phases * PARTS,
+                                        plan.writes,
                                         {plan.plane}};
     if (d_filters) {
       correlate(pixels, plan.to_correlate, taps, extent, d_filters + phase.first,
                 plan.offsets.size());
     }
-    if (pass.to) {  // backward, this overwrites the input, which is no longer needed
-      multiply(filters + phase.first * plan.filter_row, plan.filter_row, taps, pixels, plan.to_multiply,
-               extent);
+    if (pass.to) {  // this overwrites the partner, which is no longer needed
+      multiply(filters + phase.first * plan.filter_row, plan.filter_row, taps, pixels,
+               plan.to_multiply, extent);
     }
   }
   if (pass.to) for_each_channel([&](Area at, Rows<Vec> rows) { pass.to->write(share, at, rows); });
@@ -165,7 +175,8 @@ void convolve_directly(const Pass& pass) {
     float* sums = d_filters + group * size;
     for (Index share = 1; share < shares; ++share) {
       const float* other = sums + share * groups * size;
-      for (Index i = 0; i < size; i += 4) store(sums + i, load<Quad>(sums + i) + load<Quad>(other + i));
+      for (Index i = 0; i < size; i += 4)
+        store(sums + i, load<Quad>(sums + i) + load<Quad>(other + i));
     }
     plan.for_each_weight(group, [&](Index o, Index k, Index place) {
       weights.gradients[place] = sums[o * depth + k];

@@ -49,15 +49,16 @@ struct Statistics {
 
 // `kept` is (blocks, groups).
 static void group_norm(Shape shape, Index groups, float epsilon, Team team, const Vec* x,
-                            const float* scale, const float* shift, Vec* y, Statistics* kept) {
+                       const float* scale, const float* shift, Vec* y, Statistics* kept) {
   const Index items = shape.blocks * groups;
   team.run(team.shares(items, shape.size), items, [&](Index, Index item) {
     const Group group(shape, groups, item);
     Statistics own;
     Vec variance[PARTS];
     group.average(own.mean, [=](Index i, int) { return x[i]; });
-    group.average(variance,
-                  [=](Index i, int part) { return (x[i] - own.mean[part]) * (x[i] - own.mean[part]); });
+    group.average(variance, [=](Index i, int part) {
+      return (x[i] - own.mean[part]) * (x[i] - own.mean[part]);
+    });
     unroll<PARTS, LANES>([&](int part, int lane) {
       own.inverse_deviation[part][lane] = 1 / std::sqrt(variance[part][lane] + epsilon);
     });
@@ -70,9 +71,9 @@ static void group_norm(Shape shape, Index groups, float epsilon, Team team, cons
 }
 EXPORT(group_norm)
 
-static void group_norm_backward(Shape shape, Index groups, Team team, const Vec* d_y,
-                                     const Vec* x, const float* scale, const Statistics* kept,
-                                     Vec* d_x, float* d_scale, float* d_shift) {
+static void group_norm_backward(Shape shape, Index groups, Team team, const Vec* d_y, const Vec* x,
+                                const float* scale, const Statistics* kept, Vec* d_x,
+                                float* d_scale, float* d_shift) {
   const Index items = shape.blocks * groups;
   const Buffer<Quad> by_block(shape.blocks * shape.channels);  // the shift's and the scale's
   team.run(team.shares(items, shape.size), items, [&](Index, Index item) {
@@ -103,7 +104,8 @@ static void group_norm_backward(Shape shape, Index groups, Team team, const Vec*
   });
   for (Index c = 0; c < shape.channels; ++c) {
     Quad sums = {};
-    for (Index block = 0; block < shape.blocks; ++block) sums += by_block[block * shape.channels + c];
+    for (Index block = 0; block < shape.blocks; ++block)
+      sums += by_block[block * shape.channels + c];
     d_shift[c] = sums[0], d_scale[c] = sums[1];
   }
 }

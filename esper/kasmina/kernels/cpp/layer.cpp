@@ -4,6 +4,7 @@
 
 #include "export.h"
 #include "features.h"
+#include "pooled.h"
 #include "result.h"
 
 // Convolves in the way that is estimated to take the fewest cycles.
@@ -36,35 +37,54 @@ struct Call {
   Terms terms;
   float* weights;
   Outputs outputs;
+  Mask* winners;
 
   static Call from(Layer layer, Shape in, Shape out, Activation activation, float epsilon,
                    Index output_step, Index input_step, Index tap_step, Team team, Terms terms,
-                   float* weights, Outputs outputs) {
-    return {layer,      in,       out,  activation, epsilon, output_step,
-            input_step, tap_step, team, terms,      weights, outputs};
+                   float* weights, Outputs outputs, Mask* winners) {
+    return {layer,    in,   out,   activation, epsilon, output_step, input_step,
+            tap_step, team, terms, weights,    outputs, winners};
   }
-  Index group_step() const { return out.channels / layer.groups * output_step; }
+
+  // The shape of the layer's output before any pooling at its end.
+  Shape whole() const {
+    return layer.pools ? Shape{out.batch, out.channels, 2 * out.height, 2 * out.width} : out;
+  }
+
+  Weights weights_for(bool is_backward, float* gradients) const {
+    Weights found = {weights,     gradients,  out.channels / layer.groups * output_step,
+                     output_step, input_step, tap_step};
+    if (is_backward) std::swap(found.written_step, found.read_step);
+    return found;
+  }
 };
 
 static void layer(Call c, const float* bias) {
   const Features input(c.in, c.terms, c.activation, c.epsilon);
   Result result(c.out, c.outputs, bias, c.team.threads);
-  const Weights weights = {c.weights,     nullptr,      c.group_step(),
-                           c.output_step, c.input_step, c.tap_step};
-  run({c.team, c.layer, input, &result, c.out, nullptr, weights});
+  PoolingWriter pooling(c.out, c.outputs.z, c.winners, result);
+  Writer* to = c.layer.pools ? static_cast<Writer*>(&pooling) : &result;
+  run({c.team, c.layer, false, input, c.whole(), to, nullptr, c.weights_for(false, nullptr)});
   result.finish();
 }
 EXPORT(layer)
 
+static void backward(const Call& c, const Reader& d_output, Terms d_terms, float* d_weights) {
+  const Features input(c.in, c.terms, c.activation, c.epsilon);
+  const bool for_input = d_terms.z;
+  const Weights weights = c.weights_for(for_input, d_weights);
+  if (!for_input)
+    return run({c.team, c.layer, false, input, c.whole(), nullptr, &d_output, weights});
+  FeaturesGradient d_input(input, d_terms, c.team.threads);
+  run({c.team, c.layer, true, d_output, c.in, &d_input, &input, weights});
+  d_input.finish();
+}
+
 // The gradients of the terms, or of the weights, are not computed if they are null.
 static void layer_backward(Call c, Outputs gradients, Terms d_terms, float* d_weights) {
-  const Features input(c.in, c.terms, c.activation, c.epsilon);
-  FeaturesGradient d_input(input, d_terms, c.team.threads);
-  const Weights weights = {c.weights,    d_weights,     c.group_step(),
-                           c.input_step, c.output_step, c.tap_step};
   const ResultGradient d_result(c.out, c.outputs, gradients);
-  run({c.team, c.layer, d_result, d_terms.z ? &d_input : nullptr, c.in, &input, weights});
-  d_input.finish();
+  if (!c.layer.pools) return backward(c, d_result, d_terms, d_weights);
+  backward(c, UnpoolingReader(c.whole(), d_result, c.winners, c.team), d_terms, d_weights);
 }
 EXPORT(layer_backward)
 

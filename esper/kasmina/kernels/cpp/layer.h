@@ -19,8 +19,11 @@ struct Layer {
   Kind kind;
   Index groups;
   Axis y, x;
+  bool pools;  // a convolution may end in max pooling of 2×2
 
-  static Layer from(Kind kind, Index groups, Axis y, Axis x) { return {kind, groups, y, x}; }
+  static Layer from(Kind kind, Index groups, Axis y, Axis x, bool pools) {
+    return {kind, groups, y, x, pools};
+  }
 };
 
 // A convolution's weights and their gradient, either of which may be null. They are indexed by the
@@ -35,16 +38,17 @@ struct Weights {
 };
 
 // One pass of a layer. Forward, it reads the input and writes the output. Backward, it reads the
-// output's gradient and writes the input's, unless `to` is null. It then also reads the `input`,
-// whose products with what it reads are the weights' gradient. So in both directions each share of
-// the work writes pixels of its own, and nothing is scattered.
+// output's gradient and writes the input's. So each share of the work writes pixels of its own, and
+// nothing is scattered. The weights' gradient is the products of what a pass reads with its
+// `partner`, which is the input in a backward pass, and the output's gradient in a forward one.
 struct Pass {
   Team team;
   Layer layer;
+  bool is_backward;
   const Reader& from;
-  Writer* to;
-  Shape out;            // of what it writes
-  const Reader* input;  // null in a forward pass
+  Shape out;              // of what it writes, and of the partner
+  Writer* to;             // null if only the weights' gradient is needed
+  const Reader* partner;  // null if no gradient is
   Weights weights;
 
   Index shares(Index items) const { return team.shares(items, from.shape.size + out.size); }
@@ -59,7 +63,8 @@ struct Patches {
 
   // Returns patches of about `pixels` pixels, and at least `least_height` high. Their sides are
   // multiples of the units. They are wide, since a row is contiguous in memory.
-  static Patches of(const Pass& pass, Index pixels, Index least_height, Index unit_y, Index unit_x) {
+  static Patches of(const Pass& pass, Index pixels, Index least_height, Index unit_y,
+                    Index unit_x) {
     const Shape& out = pass.out;
     const auto side = [](Index length, Index most, Index unit) {
       const Index units = divided_up(length, unit), most_units = std::max<Index>(most / unit, 1);

@@ -97,7 +97,8 @@ struct Reader {
   // Returns an area where it is stored, or else after reading it into `spare`.
   Rows<const Vec> view(Area area, Vec* spare, float outside = 0) const {
     const Rect all = area.rect, inside = shape.clipped(all);
-    if (const Vec* data = stored(); data && inside.height == all.height && inside.width == all.width)
+    if (const Vec* data = stored();
+        data && inside.height == all.height && inside.width == all.width)
       return {data + area.start_in(shape), shape.row};
     read(area, {spare, all.width * PARTS}, outside);
     return {spare, all.width * PARTS};

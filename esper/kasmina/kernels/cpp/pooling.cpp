@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "layer.h"
+#include "pooled.h"
 
 namespace pooling {
 
@@ -24,11 +25,10 @@ struct Window {
     }
   }
 
-  // As in PyTorch, a NaN wins.
   Vec largest(const Vec* first, Index pitch) const {
     Vec best = *first;
     for_each(pitch, [&](Index at) {
-      if (at) best = (first[at] > best) | (first[at] != first[at]) ? first[at] : best;
+      if (at) best = beats(first[at], best) ? first[at] : best;
     });
     return best;
   }
@@ -93,10 +93,11 @@ void store_features(const Pass& pass) {
 
 template <int Side>
 void run(const Pass& pass) {
-  const auto [kind, groups, y, x] = pass.layer;
+  const Kind kind = pass.layer.kind;
+  const Axis y = pass.layer.y, x = pass.layer.x;
   const Window<Side> window = {y, x};
-  const Reader& input = pass.input ? *pass.input : pass.from;
-  const Shape &in = input.shape, &pooled = pass.input ? pass.from.shape : pass.out;
+  const Reader& input = pass.is_backward ? *pass.partner : pass.from;
+  const Shape &in = input.shape, &pooled = pass.is_backward ? pass.from.shape : pass.out;
   const auto reach = [](Axis a, Index outputs, Index length) {
     return std::max((outputs - 1) * a.stride + a.taps, a.padding + length);
   };
@@ -105,17 +106,18 @@ void run(const Pass& pass) {
   const auto tiles = [](Axis a, Index outputs, Index length) {
     return a.stride == a.taps && outputs * a.taps == length;
   };
-  const bool is_tiled = tiles(y, pooled.height, padded.height) && tiles(x, pooled.width, padded.width);
+  const bool is_tiled =
+      tiles(y, pooled.height, padded.height) && tiles(x, pooled.width, padded.width);
   const float outside = kind == MAX_POOL ? -std::numeric_limits<float>::infinity() : 0;
   const Index items = in.blocks * in.channels, shares = pass.shares(items);
   const Index pitch = padded.width * PARTS, size = padded.height * pitch;
   const Buffer<Vec> memory(shares * (2 * size + pooled.plane));
 
-  pass.team.run(shares, items, [&, kind = kind](Index share, Index item) {
+  pass.team.run(shares, items, [&](Index share, Index item) {
     const auto area = [&](Rect rect) { return Area{item / in.channels, item % in.channels, rect}; };
     Vec *large = memory + share * (2 * size + pooled.plane), *d_large = large + size;
     Vec* small = d_large + size;
-    if (!pass.input) {
+    if (!pass.is_backward) {
       window.forward(kind, pooled, input.view(area(padded), large, outside), {small, pooled.row});
       return pass.to->write(share, area(pooled.whole()), {small, pooled.row});
     }
@@ -128,14 +130,15 @@ void run(const Pass& pass) {
       std::fill_n(d_large, size, Vec{});
       window.template backward<true>(kind, pooled, values, d_out, d_large);
     }
-    pass.to->write(share, area(in.whole()), {d_large - padded.top * pitch - padded.left * PARTS, pitch});
+    pass.to->write(share, area(in.whole()),
+                   {d_large - padded.top * pitch - padded.left * PARTS, pitch});
   });
 }
 
 }  // namespace pooling
 
 void pool(const Pass& pass) {
-  const auto [kind, groups, y, x] = pass.layer;
+  const Axis y = pass.layer.y, x = pass.layer.x;
   if (y.taps * x.taps * y.stride * x.stride == 1) pooling::store_features(pass);
   else if (y.taps == 2 && x.taps == 2) pooling::run<2>(pass);
   else pooling::run<0>(pass);

@@ -58,7 +58,9 @@ class Blocks {
 
 // Returns the floats to set aside for a row of weights. Long rows get an odd number of cache lines,
 // or their columns would compete for the same few.
-inline Index weights_row(Index count) { return count <= 16 ? count : (divided_up(count, 16) | 1) * 16; }
+inline Index weights_row(Index count) {
+  return count <= 16 ? count : (divided_up(count, 16) | 1) * 16;
+}
 
 using BlocksToMultiply = Blocks<6>;
 using BlocksToCorrelate = Blocks<REGISTERS == 16 ? 3 : 5>;

@@ -33,21 +33,23 @@ class Convolution {
   Patches choose_patches() const {
     constexpr Index CACHED = 6144;  // lines of the cache, each a position of one channel
     const Index channels = reads_ + writes_;
-    const Index fewest = learns_ && channels <= 64 ? 8 : 4;  // to spread the cost of summing lanes
+    // Enough vectors of each position to spread the cost of summing the lanes.
+    const Index fewest = (learns_ && channels <= 64 ? 16 : 8) / PARTS;
     const Index tiles = std::max(CACHED / (POSITIONS * channels), fewest);
     return Patches::of(pass_, tiles * Tile * Tile, Tile, Tile, Tile);
   }
 
   Index weight_at(Index written, Index read, int y, int x) const {
-    return pass_.weights.at(0, written, read, pass_.input ? 8 - 3 * y - x : 3 * y + x);
+    return pass_.weights.at(0, written, read, pass_.is_backward ? 8 - 3 * y - x : 3 * y + x);
   }
 
   FLAT void transform_filters(Index c) const {
     for (Index first = 0; first < writes_; first += LANES) {
       Vec taps[3][3] = {};
       for (Index o = first; o < std::min(first + LANES, writes_); ++o) {
-        unroll<3, 3>(
-            [&](int y, int x) { taps[y][x][o - first] = pass_.weights.values[weight_at(o, c, y, x)]; });
+        unroll<3, 3>([&](int y, int x) {
+          taps[y][x][o - first] = pass_.weights.values[weight_at(o, c, y, x)];
+        });
       }
       float* to = filters_ + c * filter_row_ + first;
       transform<With::filter, 3>(
@@ -65,7 +67,8 @@ class Convolution {
     for (Index first = 0; first < reads_; first += LANES) {
       Vec sums[POSITIONS] = {}, taps[3][3];
       for (Index n = 0; n < shares_ * POSITIONS; ++n) {
-        sums[n % POSITIONS] += load<Vec>(d_filters_ + n * d_filter_step_ + o * d_filter_row_ + first);
+        sums[n % POSITIONS] +=
+            load<Vec>(d_filters_ + n * d_filter_step_ + o * d_filter_row_ + first);
       }
       transform<With::filter_gradient, SIDE>([&](int y, int x) { return sums[y * SIDE + x]; },
                                              [&](int y, int x, Vec value) { taps[y][x] = value; });
@@ -110,7 +113,9 @@ class Convolution {
   void run_patch(Index share, Index block, Rect rect) const {
     const Extent tiles = {divided_up(rect.height, Tile), divided_up(rect.width, Tile)};
     const Rect whole = {rect.top, rect.left, tiles.rows * Tile, tiles.pixels * Tile};
-    const auto padding = [&](Axis axis) { return pass_.input ? 2 - axis.padding : axis.padding; };
+    const auto padding = [&](Axis axis) {
+      return pass_.is_backward ? 2 - axis.padding : axis.padding;
+    };
     const Rect seen = {rect.top - padding(pass_.layer.y), rect.left - padding(pass_.layer.x),
                        whole.height + 2, whole.width + 2};
     Vec *spare = memory_ + share * memory_size_, *read = spare + spare_size_;
@@ -122,7 +127,7 @@ class Convolution {
     }
     const Rows<Vec> rows = {spare, whole.width * PARTS};
     for (Index c = 0; learns_ && c < writes_; ++c) {
-      pass_.input->read({block, c, whole}, rows);
+      pass_.partner->read({block, c, whole}, rows);
       transform_tiles<With::tile, Tile>(rows, tiles, own + c * SQUARE);
     }
     const Extent extent = {1, tiles.rows * tiles.pixels};
@@ -132,7 +137,7 @@ class Convolution {
         correlate(results, to_correlate_, patches, extent,
                   d_filters_ + (share * POSITIONS + p) * d_filter_step_, d_filter_row_);
       }
-      if (pass_.to) {  // backward, this overwrites the input, which is no longer needed
+      if (pass_.to) {  // this overwrites the partner, which is no longer needed
         multiply(filters_ + p * filter_step_, filter_row_, patches, results, to_multiply_, extent);
       }
     }
