@@ -33,9 +33,10 @@ from esper.nissa.growth import described, say_outcome, say_slots, watching_growt
 from esper.nissa.timeline import timeline_from
 from esper.seeding import RngSeeds, seeded
 from esper.tamiyo.policy import PolicyFactory, Starter, starter_of
+from esper.tasks.default_optimizer import DefaultOptimizer
 from esper.tasks.fusing import choose_kernels, with_kernels
 from esper.tasks.loader_batches import OutOfBatchesError
-from esper.tasks.loaders import LoaderTask, adamw, usual_rate
+from esper.tasks.loaders import LoaderTask, usual_rate
 from esper.tasks.metric import function_name
 from esper.tasks.optimizers import NewOptimizer
 from esper.tasks.task import Task, TrainingBatches
@@ -230,7 +231,7 @@ class GrowthJob:
             self._spec,
             opening.length,
             optimizer,
-            training.seed_optimizer or adamw(usual_rate(task.topology)),
+            training.seed_optimizer or DefaultOptimizer(usual_rate(task.topology)),
             training.schedule,
             self._config.restore_best,
             opening.start,

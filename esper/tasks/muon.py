@@ -15,6 +15,7 @@ from torch.optim.adamw import adamw
 
 BETAS = (0.9, 0.99)  # Muon's momentum is the first
 WEIGHT_DECAY = 0.01
+ADAMW = {"beta1": BETAS[0], "beta2": BETAS[1], "eps": 1e-8, "amsgrad": False, "maximize": False}
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # Keller Jordan's coefficients
 NEWTON_SCHULZ_STEPS = 5
 UPDATE_RMS = 0.2  # about that of AdamW's updates, so that one learning rate suits both
@@ -32,8 +33,7 @@ class MuonAdamW(Optimizer):
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> Any:
         """Update every parameter that has a gradient."""
-        with torch.enable_grad():
-            loss = closure() if closure else None
+        loss = torch.enable_grad()(closure)() if closure else None
         for group in self.param_groups:
             update = self._muon if group["muon"] else self._adamw
             weights = [each for each in group["params"] if each.grad is not None]
@@ -48,29 +48,25 @@ class MuonAdamW(Optimizer):
                 state["step"] = torch.zeros((), dtype=torch.float32, device=weight.device)
                 state["exp_avg"] = torch.zeros_like(weight)
                 state["exp_avg_sq"] = torch.zeros_like(weight)
-            state["step"] = state["step"].to(weight.device)  # a loaded state has it on the CPU
+            device, mean = weight.device, state["exp_avg"]
+            if state["step"].device != device:  # a loaded state has it on the CPU
+                state["step"] = state["step"].to(device)
             # The fused kernel takes only real numbers, and reads its tensors in memory order.
             is_fused = (
                 (weight.is_cpu or weight.is_cuda)
                 and not weight.is_complex()
-                and weight.stride() == gradient.stride() == state["exp_avg"].stride()
+                and weight.stride() == gradient.stride() == mean.stride()
             )
-            row = weight, gradient, state["exp_avg"], state["exp_avg_sq"], state["step"]
-            by_kernel[is_fused].append(row)
-        for is_fused, rows in by_kernel.items():
+            row = weight, gradient, mean, state["exp_avg_sq"], state["step"]
+            by_kernel[is_fused, device, weight.dtype].append(row)
+        settings: dict[str, Any] = ADAMW | {"lr": lr, "weight_decay": weight_decay}
+        for (is_fused, _, _), rows in by_kernel.items():
             members, gradients, means, squares, steps = map(list, zip(*rows, strict=True))
-            adamw(
-                *(members, gradients, means, squares, [], steps),
-                fused=is_fused,
-                foreach=False,
-                amsgrad=False,
-                beta1=BETAS[0],
-                beta2=BETAS[1],
-                lr=lr,
-                weight_decay=weight_decay,
-                eps=1e-8,
-                maximize=False,
-            )
+            if is_fused:  # directly, since `adamw` takes longer than a small model's update
+                torch._foreach_add_(steps, 1)
+                torch._fused_adamw_(members, gradients, means, squares, [], steps, **settings)
+            else:
+                adamw(members, gradients, means, squares, [], steps, foreach=False, **settings)
 
     def _muon(self, weights: list[Tensor], lr: float, weight_decay: float) -> None:
         if not weights:
@@ -115,5 +111,7 @@ def muon_flops(shape: Sequence[int]) -> int:
 
 
 def _dense_gradient(weight: Tensor) -> Tensor:
-    assert weight.grad is not None
-    return weight.grad.to_dense().resolve_conj()
+    gradient = weight.grad
+    assert gradient is not None
+    is_plain = gradient.layout is torch.strided and not gradient.is_conj()
+    return gradient if is_plain else gradient.to_dense().resolve_conj()

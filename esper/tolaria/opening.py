@@ -178,7 +178,7 @@ class _Model:
         batch = next(iter(task.scoring("step")))
         small = _Model(self._setup, self._spec, task.copy())
         ResizableModel(bare_host(small.host)).start_at(climb.sizes[-1])
-        if math.isnan(small._loss_or_nan(batch)):  # it may read the model's own layers
+        if math.isnan(small._losses_or_nan(batch)[0]):  # it may read the model's own layers
             raise NoLadderError("the loss fails on a part of it")
         return small, climb
 
@@ -186,23 +186,23 @@ class _Model:
         """Tell whether the model's validation loss is clearly below that of its own mean output."""
         own, blind, targets = 0.0, 0.0, 0
         for batch in self._task.scoring("step"):
-            own += self._loss_or_nan(batch) * len(batch[1])
-            blind += self._loss_or_nan(batch, mean_output=True) * len(batch[1])
+            losses = self._losses_or_nan(batch)
+            own, blind = own + losses[0] * len(batch[1]), blind + losses[1] * len(batch[1])
             if (targets := targets + batch[1].numel()) >= TARGETS_TO_JUDGE:
                 break
         return blind - own > TRAINED_GAIN * abs(blind)
 
-    def _loss_or_nan(self, batch: Batch, mean_output: bool = False) -> float:
-        """Return the loss on a batch in evaluation mode, or NaN if the user's code fails on it.
+    def _losses_or_nan(self, batch: Batch) -> list[float]:
+        """Return a batch's loss in evaluation mode, and then the loss of its mean output.
 
-        With `mean_output`, every example gets the batch's mean output.
+        Each is NaN if the user's code fails on it.
         """
-        parts = self._task.loss_parts
+        parts, loss, losses = self._task.loss_parts, self._task.objective.loss, [math.nan] * 2
         with suppress(Exception), evaluating(parts), torch.no_grad(), seeded(0), self._autocast():
             output = probe(self.host, batch[0])
-            output = map_tensors(_batch_mean, output) if mean_output else output
-            return float(self._task.objective.loss(output, batch[1]))
-        return math.nan
+            losses[0] = float(loss(output, batch[1]))
+            losses[1] = float(loss(map_tensors(_batch_mean, output), batch[1]))
+        return losses
 
     def choose_optimizer(
         self, batches: TrainingBatches, budget: float

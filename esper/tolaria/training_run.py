@@ -251,8 +251,7 @@ class TrainingRun:
         episode.isolated.random_states[:] = state["random"]
         episode.rollback = Rollback(trainer, episode.state.signals.initial_loss)
         self._best = state["best"] or (self._snapshot() if self.plan.restore_best else None)
-        saved = {"full_scores": self.progress.full_scores} | state["progress"]  # 0.2.0 had none
-        self.progress, self._batches = Progress(**saved), None
+        self.progress, self._batches = Progress(**state["progress"]), None
         self._started = time.perf_counter() - self.progress.seconds
 
     @contextmanager

@@ -107,24 +107,20 @@ def analyse_at(
                 stack.enter_context(submodule.register_forward_hook(hook))
             return count_batch(host, inputs)
 
-    def flops_with(hooks: Mapping[str, Any], pair: Count | None = None) -> Flops:
-        def count_at(size: int) -> Count:
-            return count(hooks, _first_examples(example, size, axis))
-
-        return flops_in_batches(batch_size, pair or count_at(EXAMPLES), count_at)
+    def count_at(size: int) -> Count:
+        return count({}, _first_examples(example, size, axis))
 
     with tracer:
         pair = count({slot: partial(note, slot) for slot in sites}, inputs)
-    flops = flops_with({}, pair)
+    flops = flops_in_batches(batch_size, pair, count_at)
     for slot, profile in profiles.items():
         after, is_passed = tracer.after(profile.surroundings.before), slot in tracer.unavoidable
         around = replace(profile.surroundings, after=after, is_bypassed=not is_passed)
         profiles[slot] = replace(profile, surroundings=around)
         if not profile.needs_gradient:
-            dearer = flops_with({slot: want_gradient})
-            profiles[slot] = replace(
-                profiles[slot], backprop_flops=dearer.training - flops.training
-            )
+            dearer = count({slot: want_gradient}, _first_examples(example, EXAMPLES, axis))
+            added = dearer.per_example(EXAMPLES).training - pair.per_example(EXAMPLES).training
+            profiles[slot] = replace(profiles[slot], backprop_flops=added)
     example = with_batch_size(example, EXAMPLES, axis)  # the model may have changed `inputs`
     return ModelAnalysis(sites, profiles, flops, batch_size, axis, example)
 

@@ -59,9 +59,14 @@ def _looks_trained(matrix: Tensor) -> bool:
     if matrix.numel() < FEWEST_WEIGHTS or matrix.min() == matrix.max():
         return False
     # timm's truncated normal draws a weight of a hundred standard deviations now and then.
-    matrix = (matrix - matrix.mean()).clamp(-STRAY * matrix.std(), STRAY * matrix.std())
-    matrix = (matrix - matrix.mean()) / matrix.std()
+    matrix = _standardise(_standardise(matrix.clone()).clamp_(-STRAY, STRAY))
     return _has_blurred_edge(matrix.flatten()) or _has_outlying_direction(matrix)
+
+
+def _standardise(matrix: Tensor) -> Tensor:
+    """Give a matrix a mean of 0 and a deviation of 1, in place and without the slow `std`."""
+    norm = matrix.sub_(matrix.mean()).norm(dim=1).norm()
+    return matrix.div_(norm / (matrix.numel() - 1) ** 0.5)
 
 
 def _has_outlying_direction(matrix: Tensor) -> bool:
@@ -80,7 +85,7 @@ def _has_blurred_edge(values: Tensor) -> bool:
 
     The `EDGE` largest of n uniform values lie within about `EDGE / n` of their bound.
     """
-    if values.pow(4).mean() > UNIFORM_KURTOSIS:
+    if values.square().square_().mean() > UNIFORM_KURTOSIS:
         return False
     largest = values.topk(EDGE).values
     return bool(largest[0] - largest[-1] > 2 * 3**0.5 * (3 * EDGE / len(values) + ROUNDING))

@@ -146,8 +146,10 @@ class Size:
         for each in self.slices.get(key, ()):
             shape = list(awake.shape)
             shape[each.axis] = each.length
-            around = awake.new_zeros(shape) + unread if each.reads else rest.to(awake)
-            awake = around.index_copy(each.axis, each.awake.to(awake.device), awake)
+            around = (
+                awake.new_empty(shape).fill_(unread) if each.reads else rest.to(awake, copy=True)
+            )
+            awake = around.index_copy_(each.axis, each.awake.to(awake.device), awake)
         return awake
 
 

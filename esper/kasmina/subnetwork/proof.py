@@ -22,6 +22,7 @@ from esper.seeding import seeded
 Part = TypeVar("Part")
 T = TypeVar("T")
 TOLERANCE = 1e-3  # of each output, and of a typical small one
+MOST_SORTED = 2**14  # outputs, to find a typical one
 HALF_PRECISIONS = torch.float16, torch.bfloat16
 
 
@@ -112,7 +113,10 @@ def _agree(small: Tensor, whole: Tensor) -> bool:
     if small.shape != whole.shape or not whole.numel():
         return small.shape == whole.shape
     # The largest would be no measure, since a model may mask some outputs with a huge value.
-    sizes = whole.nan_to_num(0, 0, 0).abs().unique()
+    spread = torch.linspace(
+        0, whole.numel() - 1, min(whole.numel(), MOST_SORTED), dtype=torch.double
+    )
+    sizes = whole.flatten()[spread.long()].nan_to_num(0, 0, 0).abs().unique()
     typical = float(sizes[len(sizes) // 4])
     return torch.allclose(small, whole, rtol=TOLERANCE, atol=TOLERANCE * typical)
 
