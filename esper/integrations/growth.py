@@ -11,12 +11,14 @@ from esper.api.attach import Controller, attach
 from esper.api.growth_result import GrowthResult
 from esper.config import GrowConfig
 from esper.errors import ConfigError
+from esper.integrations.reporting import about_decision, about_length, changed_scalars, summary
 from esper.integrations.sampling import contributions
 from esper.integrations.side_effects import restoring_random_state
 from esper.kasmina.calls import Inputs
 from esper.kasmina.saving.grown import bare_host, drop_unused_seeds
 from esper.leyline.measures import POINTS_PER_NAT
 from esper.leyline.reports import Metrics
+from esper.nissa.console import plain_console
 from esper.tamiyo.resolver import PolicyChoice
 from esper.tolaria.controller import GrowthController
 from esper.tolaria.controller_state import lengthened
@@ -26,6 +28,8 @@ _FROM_THE_TRAINER = {"model", "example_input", "scaler"}
 
 class TrainersGrowth:
     """This base class lets a policy add modules to a model inside another library's trainer."""
+
+    _HOW_TO_GET_STEPS: str  # in the trainer's own settings
 
     def __init__(self, policy: PolicyChoice = GrowConfig.policy, **options: Any) -> None:
         known = inspect.signature(attach).parameters.keys() - _FROM_THE_TRAINER
@@ -81,6 +85,7 @@ class TrainersGrowth:
         self._host, self._has_trained = bare_host(model), False
         if saved:
             self._controller.load_state_dict(saved)
+        self._say(about_length(self._growth, self._HOW_TO_GET_STEPS))
 
     def _after_batch(self, loss: Tensor) -> None:
         self._started.after_batch(loss)
@@ -105,8 +110,27 @@ class TrainersGrowth:
             return [Metrics(loss + rise, -POINTS_PER_NAT * (loss + rise)) for rise in rises]
 
         with restoring_random_state(torch.device("cpu")):  # a user's policy may draw from it
-            self._started._end_step(scores)
+            record = self._started._end_step(scores)
         self._has_trained = False
+        if record and (scalars := changed_scalars(self._growth)):
+            self._log(scalars)
+        self._say(about_decision(self._growth))
+
+    def _log(self, scalars: dict[str, float]) -> None:
+        """Send numbers to the trainer's loggers."""
+        raise NotImplementedError
+
+    def _say(self, text: str | None) -> None:
+        ranks = self._started._ranks
+        if text and not self._options.get("quiet") and (ranks is None or ranks.is_first):
+            plain_console().print(text)
+
+    def _finish(self) -> None:
+        """Detach at the end of training, and say what has grown."""
+        host = self._host
+        self._detach()
+        if host is not None:
+            self._say(summary(self._growth, host))
 
     def _detach(self) -> None:
         if self._host is not None:

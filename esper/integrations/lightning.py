@@ -41,6 +41,8 @@ class GrowthCallback(TrainersGrowth, Callback):
         **options: For `esper.attach`, such as `slots`, `max_params` and `seed`.
     """
 
+    _HOW_TO_GET_STEPS = "Each validation ends one, so lower the trainer's val_check_interval."
+
     def __init__(
         self,
         policy: PolicyChoice = GrowConfig.policy,
@@ -194,7 +196,12 @@ class GrowthCallback(TrainersGrowth, Callback):
         vars(trainer.precision_plugin).pop("main_params", None)
         for optimizer in trainer.optimizers:
             vars(optimizer).pop("add_param_group", None)
-        self._detach()
+        self._finish()
+
+    def _log(self, scalars: dict[str, float]) -> None:
+        assert self._fitting is not None
+        for logger in self._fitting.trainer.loggers:
+            logger.log_metrics(scalars, self._fitting.global_step)
 
     def _begin(self, trainer: Trainer, saved: dict[str, Any] | None = None) -> None:
         """Attach the policy, and make the trainer's clipping and optimizer allow for its seeds."""

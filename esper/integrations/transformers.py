@@ -49,6 +49,8 @@ class GrowthCallback(TrainersGrowth, TrainerCallback):
         **options: For `esper.attach`, such as `slots`, `max_params` and `seed`.
     """
 
+    _HOW_TO_GET_STEPS = 'Each evaluation ends one, so set eval_strategy="steps" and eval_steps.'
+
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any
     ) -> None:
@@ -98,7 +100,13 @@ class GrowthCallback(TrainersGrowth, TrainerCallback):
     def on_train_end(self, *_: Any, **__: Any) -> None:
         """Detach the policy when training ends, leaving the modules that it added in the model."""
         del vars(self._trainer)["training_step"]
-        self._detach()
+        self._finish()
+
+    def _log(self, scalars: dict[str, float]) -> None:
+        # A subclass's `log` may flush its own averages, and any logging cancels a log that is due.
+        is_due = self._trainer.control.should_log
+        Trainer.log(self._trainer, scalars)
+        self._trainer.control.should_log = is_due
 
     def _training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         trainer = self._trainer

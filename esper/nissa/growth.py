@@ -2,7 +2,7 @@
 
 import warnings
 from base64 import b64encode
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from html import escape
 from pathlib import Path
@@ -112,9 +112,13 @@ def described(measure: Measure, metric: str, score: Metrics) -> str:
 
 def what_happened(record: StepRecord) -> str:
     """Return a text on a step's policy action and any weight rollback, or "" if it had neither."""
-    parts = (str(record.action.get(head, "")) for head in ("op", "blueprint", "slot"))
-    action = " ".join(part for part in parts if part not in ("", "WAIT"))
-    return action + "  (diverged, and was rolled back)" * record.rolled_back
+    return named_action(record.action) + "  (diverged, and was rolled back)" * record.rolled_back
+
+
+def named_action(action: Mapping[str, object]) -> str:
+    """Return an action's op, blueprint and slot as a text, or "" if the action is to wait."""
+    parts = (str(action.get(head, "")) for head in ("op", "blueprint", "slot"))
+    return " ".join(part for part in parts if part not in ("", "WAIT"))
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Growth under Lightning's own Trainer."""
 
 import copy
+import csv
 import random
 from functools import partial
 
@@ -254,6 +255,23 @@ def test_ablations_score_a_small_share_of_what_training_costs(Classifier, growth
     fit(Counts(), growth(one_seed), max_epochs=9, held_out=2, num_sanity_val_steps=0)
     extra = sum(scored) - 9 * len(LABELS)
     assert 0 < extra <= 0.1 * 3 * 9 * len(LABELS)  # training costs three forward passes
+
+
+def test_growth_is_printed_and_logged_and_so_is_the_reason_for_none(
+    pl, Classifier, growth, fit, one_seed, tmp_path, capsys
+):
+    logger = pl.loggers.CSVLogger(tmp_path, version=0)
+    fit(module := Classifier(), growth(one_seed, quiet=False), max_epochs=4, logger=logger)
+    params, said = sum(each.numel() for each in module.parameters()), capsys.readouterr().out
+    assert "step 1 of 4: GERMINATE" in said and f"has {params:,} parameters" in said
+    assert "The seeds are" in said and "this run has" not in said
+    with (tmp_path / "lightning_logs/version_0/metrics.csv").open() as file:
+        logged = [float(row["esper/params"]) for row in csv.DictReader(file) if row["esper/params"]]
+    assert logged[-1] == params
+
+    fit(Classifier(), growth(quiet=False), max_epochs=3)
+    said = capsys.readouterr().out
+    assert "val_check_interval" in said and "grew nothing. The policy's reason: too few" in said
 
 
 def test_every_checkpoint_loads_with_its_score_and_goes_on_as_the_run_did(

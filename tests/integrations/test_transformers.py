@@ -81,6 +81,13 @@ def test_a_callback_that_grows_nothing_changes_nothing(gpt, growth, train):
     assert losses == pytest.approx([line["loss"] for line in log if "loss" in line], 1e-4)
 
 
+def test_growth_is_logged_beside_every_line_of_the_trainers_own(gpt, growth, train, recipe):
+    options = {"eval_strategy": "no", "max_steps": 6, "logging_steps": 1}
+    log = train(gpt(), growth(recipe), **options).state.log_history
+    assert [line["step"] for line in log if "loss" in line] == [1, 2, 3, 4, 5, 6]
+    assert max(line.get("esper/seeds", 0) for line in log) == 2
+
+
 def test_every_checkpoint_opens_whole_and_goes_on_as_the_run_did(
     hf, gpt, growth, train, recipe, tmp_path
 ):
