@@ -6,9 +6,9 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+import pytorch_lightning
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -29,7 +29,8 @@ from esper.tolaria.controller_state import first_seed_number
 __all__ = ["GrowthCallback"]
 
 
-class GrowthCallback(TrainersGrowth, Callback):
+# Lightning installs itself under two names, and each one's `Trainer` takes only its own callbacks.
+class GrowthCallback(TrainersGrowth, Callback, pytorch_lightning.Callback):  # type: ignore[misc]
     """This callback lets a policy add modules to the model after each validation during `fit`.
 
     The model grows in place, and each validation ends a step.
@@ -239,8 +240,8 @@ class GrowthCallback(TrainersGrowth, Callback):
 
 def _check_strategy(trainer: Trainer) -> None:
     strategy = trainer.strategy
-    is_ddp = isinstance(strategy, DDPStrategy) and not isinstance(strategy, DeepSpeedStrategy)
-    if not is_ddp and not isinstance(strategy, SingleDeviceStrategy):
+    kinds = {kind.__name__ for kind in type(strategy).__mro__}  # under either of Lightning's names
+    if "DeepSpeedStrategy" in kinds or not kinds & {"DDPStrategy", "SingleDeviceStrategy"}:
         raise cannot_spread(type(strategy).__name__.removesuffix("Strategy"))
     if getattr(strategy, "_start_method", "popen") != "popen":
         raise ConfigError(

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
 from esper.integrations.lightning_validation import Batch, Scores, Validation
@@ -58,7 +57,7 @@ class ExampleFinder:
         module, calls, self._calls = self._module, self._calls, {}
         first, everything = next(iter(calls.values()), None), set(module.parameters())
         with _replacing(module, "log", Scores().log):
-            if is_overridden("forward", module) and self._takes(module, first):
+            if self._takes(module, first):
                 yield first
                 return
             wholes = (part for part in calls if set(part.parameters()) == everything)

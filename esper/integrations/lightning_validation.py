@@ -35,7 +35,7 @@ T = TypeVar("T")
 RETURNED = "the loss that validation_step returns"
 USUAL_NAMES = ("val_loss", "val/loss", "valid_loss", "validation_loss", RETURNED)
 SCORE = r"(?<![a-z])(acc|accuracy|auc|auroc|f1|m?iou|dice|precision|recall|r2|psnr|ssim)(?![a-z])"
-_NO_TOTALS = (Trainer, nn.Module, Optimizer, DataLoader, Dataset, Tensor, type, ModuleType)
+_NO_TOTALS = (nn.Module, Optimizer, DataLoader, Dataset, Tensor, type, ModuleType)
 
 
 class Batch(NamedTuple):
@@ -259,7 +259,7 @@ class Validation:
             each  # such as a running mean of the user's own
             for each in held
             if isinstance(getattr(each, "__dict__", None), dict)
-            and not isinstance(each, _NO_TOTALS)
+            and not isinstance(each, (*_NO_TOTALS, type(self._trainer)))
         ]
         with (
             restoring_attributes([*parts, *helpers]),

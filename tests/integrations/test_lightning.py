@@ -17,7 +17,10 @@ from esper.kasmina.seeds.ownership import numbered_seeds
 from tests.api.own_loop import IMAGES, LABELS, stack, three_seeds
 from tests.support import act, germinate, same_state, write_recipe
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::lightning")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:::lightning", "ignore:::pytorch_lightning"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -433,6 +436,30 @@ def test_lightnings_weight_averaging_takes_the_seeds_along(pl, Classifier, growt
     assert len(numbered_seeds(module)) == 3
     assert copy.deepcopy(module).eval().loss((IMAGES, LABELS)).item() == pytest.approx(score, 1e-5)
     assert same_state(module, run(ckpt_path=tmp_path / "epoch=4.ckpt")[0])
+
+
+def test_a_trainer_under_lightnings_older_name_grows_its_module(growth, one_seed):
+    import pytorch_lightning
+
+    class Older(pytorch_lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = stack()
+
+        def training_step(self, batch):
+            return F.cross_entropy(self.net(batch[0]), batch[1])
+
+        def validation_step(self, batch):
+            self.log("val_loss", self.training_step(batch))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.02)
+
+    options = {"logger": False, "enable_checkpointing": False, "accelerator": "cpu"}
+    trainer = pytorch_lightning.Trainer(max_epochs=3, callbacks=[growth(one_seed)], **options)
+    data = DataLoader(TensorDataset(IMAGES, LABELS), 32)
+    trainer.fit(module := Older(), data, data)
+    assert len(numbered_seeds(module)) == 1
 
 
 def test_what_cannot_work_is_refused_with_its_cause(pl, Classifier, growth, fit):
