@@ -5,6 +5,7 @@ Importing it also makes `from_pretrained` load the seeds that `save_pretrained` 
 
 import json
 import math
+import sys
 from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
@@ -80,14 +81,16 @@ class GrowthCallback(TrainersGrowth, TrainerCallback):
         vars(trainer)["training_step"] = self._training_step  # no callback is told of the loss
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
-        """Score a sample and run the policy at even intervals, if `Trainer` never evaluates."""
+        """Score a sample and run the policy at even intervals, if no evaluation will."""
         due = state.global_step * self._growth.settings.length // state.max_steps
-        if args.eval_strategy == "no" and due > len(self._growth.steps):
+        if not _has_known_evaluations(args, state) and due > len(self._growth.steps):
             self._end_evaluated_step(None)
 
-    def on_evaluate(self, args: TrainingArguments, *_: Any, **given: Any) -> None:
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, *_: Any, **given: Any
+    ) -> None:
         """Read the evaluation loss, and let the policy add, adjust or remove a module."""
-        if self._has_trained and args.eval_strategy != "no":
+        if self._has_trained and _has_known_evaluations(args, state):
             self._end_evaluated_step(given["metrics"].get(self._sample.loss_name))
 
     def on_save(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
@@ -127,10 +130,10 @@ class GrowthCallback(TrainersGrowth, TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, saved: Mapping[str, Any] | None
     ) -> int:
         """Return the number of steps that the run has, unless the user has set it."""
-        if args.eval_strategy == "epoch":
-            return state.num_train_epochs
         if args.eval_strategy == "steps":
             return math.ceil(state.max_steps / state.eval_steps)  # it evaluates at the end too
+        if _has_known_evaluations(args, state):
+            return state.num_train_epochs
         most = min(state.max_steps, GrowConfig.episode_length)
         if self._options["policy"] not in (*SHIPPED, *BASELINES):  # a recipe counts on its steps
             return most
@@ -160,6 +163,12 @@ def _check_trainer(trainer: Trainer) -> None:
         )
     if trainer.eval_dataset is None:
         raise ConfigError("Seeds are judged on held-out data. Give the Trainer an eval_dataset.")
+
+
+def _has_known_evaluations(args: TrainingArguments, state: TrainerState) -> bool:
+    """Tell whether the trainer evaluates, and the number of its evaluations is known."""
+    is_stream = state.num_train_epochs == sys.maxsize  # as it is for training data of no length
+    return bool(args.eval_strategy == "steps" or (args.eval_strategy == "epoch" and not is_stream))
 
 
 def _load_seeds(

@@ -162,6 +162,19 @@ def test_the_extra_passes_score_a_small_share_of_what_training_costs(
     assert scored[:8] != TOKENS[:8].tolist()  # or sorted data would give one class
 
 
+def test_a_stream_that_is_evaluated_each_epoch_grows_in_even_steps(hf, gpt, growth, train):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(ROWS)
+
+    def streaming(model, arguments, callbacks, **_):
+        data = {"train_dataset": Stream(), "eval_dataset": Stream()}
+        return hf.Trainer(model, arguments, callbacks=callbacks, **data)
+
+    trainer = train(gpt(), callback := growth("never"), kind=streaming, max_steps=12)
+    assert len(callback.result().history) == 5 and len(scores(trainer)) == 3
+
+
 def test_shards_under_older_names_open_whole_and_without_the_head(hf, growth, train, tmp_path):
     sizes = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = hf.ViTConfig(image_size=8, patch_size=4, intermediate_size=8, **sizes)
