@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerState, TrainingArguments
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, logging
 from transformers.utils.hub import cached_file
@@ -78,7 +78,8 @@ class GrowthCallback(TrainersGrowth, TrainerCallback):
         self._sample.draw(math.ceil(self._spare / 2))
         if not saved:
             self._end_step(self._sample.loss())
-        vars(trainer)["training_step"] = self._training_step  # no callback is told of the loss
+        # No callback is told of a batch's loss, or of the checkpoint that is written on SIGTERM.
+        vars(trainer).update(training_step=self._training_step, _save_checkpoint=self._save)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
         """Score a sample and run the policy at even intervals, if no evaluation will."""
@@ -93,16 +94,9 @@ class GrowthCallback(TrainersGrowth, TrainerCallback):
         if self._has_trained and _has_known_evaluations(args, state):
             self._end_evaluated_step(given["metrics"].get(self._sample.loss_name))
 
-    def on_save(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
-        """Save the state needed to resume adding modules in the trainer's checkpoint folder."""
-        run = Path(self._trainer._get_output_dir(self._trainer._trial))
-        folder = run / f"checkpoint-{state.global_step}"
-        if args.should_save and not args.save_only_model:
-            save_tensors(self._started.state_dict(), folder / STATE_FILE)
-
     def on_train_end(self, *_: Any, **__: Any) -> None:
         """Detach the policy when training ends, leaving the modules that it added in the model."""
-        del vars(self._trainer)["training_step"]
+        del vars(self._trainer)["training_step"], vars(self._trainer)["_save_checkpoint"]
         self._finish()
 
     def _log(self, scalars: dict[str, float]) -> None:
@@ -110,6 +104,15 @@ class GrowthCallback(TrainersGrowth, TrainerCallback):
         is_due = self._trainer.control.should_log
         Trainer.log(self._trainer, scalars)
         self._trainer.control.should_log = is_due
+
+    def _save(self, model: nn.Module, trial: Any, *args: Any, **kwargs: Any) -> None:
+        """Write the growth's state, and then the rest of the trainer's checkpoint."""
+        trainer = self._trainer
+        if trainer.args.should_save and not trainer.args.save_only_model:
+            folder = Path(trainer._get_output_dir(trial), f"checkpoint-{trainer.state.global_step}")
+            folder.mkdir(parents=True, exist_ok=True)
+            save_tensors(self._started.state_dict(), folder / STATE_FILE)
+        type(trainer)._save_checkpoint(trainer, model, trial, *args, **kwargs)
 
     def _training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         trainer = self._trainer

@@ -110,6 +110,25 @@ def test_every_checkpoint_opens_whole_and_goes_on_as_the_run_did(
         train(gpt(), growth(recipe), resume=middle, **options)
 
 
+@pytest.mark.parametrize("event", ["on_step_end", "on_optimizer_step", "on_step_begin"])
+def test_a_run_goes_on_from_the_checkpoint_that_a_sigterm_asks_for(
+    hf, gpt, growth, train, recipe, tmp_path, event
+):
+    def signalled(*args, **kwargs):
+        def request(_self, _args, state, *_, **__):
+            (jit,) = (c for c in trainer.callback_handler.callbacks if hasattr(c, "jit_manager"))
+            jit.jit_manager.is_checkpoint_requested = state.global_step == 9
+
+        trainer = hf.Trainer(*args, **kwargs)
+        trainer.add_callback(type("Signals", (hf.TrainerCallback,), {event: request})())
+        return trainer
+
+    train(gpt(), growth(recipe), kind=signalled, enable_jit_checkpoint=True)
+    folder = max(tmp_path.glob("checkpoint-*"))
+    train(resumed := gpt(), callback := growth(recipe), resume=str(folder))
+    assert len(callback.result().history) == 6 and numbered_seeds(resumed)
+
+
 def test_the_best_model_comes_back_with_the_seeds_that_it_had(hf, gpt, growth, train, recipe):
     merits = iter([0, 1, 0, 0, 0, 0, 0])
     kind = partial(hf.Trainer, compute_metrics=lambda _: {"merit": next(merits)})
