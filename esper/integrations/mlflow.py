@@ -3,8 +3,8 @@
 import os
 import re
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,27 @@ from mlflow.entities import Metric, Param
 
 from esper.runs.sweep_plan import holds_sweep
 
+# By default MLflow tries each request for minutes, which suits a run that is under way. At the
+# start, a server that is down should not hold the training up.
+_AT_THE_START = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "15"}
+
+
+@contextmanager
+def _giving_up_soon() -> Iterator[None]:
+    """Lower MLflow's retries and timeout inside a `with` block, unless the user has set them."""
+    unset = {name: value for name, value in _AT_THE_START.items() if name not in os.environ}
+    os.environ.update(unset)
+    try:
+        yield
+    finally:
+        for name in unset:
+            del os.environ[name]
+
 
 class MlflowRun:
     """This class logs a run to MLflow with its own client, leaving the user's active run alone."""
 
+    @_giving_up_soon()
     def __init__(self, run_dir: Path, settings: dict[str, Any], earlier_id: str | None) -> None:
         self._client = MlflowClient()
         if earlier_id:

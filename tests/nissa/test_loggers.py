@@ -4,7 +4,9 @@ import json
 import os
 import struct
 import sys
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from threading import Thread
 
 import pytest
 
@@ -112,6 +114,33 @@ def test_wandb_gets_the_settings_and_each_round_under_one_id(capsys):
     settings = {item.key: item.value_json for each in records for item in each.config.update}
     assert settings["task.dataset"] == '"digits"'
     assert [each.exit.exit_code for each in records if each.HasField("exit")] == [0, 0]
+
+
+@pytest.mark.slow
+def test_an_mlflow_server_that_is_down_is_soon_given_up(monkeypatch, tmp_path):
+    from mlflow import MlflowException
+
+    from esper.integrations.mlflow import MlflowRun
+
+    requests = []
+
+    class Unavailable(BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(self.path)
+            self.send_error(503)
+
+        do_POST = do_GET
+
+    with HTTPServer(("127.0.0.1", 0), Unavailable) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "0")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        with pytest.raises(MlflowException, match="503"):
+            MlflowRun(tmp_path, {}, None)
+        server.shutdown()
+    assert max(map(requests.count, requests)) == 2
+    assert "MLFLOW_HTTP_REQUEST_MAX_RETRIES" not in os.environ
 
 
 @pytest.mark.slow
