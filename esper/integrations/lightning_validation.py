@@ -144,8 +144,8 @@ class Validation:
         self._name = self._loss_name([*self._logged(), *self._returned.values], self._monitor)
         if self._name == RETURNED:
             return self._returned.mean(RETURNED)
-        metrics = self._trainer.callback_metrics
-        return float(metrics.get(f"{self._name}/dataloader_idx_0", metrics.get(self._name, 0.0)))
+        result = self._logged()[self._name]
+        return float(result.compute() if result.meta.on_epoch else result.value)
 
     def sample_loss(self) -> float:
         """Return the model's present loss on the sample."""
@@ -191,12 +191,13 @@ class Validation:
         among = size if math.isinf(self.batches) else int(self.batches)
         self.sample, self._wanted = [], {n * among // size for n in range(size)}
 
-    def _logged(self) -> list[str]:
-        """Return the names that the pass has logged for the first loader, or for none."""
+    def _logged(self) -> dict[str, Any]:
+        """Return by name what the pass has logged for the first loader, or for none.
+
+        After a sanity check, the trainer's `callback_metrics` have only the last loader's.
+        """
         results = (each for each in self._loop._results.values() if not each.has_reset)
-        return list(
-            dict.fromkeys(each.meta.name for each in results if not each.meta.dataloader_idx)
-        )
+        return {each.meta.name: each for each in results if not each.meta.dataloader_idx}
 
     def _loss_name(self, names: Collection[str], given: str | None) -> str:
         losses = [name for name in names if "loss" in name.lower()]

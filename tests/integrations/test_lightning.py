@@ -244,6 +244,26 @@ def test_seeds_are_ablated_whatever_the_modules_validation_needs(
     assert len(resumed.result().history) == 5
 
 
+@pytest.mark.parametrize("on_epoch", [True, False])
+def test_the_policy_reads_the_first_of_several_loaders(pl, Classifier, growth, on_epoch):
+    class Several(Classifier):
+        def validation_step(self, batch, _index, dataloader_idx):
+            loss = self.loss(batch) + 100 * dataloader_idx
+            self.log("val_loss", loss, on_step=True, on_epoch=on_epoch)
+
+    class Watches:
+        def decide(self, signals, reports, masks):
+            seen.append(signals.metrics.val_loss)
+            return act("WAIT")
+
+    seen, data = [], DataLoader(TensorDataset(IMAGES, LABELS), len(LABELS))
+    first = Several().eval().loss((IMAGES, LABELS)).item()
+    options = {"logger": False, "enable_checkpointing": False, "accelerator": "cpu"}
+    trainer = pl.Trainer(max_epochs=2, callbacks=[growth(Watches())], **options)
+    trainer.fit(Several(), data, [data, data])
+    assert seen[0] == pytest.approx(first) and 0 < seen[1] < 100
+
+
 def test_ablations_score_a_small_share_of_what_training_costs(Classifier, growth, fit, one_seed):
     scored = []
 
