@@ -106,7 +106,7 @@ class TrainersGrowth:
         """
 
         def scores(_slots: Sequence[str]) -> list[Metrics]:
-            rises = [0.0, *contributions(self._growth, sample_loss, whole)]
+            rises = [0.0, *(contributions(self._growth, sample_loss, whole) if sample_loss else ())]
             return [Metrics(loss + rise, -POINTS_PER_NAT * (loss + rise)) for rise in rises]
 
         with restoring_random_state(torch.device("cpu")):  # a user's policy may draw from it

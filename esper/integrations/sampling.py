@@ -6,7 +6,7 @@ Everything is worked out from counts and FLOPs, so that a run repeats and its ra
 import math
 from collections.abc import Callable
 
-from esper.leyline.reports import SeedMetrics
+from esper.leyline.stages import SeedStage
 from esper.tolaria.controller import GrowthController
 
 SHARE = 0.06  # of the training FLOPs, which the extra passes may cost
@@ -20,6 +20,17 @@ def spare_examples(controller: GrowthController, trained: float) -> float:
     """Return how many examples the extra passes may score, for `trained` examples of training."""
     flops = controller.costs.reference
     return SHARE * trained * flops.training / flops.inference
+
+
+def is_worth_scoring(controller: GrowthController, spare: float) -> bool:
+    """Tell whether this step needs a new loss, given the `spare` batches that a step may score.
+
+    A policy that has a choice always does, since it would take a repeated loss for a plateau. Once
+    every slot holds a fossil, a new loss only adds to the history.
+    """
+    slots = controller.model.lifecycle.slots.values()
+    has_choice = any(slot.stage is not SeedStage.FOSSILIZED for slot in slots)
+    return not controller.done and (has_choice or controller.is_in_last_step or spare >= 1)
 
 
 def ablation_batches(
@@ -38,27 +49,21 @@ def ablation_batches(
     for_each_pass = spare / (len(slots) + (not is_scored))
     enough = min(ENOUGH_BATCHES, available)
     gap = math.ceil(enough / max(for_each_pass, enough / LONGEST_GAP))
-    least = -SUSPECT * abs(controller.states[-1].signals.metrics.val_loss)
-    are_sound = all(each is not None and each >= least for each in _last_contributions(controller))
-    if are_sound and len(controller.steps) % gap:
+    if len(controller.steps) % gap and not _suspects_harm(controller):
         return 0
     return min(max(int(gap * for_each_pass), 1), available)
 
 
 def contributions(
-    controller: GrowthController,
-    sample_loss: Callable[[], float] | None,
-    whole: float | None = None,
+    controller: GrowthController, sample_loss: Callable[[], float], whole: float | None = None
 ) -> list[float]:
-    """Return how much higher the loss is without each seed that is being judged.
+    """Return how much higher the loss on a sample is without each seed that is being judged.
 
     Args:
         controller: In the step that is about to end.
-        sample_loss: Scores the model on a sample. With None, the last measurements stand.
-        whole: The whole model's loss on that sample, if it is known.
+        sample_loss: Scores the model on the sample.
+        whole: The whole model's loss on the sample, if it is known.
     """
-    if sample_loss is None:
-        return [each or 0.0 for each in _last_contributions(controller)]
     whole, found = sample_loss() if whole is None else whole, []
     for slot in controller.ablated_slots:
         with controller.model.without(slot):
@@ -66,6 +71,8 @@ def contributions(
     return found
 
 
-def _last_contributions(controller: GrowthController) -> list[float | None]:
-    ids = (controller.model.lifecycle.slots[slot].seed_id for slot in controller.ablated_slots)
-    return [controller.measured.get(each, SeedMetrics()).loss_contribution for each in ids]
+def _suspects_harm(controller: GrowthController) -> bool:
+    """Tell whether the latest ablation found the loss to be lower without one of the seeds."""
+    state = controller.states[-1]
+    found = (state.reports[slot].metrics.loss_contribution for slot in controller.ablated_slots)
+    return any((each or 0) < -SUSPECT * abs(state.signals.metrics.val_loss) for each in found)

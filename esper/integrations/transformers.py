@@ -20,23 +20,18 @@ from transformers.utils.hub import cached_file
 from esper.config import GrowConfig
 from esper.errors import ConfigError
 from esper.integrations.growth import TrainersGrowth
-from esper.integrations.sampling import ablation_batches, spare_examples
+from esper.integrations.sampling import ablation_batches, is_worth_scoring, spare_examples
 from esper.integrations.transformers_validation import Sample, mean_loss
 from esper.kasmina.saving.loading import is_seed_key, load_state_dict
 from esper.kasmina.seeds.ownership import NAME
 from esper.kasmina.wrappers import cannot_spread
 from esper.patches import callers_locals, patch_from_pretrained
-from esper.tamiyo.policy import SHIPPED
-from esper.tamiyo.resolver import BASELINES
 from esper.tensor_files import load_tensors, save_tensors
 from esper.tolaria.controller_state import CONTROLLER_FORMAT
 
 __all__ = ["GrowthCallback"]
 
 STATE_FILE = "esper_controller.pt"  # in each checkpoint's folder
-# Where the trainer never evaluates, a step has this many updates, unless that leaves too few steps
-# for a seed to blend in.
-UPDATES_PER_STEP, FEWEST_STEPS = 20, 5
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
@@ -70,7 +65,7 @@ class GrowthCallback(TrainersGrowth, TrainerCallback):
         for name in set(trainer.label_names) - {"labels"}:  # or an export would return the loss
             example.pop(name, None)
         assert trainer.model is not None
-        length = self._steps(args, state, saved)
+        length = _steps(args, state)
         self._attach(trainer.model, example, length, trainer.accelerator.scaler, saved)
         updates = state.max_steps / self._growth.settings.length
         trained = updates * args.gradient_accumulation_steps * args.per_device_train_batch_size
@@ -85,14 +80,18 @@ class GrowthCallback(TrainersGrowth, TrainerCallback):
         """Score a sample and run the policy at even intervals, if no evaluation will."""
         due = state.global_step * self._growth.settings.length // state.max_steps
         if not _has_known_evaluations(args, state) and due > len(self._growth.steps):
-            self._end_evaluated_step(None)
+            self._end_sampled_step()
 
     def on_evaluate(
         self, args: TrainingArguments, state: TrainerState, *_: Any, **given: Any
     ) -> None:
         """Read the evaluation loss, and let the policy add, adjust or remove a module."""
-        if self._has_trained and _has_known_evaluations(args, state):
-            self._end_evaluated_step(given["metrics"].get(self._sample.loss_name))
+        if not (self._has_trained and _has_known_evaluations(args, state)):
+            return
+        if (loss := given["metrics"].get(self._sample.loss_name)) is None:
+            return self._end_sampled_step()
+        size = ablation_batches(self._growth, self._spare, len(self._sample))
+        self._end_step(loss, partial(self._sample.loss, size) if size else None)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         """Detach the policy when training ends, leaving the modules that it added in the model."""
@@ -120,28 +119,16 @@ class GrowthCallback(TrainersGrowth, TrainerCallback):
         self._after_batch(loss * trainer.current_gradient_accumulation_steps)
         return loss
 
-    def _end_evaluated_step(self, loss: float | None) -> None:
-        """End a step with the trainer's evaluation loss, or else with the loss on the sample."""
+    def _end_sampled_step(self) -> None:
+        """End a step with the loss on the sample, which is scored unless nothing depends on it."""
         growth, sample = self._growth, self._sample
-        scores = sample.scores() if loss is None and not growth.done else []
-        size = ablation_batches(growth, self._spare - len(scores), len(sample), bool(scores))
-        whole = mean_loss(scores[:size]) if scores else None
-        loss = mean_loss(scores) if loss is None else loss
-        self._end_step(loss, partial(sample.loss, size) if size else None, whole)
-
-    def _steps(
-        self, args: TrainingArguments, state: TrainerState, saved: Mapping[str, Any] | None
-    ) -> int:
-        """Return the number of steps that the run has, unless the user has set it."""
-        if args.eval_strategy == "steps":
-            return math.ceil(state.max_steps / state.eval_steps)  # it evaluates at the end too
-        if _has_known_evaluations(args, state):
-            return state.num_train_epochs
-        most = min(state.max_steps, GrowConfig.episode_length)
-        if self._options["policy"] not in (*SHIPPED, *BASELINES):  # a recipe counts on its steps
-            return most
-        earlier = saved["record"]["episode_length"] if saved else 0
-        return min(max(state.max_steps // UPDATES_PER_STEP, FEWEST_STEPS, earlier), most)
+        half = self._spare / 2  # the other half is for ablations
+        if not is_worth_scoring(growth, half):
+            return self._end_step(growth.states[-1].signals.metrics.val_loss)
+        scores = sample.scores()
+        size = ablation_batches(growth, half, len(sample), is_scored=True)
+        ablation = partial(sample.loss, size) if size else None
+        self._end_step(mean_loss(scores), ablation, mean_loss(scores[:size]))
 
 
 def _calling_trainer() -> tuple[Trainer, str | None]:
@@ -166,6 +153,15 @@ def _check_trainer(trainer: Trainer) -> None:
         )
     if trainer.eval_dataset is None:
         raise ConfigError("Seeds are judged on held-out data. Give the Trainer an eval_dataset.")
+
+
+def _steps(args: TrainingArguments, state: TrainerState) -> int:
+    """Return the number of steps that a run has, unless the user sets it."""
+    if args.eval_strategy == "steps":
+        return math.ceil(state.max_steps / state.eval_steps)  # it evaluates at the end too
+    if _has_known_evaluations(args, state):
+        return state.num_train_epochs
+    return min(state.max_steps, GrowConfig.episode_length)
 
 
 def _has_known_evaluations(args: TrainingArguments, state: TrainerState) -> bool:

@@ -31,6 +31,7 @@ from esper.tolaria.seed_trainer import Gradients, SeedTrainer
 from esper.tolaria.settings import EpisodeSettings
 
 # Takes some slots, and returns the model's score, then its score without each one's seed.
+# If it leaves the latter out, the seeds keep the contributions that were last measured.
 Validate = Callable[[Sequence[str]], list[Metrics]]
 
 
@@ -175,7 +176,7 @@ class GrowthController:
         """
         slots = self.ablated_slots
         score, *ablated = validate(slots)
-        return score, dict(zip(slots, ablated, strict=True))
+        return score, dict(zip(slots, ablated, strict=bool(ablated)))
 
     def _measure_seeds(
         self, score: Metrics, ablated: Mapping[str, Metrics], gradients: Mapping[str, Gradients]

@@ -233,15 +233,15 @@ def test_seeds_are_ablated_whatever_the_modules_validation_needs(
         def on_validation_epoch_end(self):
             self.log("val_loss", torch.stack(self.losses).mean())
 
-    (policy, seen), options = contributions, {"max_epochs": 4, "held_out": 64}
+    (policy, seen), options = contributions, {"max_epochs": 5, "held_out": 64}
     fit(Classifier(), growth(policy), **options)
     expected, seen[:] = list(seen), []
     kind = {"gradients": Gradients, "own batch class": TakesPairs}.get(habit, Collects)
     options["collate"] = Pair if kind is TakesPairs else None
     fit(kind(), growth(policy), **options).save_checkpoint(path := tmp_path / "a.ckpt")
     assert expected[-1] and seen == pytest.approx(expected)
-    fit(kind(), resumed := growth(policy), ckpt_path=path, **options | {"max_epochs": 5})
-    assert len(resumed.result().history) == 5
+    fit(kind(), resumed := growth(policy), ckpt_path=path, **options | {"max_epochs": 6})
+    assert len(resumed.result().history) == 6
 
 
 @pytest.mark.parametrize("on_epoch", [True, False])

@@ -141,7 +141,7 @@ def test_the_best_model_comes_back_with_the_seeds_that_it_had(hf, gpt, growth, t
 
 @pytest.mark.parametrize(
     ("options", "steps"),
-    [({"eval_strategy": "steps", "eval_steps": 5}, 3), ({"eval_strategy": "no", "bf16": True}, 5)],
+    [({"eval_strategy": "steps", "eval_steps": 5}, 3), ({"eval_strategy": "no", "bf16": True}, 12)],
 )
 def test_the_episode_is_as_long_as_the_run_and_uses_the_trainers_own_loss(
     hf, gpt, growth, train, options, steps
@@ -173,12 +173,19 @@ def test_the_extra_passes_score_a_small_share_of_what_training_costs(
             return super().compute_loss(model, inputs, *args, **kwargs)
 
     recipe = write_recipe(tmp_path / "r.yaml", germinate("late", "mlp"))
-    options = {"eval_strategy": "steps" if evaluations else "no", "eval_steps": 10, "kind": Counts}
-    callback = growth(recipe, **{} if evaluations else {"episode_length": 5})
-    trainer = train(gpt(), callback, held_out=32, max_steps=100, **options)
+    options = {"eval_strategy": "steps" if evaluations else "no", "eval_steps": 20, "kind": Counts}
+    trainer = train(gpt(), callback := growth(recipe), held_out=32, max_steps=200, **options)
     assert trainer.collected == 32 * evaluations and callback.result().history[-1].seeds
-    assert 0 < len(scored) - 32 * evaluations <= 0.1 * 3 * 100 * 8  # training costs three passes
+    assert 0 < len(scored) - 32 * evaluations <= 0.1 * 3 * 200 * 8  # training costs three passes
     assert scored[:8] != TOKENS[:8].tolist()  # or sorted data would give one class
+
+
+def test_a_short_run_scores_each_step_until_nothing_is_left_to_decide(gpt, growth, train, tmp_path):
+    actions = germinate("late", "mlp", tempo=3), *[act("WAIT")] * 3, act("FOSSILIZE", "late")
+    callback = growth(write_recipe(tmp_path / "r.yaml", *actions), slots=["transformer.h.1"])
+    train(gpt(), callback, eval_strategy="no", max_steps=10)
+    losses = [record.val_loss for record in callback.result().history]
+    assert len(set(losses[:4])) == 4 and set(losses[3:-1]) == {losses[3]} != {losses[-1]}
 
 
 def test_a_stream_that_is_evaluated_each_epoch_grows_in_even_steps(hf, gpt, growth, train):
@@ -191,7 +198,7 @@ def test_a_stream_that_is_evaluated_each_epoch_grows_in_even_steps(hf, gpt, grow
         return hf.Trainer(model, arguments, callbacks=callbacks, **data)
 
     trainer = train(gpt(), callback := growth("never"), kind=streaming, max_steps=12)
-    assert len(callback.result().history) == 5 and len(scores(trainer)) == 3
+    assert len(callback.result().history) == 12 and len(scores(trainer)) == 3
 
 
 def test_shards_under_older_names_open_whole_and_without_the_head(hf, growth, train, tmp_path):
