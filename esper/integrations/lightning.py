@@ -28,9 +28,11 @@ from esper.tolaria.controller_state import first_seed_number
 
 __all__ = ["GrowthCallback"]
 
-
 # Lightning installs itself under two names, and each one's `Trainer` takes only its own callbacks.
-class GrowthCallback(TrainersGrowth, Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+_OlderCallback: Any = pytorch_lightning.Callback
+
+
+class GrowthCallback(TrainersGrowth, Callback, _OlderCallback):  # type: ignore[misc]
     """This callback lets a policy add modules to the model after each validation during `fit`.
 
     The model grows in place, and each validation ends a step.
