@@ -70,7 +70,7 @@ class FusedMode(TorchFunctionMode):
 
 
 def _refuse_own_gradients() -> None:
-    """Raise an error inside code that handles its gradients itself, and would not find the maps'."""
+    """Raise an error inside code that handles its gradients itself, which maps do not allow."""
     if not torch._C._is_fwd_grad_enabled():  # as it is in an autograd function's forward pass
         raise UnservedError("the model has an autograd function of its own")
     if torch._C._autograd._top_saved_tensors_default_hooks(True):
