@@ -133,10 +133,15 @@ def avg_pool2d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Any:
-    """Take the mean of each window, with any padding counted."""
-    if ceil_mode or divisor_override or not (count_include_pad or _pair(padding) == (0, 0)):
+    """Take the mean of each window."""
+    if ceil_mode or divisor_override is not None:
         return NotImplemented
-    return _pool(Kind.MEAN_POOL, input, kernel_size, stride, padding)
+    pool = _pool(Kind.MEAN_POOL, input, kernel_size, stride, padding)
+    if pool is NotImplemented or count_include_pad or _pair(padding) == (0, 0):
+        return pool
+    ones = pool.features.z.new_ones(1, *pool.features.shape[2:])
+    inside = F.avg_pool2d(ones, kernel_size, stride or kernel_size, padding)  # of each window
+    return Features(pool.shape, run_layer(*pool).z / inside.unsqueeze(-1))
 
 
 def adaptive_pool(kind: Kind, input: Maps, output_size: Any, return_indices: bool = False) -> Any:

@@ -104,7 +104,7 @@ def test_norms_and_activations_between_layers(batch, channels, side, activation,
     BATCHES,
     st.tuples(SIDES, SIDES),
     st.tuples(pairs(1, 2, 2, 3), pairs(1, 2, 2, 3), pairs(0, 0, 1)),
-    st.sampled_from(["max", "ceil", "mean"]),
+    st.sampled_from(["max", "ceil", "mean", "mean without padding"]),
     st.sampled_from(["before", "after", "none"]),
 )
 @example(20, (8, 8), ((2, 2), (2, 2), (0, 0)), "max", "after")
@@ -115,9 +115,19 @@ def test_a_pool(batch, sides, window, kind, norm):
     assume(all(2 * p <= k <= n for p, k, n in zip(padding, taps, sides, strict=True)))
     assume(batch > 3 or norm == "none")
     x, normed = features(batch, 3, *sides), [nn.BatchNorm2d(3), nn.ReLU()]
-    pool = (nn.AvgPool2d if kind == "mean" else nn.MaxPool2d)(*window, ceil_mode=kind == "ceil")
+    pool = nn.MaxPool2d(*window, ceil_mode=kind == "ceil")
+    if "mean" in kind:
+        pool = nn.AvgPool2d(*window, count_include_pad=kind == "mean")
     layers = {"before": [*normed, pool], "after": [pool, *normed], "none": [pool]}[norm]
     assert_same_as_pytorch(entered(3, *layers), x)
+
+
+@settings(max_examples=40)
+@given(BATCHES, WIDTHS, WIDTHS, pairs(2, 6, 12, 38), st.sampled_from([1, 3, 5]), FLAGS)
+def test_a_convolution_that_ends_in_pooling(batch, inputs, outputs, sides, kernel, for_input):
+    x = features(min(batch, 2) if 38 in sides else batch, inputs, *sides).requires_grad_(for_input)
+    conv = nn.Conv2d(inputs, outputs, kernel, padding="same")
+    assert_same_as_pytorch(nn.Sequential(conv, nn.MaxPool2d(2)), x)
 
 
 @given(BATCHES, st.integers(1, 4), st.integers(1, 4), st.integers(2, 6))
