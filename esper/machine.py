@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,7 +22,7 @@ def free_memory(cgroups: Path = CGROUPS, own: Path = OWN_CGROUP) -> int:
         version_1 = cgroups / "memory" / group / "memory.limit_in_bytes"
         texts = (_read(path).strip() for path in (cgroups / group / "memory.max", version_1))
         limits += [max(0, int(text) - held) for text in texts if text.isdigit()]
-    return min(limits)
+    return min(limits + _room_under_ulimits())
 
 
 @contextmanager
@@ -48,6 +49,17 @@ def keeping_freed_memory() -> Iterator[None]:
 def gigabytes(size: float) -> str:
     """Format a number of bytes as gigabytes."""
     return f"{size / 1e9:,.1f} GB"
+
+
+def _room_under_ulimits() -> list[int]:
+    """Return the bytes that are left under each of Linux's `ulimit -d` and `ulimit -v`, if set."""
+    if sys.platform != "linux":
+        return []
+    process = psutil.Process()
+    memory = process.memory_info()
+    used = {psutil.RLIMIT_DATA: memory.data, psutil.RLIMIT_AS: memory.vms}
+    limits = {kind: process.rlimit(kind)[0] for kind in used}
+    return [max(0, most - used[k]) for k, most in limits.items() if most != psutil.RLIM_INFINITY]
 
 
 def _control_groups(own: Path) -> set[Path]:
