@@ -60,11 +60,11 @@ def open_text(path: Path) -> Iterator[TextIO]:
         raise ConfigError(f"{path} " + refusal.format(cause)) from None
 
 
-def read_text(path: Path) -> str:
-    """Read a text file of settings, and refuse one that is over 1 MB."""
+def read_text(path: Path, any_size: bool = False) -> str:
+    """Read a text file of settings, and refuse one that is over 1 MB unless `any_size`."""
     with open_text(path) as file:
-        text = file.read(MAX_TEXT_LENGTH + 1)
-    if len(text) > MAX_TEXT_LENGTH:
+        text = file.read(-1 if any_size else MAX_TEXT_LENGTH + 1)
+    if len(text) > MAX_TEXT_LENGTH and not any_size:
         raise ConfigError(f"{path} is over 1 MB, too large for a file of settings.")
     return text
 
@@ -85,9 +85,9 @@ def is_litter(name: str) -> bool:
     return name.startswith(".") or name.lower() in LITTER
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, any_size: bool = False) -> Any:
     """Parse a JSON file, and refuse duplicate keys. An error names the line and the cause."""
-    text = read_text(path)
+    text = read_text(path, any_size)
     try:
         return json.loads(text, object_pairs_hook=_unique_keys)
     except json.JSONDecodeError as error:

@@ -2,31 +2,36 @@
 
 import os
 
+import pandas as pd
 from torch import Tensor
 
-from esper.errors import ConfigError
-from esper.files import check_format, full_path, read_json
-from esper.tasks.tables.columns import Numbers, Text, encode
-from esper.tasks.tables.reading import read_table
-from esper.tasks.tables.task import INPUTS_FORMAT
+from esper.files import full_path, read_json
+from esper.tasks.tables.columns import check_memory
+from esper.tasks.tables.new_rows import read_new_rows
+from esper.tasks.tables.quantities import Notation
 
 
-def table_inputs(table: str | os.PathLike[str], inputs_json: str | os.PathLike[str]) -> Tensor:
-    """Return a table file's rows as an input tensor, encoded like the model's training data.
+def table_inputs(
+    table: str | os.PathLike[str] | pd.DataFrame,
+    inputs_json: str | os.PathLike[str],
+    *,
+    decimal: str | None = None,
+    day_first: bool | None = None,
+) -> Tensor:
+    """Return a table's rows as an input tensor, encoded like the model's training data.
 
     Args:
-        table: A CSV, TSV or Parquet file. Columns that the model does not read are ignored.
+        table: A CSV, TSV, Excel or Parquet file, or a DataFrame. Columns that the model does not
+            read are ignored.
         inputs_json: The `inputs.json` that `esper-grow task=table` wrote beside the model.
+        decimal: `"point"` or `"comma"`, for numbers such as 1.234 that the table leaves in doubt.
+        day_first: Whether 01/02/2024 is in February; by default, as it was in training.
 
     Returns:
-        The model's inputs, with a row for each of the table's that is not blank.
+        The model's inputs, with a row for each of the table's, even one whose cells are all empty.
     """
-    about = read_json(source := full_path(inputs_json))
-    if not (isinstance(about, dict) and "columns" in about):
-        raise ConfigError(f"{source} is not the inputs.json of a model that trained on a table.")
-    check_format(about.get("format"), INPUTS_FORMAT, source)
-    columns = [Text(**each) if "values" in each else Numbers(**each) for each in about["columns"]]
-    cells = read_table(path := full_path(table))
-    if absent := [column.name for column in columns if column.name not in cells]:
-        raise ConfigError(f"{path} has no column {absent[0]!r}, which the model reads.")
-    return encode(columns, cells)
+    about = read_json(source := full_path(inputs_json), any_size=True)
+    given = table if isinstance(table, pd.DataFrame) else full_path(table)
+    rows = read_new_rows(given, about, source, Notation(decimal, day_first), "{}={}")
+    check_memory(rows.columns, len(rows), "Give fewer rows at a time, or use esper-predict")
+    return rows[:]

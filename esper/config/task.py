@@ -98,6 +98,20 @@ class TaskConfig(Settings):
         "table: whether the label is a quantity and not a class; null decides from its values.",
     )
     categorical: list[str] | None = setting(None, "table: numeric columns to treat as categories.")
+    numeric: list[str] | None = setting(
+        None, "table: columns to use as quantities, though they look like codes or row numbers."
+    )
+    missing: list[str] | None = setting(
+        None, "table: more texts that stand for a missing number, date or label."
+    )
+    decimal: str | None = setting(
+        None,
+        "table: the decimal mark of a number such as 1.234, where the table leaves a doubt.",
+        choices=("point", "comma"),
+    )
+    day_first: bool | None = setting(
+        None, "table: whether 01/02/2024 is the first of February, where the table leaves a doubt."
+    )
     drop: list[str] | None = setting(None, "A table's columns to leave out.")
     name: str | None = setting(None, "task=torchvision: the data set.", choices=VISION_SETS)
     host: HostConfig = field(default_factory=HostConfig)
@@ -148,7 +162,7 @@ class TaskConfig(Settings):
         for key in ("label", "drop"):
             if getattr(self, key) and self.dataset in (*NAMED_SETS, "text"):
                 raise ConfigError(f"task.{key} needs task=table or task=images.")
-        for key in ("regression", "categorical"):
+        for key in ("regression", "categorical", "numeric", "missing", "decimal", "day_first"):
             if getattr(self, key) and self.dataset in (*NAMED_SETS, "images", "text"):
                 raise ConfigError(f"task.{key} needs task=table.")
         for key in FILE_KEYS:

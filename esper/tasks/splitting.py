@@ -5,12 +5,15 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from esper.config import TaskConfig
-from esper.errors import ConfigError, a_few, note_left_out
+from esper.errors import ConfigError, a_few, note, note_left_out
 from esper.files import visible_files
 from esper.tasks.split_names import split_named_in, splits_among
 
@@ -20,6 +23,7 @@ PAPERWORK = ("readme", "license", "licence")
 
 Names = tuple[str, ...]  # of the folders that lead to a file, and perhaps its own
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.15, 5000
+COMMON_SHARE, FEWEST_COMMON = 0.01, 10  # an example with more repeats than both is no copy
 
 
 @dataclass(frozen=True)
@@ -203,10 +207,51 @@ def held_out_size(count: int) -> int:
     return min(max(1, round(HELD_OUT_SHARE * count)), MOST_HELD_OUT)
 
 
-def stratified(labels: Tensor, size: int, split: str) -> Tensor:
+def hold_out_with_copies(
+    examples: Tensor, labels: Tensor, keys: NDArray[Any], size: int, split: str
+) -> Tensor:
+    """Return a mask that holds out about `size` of some shuffled examples, each with its copies.
+
+    An example that is a large part of the data or of its class is a common case, and no copy.
+    Its repeats are divided like any other examples, or the held-out split would not be typical.
+
+    Args:
+        examples: Indices into `labels` and `keys`, in random order.
+        labels: The class of every example.
+        keys: A value for every example, which copies share.
+        size: The number of examples to hold out.
+        split: The name of the held-out split, for a message.
+    """
+    if size >= len(examples):
+        raise ConfigError(f"task.val_size must be under {len(examples):,}; got {size:,}.")
+    ordered, own = examples.sort().values, labels[examples]
+    _, first, group, counts = np.unique(
+        keys[ordered.numpy()], return_index=True, return_inverse=True, return_counts=True
+    )
+    places = torch.searchsorted(ordered, examples)
+    originals = ordered[torch.from_numpy(first[group])][places]
+    repeats = torch.from_numpy(counts[group])[places]
+    smallest = torch.full((len(labels),), len(labels))  # of the classes among an example's copies
+    smallest.scatter_reduce_(0, originals, own.bincount()[own], "amin")
+    is_common = repeats > max(FEWEST_COMMON, COMMON_SHARE * len(examples))
+    originals = examples.where(is_common | (3 * repeats > smallest[originals]), originals)
+    distinct = examples[originals == examples]
+    held = _stratified(labels[distinct], size * len(distinct) / len(examples), split)
+    return torch.isin(originals, distinct[held])
+
+
+def note_copies(keys: Mapping[str, NDArray[Any]], what: str) -> None:
+    """Say how many held-out examples are also in the training split, given each split's keys."""
+    for split in (split for split in keys if split != "train"):
+        if copies := np.isin(keys[split], keys["train"]).sum():
+            note(
+                f"warning: {copies:,} of the {len(keys[split]):,} {split} {what} are also among "
+                f"the training {what}, so the {split} score may be too good for new {what}."
+            )
+
+
+def _stratified(labels: Tensor, size: float, split: str) -> Tensor:
     """Return a mask that holds out about `size` examples, in proportion to each class's size."""
-    if size >= len(labels):
-        raise ConfigError(f"task.val_size must be under {len(labels):,}; got {size:,}.")
     held = torch.zeros(len(labels), dtype=torch.bool)
     for members in labels.argsort(stable=True).split(labels.bincount().tolist()):
         share = max(1, round(len(members) * size / len(labels)))

@@ -62,6 +62,20 @@ def test_numbers_text_and_gaps_become_inputs(load):
     assert torch.equal(inputs[:, -1] == 1, task.train.targets == 0)
 
 
+def around(above="", below="", **options):
+    def save(table, path):
+        path.write_text(above + table.to_csv(index=False, **options) + below, "utf-8")
+
+    return save
+
+
+def in_a_busy_workbook(table, path):
+    with pd.ExcelWriter(path) as book:
+        pd.DataFrame({"about": ["Houses"], "by": ["us"]}).to_excel(book, sheet_name="Cover")
+        table.to_excel(book, sheet_name="Data", index=False, startrow=3, startcol=1)
+        book.sheets["Data"]["A1"] = "Houses in 2024"
+
+
 @pytest.mark.parametrize(
     ("name", "save"),
     [
@@ -70,6 +84,17 @@ def test_numbers_text_and_gaps_become_inputs(load):
         ("a.CSV", lambda table, path: table.to_csv(path, sep=";", encoding="utf-8-sig")),
         ("a.csv", lambda table, path: table.to_csv(path, lineterminator="\r\n")),
         ("a.csv", lambda table, path: table.to_csv(path, na_rep=" N/A ", quoting=1)),
+        ("a.csv", lambda table, path: table.to_csv(path, sep=";", decimal=",")),
+        ("a.csv", lambda table, path: table.to_csv(path, decimal=",")),
+        ("a.csv", around("Houses, 2024\n\n")),
+        ("a.csv", around("Houses,,,,,\nExported:,2024-01-31,,,,\n,,,,,\n")),
+        ("a.csv", around("sep=;\n", sep=";")),
+        ("a.csv", around("Area,Area,Place,Place,Sale,Sale\n")),
+        ("a.csv", around(below=",,,,,\nSource: the land registry\n")),
+        ("a.csv", around(below=",,,,Total,99\n")),
+        ("a.csv", around(below=",".join(houses()))),
+        ("a.xlsx", lambda table, path: table.to_excel(path, index=False)),
+        ("a.xlsx", in_a_busy_workbook),
     ],
 )
 def test_every_way_to_save_it_reads_the_same(load, name, save):
@@ -116,7 +141,7 @@ def test_splits_that_are_given_are_kept(load, tmp_path):
 def test_a_date_is_a_quantity_and_an_id_is_left_out(load, capsys):
     days = pd.Timestamp("1970-01-11") + pd.to_timedelta(np.arange(ROWS) * 40, "D")
     table = houses().assign(sold=days.where(np.arange(ROWS) > 0), HouseId=range(ROWS))
-    task = load(table.assign(paid=range(ROWS)))
+    task = load(table.assign(paid=np.arange(ROWS) / 2))
     sold = columns_of(task)["sold"]
     assert "HouseId" in capsys.readouterr().err
     assert columns_of(task).keys() - houses().keys() == {"sold", "paid"}
@@ -124,7 +149,7 @@ def test_a_date_is_a_quantity_and_an_id_is_left_out(load, capsys):
         each * columns_of(task)[name]["std"] + columns_of(task)[name]["mean"]
         for name, each in (("sold", task.train.inputs[:, -3]), ("paid", task.train.inputs[:, -1]))
     )
-    assert torch.allclose(found[paid > 0.5], 10 + 40 * paid[paid > 0.5], atol=0.01)
+    assert torch.allclose(found[paid > 0.2], 10 + 80 * paid[paid > 0.2], atol=0.01)
     assert columns_of(load(table, "a.parquet", pd.DataFrame.to_parquet))["sold"] == sold
 
 
@@ -159,12 +184,6 @@ def test_new_rows_are_encoded_as_the_old_were(load, tmp_path):
             esper.table_inputs(new, about)
 
 
-def with_total():
-    return pd.concat(
-        [houses(), pd.DataFrame({"town": "Total", "price": [houses()["price"].sum()]})]
-    )
-
-
 def with_cell(text):
     table = houses().astype({"size": str})
     table.loc[4, "size"] = text
@@ -187,10 +206,11 @@ def with_cell(text):
         ({"table": houses()[["kind"]].assign(same=1)}, "no column to learn from"),
         ({"table": houses().rename(columns={"age": "size"})}, "two columns that are named 'size'"),
         ({"table": with_cell("12 m2")}, "row 5 of houses.csv has '12 m2'"),
-        ({"save": lambda table, path: table.to_csv(path, sep=";", decimal=",")}, "as in -1234.5"),
-        ({"save": lambda _, path: path.write_text("a,kind\n1,x\n1,2,y\n")}, "line 3"),
-        ({"table": houses().assign(sold="01/02/2024")}, "holds dates.*as in 2024-01-31"),
-        ({"table": with_total(), "label": "price", "regression": True}, "121 .* the total"),
+        ({"save": lambda _, path: path.write_text("a,kind\n1,x\n1,2,y\n")}, "Row 2 .* more cells"),
+        ({"save": lambda _, path: path.write_text("\n")}, "it is empty"),
+        ({"numeric": ["town"]}, "'town' holds numbers"),
+        ({"numeric": ["age"], "categorical": ["age"]}, "'age' is in both"),
+        ({"name": "houses.xlsx"}, "is not a table"),
         ({"name": "houses.parquet"}, "is not a table"),
     ],
 )

@@ -277,7 +277,7 @@ def test_arrays_that_go_unused_are_named_and_can_be_asked_for(capsys):
     assert "train: x and y in" in images("set.npz").summary
     assert "set.npz: arr_0, arr_1. Name" in capsys.readouterr().err
     assert meant_for(images("set.npz", test="arr_0+arr_1")) == [{TRAIN}, {TRAIN}, {TEST}]
-    assert not capsys.readouterr().err
+    assert "Not used" not in capsys.readouterr().err
     with pytest.raises(ConfigError, match=r"LABELS; got arr_0\. .* has x, y, arr_0, arr_1"):
         images("set.npz", test="arr_0")
 
@@ -337,3 +337,17 @@ def test_a_json_line_may_name_its_split():
     ]
     Path("all.jsonl").write_text("\n".join(map(json.dumps, records)))
     assert held_for_test("all.jsonl") == HELD
+
+
+def test_copies_of_an_image_stay_in_one_split_or_are_counted(capsys):
+    pixels, labels = np.arange(40, dtype=np.uint8).repeat(16).reshape(40, 4, 4), np.arange(40) % 2
+    np.savez("copies.npz", x=np.tile(pixels, (3, 1, 1)), y=np.tile(labels, 3))
+    task = images("copies.npz")
+    greys = [
+        set(each.pixels.flatten().tolist()) for each in (task.train, task.validation, task.test)
+    ]
+    assert list(map(len, greys)) == [28, 6, 6] and not capsys.readouterr().err
+    given = {"x_val": pixels + 100, "y_val": labels, "x_test": pixels + 35, "y_test": labels}
+    np.savez("given.npz", x=pixels, y=labels, **given)
+    assert len(images("given.npz").test) == 40
+    assert "5 of the 40 test images are also among the training" in capsys.readouterr().err

@@ -14,9 +14,9 @@ from esper.tasks.images.listings import ImageIndex, only_image
 from esper.tasks.images.pictures import SUFFIXES
 from esper.tasks.split_names import split_named_in, splits_among, splits_in_column, words_in
 from esper.tasks.splitting import NAME_THEM, SplitAssignment, given_splits, place_files
-from esper.tasks.tables.columns import as_numbers
 from esper.tasks.tables.labels import doubt_about, has_label
-from esper.tasks.tables.reading import read_table, tidy
+from esper.tasks.tables.quantities import as_numbers
+from esper.tasks.tables.reading import UNNAMED, read_table, tidy
 
 LABEL_WORDS = {"label", "labels", "class", "target"}
 
@@ -96,7 +96,7 @@ def check_folders_are_the_classes(table: Path, labelled: Labelled, config: TaskC
 
 def _agrees(table: Path, labelled: Labelled, config: TaskConfig) -> bool:
     index, split = ImageIndex(labelled), split_named_in(table.stem)
-    if not _file_columns(read_table(table), index):
+    if not _file_columns(read_table(table).cells, index):
         return True
     rows = read_labels(table, index, config, split)
     pairs = {(labelled[image].names, row.label) for image, row in rows.items()}
@@ -109,7 +109,8 @@ def read_labels(
     path: Path, index: ImageIndex, config: TaskConfig, split: str | None
 ) -> dict[Path, Row]:
     """Read a label table, and map each image file that it names to its class and split."""
-    table = read_table(path).drop(columns=list(map(tidy, config.drop or ())), errors="ignore")
+    table = read_table(path, [config.label] if config.label else ()).filled_rows()
+    table = table.drop(columns=list(map(tidy, config.drop or ())), errors="ignore")
     files, column = _file_column(table, index, path), config.label
     splits = {
         name: found
@@ -174,7 +175,7 @@ def _file_column(table: pd.DataFrame, index: ImageIndex, path: Path) -> str:
 
 
 def _is_index(name: str) -> bool:
-    return name.startswith("Unnamed: ")  # as pandas calls the row numbers that it once saved
+    return name.startswith(UNNAMED)  # such as the row numbers that pandas saves
 
 
 def _is_label(name: str) -> bool:
@@ -182,7 +183,7 @@ def _is_label(name: str) -> bool:
 
 
 def _label_column(table: pd.DataFrame, column: str | None, path: Path) -> str:
-    names = [name for name in table.columns if not _is_index(name)]
+    names = [name for name in table.columns if name == column or not _is_index(name)]
     if column:
         candidates = [name for name in names if name == column]
     else:

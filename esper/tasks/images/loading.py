@@ -35,7 +35,7 @@ def vision_set(config: TaskConfig) -> ImageTask:
 def users_images(config: TaskConfig) -> ImageTask:
     """Build the task of classifying a user's own images."""
     found, sources = find_images(config)
-    task = _from_found(config, found)
+    task = _from_found(config, found, finds_copies=True)
     return replace(task, summary=task.summary + origins(sources))
 
 
@@ -47,8 +47,8 @@ def _built_in(
     return image_task(config, train, validation, test, classes)
 
 
-def _from_found(config: TaskConfig, found: Found) -> ImageTask:
-    splits, classes = three_splits(found, config.val_size)
+def _from_found(config: TaskConfig, found: Found, finds_copies: bool = False) -> ImageTask:
+    splits, classes = three_splits(found, config.val_size, finds_copies)
     train, validation, test = resized(splits, config.image_size)
     return image_task(config, train, validation, test, classes)
 

@@ -11,14 +11,19 @@ from torch import Tensor
 
 from esper.errors import ConfigError
 from esper.tasks.images.data import Images
-from esper.tasks.splitting import held_out_size, stratified
+from esper.tasks.splitting import held_out_size, hold_out_with_copies, note_copies
 
 # By split: pixels, (N, H, W, C), and labels of any kind, (N,). Only "train" need be there.
 Found = Mapping[str, tuple[NDArray[Any], NDArray[Any]]]
 
 
-def three_splits(found: Found, val_size: int | None) -> tuple[list[Images], tuple[str, ...]]:
-    """Return train, validation and test images and class names, holding out any missing split."""
+def three_splits(
+    found: Found, val_size: int | None, finds_copies: bool
+) -> tuple[list[Images], tuple[str, ...]]:
+    """Return train, validation and test images and class names, holding out any missing split.
+
+    If it `finds_copies`, it holds out an image with its copies, and counts those in given splits.
+    """
     if "train" not in found:
         raise ConfigError(f"The data has {' and '.join(found)} images, but none for training.")
     if len(shapes := {pixels.shape[1:] for pixels, _ in found.values()}) > 1:
@@ -35,13 +40,23 @@ def three_splits(found: Found, val_size: int | None) -> tuple[list[Images], tupl
     everything = splits["train"]
     rest = torch.randperm(len(everything), generator=stream)
     usual = held_out_size(len(everything))
+    keys = _hashes(everything) if finds_copies else np.arange(len(everything))
     for split, size in (("test", usual), ("validation", val_size or usual)):
         if split not in splits:
-            held = stratified(everything.labels[rest], size, split)
+            held = hold_out_with_copies(rest, everything.labels, keys, size, split)
             splits[split], rest = everything[rest[held]], rest[~held]
     # Shuffled, since only its first part is scored after each step.
     order = torch.randperm(len(splits["validation"]), generator=stream)[:val_size]
-    return [everything[rest], splits["validation"][order], splits["test"]], classes
+    held_out = {"validation": splits["validation"][order], "test": splits["test"]}
+    if finds_copies:
+        others = {split: _hashes(images) for split, images in held_out.items()}
+        note_copies({"train": keys[rest.numpy()], **others}, "images")
+    return [everything[rest], *held_out.values()], classes
+
+
+def _hashes(images: Images) -> NDArray[np.int64]:
+    """Return a hash of each image's pixels."""
+    return np.array([hash(image.tobytes()) for image in images.pixels.numpy()], np.int64)
 
 
 def _names(labels: NDArray[Any]) -> list[str]:

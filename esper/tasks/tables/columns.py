@@ -1,28 +1,24 @@
 """This module encodes a table's columns as numeric model inputs, fitted on the training rows."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from esper.errors import ConfigError
+from esper.machine import free_memory, gigabytes
+from esper.tasks.tables.quantities import Kind, Parser, Quantities, where
 
-MISSING = ("", "na", "n/a", "#n/a", "nan", "<na>", "null", "none", "?", "-", ".")  # among numbers
 MOST_VALUES, MOST_WORDS, MOST_CATEGORIES = 100, 200, 1000  # inputs for one column
-NUMBER_AS_WRITTEN = "[-+−(]?[$€£¥]?\\s?[-+]?\\d[\\d\\s.,'’\u00a0\u202f]*\\s?[%$€£)]?"  # noqa: RUF001
-ISO_DATE = r"\d{4}-\d\d-\d\d(?:[ T]\d\d:.+)?"
-DATE_AS_WRITTEN = (
-    r"(?:\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](?:\d\d?|[A-Za-z]{3})[-/. ]\d{4})(?:[ T].+)?"
-)
-IDENTIFIER = r"(?i:(?:.*[ _.])?id|index)|.*[a-z]I[dD]|Unnamed: [\d.]+"  # a column's name
-HOW_TO_WRITE = {"numbers": "-1234.5", "dates": "2024-01-31"}
-Quantity = Literal["numbers", "dates"]
+BETWEEN_WORDS = r"[^\pL\pM\pN_\x{200c}\x{200d}]+"  # marks and joiners belong to their word
+TextKind = Literal["categories", "codes", "words"]
 
 
 @dataclass(frozen=True)
@@ -33,13 +29,25 @@ class Numbers:
     mean: float
     std: float
     marks_missing: bool
-    kind: Quantity = "numbers"
+    kind: Kind = "numbers"
+    unit: str = ""
+    day_first: bool | None = None
 
-    def encode(self, cells: "pd.Series[str]") -> NDArray[np.float32]:
-        """Return the cells as standardised numbers, with a missing flag if `marks_missing`."""
-        values = (quantities(cells, self.kind).to_numpy() - self.mean) / self.std
-        inputs = [np.nan_to_num(values), np.isnan(values)]
-        return np.stack(inputs[: 1 + self.marks_missing], axis=1, dtype=np.float32)
+    @property
+    def width(self) -> int:
+        """Return the number of inputs that the column becomes."""
+        return 1 + self.marks_missing
+
+    def parse(self, cells: "pd.Series[str]", parser: Parser) -> "pd.Series[float]":
+        """Return the values of new cells, which must be of the kind and unit of training's."""
+        if self.kind == "dates":
+            return parser.dates(cells, self.day_first).values
+        return parser.numbers(cells, self.unit).values
+
+    def write(self, values: "pd.Series[float]", inputs: NDArray[np.float32]) -> None:
+        """Fill `inputs` with the standardised values, and a missing flag if `marks_missing`."""
+        scaled = (values.to_numpy() - self.mean) / self.std
+        inputs[:, 0], inputs[:, 1:] = np.nan_to_num(scaled), np.isnan(scaled)[:, None]
 
 
 @dataclass(frozen=True)
@@ -48,92 +56,105 @@ class Text:
 
     name: str
     values: list[str]
-    kind: Literal["categories", "words"]
+    kind: TextKind
+    whole_words: bool = False  # format 1 of `inputs.json` ends a word at a combining mark
 
-    def encode(self, cells: "pd.Series[str]") -> NDArray[np.float32]:
-        """Encode cells as 0/1 features, one for each known category or word."""
-        terms = _terms(cells.reset_index(drop=True), self.kind)
-        places = pd.Index(self.values).get_indexer(pd.Index(terms))
-        inputs = np.zeros((len(cells), len(self.values)), np.float32)
-        inputs[terms.index[places >= 0], places[places >= 0]] = 1
-        return inputs
+    @property
+    def width(self) -> int:
+        """Return the number of inputs that the column becomes."""
+        return len(self.values)
+
+    def parse(self, cells: "pd.Series[str]", parser: Parser) -> "pd.Series[str]":
+        """Return new cells as they are."""
+        return cells
+
+    def write(self, cells: "pd.Series[str]", inputs: NDArray[np.float32]) -> None:
+        """Set to 1 each of the zeroed `inputs` whose category or word a cell has."""
+        found = terms(cells.reset_index(drop=True), self.kind, self.whole_words)
+        places = pd.Index(self.values).get_indexer(pd.Index(found))
+        inputs[found.index[places >= 0], places[places >= 0]] = 1
 
 
 Column = Numbers | Text
 
 
-def encode(columns: Sequence[Column], cells: pd.DataFrame) -> Tensor:
-    """Encode a table's rows as a matrix of inputs."""
-    parts = [column.encode(cells[column.name]) for column in columns]
-    return torch.from_numpy(np.concatenate(parts, axis=1))
+def encode(columns: Sequence[Column], values: Mapping[str, Any], rows: Any) -> Tensor:
+    """Encode some `rows` of a table, given each column's parsed values, as a matrix of inputs."""
+    chosen = [values[column.name].iloc[rows] for column in columns]
+    ends = np.cumsum([column.width for column in columns])
+    inputs = np.zeros((len(chosen[0]), ends[-1]), np.float32)
+    for column, own, end in zip(columns, chosen, ends, strict=True):
+        column.write(own, inputs[:, end - column.width : end])
+    return torch.from_numpy(inputs)
 
 
-def as_numbers(cells: "pd.Series[str]") -> "pd.Series[float]":
-    """Parse cells as numbers, with NaN for any that is not a finite number."""
-    return pd.to_numeric(cells, errors="coerce").astype(float).replace([np.inf, -np.inf], np.nan)
-
-
-def is_missing(cells: "pd.Series[str]") -> "pd.Series[bool]":
-    """Flag the cells that stand for a missing number, such as `NA` or `?`."""
-    return cells.str.lower().isin(MISSING)
-
-
-def quantities(cells: "pd.Series[str]", kind: Quantity, remedy: str = "") -> "pd.Series[float]":
-    """Return cells as numbers or days since 1970, with NaN if missing; raise on unparsable ones."""
-    values = as_numbers(cells) if kind == "numbers" else _as_days(cells)
-    for row, cell in cells[values.isna() & ~is_missing(cells)].items():
+def check_memory(columns: Sequence[Column], rows: int, remedy: str) -> None:
+    """Raise a `ConfigError` if that many rows would not fit in memory once they are encoded."""
+    width, widest = sum(each.width for each in columns), max(columns, key=lambda each: each.width)
+    if (size := 4 * rows * width) > (free := free_memory()):
         raise ConfigError(
-            f"The column {cells.name!r} holds {kind}, but row {row} has {cell!r}. "
-            f"Write them as in {HOW_TO_WRITE[kind]}, and leave a missing one empty{remedy}."
+            f"The table is too large for memory: {rows:,} rows of {width:,} inputs take "
+            f"{gigabytes(size)}, and {gigabytes(free)} are free. The widest column is "
+            f"{widest.name!r}, with {widest.width:,}. {remedy}."
         )
-    return values
 
 
-def _as_days(cells: "pd.Series[str]") -> "pd.Series[float]":
-    plain = cells.where(cells.str.fullmatch(ISO_DATE))
-    moments = pd.to_datetime(plain, format="ISO8601", utc=True, errors="coerce")
-    return (moments - pd.Timestamp(0, tz="UTC", unit="s")) / pd.Timedelta(days=1)
-
-
-def kind_of_quantity(cells: "pd.Series[str]") -> Quantity | None:
-    """Return "numbers" or "dates" if nine in ten cells look like those, or else None."""
-    present = cells[~is_missing(cells)]
-    if present.empty:
-        return None
-    if present.str.fullmatch(DATE_AS_WRITTEN).mean() >= 0.9:
-        return "dates"
-    unusual = present[~present.str.fullmatch(NUMBER_AS_WRITTEN)]  # matching is faster than parsing
-    numbers = len(present) - as_numbers(unusual).isna().sum()
-    return "numbers" if numbers / len(present) >= 0.9 else None
-
-
-def is_identifier(cells: "pd.Series[str]") -> bool:
-    """Return whether a column only identifies rows, and so could leak a sorted label."""
-    return cells.is_unique and bool(re.fullmatch(IDENTIFIER, str(cells.name)))
-
-
-def fit_numbers(values: "pd.Series[float]", kind: Quantity) -> Numbers | None:
+def fit_numbers(column: Quantities, training: NDArray[np.bool_]) -> Numbers | None:
     """Return a standardising encoder for a column of numbers or dates, or None if constant."""
+    values = column.values[training]
     if values.nunique(dropna=False) < 2:
         return None
     mean, std = float(values.mean()), float(values.std(ddof=0)) or 1.0
-    return Numbers(str(values.name), mean, std, bool(values.isna().any()), kind)
+    about = bool(values.isna().any()), column.kind, column.unit, column.day_first
+    return Numbers(str(values.name), mean, std, *about)
 
 
-def fit_text(cells: "pd.Series[str]", are_categories: bool) -> Text | None:
-    """Return a one-hot or bag-of-words encoder for a text column, or None if uninformative."""
+def fit_text(cells: "pd.Series[str]", kind: TextKind | None) -> Text | None:
+    """Return a one-hot or bag-of-words encoder for a text column, or None if uninformative.
+
+    Without a `kind`, the number of different cells decides.
+    """
     name = str(cells.name)
-    counts = _terms(cells, "categories").value_counts()
-    if are_categories or (len(counts) <= MOST_VALUES and counts.median() > 1):
+    counts = terms(cells, kind or "categories").value_counts()
+    if kind or are_categories(counts):
+        counts = counts[counts > 1] if kind == "codes" else counts
         common = counts.sort_index().nlargest(MOST_CATEGORIES)
-        return Text(name, sorted(common.index), "categories") if len(common) > 1 else None
-    counts = _terms(cells, "words").value_counts()
+        return Text(name, sorted(common.index), kind or "categories") if len(common) > 1 else None
+    words = terms(cells, "words")
+    counts = words.value_counts()
     common = counts[counts > 1].sort_index().nlargest(MOST_WORDS)
-    return Text(name, sorted(common.index), "words") if len(common) else None
+    if common.empty:
+        return None
+    if 2 * common[[word[0].isdigit() for word in common.index]].sum() >= common.sum():
+        example = cells[cells.str.contains(r"\d")].iloc[0]
+        raise ConfigError(
+            f"The column {name!r} is mostly digits, but holds neither numbers nor dates: "
+            f"{where(cells, example)}. Give each number a column of its own, "
+            "or name the column in task.categorical or task.drop."
+        )
+    return Text(name, sorted(common.index), "words", whole_words=True)
 
 
-def _terms(cells: "pd.Series[str]", kind: str) -> "pd.Series[str]":
-    lower = cells.str.normalize("NFKC").str.lower()
-    if kind == "words":
+def are_categories(counts: "pd.Series[int]") -> bool:
+    """Return whether a column's values are few and repeat, given how often each occurs."""
+    return bool(len(counts) <= MOST_VALUES and counts.median() > 1)
+
+
+def terms(cells: "pd.Series[str]", kind: TextKind, whole_words: bool = True) -> "pd.Series[str]":
+    """Return each cell's category, or each of its words under the cell's index, in lower case."""
+    places, distinct = pd.factorize(cells)
+    lower = pd.Series(distinct, dtype="string").str.normalize("NFKC").str.lower()
+    if kind != "words":
+        lower = lower.str.replace(r"^(-?\d+)\.0$", r"\1", regex=True)  # pandas' 3.0 beside a gap
+    if kind == "codes":
+        lower = lower.str.replace(r"^0+(\d)", r"\1", regex=True)  # a spreadsheet drops these zeros
+    lower = lower.iloc[places].set_axis(cells.index)
+    if kind != "words":
+        return lower
+    if not whole_words:
         return lower.str.findall(r"\w+").explode().dropna()
-    return lower.str.replace(r"^(-?\d+)\.0$", r"\1", regex=True)  # pandas writes 3.0 beside a gap
+    spaced = pc.replace_substring_regex(pa.array(lower), r"(\p{Han})", r" \1 ")  # it has no spaces
+    lists = pc.split_pattern_regex(spaced, BETWEEN_WORDS)
+    owners = cells.index[pc.list_parent_indices(lists).to_numpy()]
+    words = pc.list_flatten(lists).to_pandas().set_axis(owners)
+    return words[words != ""]

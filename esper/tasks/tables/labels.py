@@ -9,9 +9,23 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from esper.errors import ConfigError
-from esper.tasks.tables.columns import as_numbers, is_missing, kind_of_quantity, quantities
+from esper.tasks.tables.quantities import (
+    GAPS,
+    SPREADSHEET_ERRORS,
+    Parser,
+    as_numbers,
+    likely_kind,
+)
 
 MOST_NUMBERED_CLASSES = 30
+WHICH_KIND = (
+    "Add task.regression=true to predict a quantity, or task.regression=false if they are classes."
+)
+
+
+def is_missing(cells: "pd.Series[str]") -> "pd.Series[bool]":
+    """Flag the cells that stand for a missing label among numbers, such as `NA` or `?`."""
+    return cells.str.lower().isin([*GAPS, *SPREADSHEET_ERRORS])
 
 
 def has_label(cells: "pd.Series[str]") -> "pd.Series[bool]":
@@ -26,13 +40,17 @@ def class_names(cells: "pd.Series[str]", is_sure: bool) -> pd.Categorical:
     if numbers.notna().all():
         is_quantity = (numbers % 1 != 0).any() or numbers.nunique() > MOST_NUMBERED_CLASSES
         if is_quantity and not is_sure:
-            raise ConfigError(
-                f"{about} has {numbers.nunique():,} different numbers. Add task.regression=true "
-                "to predict a quantity, or task.regression=false if they are classes."
-            )
-        names = pd.Categorical(numbers).rename_categories(lambda n: repr(n).removesuffix(".0"))
+            raise ConfigError(f"{about} has {numbers.nunique():,} different numbers. {WHICH_KIND}")
+        padded = cells.str.fullmatch(r"0\d+").to_numpy(bool)  # a code, whose zeros belong to it
+        written = dict(zip(numbers[padded], cells[padded], strict=True))
+        names = pd.Categorical(numbers).rename_categories(
+            lambda n: written.get(n, repr(n).removesuffix(".0"))
+        )
     else:
         names = pd.Categorical(cells)
+        is_many = len(names.categories) > MOST_NUMBERED_CLASSES
+        if is_many and not is_sure and likely_kind(cells)[0] == "numbers":
+            raise ConfigError(f"{about} has numbers such as {cells.iloc[0]!r}. {WHICH_KIND}")
         if not is_sure and (doubt := doubt_about(names.categories.to_series())):
             raise ConfigError(
                 f"{about} has {doubt}. Fix the table, or add task.regression=false to take "
@@ -68,19 +86,24 @@ def class_targets(
     return torch.tensor(names.codes).long(), {"classes": list(names.categories)}
 
 
-def quantity_targets(
-    cells: "pd.Series[str]", training: NDArray[np.bool_]
-) -> tuple[Tensor, dict[str, Any]]:
-    """Return each row's standardised target, and the training rows' mean and deviation."""
-    if kind_of_quantity(cells) != "numbers":
+def label_quantities(cells: "pd.Series[str]", parser: Parser) -> NDArray[np.float64]:
+    """Return a label column as numbers, and refuse one that is text or that ends in its total."""
+    if likely_kind(cells)[0] != "numbers":
         raise ConfigError(f"task.regression needs numbers, and task.label={cells.name} has text.")
-    values = quantities(cells, "numbers").to_numpy()
+    values: NDArray[np.float64] = parser.numbers(cells).values.to_numpy()
     last, others = values[-1], values[:-1]
     if abs(last) > 3 * abs(others).max(initial=0) and np.isclose(last, others.sum(), rtol=1e-3):
         raise ConfigError(f"Row {cells.index[-1]} holds the total of {cells.name}. Remove it.")
+    return values
+
+
+def quantity_targets(
+    values: NDArray[np.float64], training: NDArray[np.bool_], label: str
+) -> tuple[Tensor, dict[str, Any]]:
+    """Return each row's standardised target, and the training rows' mean and deviation."""
     mean, std = float(values[training].mean()), float(values[training].std())
     if not std:
-        raise ConfigError(f"task.label={cells.name} is {mean:g} in every training row.")
+        raise ConfigError(f"task.label={label} is {mean:g} in every training row.")
     return torch.tensor((values - mean) / std).float(), {"mean": mean, "std": std}
 
 

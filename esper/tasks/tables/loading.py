@@ -1,9 +1,10 @@
-"""This module loads a user's CSV, TSV or Parquet table as a classification or regression task."""
+"""This module loads a user's table as a classification or regression task."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 import pandas as pd
@@ -22,47 +23,63 @@ from esper.tasks.split_names import splits_in_column
 from esper.tasks.splitting import (
     KEYS,
     files_by_split,
+    files_in,
+    given_splits,
     held_out_size,
+    hold_out_with_copies,
+    note_copies,
     origins,
-    stratified,
     users_files,
 )
-from esper.tasks.tables.columns import (
-    Column,
-    Text,
-    encode,
-    fit_numbers,
-    fit_text,
-    is_identifier,
-    kind_of_quantity,
-    quantities,
+from esper.tasks.tables.columns import Column, Text, check_memory, encode, fit_numbers, fit_text
+from esper.tasks.tables.kinds import Parsed, Texts, parse_column
+from esper.tasks.tables.labels import (
+    class_names,
+    class_targets,
+    has_label,
+    label_quantities,
+    quantity_targets,
+    rmse,
 )
-from esper.tasks.tables.labels import class_names, class_targets, has_label, quantity_targets, rmse
-from esper.tasks.tables.reading import SUFFIXES, read_table, tidy
+from esper.tasks.tables.leaks import NAMES_SHOWN, row_keys, without_leaks
+from esper.tasks.tables.quantities import Notation, Parser
+from esper.tasks.tables.reading import SUFFIXES, UNNAMED, WORKBOOKS, Table, read_table, tidy
 from esper.tasks.tables.task import TableTask
+from esper.tasks.tables.totals import without_totals
 
-NAMES_SHOWN = 12
 NO_SPLIT = "task.categorical or task.drop"  # where to name a column that gives no splits
+ODD_CELL = "; or add it to task.missing, or name the column in task.categorical or task.drop"
 
 
 def users_table(config: TaskConfig) -> TableTask:
     """Read a user's table, split and encode its rows, and build the task."""
-    cells, given, sources = _read(config)
-    label = tidy(config.label or "")
-    if (unlabelled := ~has_label(cells[label]).to_numpy()).all():
+    notation = Notation(config.decimal, config.day_first, config.missing or [])
+    table, given, sources = _read(config, notation)
+    label, parser = tidy(config.label or ""), Parser(table, notation)
+    written = table.cells[label]
+    labelled = ~parser.is_missing(written) if config.regression else has_label(written)
+    labelled = (labelled & ~written.isin(notation.missing)).to_numpy(bool)
+    if not labelled.any():
         raise ConfigError(f"No row has a value for task.label={label}.")
-    if empty := set(given) - set(given[~unlabelled]):
+    if empty := set(given) - set(given[labelled]):
         raise ConfigError(f"No row of the {min(empty)} split has a value for task.label={label}.")
-    if unlabelled.any():
-        note(f"Left out, as they have no {label}: {unlabelled.sum():,} of {len(cells):,} rows")
-    cells, given = cells[~unlabelled], given[~unlabelled]
+    if not labelled.all():
+        note(f"Left out, as they have no {label}: {(~labelled).sum():,} of {len(given):,} rows")
+    cells, given = table.cells[labelled], given[labelled]
 
     names = None if config.regression else class_names(cells[label], config.regression is False)
+    labels = label_quantities(cells[label], parser) if names is None else names.codes
+    parsed = _parsed(cells.drop(columns=label), replace(parser, remedy=ODD_CELL), config)
+    parsed = without_leaks(
+        parsed, labels, names is not None, _named(config, "categorical", "numeric")
+    )
+    if not parsed:
+        _refuse_for_want_of_columns(label)
     strata = torch.zeros(len(cells)) if names is None else torch.tensor(names.codes)
-    rows = _split_rows(strata.long(), given, config.val_size)
+    rows = _split_rows(strata.long(), given, *row_keys(parsed), config.val_size)
     training = np.isin(np.arange(len(cells)), rows[0])
     if names is None:
-        targets, about = quantity_targets(cells[label], training)
+        targets, about = quantity_targets(labels, training, label)
         metric = Metric(partial(rmse, std=about["std"]), higher_is_better=False)
         objective = Objective(Measure.LOSS, mean_squared_error, unit=loss_unit(1.0), metric=metric)
         goal = f"predicting {label}; the loss is the squared error, as a share of its variance"
@@ -71,9 +88,13 @@ def users_table(config: TaskConfig) -> TableTask:
         objective = Objective(Measure.ACCURACY)
         goal = f"in {len(names.categories):,} classes: {a_few(about['classes'], NAMES_SHOWN)}"
 
-    columns = _columns(cells.drop(columns=label), training, config)
-    pairs = Pairs(encode(columns, cells), targets)
-    train, validation, test = (pairs[each] for each in rows)
+    if not (columns := _fitted(parsed, training)):
+        _refuse_for_want_of_columns(label)
+    check_memory(columns, len(cells), "Name columns in task.drop, or use fewer rows")
+    values = {name: column.values for name, column in parsed.items()}
+    train, validation, test = (
+        Pairs(encode(columns, values, each.numpy()), targets[each]) for each in rows
+    )
     texts = [column.name for column in columns if isinstance(column, Text)]
     as_text = f" (as text: {a_few(texts, NAMES_SHOWN)})" if texts else ""
     return TableTask(
@@ -85,19 +106,29 @@ def users_table(config: TaskConfig) -> TableTask:
         validation=validation,
         test=test,
         outputs=1 if names is None else len(names.categories),
-        encoding={"columns": list(map(asdict, columns)), "label": {"name": label, **about}},
+        encoding={
+            "columns": list(map(asdict, columns)),
+            "label": {"name": label, **about},
+            "notation": asdict(notation),
+        },
     )
 
 
-def _read(config: TaskConfig) -> tuple[pd.DataFrame, NDArray[np.str_], Mapping[str, list[Path]]]:
+def _read(
+    config: TaskConfig, notation: Notation
+) -> tuple[Table, NDArray[np.str_], Mapping[str, list[Path]]]:
     """Return the rows of all the files, each row's split, and each split's files."""
-    tables, splits = {}, []
+    tables, splits, wholes = {}, [], []
     sources: dict[str, list[Path]] = {}
-    found = files_by_split(config, users_files(config, SUFFIXES))
-    settled = list(map(tidy, [config.label or "", *(config.categorical or ())]))
+    found = files_by_split(config, _files(config))
+    settled = _named(config, "label", "categorical", "numeric")
     for split in KEYS:  # the columns get the order that they have for training
         for file in found.get(split, ()):
-            table = _with_named_columns(read_table(file), file, config)
+            whole = read_table(file, [*settled, *_named(config, "drop")])
+            wholes.append(whole)
+            _check_named_columns(whole.cells, file, config)
+            table = without_totals(whole.filled_rows(), Parser(whole, notation), file)
+            table = _without_index(table.drop(columns=_named(config, "drop")), settled, file)
             own = [split] * len(table)
             for name in table.columns.drop(settled, errors="ignore") if split == "train" else ():
                 values = table[name].unique().tolist()
@@ -112,50 +143,100 @@ def _read(config: TaskConfig) -> tuple[pd.DataFrame, NDArray[np.str_], Mapping[s
     for file, table in others:
         if odd := set(table.columns) ^ set(example.columns):
             raise ConfigError(f"Only one of {first} and {file} has the column {min(odd)!r}.")
-    return pd.concat(tables.values()), np.array(splits), sources
+    # The numbers of all the files are read as those of the file that leaves the most doubt.
+    whole = max(wholes, key=lambda w: (w.has_text_numbers, w.separator == ";", bool(w.separator)))
+    return whole._replace(cells=pd.concat(tables.values())), np.array(splits), sources
 
 
-def _with_named_columns(table: pd.DataFrame, file: Path, config: TaskConfig) -> pd.DataFrame:
-    """Check that every column that the settings name exists, and drop those of `task.drop`."""
-    known = f"The first row of {file} names {', '.join(map(repr, table.columns[:40]))}"
+def _files(config: TaskConfig) -> list[Path]:
+    """List the table's files. A workbook in a folder of other tables is taken for their source."""
+    paths = [*given_splits(config).values(), *([Path(config.path)] if config.path else [])]
+    inside = (file for path in paths if path.is_dir() for file in files_in(path, "task.path"))
+    suffixes = {file.suffix.lower() for file in inside} - {".txt"}
+    if suffixes.isdisjoint(SUFFIXES):
+        return users_files(config, (*SUFFIXES, *WORKBOOKS))
+    return users_files(config, SUFFIXES, alone=WORKBOOKS)
+
+
+def _named(config: TaskConfig, *keys: str) -> list[str]:
+    """Return the names of the columns that some `task.` settings give."""
+    values = ([config.label] if key == "label" else getattr(config, key) or () for key in keys)
+    return [tidy(name) for names in values for name in names if name]
+
+
+def _check_named_columns(table: pd.DataFrame, file: Path, config: TaskConfig) -> None:
+    """Check that every column that the settings name exists."""
+    known = f"The header of {file} names {', '.join(map(repr, table.columns[:40]))}"
     if not config.label:
         raise ConfigError(f"task=table needs task.label, the column to predict. {known}.")
     if config.label in (config.drop or ()):
         raise ConfigError(f"task.drop has {config.label!r}, which is task.label.")
-    named = {"label": [config.label], "categorical": config.categorical, "drop": config.drop}
-    for key, names in named.items():
-        if unknown := [name for name in names or () if tidy(name) not in table]:
+    if both := set(_named(config, "categorical")) & set(_named(config, "numeric")):
+        raise ConfigError(f"{min(both)!r} is in both task.categorical and task.numeric.")
+    for key in ("label", "categorical", "numeric", "drop"):
+        if unknown := [name for name in _named(config, key) if name not in table]:
             raise ConfigError(f"task.{key} has {unknown[0]!r}, which is no column. {known}.")
-    return table.drop(columns=list(map(tidy, config.drop or ())))
 
 
-def _split_rows(strata: Tensor, given: NDArray[np.str_], val_size: int | None) -> list[Tensor]:
+def _without_index(table: pd.DataFrame, settled: list[str], file: Path) -> pd.DataFrame:
+    """Drop a first column with no name that holds the rows' names, as pandas and R write it."""
+    name = f"{UNNAMED}0"
+    if name in table and name not in settled:
+        cells = table[name]
+        is_measured = cells.str.fullmatch(r"-?\d*[.,]\d+").any()
+        if cells.str.isdigit().all() or (cells.is_unique and not is_measured):
+            note(f"Left out, as it only names the rows: the first column of {file}, {name!r}")
+            return table.drop(columns=name)
+    return table
+
+
+def _parsed(cells: pd.DataFrame, parser: Parser, config: TaskConfig) -> dict[str, Parsed]:
+    categorical, numeric = _named(config, "categorical"), _named(config, "numeric")
+    return {
+        name: Texts(column, "categories")
+        if name in categorical
+        else parse_column(column, parser, name in numeric)
+        for name, column in cells.items()
+    }
+
+
+def _split_rows(
+    strata: Tensor,
+    given: NDArray[np.str_],
+    keys: NDArray[np.uint64],
+    has_copies: bool,
+    val_size: int | None,
+) -> list[Tensor]:
     """Return the indices of the training, validation and test rows, the same in every run."""
     order = torch.randperm(len(given), generator=torch.Generator().manual_seed(0))
     rows = {split: order[given[order] == split] for split in KEYS}
     if not len(rows["train"]):
         raise ConfigError("No row is for training.")
-    usual = held_out_size(len(rows["train"]))
+    usual, groups = held_out_size(len(rows["train"])), keys if has_copies else np.arange(len(keys))
     for split, size in (("test", usual), ("validation", val_size or usual)):
         if not len(rows[split]):
-            held = stratified(strata[rows["train"]], size, split)
+            held = hold_out_with_copies(rows["train"], strata, groups, size, split)
             rows[split], rows["train"] = rows["train"][held], rows["train"][~held]
-    return [rows["train"], rows["validation"][:val_size], rows["test"]]
+    rows["validation"] = rows["validation"][:val_size]
+    counted = KEYS if has_copies else {"train", *given}
+    note_copies(
+        {split: keys[own.numpy()] for split, own in rows.items() if split in counted}, "rows"
+    )
+    return list(rows.values())
 
 
-def _columns(cells: pd.DataFrame, training: NDArray[np.bool_], config: TaskConfig) -> list[Column]:
-    categorical = set(map(tidy, config.categorical or ()))
-    remedy = "; or name the column in task.categorical or task.drop"
-    if identifiers := [name for name in cells.columns if is_identifier(cells[name])]:
-        note(f"Left out, as it only names the rows: {a_few(identifiers, NAMES_SHOWN)}")
-    fitted: dict[str, Column | None] = {}
-    for name in cells.columns.drop(identifiers):
-        if name not in categorical and (kind := kind_of_quantity(cells[name])):
-            fitted[name] = fit_numbers(quantities(cells[name], kind, remedy)[training], kind)
-        else:
-            fitted[name] = fit_text(cells[name][training], name in categorical)
+def _fitted(parsed: Mapping[str, Parsed], training: NDArray[np.bool_]) -> list[Column]:
+    """Return an encoder for each column that tells the training rows apart."""
+    fitted = {
+        name: fit_text(column.values[training], column.kind)
+        if isinstance(column, Texts)
+        else fit_numbers(column, training)
+        for name, column in parsed.items()
+    }
     if idle := [name for name, column in fitted.items() if column is None]:
         note(f"Left out, as all rows agree there, or none do: {a_few(idle, NAMES_SHOWN)}")
-    if len(idle) == len(fitted):
-        raise ConfigError(f"Beside task.label={config.label}, there is no column to learn from.")
     return [column for column in fitted.values() if column]
+
+
+def _refuse_for_want_of_columns(label: str) -> NoReturn:
+    raise ConfigError(f"Beside task.label={label}, there is no column to learn from.")

@@ -1,36 +1,68 @@
-"""This module reads a CSV, TSV or Parquet file as cells of text."""
+"""This module reads a CSV, TSV, Excel or Parquet file, or a DataFrame, as cells of text."""
 
+import csv
 import unicodedata
+from collections.abc import Collection, Iterator
+from numbers import Real
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from esper.errors import ConfigError
-from esper.files import open_text
+from esper.tasks.tables.delimited import read_delimited
+from esper.tasks.tables.workbooks import read_workbook
 
-PARQUET = (".parquet", ".pq")
+PARQUET, WORKBOOKS = (".parquet", ".pq"), (".xlsx", ".xlsm", ".xls", ".ods")
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *PARQUET)
+UNNAMED = "Unnamed: "  # with its position, the name of a column that has none, as in pandas
 
 
-def read_table(path: Path) -> pd.DataFrame:
-    """Read a table as stripped text, with "" for an empty cell and rows numbered from 1."""
-    if path.suffix.lower() not in SUFFIXES:
-        raise ConfigError(f"{path} is no .csv, .tsv or .parquet file. Save it as one.")
+class Table(NamedTuple):
+    """This holds a table's cells as stripped text, with "" for an empty one and rows from 1."""
+
+    cells: pd.DataFrame
+    separator: str = ""  # between the cells, if they came from a text file
+    has_text_numbers: bool = False  # a workbook has one such as 1.234, whose point is in doubt
+
+    def filled_rows(self) -> pd.DataFrame:
+        """Return the rows that are neither empty nor a repeat of the header."""
+        cells = self.cells
+        return cells[((cells != "") & (cells != list(cells.columns))).any(axis=1)]
+
+
+def read_table(path: Path, known: Collection[str] = ()) -> Table:
+    """Read a table's file. Column names that are `known` help to find its header and its sheet."""
+    suffix = path.suffix.lower()
+    if suffix not in (*SUFFIXES, *WORKBOOKS):
+        raise ConfigError(f"{path} is no .csv, .tsv, .xlsx or .parquet file. Save it as one.")
     try:
-        table = _read_parquet(path) if path.suffix.lower() in PARQUET else _read_text(path)
+        if suffix in PARQUET:
+            return from_frame(pd.read_parquet(path), known, str(path))
+        if suffix in WORKBOOKS:
+            (rows, has_text_numbers), separator = read_workbook(path, known), ""
+        else:
+            (rows, separator), has_text_numbers = read_delimited(path, known), False
     except ConfigError:
         raise
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, csv.Error) as error:
         raise ConfigError(
-            f"{path} is not a table with its columns' names in the first row: {str(error).strip()}"
+            f"{path} is not a table with a row that names its columns: {str(error).strip()}"
         ) from None
-    table.columns = pd.Index([tidy(str(name)) for name in table.columns])
-    table = table.loc[:, table.columns != ""]  # the rows' numbers, as pandas and R write them
-    if len(repeated := table.columns[table.columns.duplicated()]):
-        raise ConfigError(f"{path} has two columns that are named {repeated[0]!r}.")
-    cells = table.astype("string").fillna("").set_axis(range(1, len(table) + 1))
-    cells = cells.apply(lambda column: column.str.strip().str.normalize("NFC"))
-    return cells[(cells != "").any(axis=1)]
+    cells = _as_cells(rows.iloc[1:].set_axis(list(rows.iloc[0]), axis=1), path)
+    return Table(cells, separator, has_text_numbers)
+
+
+def from_frame(frame: pd.DataFrame, known: Collection[str], source: str) -> Table:
+    """Convert a DataFrame to a table, in which a named index is a column.
+
+    Records, and equally long lists of numbers, get a column for each part unless they are `known`.
+    """
+    frame = frame.reset_index([name for name in frame.index.names if name and name not in frame])
+    columns = frame.reset_index(drop=True).items()
+    parts = [part for name, column in columns for part in _unpacked(column, str(name), known)]
+    return Table(_as_cells(pd.concat(parts, axis=1) if parts else frame, source))
 
 
 def tidy(name: str) -> str:
@@ -38,17 +70,38 @@ def tidy(name: str) -> str:
     return unicodedata.normalize("NFC", name.strip())
 
 
-def _read_parquet(path: Path) -> pd.DataFrame:
-    """Read a Parquet file, and turn a named index into a column, as a CSV would have it."""
-    table = pd.read_parquet(path)
-    return table.reset_index([name for name in table.index.names if name and name not in table])
+def _as_cells(table: pd.DataFrame, source: Path | str) -> pd.DataFrame:
+    columns = {}
+    for place, (written, column) in enumerate(table.items()):
+        cells, name = column.astype("string").fillna("").str.strip(), tidy(str(written))
+        if not name and (cells == "").all():
+            continue
+        if (name := name or f"{UNNAMED}{place}") in columns:
+            raise ConfigError(f"{source} has two columns that are named {name!r}.")
+        is_ascii = not cells.str.contains(r"[^\x00-\x7f]").any()  # faster than normalising
+        columns[name] = (cells if is_ascii else cells.str.normalize("NFC")).array
+    return pd.DataFrame(columns, index=range(1, len(table) + 1))
 
 
-def _read_text(path: Path) -> pd.DataFrame:
-    with open_text(path) as file:
-        names = next(filter(str.strip, file), "")
-        separator = max("\t" if path.suffix.lower() == ".tsv" else ",;\t|", key=names.count)
-        file.seek(0)
-        # As a header, a repeated name would be changed, and a row that is too long be shifted.
-        rows = pd.read_csv(file, sep=separator, header=None, dtype=str, na_filter=False)
-    return rows.iloc[1:].set_axis(list(rows.iloc[0]), axis=1)
+def _unpacked(column: "pd.Series[Any]", name: str, known: Collection[str]) -> Iterator[Any]:
+    """Yield a column, or else a column for each field of its records or entry of its lists."""
+    present = column.dropna() if column.dtype == object and tidy(name) not in known else column[:0]
+    if present.empty:
+        yield column.rename(name)
+    elif all(isinstance(each, dict) for each in present) or _are_vectors(present):
+        parts = pd.DataFrame(present.tolist(), index=present.index).reindex(column.index)
+        for key, part in parts.items():
+            yield from _unpacked(part, f"{name}.{key}", known)
+    else:
+        yield column.map(_decoded).rename(name)
+
+
+def _are_vectors(values: "pd.Series[Any]") -> bool:
+    if not all(isinstance(each, list | tuple | np.ndarray) for each in values):
+        return False
+    first = values.iloc[0]
+    return set(map(len, values)) == {len(first)} and len(first) > 0 and isinstance(first[0], Real)
+
+
+def _decoded(value: Any) -> Any:
+    return value.decode(errors="replace") if isinstance(value, bytes) else value

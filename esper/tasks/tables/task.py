@@ -9,7 +9,7 @@ from torch import nn
 from esper.tasks.custom import PairsTask
 
 WIDTH = 32
-INPUTS_FORMAT = 1
+INPUTS_FORMAT = 2  # 1 has no notation, units or codes, and splits words at combining marks
 
 
 @dataclass(frozen=True, kw_only=True)

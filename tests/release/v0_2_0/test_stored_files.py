@@ -205,4 +205,4 @@ def test_esper_grow_takes_the_stored_settings_and_writes_the_same_keys(command):
         assert found[key].keys() >= kept[key].keys()
     assert found["history"][0].keys() >= kept["history"][0].keys()
     assert found["history"][0]["action"] == kept["history"][0]["action"]
-    assert holds(read(Path("again/inputs.json")), read(Path("table/inputs.json")))
+    assert holds(read(Path("again/inputs.json")), read(Path("table/inputs.json")) | {"format": 2})
