@@ -23,6 +23,7 @@ from esper.nissa.comparison import draw_comparison, print_comparison
 from esper.nissa.console import plain_console, progress_bar
 from esper.nissa.report.printing import print_runs
 from esper.runs.folder import holds_run, read_result
+from esper.runs.provenance import read_provenance
 from esper.runs.state import state_of
 from esper.runs.sweep_plan import run_folders
 from esper.simic.scenario import Scenario, check_scenario, load_scenario, scenario_on
@@ -32,7 +33,9 @@ from esper.tamiyo.policy import PolicyFactory
 from esper.tamiyo.policy_file import read_policy
 from esper.tamiyo.recipes import ScriptedTamiyo, recipe_entries, recipe_for
 from esper.tamiyo.resolver import BASELINES, resolve_policy
+from esper.tasks.fingerprint import fingerprint
 from esper.tasks.resizing import can_resize
+from esper.tasks.task import StoredTask
 from esper.workers.placement import place
 from esper.workers.pool import open_pool
 
@@ -47,6 +50,11 @@ _OF_LEARNING = (
 # Settings that affect only how a host grows, and so not the baselines that never grow.
 _OF_GROWING = ("slots", "max_seeds", "advance", "gates", "blueprints", "unseen_rate")
 _UNGROWN = ("never", "plain")
+# Settings of a task that leave its examples and their splits as they are.
+_BESIDE_THE_DATA = (
+    *("host", "batch_size", "batches_per_step", "step_val_size", "flip", "shift", "data_dir"),
+    *("optimizer", "lr", "momentum", "weight_decay"),
+)
 
 
 def evaluate(
@@ -93,7 +101,9 @@ def evaluate(
         _check_run(folders[name], config, options, trust)
     if isinstance(run, str | os.PathLike) and paths == [*folders.values()]:
         (config,) = configs.values()
-        return evaluate_run(paths[0], load_scenario(config, episodes), options, {}, trust, quiet)
+        scenario = load_scenario(config, episodes)
+        _check_same_data(paths[0], scenario, task)
+        return evaluate_run(paths[0], scenario, options, {}, trust, quiet)
 
     evaluations: dict[str, Any] = {}
     for names in on_the_same_hosts(configs):
@@ -103,6 +113,7 @@ def evaluate(
             # The first run's hardware, or `auto` might choose otherwise, and round differently.
             config = replace(configs[name], hardware=first.hardware)
             scenario = scenario_on(first.task, config, episodes, first.choice.ran_on)
+            _check_same_data(folders[name], scenario, task)
             with shared.of(config) as baselines:
                 evaluations[name] = evaluate_run(
                     folders[name], scenario, options, baselines, trust, True
@@ -138,6 +149,26 @@ def _check_run(
         read_policy(run_dir, trust)
     if options.recipe:
         read_yaml(Path(options.recipe))
+
+
+def _check_same_data(
+    run_dir: Path, scenario: Scenario, changes: str | Mapping[str, Any] | None
+) -> None:
+    """Refuse a user's table or images that now load otherwise, unless other data was asked for.
+
+    With other splits, the test score could be of examples that the policy was rewarded on.
+    """
+    settings, task = scenario.config.task, scenario.task
+    is_asked = isinstance(changes, str) or not set(changes or ()) <= set(_BESIDE_THE_DATA)
+    if is_asked or settings.dataset not in ("table", "images") or not isinstance(task, StoredTask):
+        return
+    if (earlier := read_provenance(run_dir)) and earlier.data != fingerprint(task):
+        key = "path" if settings.path else "train"
+        raise ConfigError(
+            f"{run_dir} was trained on other splits or inputs than its data gives now. Either the "
+            f"files have changed, or Esper {earlier.launches[0].version} read them otherwise. "
+            f"To evaluate on them as they are read now, add task.{key}={getattr(settings, key)}"
+        )
 
 
 def _random_with_fewer_blueprints(

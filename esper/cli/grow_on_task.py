@@ -70,7 +70,9 @@ def grow_on_task(config: GrowConfig, typed: Collection[str] = ()) -> None:
     )
     files, checkpoints = task.files_for_use(), folder / CHECKPOINT_FOLDER
     with locked(folder):
-        for name in () if read_call(checkpoints) else (*MODEL_FILES, GROWTH_FILE, *files):
+        if earlier := read_call(checkpoints):
+            call = _continuing(call, earlier, folder)
+        for name in () if earlier else (*MODEL_FILES, GROWTH_FILE, *files):
             if (folder / name).exists():
                 raise EsperError(f"This would overwrite {folder / name}. Choose another out=.")
         with job.checkpointing(checkpoints, call, _how_to_go_on, needs_disk=True):
@@ -117,6 +119,21 @@ def resume_on_task(folder: Path, changes: Mapping[str, Any]) -> None:
             f"file's word. If you trust it, add trust={config.schedule}."
         )
     grow_on_task(config, call["chosen"])
+
+
+def _continuing(call: dict[str, Any], earlier: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Return a call without the unset task settings that are newer than its checkpoint.
+
+    It refuses data that the same settings now load otherwise.
+    """
+    stored = earlier.get("task", {})
+    task = {key: value for key, value in call["task"].items() if value is not None or key in stored}
+    if task == stored and call["examples"] != earlier.get("examples"):
+        raise ConfigError(
+            f"The run in {folder} began on other splits or inputs than its data gives now. Put the "
+            "files back, or go on with the release of Esper that began it, or choose another out=."
+        )
+    return call | {"task": task}
 
 
 def _chosen_keys(config: GrowConfig, typed: Collection[str]) -> set[str]:

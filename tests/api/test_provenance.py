@@ -135,3 +135,19 @@ def test_a_texts_fingerprint_follows_its_content_and_not_its_place(tmp_path):
 
     edited = [each.replace("cat", "dog") for each in stories()]
     assert of("a.txt", stories()) == of("b.txt", stories()) != of("c.txt", edited)
+
+
+def test_a_table_that_now_gives_other_splits_is_evaluated_only_on_request(train, tmp_path):
+    path, random = tmp_path / "t.csv", np.random.default_rng(0)
+    rows = [f"{random.random():.4f},{n % 2}" for n in range(60)]
+    path.write_text("\n".join(["x,y", *rows]))
+    task = {"dataset": "table", "path": str(path), "label": "y", "val_size": None}
+    task["host"] = dict.fromkeys(["channels", "kernels", "pools"])
+    run_dir = train(task=task, **SHORT).run_dir
+    options = {"episodes": 2, "hardware": {"workers": 1}, "quiet": True}
+    assert esper.evaluate(run_dir, **options)["episodes"] == 2
+    path.write_text("\n".join(["x,y", *reversed(rows)]))
+    for changes in (None, {"lr": 0.01}):
+        with pytest.raises(ConfigError, match=r"other splits or inputs.*task\.path=.*t\.csv"):
+            esper.evaluate(run_dir, task=changes, **options)
+    assert esper.evaluate(run_dir, task={"path": str(path)}, **options)["episodes"] == 2
