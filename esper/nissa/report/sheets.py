@@ -67,12 +67,12 @@ def _csv(columns: Sequence[str], rows: Sequence[dict[str, Any]]) -> bytes:
     writer.writeheader()
     for row in rows:
         writer.writerow(
-            {key: _inert(value) for key, value in row.items()} | {"format": REPORT_FORMAT}
+            {key: inert(value) for key, value in row.items()} | {"format": REPORT_FORMAT}
         )
     return text.getvalue().encode("utf-8-sig", "replace")  # the mark tells Excel that it is UTF-8
 
 
-def _inert(value: Any) -> Any:
+def inert(value: Any) -> Any:
     """Quote text that a spreadsheet would otherwise run as a formula."""
     is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if is_formula else value

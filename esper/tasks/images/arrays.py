@@ -82,13 +82,13 @@ def _pairs(names: Collection[str], source: Path, needed: bool) -> dict[str, Pair
 
 def labelled(x: Array, y: Array, x_name: str, y_name: str) -> tuple[Array, Array]:
     """Check image and label arrays for errors, and return them shaped (N, H, W, C) and (N,)."""
-    pixels, labels = _pixels(x, x_name), _labels(y, y_name)
+    pixels, labels = as_pixels(x, x_name), _labels(y, y_name)
     if len(pixels) != len(labels):
         raise ConfigError(f"{x_name} has {len(pixels):,} images, for {len(labels):,} labels.")
     return pixels, labels
 
 
-def _pixels(x: Array, name: str) -> Array:
+def as_pixels(x: Array, name: str) -> Array:
     """Convert images to the shape (N, H, W, C), as uint8 or float32."""
     if x.ndim not in (3, 4) or not x.size or x.dtype.kind not in "buif":
         raise ConfigError(

@@ -82,12 +82,14 @@ def resized(splits: Sequence[Images], wanted: int | None) -> list[Images]:
         return list(splits)
     values = sum(map(len, splits)) * size[0] * size[1] * channels
     check_memory(values * dtype.itemsize, "The resized set", "Lower task.image_size")
+    chunks = ([resize(chunk, size) for chunk in split.pixels.split(CHUNK)] for split in splits)
+    return [Images(torch.cat(own), split.labels) for own, split in zip(chunks, splits, strict=True)]
 
-    def resize(pixels: torch.Tensor) -> torch.Tensor:
-        maps = F.interpolate(pixels.permute(0, 3, 1, 2), size, mode="bilinear", antialias=True)
-        return maps.permute(0, 2, 3, 1).contiguous()
 
-    return [Images(torch.cat(list(map(resize, s.pixels.split(CHUNK)))), s.labels) for s in splits]
+def resize(pixels: Tensor, size: tuple[int, int]) -> Tensor:
+    """Return images of the shape (N, H, W, C) with another height and width."""
+    maps = F.interpolate(pixels.permute(0, 3, 1, 2), size, mode="bilinear", antialias=True)
+    return maps.permute(0, 2, 3, 1).contiguous()
 
 
 def check_memory(size: int, what: str, remedy: str) -> None:

@@ -51,7 +51,7 @@ def read_pictures(labels: Mapping[str, Mapping[Path, str]], image_size: int | No
     with ThreadPoolExecutor(8) as threads:  # Pillow decodes without the interpreter's lock
         for split, paths in labels.items():
             pixels = np.empty((len(paths), *size, channels), dtype)
-            for row, image in enumerate(threads.map(partial(_read, size, channels), paths)):
+            for row, image in enumerate(threads.map(partial(read_picture, size, channels), paths)):
                 pixels[row] = image
             found[split] = pixels, np.array(list(paths.values()))
     return found
@@ -78,7 +78,7 @@ def _is_deep(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))
 
 
-def _read(size: tuple[int, int], channels: int, path: Path) -> NDArray[Any]:
+def read_picture(size: tuple[int, int], channels: int, path: Path) -> NDArray[Any]:
     """Decode an image to the shape (H, W, 1 or `channels`), with white at 255."""
     with _opened(path) as opened:
         image = ImageOps.exif_transpose(opened)

@@ -22,6 +22,7 @@ SCORING_PIXELS, GPU_SCORING_PIXELS = 64 * 32 * 32, 2500 * 32 * 32
 FUSED_SCORING_FACTOR = 4  # the fused kernels work in small patches, so fewer calls are better
 WIDTH, DOUBLINGS, SMALLEST_SIDE = 8, 4, 4
 CLASSES_SHOWN = 100
+INPUTS_FORMAT = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +51,7 @@ class ImageTask(StoredTask[Images]):
         """Return the content of `inputs.json`, which says how to prepare new images."""
         _, height, width, channels = self.train.pixels.shape
         about = {"shape": [channels, height, width], "mean": self.mean, "std": self.std}
-        return {"inputs.json": {"format": 1, **about, "classes": self.classes}}
+        return {"inputs.json": {"format": INPUTS_FORMAT, **about, "classes": self.classes}}
 
     def training_batches(self, index: Tensor, stream: torch.Generator) -> Iterator[Batch]:
         """Yield a batch of augmented images and their labels for each row of indices in `index`."""
