@@ -1,8 +1,8 @@
 """This module decides whether a task's model runs on the fused CPU kernels, and runs it there."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from esper.errors import ConfigError
-from esper.kasmina.calls import call, with_batch_size
+from esper.kasmina.calls import call, map_tensors, with_batch_size
 from esper.kasmina.hosts import CNNHost
 from esper.kasmina.kernels import why_unavailable
 from esper.kasmina.kernels.launching import Recording
@@ -23,7 +23,7 @@ from esper.kasmina.kernels.windows import SMALLEST_BATCH
 from esper.seeding import seeded
 from esper.tasks.task import Batch, Task
 
-__all__ = ["Kernels", "Recording", "choose_kernels", "with_kernels"]
+__all__ = ["Kernels", "Recording", "choose_kernels", "with_kernels"]  # all that Tolaria needs
 
 T = TypeVar("T")
 AnyTask = TypeVar("AnyTask", bound=Task)
@@ -38,15 +38,37 @@ class Kernels:
         self.fused = task.fused and _has_convolutions(host)
 
     def __call__(self, forward: Callable[..., T], *arguments: Any) -> T:
-        """Return `forward(*arguments)`. Once the kernels fail to run it, PyTorch takes over."""
-        if self.fused:
-            try:
-                with FusedMode():
-                    return forward(*arguments)
-            except UnservedError as error:
-                warnings.warn(f"Going on without the fused kernels: {error}.", stacklevel=1)
-                self.fused = False
-        return forward(*arguments)
+        """Return `forward(*arguments)`. Once it works only on PyTorch's kernels, they take over."""
+        if not self.fused:
+            return forward(*arguments)
+        try:
+            with _fusing():
+                return forward(*arguments)
+        except RuntimeError as error:  # TorchScript, for one, wraps the kernels' own error
+            reason = _reason(error)
+        result, self.fused = forward(*arguments), False
+        warnings.warn(f"Going on without the fused kernels: {reason}.", stacklevel=1)
+        return result
+
+    def in_usual_format(self, outputs: T) -> T:
+        """Return a model's outputs contiguous, since a loss or a metric may rely on `view`."""
+        return map_tensors(_contiguous, outputs) if self.fused else outputs  # type: ignore[no-any-return]
+
+
+def _reason(error: Exception) -> str:
+    is_own = isinstance(error, UnservedError)
+    return str(error) if is_own else f"the model raises {type(error).__name__} on them"
+
+
+def _contiguous(tensor: Tensor) -> Tensor:
+    return tensor.contiguous() if tensor.layout is torch.strided else tensor
+
+
+@contextmanager
+def _fusing() -> Iterator[None]:
+    """Run a block on the fused kernels, with any compiled function in it run as plain Python."""
+    with torch.compiler.set_stance("force_eager"), FusedMode():
+        yield
 
 
 def with_kernels(task: AnyTask, fused: bool) -> AnyTask:
@@ -109,10 +131,8 @@ def _difference(task: Task) -> str | None:
         batch = with_batch_size(batch, SMALLEST_BATCH, task.analysis.batch_axis)
         expected_loss, expected = _loss_and_gradients(task, batch, fused=False)
         loss, found = _loss_and_gradients(task, batch, fused=True)
-    except UnservedError as error:
-        return str(error)
     except Exception as error:  # if the fault is the model's own, training reports it
-        return f"the model raises {type(error).__name__} in a trial of them"
+        return _reason(error)
     if not torch.isclose(loss, expected_loss, LOSS_TOLERANCE, 1e-6, equal_nan=True).all():
         return "the model's loss differs on them"
     negligible = NEGLIGIBLE_GRADIENT * nn.utils.get_total_norm(list(expected.values()))
@@ -131,7 +151,7 @@ def _loss_and_gradients(task: Task, batch: Batch, fused: bool) -> tuple[Tensor, 
         host = task.build_host().train()
         host.zero_grad()
         inputs, targets = with_batch_size(batch, None)  # a copy, which the model may change
-        with FusedMode() if fused else nullcontext(), _WithoutDropout():
+        with _fusing() if fused else nullcontext(), _WithSameNoise():
             loss = task.objective.loss(call(host, inputs), targets)
         if loss.requires_grad:
             loss.backward()
@@ -139,8 +159,8 @@ def _loss_and_gradients(task: Task, batch: Batch, fused: bool) -> tuple[Tensor, 
     return loss.detach(), {name: each.to_dense() for name, each in gradients if each is not None}
 
 
-class _WithoutDropout(TorchFunctionMode):
-    """Turns dropout off, since which values it drops depends on their order in memory."""
+class _WithSameNoise(TorchFunctionMode):
+    """Draws noise for a tensor in the same order, whichever memory format that tensor has."""
 
     def __torch_function__(
         self,
@@ -149,4 +169,6 @@ class _WithoutDropout(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        return args[0] if func is F.dropout else func(*args, **(kwargs or {}))
+        if args and func in (F.dropout, F.alpha_dropout, torch.rand_like, torch.randn_like):
+            args = args[0].contiguous(), *args[1:]
+        return func(*args, **(kwargs or {}))

@@ -3,7 +3,8 @@
 A small host's batch is about a hundred short kernels, and Python and autograd take longer to launch
 them than a GPU, or even a CPU, takes to run them. Only Esper's own hosts, blueprints and losses are
 captured: a user's may have Python-side state or randomness, which a graph would freeze. The
-built-in ones draw no random numbers.
+built-in ones draw no random numbers. The graph is a `CudaGraph` on a GPU, and a `Recording` of the
+fused kernels on a CPU.
 """
 
 from collections.abc import Iterable, Iterator, Sequence

@@ -55,7 +55,7 @@ def tally(
     model.host.eval()
     sums, predicted = [], []
     for inputs, targets in batches:
-        outputs = kernels(model.forward_with_ablations, inputs, ablate)
+        outputs = kernels.in_usual_format(kernels(model.forward_with_ablations, inputs, ablate))
         sums.append(torch.stack([objective.tally(output, targets) for output in outputs]))
         if objective.metric:
             predicted.append(for_metric(prediction_of(outputs[0]), targets))

@@ -29,7 +29,7 @@ class Augmented:
     """It draws from all three global generators."""
 
     def __len__(self):
-        return 40
+        return 60
 
     def __getitem__(self, number):
         image, label = TRAIN.dataset[number]
@@ -63,7 +63,7 @@ def grow(tmp_path, monkeypatch):
         model.register_forward_pre_hook(hook)
         grow_with.batches = 0
         usual = {"policy": recipe, "episode_length": 5, "batches_per_step": 8, "quiet": True}
-        train = DataLoader(Augmented(), 8, shuffle=True)
+        train = DataLoader(Augmented(), 12, shuffle=True)
         return esper.grow(model, train, validation, **usual | options)
 
     return grow_with

@@ -18,7 +18,7 @@ from tests.support import tiny_scenario
 IMAGES, LABELS = torch.ones(16, 1, 4, 4), torch.arange(16) % 3
 # Two find the slots, one shows that they are used, and two count the FLOPs.
 ANALYSIS = [3, 2, 3, 2, 4]
-KERNEL_CHECK = [8, 8]
+KERNEL_CHECK = [12, 12]
 
 
 @pytest.fixture

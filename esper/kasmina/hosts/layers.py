@@ -85,7 +85,7 @@ def overridable(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> Tensor:
-        if hasattr(type(args[0]), "as_ordinary"):
+        if hasattr(type(args[0]), "serves_layers"):
             return handle_torch_function(call, args[:1], *args, **kwargs)
         return function(*args, **kwargs)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from esper.kasmina.hosts import layers
 from esper.kasmina.kernels import operators, windows
 from esper.kasmina.kernels.maps import Maps, are_vectors, is_live, is_plain, unwrapped
-from esper.kasmina.kernels.operators import Activation, Features, Kind, UnservedError
+from esper.kasmina.kernels.operators import Activation, Features, Kind
 from esper.kasmina.seeds import seed
 
 _FLOATS = torch.empty(0, dtype=torch.float32, device="cpu")  # what maps are made of
@@ -166,10 +166,6 @@ def _of_type(function: Callable[..., Any], input: Maps, *args: Any, **kwargs: An
     return function(_FLOATS, *args, **kwargs)
 
 
-def _refuse_hooks(*_: Any) -> None:
-    raise UnservedError("the model watches the gradient of a layer's output")
-
-
 def _named(*names: str) -> list[Any]:
     """Return PyTorch's functions, methods and property getters of those names."""
     found = (getattr(owner, name, None) for name in names for owner in (torch, F, Tensor))
@@ -208,7 +204,6 @@ LAYERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((F.dropout, F.dropout2d), _dropout),
     **dict.fromkeys((Tensor.to, Tensor.float), _unchanged),
     **dict.fromkeys(_named("requires_grad"), _requires_grad),
-    **dict.fromkeys((Tensor.register_hook, Tensor.retain_grad), _refuse_hooks),
     **{each: partial(_of_shape, each) for each in _named(*_SHAPES)},
     **{each: partial(_of_type, each) for each in _named(*_TYPES, "new_empty", "new_zeros")},
     Tensor.clone: lambda input, **_: input.features(),

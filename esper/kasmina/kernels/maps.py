@@ -1,6 +1,7 @@
 """This module has `Maps`, the tensor that a model's code sees between two fused kernels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
+from contextlib import suppress
 from typing import Any, Self, TypeGuard
 
 import torch
@@ -28,10 +29,11 @@ class Maps(Tensor):
     Attributes:
         content: Its features, or the call of the layer that will give them. That runs only once
             they are used, since a batch norm or a pool that follows changes what it must do.
-        ordinary: The tensor that it has become, if it has.
+        ordinary: The tensor that it stands for, once it has left the blocks.
         is_recorded: Whether autograd was recording when it was made.
     """
 
+    serves_layers = True  # which is what `hosts.layers.overridable` looks for
     content: Features | LayerCall
     ordinary: Tensor | None
     is_recorded: bool
@@ -58,8 +60,22 @@ class Maps(Tensor):
             )
         return features
 
+    def compute_if_reading(self, places: Set[int]) -> None:
+        """Compute and keep the features now, if they read a storage at one of those addresses."""
+        if self.ordinary is None:
+            reads = (each for each in self.content.terms if each is not None)
+            if any(each.untyped_storage().data_ptr() in places for each in reads):
+                with torch.inference_mode(False), torch.set_grad_enabled(self.is_recorded):
+                    self.stored()
+
+    def become_ordinary(self) -> None:
+        """Make this very object an ordinary tensor. If PyTorch holds it, it only stands for one."""
+        ordinary = self.as_ordinary(contiguous=True)
+        with torch.set_grad_enabled(self.is_recorded), suppress(RuntimeError):
+            torch.utils.swap_tensors(self, ordinary.view_as(ordinary))
+
     def as_ordinary(self, contiguous: bool = False) -> Tensor:
-        """Turn it into an ordinary tensor, unless it is one already, and return that.
+        """Return the ordinary tensor that it stands for from now on.
 
         Wide maps get their channels last, unless they must be `contiguous`.
         """

@@ -95,6 +95,11 @@ class LayerCall(NamedTuple):
     weight: Tensor | None = None
     bias: Tensor | None = None
 
+    @property
+    def terms(self) -> tuple[Tensor | None, ...]:
+        """Return the tensors that the layer's output is made of."""
+        return *self.features.terms, self.weight, self.bias
+
 
 def run_layer(
     features: Features,
@@ -105,11 +110,8 @@ def run_layer(
     measures: bool = False,
 ) -> Features:
     """Return a layer's output, which has that shape. With `measures` it has its statistics."""
-    if weight is not None and not weight.is_contiguous(memory_format=torch.channels_last):
-        weight = weight.contiguous()
-    steps = (0, 0, 0) if weight is None else _steps_in(weight)
     sizes = (*layer[:2], *layer.y, *layer.x, layer.pools, *features.shape, *shape)
-    numbers, inputs = (*sizes, features.activation, features.eps, *steps), (*features.terms, weight)
+    numbers, inputs = (*sizes, features.activation, features.eps), (*features.terms, weight)
     if torch.is_grad_enabled():
         z, mean, variance = _run_layer(*inputs, bias, numbers, shape, measures, layer.pools)
     else:
@@ -117,11 +119,14 @@ def run_layer(
     return Features(shape, z, statistics=None if mean is None else (mean, variance))
 
 
-def _steps_in(weight: Tensor) -> tuple[int, int, int]:
-    """Return how far apart a weight's outputs, inputs and taps lie, in either memory format."""
+def _laid_out(weight: Tensor | None) -> tuple[Tensor | None, tuple[int, int, int]]:
+    """Return weights in either memory format, and the steps between outputs, inputs and taps."""
+    if weight is None:
+        return None, (0, 0, 0)
     _, inputs, height, width = weight.shape
-    taps = height * width
-    return (inputs * taps, taps, 1) if weight.is_contiguous() else (inputs * taps, 1, inputs)
+    if _is_channels_last(weight):
+        return weight, (inputs * height * width, 1, inputs)
+    return weight.contiguous(), (inputs * height * width, height * width, 1)
 
 
 def _forward(
@@ -136,7 +141,8 @@ def _forward(
     statistics = (like.new_empty(channels), like.new_empty(channels)) if measures else (None, None)
     winners = _new_blocks(like, shape) if keeps_winners else None
     outputs = _new_blocks(like, shape), *statistics, winners
-    launch("layer", (*numbers, *team()), *inputs, *outputs, bias)
+    weight, steps = _laid_out(inputs[-1])
+    launch("layer", (*numbers, *steps, *team()), *inputs[:-1], weight, *outputs, bias)
     return outputs
 
 
@@ -155,16 +161,17 @@ class _Layer(Function):
     def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
         _refuse_second_derivative()
         d_z, d_mean, d_variance = gradients
-        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad
-        *terms, weight = saved[:7]
-        d_z = torch.zeros_like(saved[7]) if d_z is None else d_z.contiguous()
-        needs_terms = any(wanted[:6])
+        *terms, weight, z, mean, variance, winners = ctx.saved_tensors
+        *for_terms, for_weight, for_bias = ctx.needs_input_grad[: len(terms) + 2]
+        d_z = torch.zeros_like(z) if d_z is None else d_z.contiguous()
+        weight, steps = _laid_out(weight)
+        needs_terms = any(for_terms)
         found = [None if t is None or not needs_terms else torch.empty_like(t) for t in terms]
-        found.append(torch.empty_like(weight) if wanted[6] else None)
-        if needs_terms or wanted[6]:
-            numbers = (*ctx.numbers, *team())
-            launch("layer_backward", numbers, *saved, d_z, d_mean, d_variance, *found)
-        d_bias = d_z.flatten(2).sum((0, 2)) if wanted[7] else None
+        found.append(torch.empty_like(weight) if weight is not None and for_weight else None)
+        if needs_terms or for_weight:
+            given = *terms, weight, z, mean, variance, winners, d_z, d_mean, d_variance
+            launch("layer_backward", (*ctx.numbers, *steps, *team()), *given, *found)
+        d_bias = d_z.flatten(2).sum((0, 2)) if for_bias else None
         if d_bias is not None and d_mean is not None:
             d_bias += d_mean
         return *found, d_bias, None, None, None, None
@@ -202,6 +209,7 @@ def _is_channels_last(x: Tensor) -> bool:
 
 
 def _into_blocks(x: Tensor, is_gradient: bool) -> Tensor:
+    x = x.clone() if x._is_zerotensor() or x.is_neg() else x  # whose values are not in memory
     channels_last, z = _is_channels_last(x), _new_blocks(x, x.shape)
     numbers = (*x.shape, channels_last, is_gradient, *team())
     launch("to_blocks", numbers, x if channels_last else x.contiguous(), z)

@@ -3,6 +3,7 @@
 Each takes PyTorch's own arguments, and returns `NotImplemented` to leave the call to PyTorch.
 """
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from esper.kasmina.kernels.maps import WIDE, Maps, are_vectors, is_live, is_plain, unwrapped
 from esper.kasmina.kernels.operators import (
+    BLOCK,
     Axis,
     Features,
     Kind,
@@ -24,7 +26,7 @@ from esper.kasmina.kernels.operators import (
     to_blocks,
 )
 
-SMALLEST_BATCH = 8  # with fewer examples, so many lanes are empty that PyTorch is as quick
+SMALLEST_BATCH = 12  # examples for each block. With more empty lanes, PyTorch may be as quick.
 # PyTorch is at least as fast beyond these sizes of one group of filters, as measured on AVX2.
 MOST_WINOGRAD_PAIRS, MOST_DIRECT_PAIRS, MOST_DIRECT_WEIGHTS = 256 * 256, 128 * 256, 2**17
 # Each thread sums a gradient of its own, which pays for many weights only if it uses them often.
@@ -94,7 +96,8 @@ def _is_faster(layer: Layer, result: Shape, weight: Tensor) -> bool:
     """Tell whether a kernel runs a convolution faster than PyTorch does."""
     (batch, outputs, height, width), weights = result, weight.numel()
     is_repaid = batch * height * width >= USES_A_THREAD * torch.get_num_threads()
-    if batch < SMALLEST_BATCH or not (is_repaid or weights <= FEW_WEIGHTS):
+    is_filled = batch >= SMALLEST_BATCH * math.ceil(batch / BLOCK)
+    if not is_filled or not (is_repaid or weights <= FEW_WEIGHTS):
         return False
     if weights <= MOST_DIRECT_PAIRS:
         return True
@@ -140,7 +143,7 @@ def avg_pool2d(
     if pool is NotImplemented or count_include_pad or _pair(padding) == (0, 0):
         return pool
     ones = pool.features.z.new_ones(1, *pool.features.shape[2:])
-    inside = F.avg_pool2d(ones, kernel_size, stride or kernel_size, padding)  # of each window
+    inside = F.avg_pool2d(ones, _pair(kernel_size), _pair(stride or kernel_size), _pair(padding))
     return Features(pool.shape, run_layer(*pool).z / inside.unsqueeze(-1))
 
 

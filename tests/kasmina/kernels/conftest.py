@@ -15,7 +15,7 @@ def _built(_own_cache):
 
 @pytest.fixture(scope="module")
 def every_batch_size():
-    """The kernels are right for any batch, though the smallest are left to PyTorch."""
+    """The kernels are right for any batch, though some are left to PyTorch."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(windows, "SMALLEST_BATCH", 1)
         yield

@@ -12,7 +12,7 @@ from tests.support import act, germinate, new_episode, same_state, tiny_scenario
 
 
 def scenario(**task):
-    task = {"batch_size": 20, "batches_per_step": 4, **task}
+    task = {"batch_size": 24, "batches_per_step": 4, **task}
     return tiny_scenario(episode_length=8, budget="batches", task=task)
 
 

@@ -1,6 +1,5 @@
 """`grow` runs a user's CNN on the kernels, and leaves to PyTorch whatever they would get wrong."""
 
-import pickle
 from collections import Counter
 
 import pytest
@@ -45,9 +44,10 @@ def doubled_through_an_alias(net, h):
 
 
 def with_a_gradient_hook(net, h):
-    if h.requires_grad:
-        h.register_hook(lambda gradient: 3 * gradient)
-    return net.second(h)
+    output = net.second(h)
+    if h.flatten(1).requires_grad:
+        h.register_hook(lambda gradient: 1.1 * gradient)
+    return output
 
 
 @pytest.fixture
@@ -79,11 +79,51 @@ def test_hooks_run_and_what_they_keep_stays_as_it_was():
     expected = model(x)
     with FusedMode():
         found = model(x)
+    assert torch.autograd.grad(kept[1].square().sum(), model.norm.bias)[0].any()
     nn.init.zeros_(model.norm.weight)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
-    stored = pickle.loads(pickle.dumps(kept[1].detach()))
-    assert type(stored) is torch.Tensor and stored.is_contiguous()
-    torch.testing.assert_close(stored, kept[0], rtol=1e-4, atol=1e-4)
+    assert type(found) is type(kept[1]) is torch.Tensor and kept[1].is_contiguous()
+    torch.testing.assert_close(kept[1], kept[0], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["first.weight", "norm.bias", "norm.running_mean"])
+@pytest.mark.parametrize("write", ["set", "copy", "item", "list"])
+def test_a_layer_reads_its_weights_as_they_were_when_it_was_called(name, write):
+    model, x = Net().eval(), torch.randn(16, 1, 8, 8)
+    expected, tensor = (
+        model.norm(convolved := model.first(x)),
+        model.state_dict(keep_vars=True)[name],
+    )
+    writes = {
+        "set": lambda other: setattr(tensor, "data", other),
+        "copy": lambda other: tensor.data.copy_(other),
+        "item": lambda other: tensor.data.__setitem__(..., other),
+        "list": lambda other: torch._foreach_copy_([tensor.data], [other]),
+    }
+    with FusedMode():
+        early, found = model.first(x), model.norm(model.first(x))
+        writes[write](torch.ones_like(tensor))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(early, convolved, rtol=1e-4, atol=1e-4)
+
+
+def test_a_gradient_that_is_not_in_memory_counts_as_zeros():
+    model = Net()
+    with FusedMode():
+        torch.sgn(model.first(torch.randn(16, 1, 8, 8))).sum().backward()
+    assert not model.first.weight.grad.any()
+
+
+def test_a_loss_and_a_metric_can_view_a_models_wide_maps():
+    model = nn.Sequential(nn.Conv2d(1, 32, 3), nn.ReLU(), nn.ConvTranspose2d(32, 2, 3))
+    batches = [(x := torch.randn(16, 1, 8, 8), x.repeat(1, 2, 1, 1))]
+
+    def error(output, targets):
+        return F.mse_loss(output.view(-1), targets.view(-1))
+
+    options = {"loss": error, "metric": error, "higher_is_better": False, "policy": "never"}
+    result = esper.grow(model, batches, batches, epochs=4, kernels="fused", **options)
+    assert result.history[-1].val_metric == pytest.approx(result.history[-1].val_loss)
 
 
 def test_looking_at_features_without_gradients_cuts_no_gradient():
@@ -124,17 +164,28 @@ def test_a_modules_backward_hook_still_runs():
     assert len(calls) >= 2 * usual >= 16
 
 
-def test_a_model_that_changes_its_ways_in_training_goes_on_with_pytorch():
-    model = Net(lambda net, h: net.second(Reversed.apply(h) if net.calls > 5 else h))
+@pytest.mark.parametrize(
+    "late", [Reversed.apply, torch.jit.CompilationUnit("def twice(h):\n    return 2 * h\n").twice]
+)
+def test_a_model_that_changes_its_ways_in_training_goes_on_with_pytorch(late):
+    model = Net(lambda net, h: net.second(late(h) if net.calls > 5 else h))
     with pytest.warns(UserWarning, match="Going on without the fused kernels"):
         fused = grown(model)
     plain = grown(model, kernels="torch")
     torch.testing.assert_close(fused.first.weight, plain.first.weight, rtol=1e-3, atol=1e-4)
 
 
-def test_dropout_on_wide_maps_does_not_pass_for_a_difference():
-    layers = nn.Conv2d(1, 32, 3), nn.Dropout(), nn.Flatten(), nn.Linear(32 * 36, 10)
-    grown(nn.Sequential(*layers), kernels="fused")
+def test_noise_on_wide_maps_does_not_pass_for_a_difference():
+    model = nn.Sequential(nn.Conv2d(1, 32, 3), nn.Dropout(), nn.Flatten(), nn.Linear(32 * 36, 10))
+    model[0].register_forward_hook(lambda _module, _inputs, h: h + torch.randn_like(h))
+    grown(model, kernels="fused")
+
+
+@pytest.mark.parametrize(("batch", "is_fused"), [(8, False), (12, True), (17, False), (24, True)])
+def test_a_batch_that_leaves_many_lanes_empty_runs_on_pytorch(batch, is_fused, launches):
+    with FusedMode():
+        Net()(torch.randn(batch, 1, 8, 8))
+    assert bool(launches) == is_fused
 
 
 @pytest.mark.parametrize("slot", ["first", "norm", "second"])
