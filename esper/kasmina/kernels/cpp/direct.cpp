@@ -156,7 +156,7 @@ void convolve_directly(const Pass& pass) {
   const Index patches = plan.patches.count, items = pass.out.blocks * groups * patches;
   const Index shares = pass.shares(items);
   const Index memory_size = plan.reads * plan.read_plane + plan.writes * plan.plane;
-  const Buffer<Vec> memory(shares * memory_size);
+  const Scratch memory(shares, memory_size);
   const Buffer<float> filters(groups * size);
   const Buffer<float> d_filters = zeros<float>(weights.gradients ? shares * groups * size : 0);
 
@@ -169,7 +169,7 @@ void convolve_directly(const Pass& pass) {
     const Index block = item / (groups * patches), group = item / patches % groups;
     float* sums = weights.gradients ? d_filters + (share * groups + group) * size : nullptr;
     direct::run_patch(plan, share, {block, 0, plan.patches.at(item % patches)}, group,
-                      filters + group * size, sums, memory + share * memory_size);
+                      filters + group * size, sums, memory[share]);
   });
   for (Index group = 0; weights.gradients && group < groups; ++group) {
     float* sums = d_filters + group * size;

@@ -82,11 +82,11 @@ void store_features(const Pass& pass) {
   const Patches patches = Patches::of(pass, CACHED, 1, 1, 1);
   const Index channels = pass.out.channels, items = pass.out.blocks * channels;
   const Index shares = pass.shares(items), size = patches.height * patches.width * PARTS;
-  const Buffer<Vec> memory(shares * size);
+  const Scratch memory(shares, size);
   pass.team.run(shares, items, [&](Index share, Index item) {
     for (Index n = 0; n < patches.count; ++n) {
       const Area area = {item / channels, item % channels, patches.at(n)};
-      pass.to->write(share, area, pass.from.view(area, memory + share * size));
+      pass.to->write(share, area, pass.from.view(area, memory[share]));
     }
   });
 }
@@ -111,11 +111,11 @@ void run(const Pass& pass) {
   const float outside = kind == MAX_POOL ? -std::numeric_limits<float>::infinity() : 0;
   const Index items = in.blocks * in.channels, shares = pass.shares(items);
   const Index pitch = padded.width * PARTS, size = padded.height * pitch;
-  const Buffer<Vec> memory(shares * (2 * size + pooled.plane));
+  const Scratch memory(shares, 2 * size + pooled.plane);
 
   pass.team.run(shares, items, [&](Index share, Index item) {
     const auto area = [&](Rect rect) { return Area{item / in.channels, item % in.channels, rect}; };
-    Vec *large = memory + share * (2 * size + pooled.plane), *d_large = large + size;
+    Vec *large = memory[share], *d_large = large + size;
     Vec* small = d_large + size;
     if (!pass.is_backward) {
       window.forward(kind, pooled, input.view(area(padded), large, outside), {small, pooled.row});

@@ -58,9 +58,12 @@ class Convolution {
     }
   }
 
+  float* d_filters(Index share, Index position) const {
+    return reinterpret_cast<float*>(memory_[share] + memory_size_) + position * d_filter_step_;
+  }
+
   void clear_gradients(Index share) const {
-    const Index size = POSITIONS * d_filter_step_;
-    std::memset(d_filters_ + share * size, 0, size * sizeof(float));
+    std::memset(d_filters(share, 0), 0, POSITIONS * d_filter_step_ * sizeof(float));
   }
 
   FLAT void write_gradients(Index o) const {
@@ -68,7 +71,7 @@ class Convolution {
       Vec sums[POSITIONS] = {}, taps[3][3];
       for (Index n = 0; n < shares_ * POSITIONS; ++n) {
         sums[n % POSITIONS] +=
-            load<Vec>(d_filters_ + n * d_filter_step_ + o * d_filter_row_ + first);
+            load<Vec>(d_filters(n / POSITIONS, n % POSITIONS) + o * d_filter_row_ + first);
       }
       transform<With::filter_gradient, SIDE>([&](int y, int x) { return sums[y * SIDE + x]; },
                                              [&](int y, int x, Vec value) { taps[y][x] = value; });
@@ -118,7 +121,7 @@ class Convolution {
     };
     const Rect seen = {rect.top - padding(pass_.layer.y), rect.left - padding(pass_.layer.x),
                        whole.height + 2, whole.width + 2};
-    Vec *spare = memory_ + share * memory_size_, *read = spare + spare_size_;
+    Vec *spare = memory_[share], *read = spare + spare_size_;
     Vec* own = read + reads_ * SQUARE;
 
     for (Index c = 0; c < reads_; ++c) {
@@ -134,8 +137,7 @@ class Convolution {
     Squares patches = {read, 0, tile_step_, reads_}, results = {own, 0, tile_step_, writes_};
     for (int p = 0; p < POSITIONS; ++p, patches.data += PARTS, results.data += PARTS) {
       if (learns_) {
-        correlate(results, to_correlate_, patches, extent,
-                  d_filters_ + (share * POSITIONS + p) * d_filter_step_, d_filter_row_);
+        correlate(results, to_correlate_, patches, extent, d_filters(share, p), d_filter_row_);
       }
       if (pass_.to) {  // this overwrites the partner, which is no longer needed
         multiply(filters_ + p * filter_step_, filter_row_, patches, results, to_multiply_, extent);
@@ -158,7 +160,6 @@ class Convolution {
   const Index spare_size_ = (patches_.height + 2) * (patches_.width + 2) * PARTS;
   const Index tile_step_ = (std::max(reads_ + writes_, rounded_up(reads_, 4)) | 1) * SQUARE;
   const Index memory_size_ = spare_size_ + tiles_ * tile_step_;
-  const Buffer<Vec> memory_{shares_ * memory_size_};
   const BlocksToMultiply to_multiply_{writes_};
   const BlocksToCorrelate to_correlate_{writes_};
 
@@ -168,7 +169,7 @@ class Convolution {
   const Index filter_step_ = reads_ * filter_row_ + BLOCK;
   const Index d_filter_step_ = writes_ * d_filter_row_ + BLOCK;
   const Buffer<float> filters_{POSITIONS * filter_step_};
-  const Buffer<float> d_filters_{learns_ * shares_ * POSITIONS * d_filter_step_};
+  const Scratch memory_{shares_, memory_size_ + learns_* POSITIONS* d_filter_step_ / LANES};
 };
 
 }  // namespace winograd
