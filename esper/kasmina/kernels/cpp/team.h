@@ -27,6 +27,8 @@ struct Team {
     return std::max<Index>(std::min({threads, items, vectors / SMALLEST_SHARE}), 1);
   }
 
+  static Index first_item(Index share, Index shares, Index items) { return share * items / shares; }
+
   // Calls work(share, item) for each item. It must not throw, so it allocates nothing.
   template <class Work>
   void run(Index shares, Index items, const Work& work) const {
@@ -36,8 +38,8 @@ struct Team {
       for (Index n = 0, own = thread_number(); n < shares; ++n) {
         const Index share = (own + n) % shares;
         if (taken[share].exchange(true)) continue;
-        const Index first = share * items / shares, end = (share + 1) * items / shares;
-        for (Index item = first; item < end; ++item) work(share, item);
+        const Index end = first_item(share + 1, shares, items);
+        for (Index item = first_item(share, shares, items); item < end; ++item) work(share, item);
       }
     };
     using Job = decltype(take_shares);

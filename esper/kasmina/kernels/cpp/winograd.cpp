@@ -19,14 +19,20 @@ class Convolution {
  public:
   explicit Convolution(const Pass& pass) : pass_(pass) {}
 
+  // Each share transforms the filters and its gradients itself. That is quicker than fetching them,
+  // four times their size, from another core's cache.
   void run() const {
-    const Team& team = pass_.team;
-    if (pass_.to) team.run(shares_, reads_, [&](Index, Index c) { transform_filters(c); });
-    if (learns_) team.run(shares_, shares_, [&](Index share, Index) { clear_gradients(share); });
-    team.run(shares_, items_, [&](Index share, Index item) {
+    pass_.team.run(shares_, items_, [&](Index share, Index item) {
+      if (item == Team::first_item(share, shares_, items_)) {
+        if (pass_.to) transform_filters(share);
+        if (learns_) std::memset(d_filters(share), 0, POSITIONS * d_filter_step_ * sizeof(float));
+      }
       run_patch(share, item / patches_.count, patches_.at(item % patches_.count));
+      if (learns_ && item + 1 == Team::first_item(share + 1, shares_, items_)) {
+        transform_gradients(share);
+      }
     });
-    if (learns_) team.run(shares_, writes_, [&](Index, Index o) { write_gradients(o); });
+    if (learns_) pass_.team.run(shares_, writes_, [&](Index, Index o) { sum_gradients(o); });
   }
 
  private:
@@ -43,41 +49,48 @@ class Convolution {
     return pass_.weights.at(0, written, read, pass_.is_backward ? 8 - 3 * y - x : 3 * y + x);
   }
 
-  FLAT void transform_filters(Index c) const {
-    for (Index first = 0; first < writes_; first += LANES) {
-      Vec taps[3][3] = {};
-      for (Index o = first; o < std::min(first + LANES, writes_); ++o) {
-        unroll<3, 3>([&](int y, int x) {
-          taps[y][x][o - first] = pass_.weights.values[weight_at(o, c, y, x)];
-        });
+  float* filters(Index share) const {
+    return reinterpret_cast<float*>(memory_[share] + memory_size_);
+  }
+  float* d_filters(Index share) const { return filters(share) + POSITIONS * filter_step_; }
+
+  FLAT void transform_filters(Index share) const {
+    for (Index c = 0; c < reads_; ++c) {
+      for (Index first = 0; first < writes_; first += LANES) {
+        Vec taps[3][3] = {};
+        for (Index o = first; o < std::min(first + LANES, writes_); ++o) {
+          unroll<3, 3>([&](int y, int x) {
+            taps[y][x][o - first] = pass_.weights.values[weight_at(o, c, y, x)];
+          });
+        }
+        float* to = filters(share) + c * filter_row_ + first;
+        transform<With::filter, 3>(
+            [&](int y, int x) { return taps[y][x]; },
+            [&](int y, int x, Vec value) { store(to + (y * SIDE + x) * filter_step_, value); });
       }
-      float* to = filters_ + c * filter_row_ + first;
-      transform<With::filter, 3>(
-          [&](int y, int x) { return taps[y][x]; },
-          [&](int y, int x, Vec value) { store(to + (y * SIDE + x) * filter_step_, value); });
     }
   }
 
-  float* d_filters(Index share, Index position) const {
-    return reinterpret_cast<float*>(memory_[share] + memory_size_) + position * d_filter_step_;
+  // Leaves the gradients of the nine taps in place of the first nine positions.
+  FLAT void transform_gradients(Index share) const {
+    const Index step = d_filter_step_;
+    for (float *at = d_filters(share), *end = at + writes_ * d_filter_row_; at < end; at += LANES) {
+      transform<With::filter_gradient, SIDE>(
+          [&](int y, int x) { return load<Vec>(at + (y * SIDE + x) * step); },
+          [&](int y, int x, Vec value) { store(at + (3 * y + x) * step, value); });
+    }
   }
 
-  void clear_gradients(Index share) const {
-    std::memset(d_filters(share, 0), 0, POSITIONS * d_filter_step_ * sizeof(float));
-  }
-
-  FLAT void write_gradients(Index o) const {
+  FLAT void sum_gradients(Index o) const {
     for (Index first = 0; first < reads_; first += LANES) {
-      Vec sums[POSITIONS] = {}, taps[3][3];
-      for (Index n = 0; n < shares_ * POSITIONS; ++n) {
-        sums[n % POSITIONS] +=
-            load<Vec>(d_filters(n / POSITIONS, n % POSITIONS) + o * d_filter_row_ + first);
+      Vec taps[9] = {};
+      for (Index share = 0; share < shares_; ++share) {
+        const float* from = d_filters(share) + o * d_filter_row_ + first;
+        unroll<9>([&](int tap) { taps[tap] += load<Vec>(from + tap * d_filter_step_); });
       }
-      transform<With::filter_gradient, SIDE>([&](int y, int x) { return sums[y * SIDE + x]; },
-                                             [&](int y, int x, Vec value) { taps[y][x] = value; });
       for (Index c = first; c < std::min(first + LANES, reads_); ++c) {
         unroll<3, 3>([&](int y, int x) {
-          pass_.weights.gradients[weight_at(o, c, y, x)] = taps[y][x][c - first];
+          pass_.weights.gradients[weight_at(o, c, y, x)] = taps[3 * y + x][c - first];
         });
       }
     }
@@ -137,10 +150,12 @@ class Convolution {
     Squares patches = {read, 0, tile_step_, reads_}, results = {own, 0, tile_step_, writes_};
     for (int p = 0; p < POSITIONS; ++p, patches.data += PARTS, results.data += PARTS) {
       if (learns_) {
-        correlate(results, to_correlate_, patches, extent, d_filters(share, p), d_filter_row_);
+        correlate(results, to_correlate_, patches, extent, d_filters(share) + p * d_filter_step_,
+                  d_filter_row_);
       }
       if (pass_.to) {  // this overwrites the partner, which is no longer needed
-        multiply(filters_ + p * filter_step_, filter_row_, patches, results, to_multiply_, extent);
+        multiply(filters(share) + p * filter_step_, filter_row_, patches, results, to_multiply_,
+                 extent);
       }
     }
     for (Index c = 0; pass_.to && c < writes_; ++c) {
@@ -163,13 +178,14 @@ class Convolution {
   const BlocksToMultiply to_multiply_{writes_};
   const BlocksToCorrelate to_correlate_{writes_};
 
-  // The filters are (positions, reads, writes), and a share's gradients (positions, writes, reads).
+  // It also holds the filters as (positions, reads, writes), and their gradients as (positions,
+  // writes, reads).
   const Index filter_row_ = weights_row(rounded_up(writes_, LANES));
   const Index d_filter_row_ = rounded_up(reads_, LANES);
   const Index filter_step_ = reads_ * filter_row_ + BLOCK;
   const Index d_filter_step_ = writes_ * d_filter_row_ + BLOCK;
-  const Buffer<float> filters_{POSITIONS * filter_step_};
-  const Scratch memory_{shares_, memory_size_ + learns_* POSITIONS* d_filter_step_ / LANES};
+  const Index floats_ = POSITIONS * (filter_step_ + learns_ * d_filter_step_);
+  const Scratch memory_{shares_, memory_size_ + floats_ / LANES};
 };
 
 }  // namespace winograd
