@@ -32,7 +32,7 @@ def keeping_freed_memory() -> Iterator[None]:
     Otherwise it gives a batch's activations back to the system, and the next batch waits for every
     page of them again.
     """
-    is_tuned = any(name.startswith(("GLIBC_TUNABLES", "MALLOC_")) for name in os.environ)
+    is_tuned = any(v for k, v in os.environ.items() if k.startswith(("GLIBC_TUNABLES", "MALLOC_")))
     if is_tuned or platform.libc_ver()[0] != "glibc":
         yield
         return

@@ -32,6 +32,7 @@ from esper.nissa.callbacks import Callbacks
 from esper.nissa.growth import described, say_outcome, say_slots, watching_growth, watching_progress
 from esper.nissa.timeline import timeline_from
 from esper.seeding import RngSeeds, seeded
+from esper.tamiyo.baselines import NeverTamiyo
 from esper.tamiyo.policy import PolicyFactory, Starter, starter_of
 from esper.tasks.default_optimizer import DefaultOptimizer
 from esper.tasks.fusing import choose_kernels, with_kernels
@@ -79,7 +80,9 @@ class GrowthJob:
     ) -> None:
         self._config, self._training, self._console = config, training, console
         task = _with_chosen_kernels(task, config, console)
-        self._setup = EpisodeSetup(task, blueprints_for(task.sites), policy[1])
+        # Pricing a blueprint takes a trial run in each slot, which is wasted if none can grow.
+        blueprints = {} if policy[0] is NeverTamiyo else blueprints_for(task.sites)
+        self._setup = EpisodeSetup(task, blueprints, policy[1])
         self._spec = EpisodeSpec(RngSeeds.for_growing(config.seed), policy[0])
         self._initial_task = task.copy() if config.compare else task
         self._checkpoints: Checkpoints | None = None
