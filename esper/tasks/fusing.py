@@ -52,7 +52,7 @@ class Kernels:
 
     def in_usual_format(self, outputs: T) -> T:
         """Return a model's outputs contiguous, since a loss or a metric may rely on `view`."""
-        return map_tensors(_contiguous, outputs) if self.fused else outputs  # type: ignore[no-any-return]
+        return map_tensors(_contiguous, outputs) if self.fused else outputs
 
 
 def _reason(error: Exception) -> str:

@@ -10,7 +10,6 @@ from torch import nn
 import esper
 from esper.kasmina.analysis.flops import count_flops
 from esper.kasmina.calls import evaluating
-from esper.leyline.actions import WAKING
 from esper.seeding import seeded
 from esper.tasks.default_optimizer import starting_optimizer
 from experiments.standard.entries import Entry
@@ -70,17 +69,15 @@ def twin(entry: Entry, rng_seed: int, times: float, rate_factor: float) -> dict[
 
 @dataclass
 class Sizes:
-    """This policy starts at a given rung, or the lowest, and wakes one more at each given step."""
+    """This policy starts at a given rung, or the lowest, and stays there."""
 
     start: int
-    wakes_at: tuple[int, ...] = ()
 
     def starting_rung(self, ladder: Sequence[esper.Rung]) -> int:
         return min(self.start, len(ladder) - 1)
 
-    def decide(self, signals: Any, _reports: Any, masks: Any) -> esper.FactoredAction:
-        wakes = signals.metrics.step in self.wakes_at and masks.can_wake
-        return WAKING if wakes else esper.FactoredAction()
+    def decide(self, *_: Any) -> esper.FactoredAction:
+        return esper.FactoredAction()
 
 
 def grown(entry: Entry, rng_seed: int, times: float = 1, **options: Any) -> dict[str, Any]:
