@@ -58,6 +58,10 @@ def conv2d(
     layer, result = found
     if not are_vectors(result[1], bias) or torch.is_autocast_enabled("cpu"):
         return NotImplemented
+    if result[2:] == (1, 1) and (taps := _taps_on_map(layer, shape)):
+        weight = weight[:, :, taps[0], taps[1]]
+        output = conv2d(x, weight, bias, groups=groups)
+        return F.conv2d(x, weight, bias, groups=groups) if output is NotImplemented else output
     if _is_faster(layer, result, weight):
         features = _read_by_convolution(x) if type(x) is Maps else Features(shape, to_blocks(x))
         return LayerCall(features, layer, result, weight, bias)
@@ -90,6 +94,17 @@ def _convolution(
     result = shape[0], outputs, _windows(shape[2], y), _windows(shape[3], x)
     fits = inputs * groups == shape[1] and not outputs % groups and min(*padding) >= 0
     return (Layer(Kind.CONVOLUTION, groups, y, x), result) if fits and min(result) > 0 else None
+
+
+def _taps_on_map(layer: Layer, shape: Shape) -> list[slice] | None:
+    """Return the taps of a single padded window that cover the map, or None if it is not one.
+
+    The others only multiply zeros, as 8 of 9 do in the last layers of a ResNet on small images.
+    """
+    axes = list(zip((layer.y, layer.x), shape[2:], strict=True))
+    covers = all(gap == 1 and pad + length <= taps for (taps, _, pad, gap), length in axes)
+    is_padded = any(pad for (_, _, pad, _), _ in axes)
+    return [slice(pad, pad + n) for (_, _, pad, _), n in axes] if covers and is_padded else None
 
 
 def _is_faster(layer: Layer, result: Shape, weight: Tensor) -> bool:

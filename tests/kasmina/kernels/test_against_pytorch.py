@@ -62,6 +62,8 @@ class Function(nn.Module):
 @example(20, (1, 1, 12), (33, 40), (3, 1, 1, 1), (False, True, True))  # depthwise, in patches
 @example(20, (1, 2, 6), (9, 9), (5, 2, 2, 1), (True, True, True))
 @example(7, (40, 70, 1), (9, 9), (1, 2, 0, 1), (True, False, True))  # a shortcut
+@example(20, (4, 6, 1), (1, 1), (3, 1, 1, 1), (True, True, True))  # most taps see only padding
+@example(20, (2, 3, 2), (2, 1), (3, 2, 1, 1), (True, False, True))
 @example(7, (4, 4, 1), (6, 6), (3, 1, "same", 2), (True, False, True))
 @example(7, (4, 4, 1), (6, 6), (2, 1, "valid", 1), (True, False, True))
 def test_a_convolution(batch, channels, sides, window, flags):
