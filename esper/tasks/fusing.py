@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -73,12 +72,7 @@ def _fusing() -> Iterator[None]:
 
 def with_kernels(task: AnyTask, fused: bool) -> AnyTask:
     """Return the task set to run on the fused CPU kernels, or on PyTorch's."""
-    if fused == task.fused:
-        return task
-    changed = replace(task, fused=fused)
-    if "analysis" in vars(task):  # the model is the same, so it is not analysed again
-        vars(changed)["analysis"] = task.analysis
-    return changed
+    return task if fused == task.fused else task.with_same_model(fused=fused)
 
 
 def choose_kernels(task: Task, setting: str, name: str) -> tuple[bool, str]:

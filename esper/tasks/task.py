@@ -112,7 +112,11 @@ class Task(ABC):
 
     def with_steps_of(self, batches: int) -> Self:
         """Return the same task with `batches` training batches between policy decisions."""
-        return replace(self, config=replace(self.config, batches_per_step=batches))
+        return self.with_same_model(config=replace(self.config, batches_per_step=batches))
+
+    def with_same_model(self, **changes: Any) -> Self:
+        """Return the task with new values for fields that do not affect its model."""
+        return replace(self, **changes)
 
     @property
     def topology(self) -> str:
@@ -253,9 +257,9 @@ class StoredTask(Task, Generic[S]):
         """Return the layers that a built-in model lists as places to add modules, or else None."""
         return host.sites if isinstance(host, SegmentedHost) and not self.slot_names else None
 
-    def with_steps_of(self, batches: int) -> Self:
-        """Return the same task with `batches` training batches between policy decisions."""
-        task = super().with_steps_of(batches)
+    def with_same_model(self, **changes: Any) -> Self:
+        """Return the task with new values for fields that do not affect its model."""
+        task = super().with_same_model(**changes)
         if "analysis" in vars(self):  # the model is the same, so it is not analysed again
             vars(task)["analysis"] = self.analysis
         return task
