@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Self
 
@@ -26,6 +26,8 @@ class Stream(IntEnum):
     VARIANTS = 10
     DROPOUT = 11
     BUDGETS = 12
+    CLASSES = 13
+    REPEATS = 14
 
 
 def derive(rng_seed: int, *path: int) -> int:
@@ -65,6 +67,7 @@ class RngSeeds:
     group: int  # the host, its initial weights, its batches and its dropout, shared with the twin
     own: int  # the policy's draws and the seeds' weights
     shares_seed_weights: bool = False  # draw the seeds' weights from `group` instead
+    drawn_as: int | None = None  # the group whose model, data and budget it has, if not its own
 
     @classmethod
     def for_growing(cls, rng_seed: int) -> Self:
@@ -89,15 +92,29 @@ class RngSeeds:
         both = derive(warm_start_seed(rng_seed), Stream.HOSTS, host)
         return cls(both, both)
 
+    def repeated(self, number: int) -> Self:
+        """Return random seeds for the same model, data and budget, with other luck in training."""
+        group, own = (derive(each, Stream.REPEATS, number) for each in (self.group, self.own))
+        return replace(self, group=group, own=own, drawn_as=self._drawn)
+
+    @property
+    def _drawn(self) -> int:
+        return self.group if self.drawn_as is None else self.drawn_as
+
+    @property
+    def classes(self) -> int:
+        """This random seed picks the classes that the episode's data keeps."""
+        return derive(self._drawn, Stream.CLASSES)
+
     @property
     def variant(self) -> int:
         """This random seed picks the model's architecture and task, if those vary by episode."""
-        return derive(self.group, Stream.VARIANTS)
+        return derive(self._drawn, Stream.VARIANTS)
 
     @property
     def budget(self) -> int:
         """This random seed picks how long the episode's model is allowed to train."""
-        return derive(self.group, Stream.BUDGETS)
+        return derive(self._drawn, Stream.BUDGETS)
 
     @property
     def weights(self) -> int:

@@ -46,6 +46,9 @@ class HostConfig(Part):
     slots: list[str] | None = setting(
         None, "The submodules of your own _target_ to grow on; null chooses them."
     )
+    flatten: bool = setting(
+        False, "images: flatten the last map for the head; else it is averaged."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -80,12 +83,14 @@ class TaskConfig(Settings):
     prefix: ClassVar[str] = "task."
     dataset: str = setting(
         "cifar10",
-        "cifar10, digits, images, torchvision, tinystories, text, table, assorted, or your own.",
+        "cifar10, digits, images, torchvision, tinystories, text, table, assorted, recorded, or your own.",
     )
     data_dir: str | None = setting(
         None, "Where named data sets are; null means $ESPER_DATA, else a user cache.", path=True
     )
-    path: str | None = setting(None, "images, text, table: your file or folder.", path=True)
+    path: str | None = setting(
+        None, "images, text, table, recorded: your file or folder.", path=True
+    )
     train: str | None = _split_path("The training split's file or folder; null finds it by name.")
     val: str | None = _split_path(
         "The validation split; null finds it by name, or holds out examples."
@@ -151,6 +156,11 @@ class TaskConfig(Settings):
         None, "The weight decay; null is 0 for SGD, and 0.01 for AdamW.", within=(0, 10)
     )
     kwargs: dict[str, Any] = setting({}, "Keyword arguments for a task of your own.")
+    class_counts: list[int] | None = setting(
+        None,
+        "images, in esper-train: each group draws one of these numbers, and keeps that many classes.",
+        within=(2, 10**6),
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

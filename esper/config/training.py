@@ -145,6 +145,9 @@ class TrainingConfig(Settings):
     required_plugins: list[str] = setting(
         [], "Modules that must have been imported. A run adds its plugins.", may_be_empty=True
     )
+    start_small: bool = setting(
+        False, "Under budget=compute, a policy may start a host as a part of itself, and wake more."
+    )
 
     n_episodes = Alias()
     n_envs = Alias()
@@ -163,8 +166,8 @@ class TrainingConfig(Settings):
             raise ConfigError(
                 "dual_ab compares rewards, and only lstm and slotwise learn from them."
             )
-        if self.policy.name != "lstm" and (self.features.names or not self.learner.is_built_in):
-            raise ConfigError("A feature or a learner of your own needs policy=lstm.")
+        if not self.policy.kind.rewarded and (self.features.names or not self.learner.is_built_in):
+            raise ConfigError("A feature or a learner of your own needs policy=lstm or slotwise.")
         if self.task.dataset == "assorted" and (self.policy.name == "lstm" or not self.vary_hosts):
             raise ConfigError(
                 "task=assorted needs vary_hosts=true, and has more slots than policy=lstm handles. "
@@ -184,6 +187,21 @@ class TrainingConfig(Settings):
     def chunk_length(self) -> int:
         """Return how many steps PPO's LSTM is unrolled over, which is always a whole episode."""
         return self.episode_length
+
+    @property
+    def hosts_are_drawn(self) -> bool:
+        """Tell whether each group has a model of its own, and not the one that `task` describes."""
+        return self.vary_hosts or self.task.dataset == "recorded"
+
+    @property
+    def hosts_differ(self) -> bool:
+        """Tell whether each group draws a model, data or budget of its own."""
+        return bool(self.hosts_are_drawn or self.budget_range or self.task.class_counts)
+
+    @property
+    def starts_small(self) -> bool:
+        """Tell whether policies choose sizes. With a budget of batches, a part would gain none."""
+        return self.start_small and self.budget == "compute"
 
     @property
     def parts(self) -> tuple[Part, ...]:

@@ -10,7 +10,7 @@ from esper.evaluation.intervals import estimate, paired_difference
 from esper.leyline.actions import LifecycleOp
 from esper.leyline.reports import rent
 from esper.leyline.traces import EpisodeTrace, of_usual_measure
-from esper.tamiyo.masks import action_masks
+from esper.tamiyo.masks import masks_of
 from esper.tamiyo.policy import PolicyFactory
 from esper.tolaria.rollback import check_twin
 from esper.tolaria.setup import EpisodeSetup
@@ -29,7 +29,7 @@ def gains_on_test(
 def compare(traces: Traces, setup: EpisodeSetup, rent_weight: float) -> dict[str, Any]:
     """Return each policy's mean test gain and its gap to the learned policy, with 95% intervals."""
     for twin in traces["never"]:
-        check_twin(twin, setup.task.config.lr, setup.mix is not None)
+        check_twin(twin, setup.task.config.lr, setup.hosts_vary)
     policies: dict[str, dict[str, Any]] = {}
     for name, own in traces.items():
         gains = gains_on_test(own, traces["never"], rent_weight)
@@ -72,8 +72,7 @@ def describe_behaviour(traces: Sequence[EpisodeTrace], heuristic: PolicyFactory)
     for trace in traces:
         adviser = heuristic(0)
         for state, step in zip(trace.states, trace.steps, strict=False):
-            masks = action_masks(state.reports, state.signals.metrics.max_seeds)
-            advice = adviser.decide(state.signals, state.reports, masks).action
+            advice = adviser.decide(state.signals, state.reports, masks_of(state)).action
             pairs.append((step.decision.action, advice))
     same = [(own.op, own.slot) == (advice.op, advice.slot) for own, advice in pairs]
     acting = [{own.op, advice.op} != {LifecycleOp.WAIT} for own, advice in pairs]

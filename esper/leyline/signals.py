@@ -29,6 +29,11 @@ class StepMetrics:
     ladder: tuple[Rung, ...] = ()  # from the whole model down to the size that the run began at
     epoch_examples: float = 0.0  # in one pass over the training data; 0 if that is not known
 
+    @property
+    def is_offer(self) -> bool:
+        """Tell whether training has not begun, and the last size in `ladder` is on offer."""
+        return 0 < len(self.ladder) == self.rung
+
 
 @dataclass(frozen=True, slots=True)
 class TrainingSignals:

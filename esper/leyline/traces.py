@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import mode
 
-from esper.leyline.actions import TamiyoDecision
+from esper.leyline.actions import FactoredAction, TamiyoDecision
 from esper.leyline.measures import Measure
 from esper.leyline.reports import Metrics, Reports, SeedStateReport, StageChange, rent
 from esper.leyline.signals import TrainingSignals
@@ -16,6 +16,8 @@ class HostState:
 
     signals: TrainingSignals
     reports: Reports
+    # In a recorded run, the only actions besides WAIT whose outcomes are known from here.
+    recorded: tuple[FactoredAction, ...] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +45,18 @@ class EpisodeTrace:
     sample: str | None = field(default=None, compare=False)  # what a language model wrote
     # Episodes with the same host and actions train a step once. This counts its examples, by key.
     shared_steps: Mapping[tuple[object, ...], int] = field(default_factory=dict, compare=False)
+    # A policy network's answer to each size that it was offered, from the whole model down.
+    offers: tuple[TamiyoDecision, ...] = ()
+
+    @property
+    def start(self) -> int:
+        """This is the rung of its ladder at which the model started. The whole model is 0."""
+        return self.states[0].signals.metrics.rung
+
+    @property
+    def end(self) -> int:
+        """This is the rung that the model has reached."""
+        return self.states[-1].signals.metrics.rung
 
     @property
     def is_over(self) -> bool:

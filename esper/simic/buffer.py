@@ -8,11 +8,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from esper.leyline.traces import PairedEpisode
+from esper.leyline.actions import TamiyoDecision
+from esper.leyline.traces import HostState, PairedEpisode
 from esper.simic.rewards import leads, loss_lead, quality_lead
 from esper.tamiyo.heads import Choice, PolicyNetwork
 from esper.tamiyo.learned import View
-from esper.tamiyo.masks import action_masks
+from esper.tamiyo.masks import masks_of
+from esper.tamiyo.offers import offer_of
 from esper.tamiyo.space import ActionSpace
 
 
@@ -30,6 +32,7 @@ class Trajectory:
     affordable: Tensor  # (slots, blueprints)
     group: int = 0
     truncated: bool = False  # cut short, so that its last state still has a value
+    start: int | None = 0  # the rung at which it starts, or None if its steps choose that rung
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
@@ -39,26 +42,52 @@ class Trajectory:
 
 def to_trajectory(episode: PairedEpisode, rewards: Sequence[float], view: View) -> Trajectory:
     """Return an episode's observations, actions, masks and rewards as tensors for PPO."""
-    states, steps = episode.trace.states, episode.trace.steps
-    last, space = states[-1].signals.metrics, view.space(states[0].reports)
-    masks = [
-        view.offered(action_masks(state.reports, last.max_seeds), state.signals, state.reports)
-        for state in states[:-1]
-    ]
+    trace = episode.trace
     both_leads = zip(leads(episode, quality_lead), leads(episode, loss_lead), strict=True)
+    twin_leads = [[math.asinh(quality), math.asinh(10 * loss)] for quality, loss in both_leads]
+    decisions = [step.decision for step in trace.steps]
+    own = _trajectory(trace.states, twin_leads, decisions, rewards, view)
+    return replace(own, group=episode.group, truncated=not trace.is_over, start=trace.start)
+
+
+def to_trajectories(
+    episodes: Sequence[PairedEpisode], rewards: Sequence[Sequence[float]], view: View
+) -> list[Trajectory]:
+    """Return a trajectory for each episode, and then one for each choice of a starting size.
+
+    Such a choice is a short episode of its own, whose last step earns all that its episode did.
+    """
+    paid = list(zip(episodes, rewards, strict=True))
+    choices = (_choice(each, sum(own), view) for each, own in paid if each.trace.offers)
+    return [*(to_trajectory(each, own, view) for each, own in paid), *choices]
+
+
+def _choice(episode: PairedEpisode, total: float, view: View) -> Trajectory:
+    ladder, answers = episode.trace.states[0].signals.metrics.ladder, episode.trace.offers
+    offers = [offer_of(ladder[: rung + 1]) for rung in range(len(answers))]
+    states, rewards = [*offers, offers[-1]], [0.0] * (len(answers) - 1) + [total]
+    own = _trajectory(states, [[0.0, 0.0]] * len(states), answers, rewards, view)
+    return replace(own, group=episode.group, start=None)
+
+
+def _trajectory(
+    states: Sequence[HostState],
+    twin_leads: Sequence[Sequence[float]],
+    decisions: Sequence[TamiyoDecision],
+    rewards: Sequence[float],
+    view: View,
+) -> Trajectory:
+    space, is_offer = view.space(states[0].reports), states[0].signals.metrics.is_offer
+    masks = [view.offered(masks_of(state), state.signals, state.reports) for state in states[:-1]]
     return Trajectory(
         torch.tensor([view.observe(state.signals, state.reports) for state in states]),
-        torch.tensor(
-            [[math.asinh(quality), math.asinh(10 * loss)] for quality, loss in both_leads]
-        ),
+        torch.tensor(twin_leads),
         torch.tensor([space.legal(mask) for mask in masks]),
-        torch.tensor([space.encode(step.decision.action) for step in steps]),
-        torch.tensor([step.decision.log_prob for step in steps]),
+        torch.tensor([space.encode(each.action, is_offer) for each in decisions]),
+        torch.tensor([each.log_prob for each in decisions]),
         torch.tensor(rewards),
         space,
         torch.tensor(space.affordable(masks[0])),
-        episode.group,
-        truncated=last.step < last.episode_length,
     )
 
 
@@ -78,6 +107,8 @@ class RolloutBuffer:
     other episodes in the group, less what this one has earned so far. That removes the luck of the
     group's host, and the noise of the latest validation, from the advantage. The head then has the
     same job on every task: to predict by how many standard deviations the episode beats its peers.
+
+    With `start_small`, each episode's choice of a size is a short episode too, in a later row.
 
     Attributes:
         observations: (episodes, steps + 1, features), not normalised.
@@ -107,9 +138,7 @@ class RolloutBuffer:
 
         totals = self.rewards.sum(1)
         groups = torch.tensor([each.group for each in trajectories])
-        expected = _peer_means(totals, groups)
-        if len(trajectories) == 1:  # with no peers, the baseline is the mean of earlier rounds
-            expected += usual_total
+        expected = _peer_means(totals, trajectories, usual_total)
         earned = torch.nn.functional.pad(self.rewards.cumsum(1), (1, 0))  # (E, T + 1)
         self.value_scale = _spreads(totals - expected, groups)[:, None]  # (E, 1)
         self.value_offset = expected[:, None] - earned
@@ -141,15 +170,23 @@ def evaluate(network: PolicyNetwork, buffer: RolloutBuffer) -> tuple[Choice, Ten
     return choice, network.value(features, buffer.privileged)
 
 
-def _peer_means(totals: Tensor, groups: Tensor) -> Tensor:
-    """Return, for each episode, the mean total reward of the others in its group.
+def _peer_means(totals: Tensor, trajectories: Sequence[Trajectory], usual: float) -> Tensor:
+    """Return, for each episode, the mean total reward of its nearest peers.
 
-    An episode that is alone in its group gets the mean of all the others, or 0 if there are none.
+    Those are the others of its group with the same starting size; failing that, the others of its
+    group, or else of its round. An episode without any peers gets `usual`.
     """
-    same_group = groups[:, None] == groups[None, :]
-    alone = same_group.sum(1, keepdim=True) == 1
-    peers = (same_group | alone).fill_diagonal_(False)
-    return (peers * totals).sum(1) / peers.sum(1).clamp(min=1)
+
+    def same(values: Sequence[int]) -> Tensor:
+        return torch.tensor(values)[:, None] == torch.tensor(values)
+
+    kind = same([each.start is None for each in trajectories]).fill_diagonal_(False)
+    group = kind & same([each.group for each in trajectories])
+    means = torch.full_like(totals, usual)
+    for peers in kind, group, group & same([each.start or 0 for each in trajectories]):
+        count = peers.sum(1)
+        means = torch.where(count > 0, (peers * totals).sum(1) / count.clamp(min=1), means)
+    return means
 
 
 def _spreads(deviations: Tensor, groups: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from esper.leyline.traces import EpisodeTrace
 from esper.seeding import seeded
-from esper.tamiyo.masks import action_masks
+from esper.tamiyo.masks import masks_of
 from esper.tolaria.setup import EpisodeSpec
 
 LEAST_STEP_FLOPS = 2e9  # a cheaper step is trained again in less time than a group's forecast takes
@@ -32,7 +32,7 @@ def would_repeat(spec: EpisodeSpec, earlier: EpisodeTrace) -> bool:
     with seeded(spec.rng_seeds.policy):  # it may draw from the global generators
         policy = spec.policy(spec.rng_seeds.policy)
         for state, step in zip(earlier.states, earlier.steps, strict=False):
-            masks = action_masks(state.reports, state.signals.metrics.max_seeds)
+            masks = masks_of(state)
             if policy.decide(state.signals, state.reports, masks).action != step.decision.action:
                 return False
     return True

@@ -36,7 +36,7 @@ class RoundRunner:
             traces, twins = pending()
             self._usual = most_shared(traces)
             for twin in twins:
-                check_twin(twin, config.task.lr, config.vary_hosts)
+                check_twin(twin, config.task.lr, config.hosts_are_drawn)
             groups = [env // config.group_size for env in range(config.envs)]
             return [
                 PairedEpisode(trace, twins[group], group, config.rent_weight)
@@ -80,7 +80,7 @@ class RoundRunner:
         # With fewer workers no group is divided, and with more there are workers to spare.
         pays = config.envs / config.group_size < workers <= config.envs / 2
         # Unlike hosts get unlike actions, and a user's policy may not expect extra calls.
-        is_possible = not (config.vary_hosts or config.budget_range or config.policy.is_users)
+        is_possible = not (config.hosts_differ or config.starts_small or config.policy.is_users)
         if not (usual and pays and is_possible and is_worth_forecasting(usual)):
             return set()
         return {env for env, (spec, _) in enumerate(envs) if would_repeat(spec, usual)}

@@ -3,6 +3,7 @@
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from esper.config import HardwareConfig, PolicyConfig, TrainingConfig
@@ -16,7 +17,9 @@ from esper.tamiyo.policy import HostSpec, PolicyFactory
 from esper.tamiyo.resolver import PolicyChoice, resolve_policy, rules_of
 from esper.tamiyo.users import users_features
 from esper.tasks.fusing import with_kernels
+from esper.tasks.images.task import ImageTask
 from esper.tasks.mix import Mix, mix_of
+from esper.tasks.recorded.task import RecordedTask
 from esper.tasks.registry import load_task
 from esper.tasks.task import Task
 from esper.tolaria.settings import EpisodeSettings
@@ -42,7 +45,7 @@ class Scenario:
         """Return the hardware settings that were chosen for the run."""
         return self.choice.hardware
 
-    @property
+    @cached_property
     def setup(self) -> EpisodeSetup:
         """Return the task, module kinds and training settings that all episodes share."""
         return _setup(self.config, self.task, self.blueprints, self.mix)
@@ -51,9 +54,11 @@ class Scenario:
     def host(self) -> HostSpec:
         """Return what a policy must know of the models: which modules can be added, and where."""
         setup, length = self.setup, self.config.episode_length
-        blueprints, varies = tuple(self.blueprints), self.mix is not None
+        blueprints, varies = tuple(self.blueprints), setup.hosts_vary
         rules, topologies = setup.settings.rules, self.task.topologies
-        return HostSpec(setup.sites, blueprints, length, rules, varies, topologies)
+        return HostSpec(
+            setup.sites, blueprints, length, rules, varies, topologies, setup.starts_small
+        )
 
     @property
     def features(self) -> Features:
@@ -64,7 +69,7 @@ class Scenario:
     def built_in_features(self) -> list[str]:
         """Return the names of the policy's built-in input features under the run's settings."""
         priced = list(self.blueprints) if self.config.budget == "compute" else []
-        return feature_names(self.config.use_telemetry, priced)
+        return feature_names(self.config.use_telemetry, priced, self.config.starts_small)
 
     @property
     def summary(self) -> str:
@@ -126,6 +131,10 @@ def scenario_on(
     configured(setup.blueprints, config.blueprints.kwargs)  # to refuse a mistake at once
     if not setup.sites:
         raise ConfigError(f"slots must name one of {', '.join(task.sites)} for this host.")
+    if config.task.class_counts and (mix or not isinstance(task, ImageTask)):
+        raise ConfigError("task.class_counts needs a task of images. Set it to null.")
+    if isinstance(task, RecordedTask):
+        task.check_settings(config)
     choice = choose(setup, config.hardware, _hosts_at_once(config, hosts), earlier)
     return Scenario(config, with_kernels(task, choice.fused), setup.blueprints, choice, mix)
 
@@ -148,4 +157,12 @@ def _setup(
         budget=config.budget,
     )
     budgets = (min(given), max(given)) if (given := config.budget_range) else None
-    return EpisodeSetup(task, blueprints, settings, tuple(config.slots), mix, budgets)
+    return EpisodeSetup(
+        task,
+        blueprints,
+        settings,
+        tuple(config.slots),
+        mix,
+        budgets,
+        starts_small=config.starts_small,
+    )

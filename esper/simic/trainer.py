@@ -116,7 +116,8 @@ class Trainer:
         # A round counts once its checkpoint is written. A resume undoes what was written earlier.
         self.learner.save(self.folder)
         rate = self.scenario.setup.settings.rate_while_unseen
-        save_recipe(self.learner.recipe(episodes), self.folder / RECIPE_FILE, rate)
+        actions, start = self.learner.recipe(episodes)
+        save_recipe(actions, self.folder / RECIPE_FILE, rate, start)
         gain = final_gain(self.history)
         is_best = self._best_gain is None or gain > self._best_gain
         self._best_gain = gain if is_best and counts_for_best else self._best_gain

@@ -5,11 +5,11 @@ from functools import partial
 from typing import Any
 
 from esper.config import PolicyConfig
-from esper.leyline.actions import ARGUMENTS, FactoredAction, LifecycleOp, TamiyoDecision
+from esper.leyline.actions import ARGUMENTS, WAKING, FactoredAction, LifecycleOp, TamiyoDecision
 from esper.leyline.reports import Reports
 from esper.leyline.signals import TrainingSignals
 from esper.tamiyo.masks import ActionMasks
-from esper.tamiyo.policy import HostSpec, PolicyFactory
+from esper.tamiyo.policy import HostSpec, PolicyFactory, Starter
 from esper.tamiyo.space import ActionSpace
 
 
@@ -42,11 +42,18 @@ class RandomTamiyo:
     def __init__(self, space: ActionSpace, rng_seed: int) -> None:
         self._space, self._random = space, random.Random(rng_seed)
 
+    @property
+    def starting_rung(self) -> Starter | None:
+        """This draws a starting size, in a run whose hosts may start small."""
+        return (lambda ladder: self._random.randrange(len(ladder))) if self._space.wakes else None
+
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
     ) -> TamiyoDecision:
         """Return a random legal action, drawing first its operation and then each argument."""
         ops = [op for op in LifecycleOp if masks.slots_for[op]]
+        if masks.can_wake:  # then the only other legal op is WAIT
+            return TamiyoDecision(self._random.choice([FactoredAction(), WAKING]), "by chance", 0.5)
         op = self._random.choice(ops)
         values = {**self._space.values, "slot": masks.slots_for[op]}
         parts: dict[str, Any] = {}

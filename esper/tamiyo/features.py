@@ -10,7 +10,7 @@ from functools import cache
 
 from esper.leyline.actions import BlendStyle
 from esper.leyline.measures import POINTS_PER_NAT, Units
-from esper.leyline.reports import Reports, SeedMetrics, SeedStateReport
+from esper.leyline.reports import Reports, Rung, SeedMetrics, SeedStateReport
 from esper.leyline.rules import seed_count
 from esper.leyline.signals import TrainingSignals
 from esper.leyline.slots import SLOT_ORDER, ordered_slots
@@ -109,7 +109,33 @@ BUDGET_FEATURES: dict[str, Feature] = {
 }
 
 
-def feature_names(use_telemetry: bool = True, priced: Sequence[str] = ()) -> list[str]:
+def _of_next_rung(read: Callable[[Rung, float], float]) -> Feature:
+    """Make a feature of the size that waking would give, from it and the share of budget left."""
+
+    def feature(signals: TrainingSignals, _reports: Reports) -> float:
+        now = signals.metrics
+        left = max(1 - now.step / now.episode_length, 0.01)
+        return read(now.ladder[now.rung - 1], left) if now.rung else 0.0
+
+    return feature
+
+
+# A model that may start small adds these. They are all that an offer of a starting size shows.
+SIZE_FEATURES: dict[str, Feature] = {
+    "size.is_offer": lambda s, _: s.metrics.is_offer,
+    "size.is_whole": lambda s, _: s.metrics.rung == 0,
+    "size.cost": _of_next_rung(lambda rung, _: math.log10(rung.cost)),
+    "size.params": _of_next_rung(lambda rung, _: math.log10(rung.params / 1e4)),
+    "size.batches": _of_next_rung(lambda rung, left: _log(left * rung.batches / 1e3)),
+    "size.epochs": _of_next_rung(lambda rung, left: math.log1p(left * (rung.epochs or 0))),
+    "size.targets_per_parameter": _of_next_rung(lambda r, left: _log(left * r.targets / r.params)),
+    "size.targets_per_example": _of_next_rung(lambda r, _: math.log10(r.targets / r.examples)),
+}
+
+
+def feature_names(
+    use_telemetry: bool = True, priced: Sequence[str] = (), wakes: bool = False
+) -> list[str]:
     """Return the names of the LSTM policy's built-in input features, in observation order.
 
     Under a compute budget, `priced` names the blueprints whose costs the policy also observes.
@@ -119,20 +145,34 @@ def feature_names(use_telemetry: bool = True, priced: Sequence[str] = ()) -> lis
     if priced:
         costs = ["cost", *(f"price.{blueprint}" for blueprint in priced)]
         names += [*BUDGET_FEATURES, *(f"{slot}.{name}" for slot in _SLOTS for name in costs)]
-    return names
+    return [*names, *SIZE_FEATURES] if wakes else names
 
 
 def without_costs(names: Sequence[str]) -> list[str]:
-    """Return the policy's input feature names, leaving out those about compute budget or cost."""
+    """Return the policy's input feature names, leaving out those about the budget, costs or sizes."""
     of_slots = tuple(f"{slot}.{name}" for slot in _SLOTS for name in ("cost", "price."))
-    return [name for name in names if name not in BUDGET_FEATURES and not name.startswith(of_slots)]
+    of_host = BUDGET_FEATURES | SIZE_FEATURES
+    return [name for name in names if name not in of_host and not name.startswith(of_slots)]
 
 
 def observe(signals: TrainingSignals, reports: Reports, features: Features) -> list[float]:
     """Return a policy's input vector: each named feature, computed from a model's training."""
+    if signals.metrics.is_offer:
+        return observe_offer(signals, features)
     signals, reports = in_nats(signals, reports)
     readers = (_feature(each) if isinstance(each, str) else each for each in features)
     return finite(read(signals, reports) for read in readers)
+
+
+def observe_offer(signals: TrainingSignals, features: Features) -> list[float]:
+    """Return the input vector for an offer of a starting size, with 0 for what is not measured."""
+    readers = (SIZE_FEATURES.get(each) if isinstance(each, str) else None for each in features)
+    return finite(read(signals, {}) if read else 0.0 for read in readers)
+
+
+def reads_sizes(names: Features) -> bool:
+    """Tell whether a network with these features chooses its model's size."""
+    return any(isinstance(name, str) and name in SIZE_FEATURES for name in names)
 
 
 def finite(values: Iterable[float]) -> list[float]:
@@ -142,7 +182,7 @@ def finite(values: Iterable[float]) -> list[float]:
 
 @cache
 def _feature(name: str) -> Feature:
-    if of_host := (HOST_FEATURES | BUDGET_FEATURES).get(name):
+    if of_host := (HOST_FEATURES | BUDGET_FEATURES | SIZE_FEATURES).get(name):
         return of_host
     slot, _, name = name.partition(".")
     read = _slot_feature(name)

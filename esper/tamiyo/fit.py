@@ -10,7 +10,7 @@ from esper.leyline.reports import Reports
 from esper.leyline.signals import TrainingSignals
 from esper.leyline.slots import SLOT_ORDER
 from esper.seeding import seeded, single_thread
-from esper.tamiyo.features import Features, observe, without_costs
+from esper.tamiyo.features import Features, observe, reads_sizes, without_costs
 from esper.tamiyo.heads import PolicyNetwork
 from esper.tamiyo.learned import LearnedTamiyo
 from esper.tamiyo.masks import ActionMasks
@@ -26,6 +26,11 @@ class FixedView:
 
     features: Features
     choices: ActionSpace
+
+    @property
+    def wakes(self) -> bool:
+        """This tells whether the network chooses a starting size and wakes dormant parts."""
+        return self.choices.wakes
 
     def observe(self, signals: TrainingSignals, reports: Reports) -> list[float]:
         """Return the policy's input vector, computed from the model's training metrics."""
@@ -63,7 +68,8 @@ class PolicyFit:
     def view(self) -> FixedView:
         """This is the adapter that turns a model's training state into the network's inputs."""
         features: Features = [*self.features, *users_features(self.users_features)]
-        return FixedView(features, ActionSpace(tuple(self.slots), tuple(self.blueprints)))
+        space = ActionSpace(tuple(self.slots), tuple(self.blueprints), reads_sizes(features))
+        return FixedView(features, space)
 
     @single_thread()  # orthogonal weights round differently with each number of threads
     def new_network(self, rng_seed: int = 0) -> ActorCritic:

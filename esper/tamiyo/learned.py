@@ -1,21 +1,29 @@
 """This module uses a trained policy network to choose when to add or remove a model's modules."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from esper.leyline.actions import FactoredAction, TamiyoDecision
-from esper.leyline.reports import Reports
+from esper.leyline.reports import Reports, Rung
 from esper.leyline.signals import TrainingSignals
+from esper.leyline.traces import HostState
 from esper.tamiyo.heads import MaskedCategorical, Memory, PolicyNetwork
-from esper.tamiyo.masks import ActionMasks
+from esper.tamiyo.masks import ActionMasks, masks_of
+from esper.tamiyo.offers import accepted_rung
+from esper.tamiyo.policy import Starter
 from esper.tamiyo.space import ActionSpace
 
 
 class View(Protocol):
     """A view turns a model's training state and legal actions into a policy network's inputs."""
+
+    @property
+    def wakes(self) -> bool:
+        """This tells whether the network chooses a starting size and wakes dormant parts."""
 
     def observe(self, signals: TrainingSignals, reports: Reports) -> list[Any]:
         """Return the policy network's input, computed from a model's training metrics."""
@@ -38,19 +46,42 @@ class LearnedTamiyo:
         self._network, self._view, self._deterministic = network, view, deterministic
         self._stream = torch.Generator().manual_seed(rng_seed)
         self._memory: Memory | None = None
+        self.offers: list[TamiyoDecision] = []  # its answer to each starting size
 
-    @torch.inference_mode()
+    @property
+    def starting_rung(self) -> Starter | None:
+        """This chooses a starting size, if the network was trained to."""
+        return self._choose_start if self._view.wakes else None
+
+    def _choose_start(self, ladder: Sequence[Rung]) -> int:
+        def accepts(offer: HostState) -> bool:
+            self.offers.append(self._decide(offer.signals, offer.reports, masks_of(offer)))
+            return self.offers[-1].action.wakes
+
+        start = accepted_rung(ladder, accepts)
+        self._memory = None  # `grow` asks one policy for the size, and trains with another
+        return start
+
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
     ) -> TamiyoDecision:
         """Return the legal action that the policy network chooses for this training step."""
+        return self._decide(signals, reports, masks)
+
+    @torch.inference_mode()
+    def _decide(
+        self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
+    ) -> TamiyoDecision:
         space, masks = self._view.space(reports), self._view.offered(masks, signals, reports)
         observation = torch.tensor([[self._view.observe(signals, reports)]])
         features, self._memory = self._network(observation, self._memory)
         legal, affordable = torch.tensor(space.legal(masks)), torch.tensor(space.affordable(masks))
         choice = self._network.choose(features[0, 0], legal, self._pick, affordable)
         action, log_probs = space.decode(choice.indices.tolist()), choice.log_probs.tolist()
-        reason = self._reason(action, features[0, 0], signals, reports, masks)
+        if masks.can_wake:
+            reason = _about_size(action, signals)
+        else:
+            reason = self._reason(action, features[0, 0], signals, reports, masks)
         return TamiyoDecision(action, reason, math.exp(log_probs[0]), sum(log_probs))
 
     def _reason(
@@ -65,3 +96,8 @@ class LearnedTamiyo:
 
     def _pick(self, _head: int, distribution: MaskedCategorical) -> Tensor:
         return distribution.mode() if self._deterministic else distribution.sample(self._stream)
+
+
+def _about_size(action: FactoredAction, signals: TrainingSignals) -> str:
+    above = signals.metrics.ladder[signals.metrics.rung - 1].description
+    return f"the network expects the budget {'to' if action.wakes else 'not to'} pay for {above}"

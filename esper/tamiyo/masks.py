@@ -1,13 +1,14 @@
 """This module computes the action masks, which tell a policy which actions are legal now."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from esper.leyline.actions import FactoredAction, LifecycleOp
+from esper.leyline.actions import WAKING, FactoredAction, LifecycleOp
 from esper.leyline.reports import Reports
 from esper.leyline.rules import action_refusal, refusal, size_refusal
 from esper.leyline.signals import TrainingSignals
 from esper.leyline.slots import ordered_slots
+from esper.leyline.traces import HostState
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class ActionMasks:
         barred: The pairs that are never legal, since the blueprint does not suit the slot.
         can_wake: Whether some of the model's own parts are dormant. No seed is legal until none is.
         adds_modules: Whether the run allows seeds at all.
+        is_offer: Whether training has not begun, so that waking accepts a starting size.
     """
 
     slots_for: Mapping[LifecycleOp, tuple[str, ...]]
@@ -27,6 +29,7 @@ class ActionMasks:
     barred: frozenset[tuple[str, str]] = frozenset()
     can_wake: bool = False
     adds_modules: bool = True
+    is_offer: bool = False
 
     def allows(self, action: FactoredAction) -> bool:
         """Tell whether an action is legal."""
@@ -64,6 +67,25 @@ def action_masks(
     slots_for[LifecycleOp.GERMINATE] = tuple(s for s in free if not fits or any(fits[s].values()))
     too_big = ((slot, name) for slot in fits for name, fit in fits[slot].items() if not fit)
     return ActionMasks(slots_for, frozenset(too_big), barred, can_wake, adds_modules)
+
+
+def masks_of(state: HostState) -> ActionMasks:
+    """Return the masks for a state of a run that has no limit on the model's size."""
+    now = state.signals.metrics
+    masks = action_masks(state.reports, now.max_seeds, can_wake=now.rung > 0)
+    if state.recorded is None:
+        return replace(masks, is_offer=now.is_offer)
+    return limited_to(masks, state.recorded)
+
+
+def limited_to(masks: ActionMasks, actions: Sequence[FactoredAction]) -> ActionMasks:
+    """Return masks that allow only WAIT, and the operations and slots of the given actions."""
+    moves = {(each.op, each.slot) for each in actions}
+    slots_for = {
+        op: tuple(slot for slot in slots if op is LifecycleOp.WAIT or (op, slot) in moves)
+        for op, slots in masks.slots_for.items()
+    }
+    return replace(masks, slots_for=slots_for, can_wake=masks.can_wake and WAKING in actions)
 
 
 def why_illegal(

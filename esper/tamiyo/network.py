@@ -1,5 +1,6 @@
 """This module has the network of `policy=lstm`: an LSTM, eight action heads and a value head."""
 
+from collections.abc import Mapping
 from functools import partial
 
 import torch
@@ -13,6 +14,15 @@ from esper.tamiyo.space import HEADS, ActionSpace
 # These are the ops' initial logits. With uniform ones, the policy would prune nearly every seed
 # before it could help, and spend its first twenty rounds learning not to.
 OP_PRIOR = {LifecycleOp.GERMINATE: 1.0, LifecycleOp.SET_ALPHA_TARGET: -2.5, LifecycleOp.PRUNE: -2.5}
+# A network that also sizes its model begins by adding few seeds, or the whole model would look bad
+# for their cost. It seldom wakes, and accepts about one offer in four, which tries every size.
+SIZING_OP_PRIOR = OP_PRIOR | {LifecycleOp.GERMINATE: -4.0}
+WAKE_PRIOR, START_PRIOR = -3.5, -1.2
+
+
+def op_prior(logits: Mapping[LifecycleOp, float], wakes: bool) -> list[float]:
+    """Return the op head's initial logits, with those of sizing if the network `wakes`."""
+    return [logits.get(op, 0.0) for op in LifecycleOp] + [WAKE_PRIOR, START_PRIOR] * wakes
 
 
 class _ConditionalHead(nn.Module):
@@ -49,11 +59,11 @@ class ActorCritic(PolicyNetwork):
         )
         self.lstm = lstm(memory_size)
         self.memory_norm = nn.LayerNorm(memory_size)
-        sizes = [len(space.values[head]) for head in HEADS]
-        ops, slots, *details = sizes
-        self.op_head = linear(memory_size, ops, gain=0.01)
-        self.op_head.bias.data = torch.tensor([OP_PRIOR.get(op, 0.0) for op in LifecycleOp])
-        self.slot_head = _ConditionalHead(memory_size, slots, conditions=ops)
+        slots, *details = (len(space.values[head]) for head in HEADS[1:])
+        prior = op_prior(SIZING_OP_PRIOR if space.wakes else OP_PRIOR, space.wakes)
+        self.op_head = linear(memory_size, len(prior), gain=0.01)
+        self.op_head.bias.data = torch.tensor(prior)
+        self.slot_head = _ConditionalHead(memory_size, slots, conditions=len(prior))
         self.detail_heads = nn.ModuleList(
             _ConditionalHead(memory_size, size, slots) for size in details
         )

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from esper.leyline.actions import (
     ARGUMENTS,
     TEMPOS,
+    WAKING,
     BlendStyle,
     FactoredAction,
     LifecycleOp,
@@ -16,9 +17,10 @@ from esper.leyline.actions import (
 from esper.leyline.reports import Reports
 from esper.leyline.signals import TrainingSignals
 from esper.tamiyo.masks import ActionMasks
+from esper.tamiyo.policy import Starter, starting_at
 from esper.tamiyo.space import ActionSpace
 
-Plan = Mapping[int, FactoredAction]  # germinations, by step
+Plan = Mapping[int, FactoredAction]  # germinations and wakings, by step
 
 
 def random_plan(space: ActionSpace, episode_length: int, draw: random.Random) -> Plan:
@@ -29,6 +31,13 @@ def random_plan(space: ActionSpace, episode_length: int, draw: random.Random) ->
         parts = {head: draw.choice(space.values[head]) for head in ARGUMENTS[LifecycleOp.GERMINATE]}
         plan[step] = replace(FactoredAction(LifecycleOp.GERMINATE, **parts), slot=slot)
     return plan
+
+
+def random_climb(rungs: int, episode_length: int, draw: random.Random) -> tuple[Plan, int]:
+    """Return up to two wakings in the first half of an episode, and a random starting rung."""
+    start, steps = draw.randrange(rungs), range(1, episode_length // 2 + 1)
+    count = min(draw.choice((0, 0, 1, 2)), start, len(steps))
+    return dict.fromkeys(draw.sample(steps, count), WAKING), start
 
 
 def quick_germination(slot: str, blueprint: str) -> FactoredAction:
@@ -55,8 +64,13 @@ class SeedsInTurn(NamedTuple):
 class PlannedTamiyo:
     """This policy adds given modules at fixed training steps, and keeps them all permanently."""
 
-    def __init__(self, plan: Plan, rng_seed: int = 0) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, rng_seed: int = 0, start: int = 0) -> None:
+        self._plan, self._start = plan, start
+
+    @property
+    def starting_rung(self) -> Starter | None:
+        """This chooses the plan's first size, or the smallest of a model that has no such rung."""
+        return starting_at(self._start)
 
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks

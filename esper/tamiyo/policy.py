@@ -33,6 +33,16 @@ def starter_of(policy: TamiyoPolicy) -> Starter | None:
     return getattr(policy, "starting_rung", None)
 
 
+def offers_to(policy: TamiyoPolicy) -> tuple[TamiyoDecision, ...]:
+    """Return a policy network's answers to the sizes that it was offered; other policies' none."""
+    return tuple(getattr(policy, "offers", ()))
+
+
+def starting_at(rung: int) -> Starter | None:
+    """Return a choice of one rung, or of the last on a shorter ladder. The whole needs none."""
+    return (lambda ladder: min(rung, len(ladder) - 1)) if rung else None
+
+
 @dataclass(frozen=True)
 class HostSpec:
     """This tells a policy which modules can be added to a model, where, and by what rules."""
@@ -43,6 +53,7 @@ class HostSpec:
     rules: LifecycleRules
     varies: bool = False  # some hosts have fewer slots, or shorter episodes
     topologies: tuple[str, ...] = ()  # of all the hosts together, if they differ
+    starts_small: bool = False  # a policy may choose a size from each host's ladder
 
     @property
     def topology(self) -> str:
@@ -52,7 +63,7 @@ class HostSpec:
     @property
     def space(self) -> ActionSpace:
         """This is the action space: where modules can be added to the model, and which kinds."""
-        return ActionSpace(ordered_slots(self.sites), self.blueprints)
+        return ActionSpace(ordered_slots(self.sites), self.blueprints, self.starts_small)
 
 
 # These are the files of the trained policies that come with Esper, by name.

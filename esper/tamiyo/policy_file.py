@@ -16,7 +16,7 @@ from esper.tamiyo.slotwise.fit import SlotwiseFit
 from esper.tensor_files import DamagedFileError, load_tensors, save_tensors
 
 Fit = PolicyFit | SlotwiseFit
-POLICY_FORMAT = 3  # before it, only a slotwise fit could have an `unseen_rate`
+POLICY_FORMAT = 3  # before it, no network chose a size, and no LSTM had an `unseen_rate`
 
 
 @dataclass(frozen=True)

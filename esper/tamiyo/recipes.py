@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from esper.config import PolicyConfig
 from esper.config.schema import nearest_key
@@ -23,8 +23,8 @@ from esper.leyline.reports import Reports
 from esper.leyline.rules import action_refusal, size_refusal
 from esper.leyline.signals import TrainingSignals
 from esper.leyline.traces import EpisodeTrace
-from esper.tamiyo.masks import ActionMasks
-from esper.tamiyo.policy import HostSpec, PolicyFactory, Starter
+from esper.tamiyo.masks import ActionMasks, why_illegal
+from esper.tamiyo.policy import HostSpec, PolicyFactory, Starter, starting_at
 from esper.tamiyo.space import ActionSpace
 
 RECIPE_FORMAT = 3  # format 2 has no `start` and no waking; 1 also has no `unseen_rate`
@@ -40,16 +40,35 @@ def recipe_of(trace: EpisodeTrace) -> Recipe:
     }
 
 
+class SizedRecipe(NamedTuple):
+    """This pairs a recipe's actions with the rung of the model's ladder at which it starts."""
+
+    actions: Recipe
+    start: int = 0
+
+    @classmethod
+    def of(cls, trace: EpisodeTrace) -> Self:
+        """Return the starting size and the actions of a recorded training run."""
+        return cls(recipe_of(trace), trace.start)
+
+    def player(self, lenient: bool) -> PolicyFactory:
+        """Return a factory of policies that replay it."""
+        return partial(ScriptedTamiyo, self.actions, lenient=lenient, start=self.start)
+
+
 def recipe_entries(recipe: Recipe) -> list[dict[str, Any]]:
     """Return a step-to-action mapping as a list of dictionaries, ready to be written as YAML."""
     return [{"step": step, **action.to_dict()} for step, action in sorted(recipe.items())]
 
 
-def save_recipe(recipe: Recipe, path: Path, unseen_rate: float | None = None) -> None:
+def save_recipe(
+    recipe: Recipe, path: Path, unseen_rate: float | None = None, start: int = 0
+) -> None:
     """Write a YAML file of the training steps at which to add or remove modules, for replay."""
     content = {
         "format": RECIPE_FORMAT,
         "unseen_rate": unseen_rate,
+        **({"start": start} if start else {}),
         "actions": recipe_entries(recipe),
     }
     write_atomically(path, as_yaml(content, inline_leaves=True).encode())
@@ -138,11 +157,10 @@ def _parse_value(head: str, value: Any, space: ActionSpace) -> Any:
 def build(host: HostSpec, settings: PolicyConfig) -> PolicyFactory:
     """Return a factory of policies that replay the actions in a YAML file (`policy=scripted`)."""
     assert settings.recipe
-    recipe = recipe_for(host, path := Path(settings.recipe))
-    return partial(ScriptedTamiyo, recipe, lenient=host.varies, start=recorded_start(path))
+    return recipe_for(host, Path(settings.recipe)).player(host.varies)
 
 
-def recipe_for(host: HostSpec, path: Path) -> Recipe:
+def recipe_for(host: HostSpec, path: Path) -> SizedRecipe:
     """Load a YAML list of actions by step, raising `ConfigError` if the model cannot take them."""
     aliases = {site.submodule: slot for slot, site in host.sites.items()}
     recipe = load_recipe(path, host.space, aliases)
@@ -151,7 +169,7 @@ def recipe_for(host: HostSpec, path: Path) -> Recipe:
         _dry_run(recipe, host, start)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
-    return recipe
+    return SizedRecipe(recipe, start)
 
 
 class ScriptedTamiyo:
@@ -171,6 +189,8 @@ class ScriptedTamiyo:
     @property
     def starting_rung(self) -> Starter | None:
         """This chooses the recipe's first size, unless that is the whole model."""
+        if self._lenient:
+            return starting_at(self._start)
         return (lambda _ladder: self._start) if self._start else None
 
     def decide(
@@ -179,7 +199,10 @@ class ScriptedTamiyo:
         """Return the action scheduled for this step, or wait if there is none."""
         step = signals.metrics.step
         action = self._recipe.get(step, FactoredAction())
-        if step == 0 and signals.metrics.rung != self._start:
+        if self._lenient and not masks.allows(action):
+            reason = why_illegal(action, signals, reports, masks)
+            return TamiyoDecision(FactoredAction(), f"on this host, {reason}")
+        if step == 0 and not self._lenient and signals.metrics.rung != self._start:
             raise _impossible_step(
                 step, f"it has start: {self._start}, and this model trains whole"
             )
@@ -187,9 +210,8 @@ class ScriptedTamiyo:
             raise _impossible_step(step, reason)
         self._rolled_back |= any(not reports[slot].stage.has_seed for slot in self._germinated)
         if reason := action_refusal(action, reports, signals.metrics.max_seeds):
-            if self._rolled_back or self._lenient:  # the recipe is not at fault
-                why = "after a rollback" if self._rolled_back else "on this host"
-                return TamiyoDecision(FactoredAction(), f"{why}, {reason}")
+            if self._rolled_back:  # the recipe is not at fault
+                return TamiyoDecision(FactoredAction(), f"after a rollback, {reason}")
             raise _impossible_step(step, reason)
         if not masks.allows(action):
             raise _impossible_step(

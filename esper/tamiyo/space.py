@@ -10,6 +10,7 @@ from esper.leyline.actions import (
     ALPHA_TARGETS,
     ARGUMENTS,
     TEMPOS,
+    WAKING,
     AlphaCurve,
     BlendStyle,
     FactoredAction,
@@ -27,8 +28,14 @@ HEADS = (
     "alpha_speed",
     "alpha_curve",
 )
+# A network that sizes its model has two more values in its op head: to wake the next rung during
+# training, and to start at the rung on offer. Each has its own logit, as each pays at other times.
+WAKE_OP, START_OP = len(LifecycleOp), len(LifecycleOp) + 1
 # This says whether an op reads a head, indexed by op and then by head.
-HEAD_COUNTS = [[head in ("op", *ARGUMENTS[op]) for head in HEADS] for op in LifecycleOp]
+HEAD_COUNTS = [
+    [head in ("op", *arguments) for head in HEADS]
+    for arguments in (*map(ARGUMENTS.__getitem__, LifecycleOp), (), ())
+]
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,7 @@ class ActionSpace:
 
     slots: tuple[str, ...]
     blueprints: tuple[str, ...]
+    wakes: bool = False  # whether the actions include choosing a size and waking dormant parts
 
     @cached_property
     def values(self) -> dict[str, tuple[Any, ...]]:
@@ -54,11 +62,15 @@ class ActionSpace:
 
     def decode(self, indices: Sequence[int]) -> FactoredAction:
         """Return the action that a list of indices, one per action head, stands for."""
+        if indices[0] >= WAKE_OP:
+            return WAKING
         heads = zip(HEADS, indices, HEAD_COUNTS[indices[0]], strict=True)
         return FactoredAction(**{head: self.values[head][i] for head, i, counts in heads if counts})
 
-    def encode(self, action: FactoredAction) -> list[int]:
+    def encode(self, action: FactoredAction, is_offer: bool = False) -> list[int]:
         """Return an action as a list of indices, one per action head, with 0 for unused heads."""
+        if action.wakes:
+            return [START_OP if is_offer else WAKE_OP, *[0] * (len(HEADS) - 1)]
         parts = action.to_dict()
         return [self.values[head].index(parts[head]) if head in parts else 0 for head in HEADS]
 
@@ -67,7 +79,8 @@ class ActionSpace:
         table = {op: [slot in masks.slots_for[op] for slot in self.slots] for op in LifecycleOp}
         pairs = zip(table[LifecycleOp.GERMINATE], self.affordable(masks), strict=True)
         table[LifecycleOp.GERMINATE] = [free and any(fits) for free, fits in pairs]
-        return list(table.values())
+        sizing = (masks.can_wake and not masks.is_offer, masks.is_offer) if self.wakes else ()
+        return [*table.values(), *([is_legal] * len(self.slots) for is_legal in sizing)]
 
     def affordable(self, masks: ActionMasks) -> list[list[bool]]:
         """Return a boolean table of which kinds of module may be added after each layer."""

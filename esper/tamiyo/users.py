@@ -1,7 +1,7 @@
 """This module registers the policies and features that users write, and checks their output."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -93,7 +93,7 @@ class _CheckedPolicy:
 
 
 def register_feature(name: str, *, per_slot: bool = False) -> Callable[[Maker], Maker]:
-    """Return a decorator that registers your function as an extra input to the LSTM policy.
+    """Return a decorator that registers your function as an extra input to a learned policy.
 
     Args:
         name: What `features.names` calls it.
@@ -134,17 +134,23 @@ class UsersFeature:
             )
         return value
 
+    def for_slot(self, slot: str) -> "UsersFeature":
+        """Return the same feature of another slot, or itself if it is a feature of the host."""
+        return replace(self, slot=slot) if self.slot else self
+
     def __str__(self) -> str:
         return f"{self.slot}.{self.name}" if self.slot else self.name
 
 
-def users_features(chosen: Mapping[str, Mapping[str, Any]]) -> list[UsersFeature]:
+def users_features(
+    chosen: Mapping[str, Mapping[str, Any]], slots: Sequence[str] = SLOT_ORDER
+) -> list[UsersFeature]:
     """Return the user-defined policy input features that `chosen` names, with their settings."""
     found = []
     for name, kwargs in chosen.items():
         if name in SLOT_FEATURES:
             read = SLOT_FEATURES.configured(name, kwargs)
-            found += [UsersFeature(name, read, slot) for slot in SLOT_ORDER]
+            found += [UsersFeature(name, read, slot) for slot in slots]
         else:
             found.append(UsersFeature(name, FEATURES.configured(name, kwargs, SLOT_FEATURES)))
     return found

@@ -10,6 +10,7 @@ from esper.tasks.assorted.mix import assorted
 from esper.tasks.custom import tensor_task
 from esper.tasks.hosts import with_own_host
 from esper.tasks.images import loading as images
+from esper.tasks.recorded.task import recorded
 from esper.tasks.task import StoredTask
 from esper.tasks.text import loading as text
 
@@ -29,6 +30,7 @@ BUILT_IN: dict[str, Callable[[TaskConfig], StoredTask[Any]]] = {
     "text": text.users_text,
     "table": _table,
     "assorted": assorted,
+    "recorded": recorded,
 }
 
 

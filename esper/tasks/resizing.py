@@ -15,6 +15,7 @@ class Resize:
 
     widening: float = 1.0
     more_blocks: tuple[int, ...] = ()  # in a CNN, their widths, in multiples of the last block's
+    flattens: bool = False  # a CNN's head reads the whole last map, and not its average
 
 
 def can_resize(task: Task) -> bool:
@@ -37,14 +38,15 @@ def _cnn(task: ImageTask, size: Resize) -> HostConfig:
     channels += [channels[-1] * times for times in size.more_blocks]
     more = len(size.more_blocks)
     return HostConfig(
-        channels=[round(each * size.widening) for each in channels],
+        channels=[max(round(each * size.widening), 1) for each in channels],
         kernels=kernels + kernels[-1:] * more,
         pools=[1 + block.pools for block in blocks] + [1] * more,
         norm=task.config.host.norm,
+        flatten=size.flattens or task.config.host.flatten,
     )
 
 
 def _of_one_width(task: Task, size: Resize) -> HostConfig:
     host, width = task.config.host, next(iter(task.sites.values())).width
-    width = round(width * size.widening / host.heads) * host.heads
+    width = max(round(width * size.widening / host.heads), 1) * host.heads
     return replace(host, width=width, depth=host.blocks + len(size.more_blocks))

@@ -100,16 +100,26 @@ def chosen_climb(
     """
     ladder = find_ladder(model, example)
     rungs = rungs_of(ladder, allowed, model, example)
+    if not (start := chosen_rung(rungs, starter)):
+        raise NoLadderError("on this budget, a part of it is not expected to do better")
+    return climb_from(start, ladder, rungs)
+
+
+def chosen_rung(rungs: Sequence[Rung], starter: Starter) -> int:
+    """Return the rung that a policy picks, or raise `ConfigError` if there is no such rung."""
     with users_code("The policy fails to choose a starting size"):
         start = starter(rungs)
-    chosen = tuple(islice(rungs, start + 1)) if type(start) is int and start >= 0 else ()
-    if not chosen or len(chosen) <= start:
+    if type(start) is not int or start < 0 or not next(islice(rungs, start, None), None):
         raise ConfigError(
             f"The policy starts at rung {start!r}, and this model has rungs 0 to {len(rungs) - 1}."
         )
-    if not start:
-        raise NoLadderError("on this budget, a part of it is not expected to do better")
-    return Climb(tuple(each.size for each in islice(ladder, start + 1)), chosen)
+    return start
+
+
+def climb_from(start: int, ladder: Ladder, rungs: Sequence[Rung]) -> Climb:
+    """Return the part of a ladder that a run can reach from rung `start`."""
+    sizes = (each.size for each in islice(ladder, start + 1))
+    return Climb(tuple(sizes), tuple(islice(rungs, start + 1)))
 
 
 def with_muons_cost(

@@ -69,7 +69,10 @@ class ConvBlock(nn.Module):
 
 
 class CNNHost(SegmentedHost):
-    """This image classifier has convolutional blocks, a global average and a linear layer."""
+    """This image classifier has convolutional blocks, a global average and a linear layer.
+
+    Given the `positions` of the last block's map, it flattens that map and does not average it.
+    """
 
     def __init__(
         self,
@@ -79,18 +82,20 @@ class CNNHost(SegmentedHost):
         kernels: Sequence[int],
         pools: Sequence[int],
         norm: bool = True,
+        positions: int | None = None,
     ) -> None:
         block = partial(ConvBlock, norm=norm)
         blocks = map(block, [in_channels, *channels], channels, kernels, pools)
         super().__init__(blocks, channels, "2d")
-        self.head = nn.Linear(channels[-1], classes)
+        self.head = nn.Linear(channels[-1] * (positions or 1), classes)
+        self._flattens = positions is not None
 
     def adapt(self, seed: nn.Module) -> None:
         """Convert a newly added module to the channels-last memory format that this CNN uses."""
         seed.to(memory_format=torch.channels_last)
 
     def _logits(self, h: Tensor) -> Tensor:
-        logits: Tensor = self.head(channel_means(h))  # (B, classes)
+        logits: Tensor = self.head(h.flatten(1) if self._flattens else channel_means(h))
         return logits
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from esper.kasmina.calls import Inputs, call, tensors_in
 from esper.kasmina.copies import copy_with
-from esper.kasmina.subnetwork.parts import FEWEST_CHANNELS, Cut, Group, axes_of, cuts_in
+from esper.kasmina.subnetwork.parts import COARSE, Cut, Group, axes_of, cuts_in
 
 # These layers treat each channel by itself. The values name the attributes that count channels.
 CHANNELWISE = {
@@ -60,7 +60,7 @@ def find_channel_groups(model: nn.Module, inputs: Inputs, taken: Collection[str]
             members = list(_members(graph, graph.get_pruning_group(layer, narrow, range(units))))
             seen |= {names[each] for each, reads, _ in members if each in names and not reads}
             named = [(names[each], reads, item) for each, reads, item in members]
-            if units > FEWEST_CHANNELS and any(reads for _, reads, _ in named):
+            if units > COARSE.fewest and any(reads for _, reads, _ in named):
                 groups.append(_group(units, named, modules))
     return groups
 

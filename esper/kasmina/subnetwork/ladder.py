@@ -5,7 +5,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import torch
@@ -19,7 +19,7 @@ from esper.kasmina.subnetwork.blocks import Call, calls_in, find_blocks
 from esper.kasmina.subnetwork.channels import find_channel_groups
 from esper.kasmina.subnetwork.freshness import trained_layer
 from esper.kasmina.subnetwork.heads import find_head_groups
-from esper.kasmina.subnetwork.parts import WHOLE, Block, Group, Size, axes_of
+from esper.kasmina.subnetwork.parts import COARSE, WHOLE, Block, Grain, Group, Size, axes_of
 from esper.kasmina.subnetwork.proof import Prover
 from esper.leyline.on_demand import OnDemand
 from esper.seeding import seeded
@@ -61,7 +61,7 @@ class MeasuredSize:
 Ladder = Sequence[MeasuredSize]  # the whole model first, and then each smaller one
 
 
-def find_ladder(model: nn.Module, example: Inputs) -> Ladder:
+def find_ladder(model: nn.Module, example: Inputs, grain: Grain = COARSE) -> Ladder:
     """Return a model's nested subnetworks, each proved on `example`, a batch of `EXAMPLES`.
 
     The search for a rung runs when that rung is first read, so leave the model as it is until then.
@@ -70,16 +70,16 @@ def find_ladder(model: nn.Module, example: Inputs) -> Ladder:
         NoLadderError: On reading, if the model is trained, has no parts that can be dormant, or
             cannot be traced.
     """
-    return OnDemand(_proved_rungs(model, example))
+    return OnDemand(_proved_rungs(model, example, grain))
 
 
-def _proved_rungs(model: nn.Module, example: Inputs) -> Iterator[MeasuredSize]:
+def _proved_rungs(model: nn.Module, example: Inputs, grain: Grain) -> Iterator[MeasuredSize]:
     if numbered_seeds(model):
         raise NoLadderError("it has been grown before")
     with _searching(model):
         if layer := trained_layer(model):
             raise NoLadderError(f"its weights look trained, as in {layer!r}")
-        rungs = _Search(model, example).rungs()
+        rungs = _Search(model, example, grain).rungs()
         whole, smaller = next(rungs), next(rungs, None)
     if smaller is None:
         raise NoLadderError("too few of its blocks and channels are proved safe to leave dormant")
@@ -113,7 +113,7 @@ def _searching(model: nn.Module) -> Iterator[None]:
 class _Search:
     """This finds and proves a model's parts, and picks the sizes that make its ladder."""
 
-    def __init__(self, model: nn.Module, example: Inputs) -> None:
+    def __init__(self, model: nn.Module, example: Inputs, grain: Grain) -> None:
         self._prover = Prover(model, example)
         self._modules = dict(self._prover.model.named_modules())
         self._calls = calls_in(self._prover.model, self._prover.example)
@@ -128,7 +128,7 @@ class _Search:
         self._fixed = {k for k, w in self._weights.items() if uses[w] > 1 or not w.requires_grad}
         self._fixed |= {*self._unseen_weights(), *self._mirrored_weights()}
         self._blocks = self._proved_blocks()
-        self._groups = self._proved_groups()
+        self._groups = self._proved_groups(grain)
 
     def rungs(self) -> Iterator[MeasuredSize]:
         """Yield the whole model, and below it the sizes nearest to each half of the cost."""
@@ -180,9 +180,9 @@ class _Search:
         blocks.sort(key=lambda block: -block.position / block.run_length)
         return self._prover.passing(blocks, lambda each: Size(tuple(each)))
 
-    def _proved_groups(self) -> list[Group]:
+    def _proved_groups(self, grain: Grain) -> list[Group]:
         def proved(groups: list[Group]) -> list[Group]:
-            usable = [each for each in groups if self._is_usable(each)]
+            usable = [replace(each, grain=grain) for each in groups if self._is_usable(each)]
             return self._prover.passing(usable, lambda some: Size((), tuple(some), PROVING_WIDTH))
 
         heads, channels = list(find_head_groups(self._prover.model)), []

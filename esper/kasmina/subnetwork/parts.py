@@ -14,8 +14,16 @@ from torch import Tensor, nn
 
 from esper.leyline.reports import Rung
 
-FEWEST_CHANNELS = 8  # fewer take as long, since they do not fill a vector register
-CHANNEL_MULTIPLE = 4
+
+class Grain(NamedTuple):
+    """This says how finely a group of channels may be narrowed."""
+
+    fewest: int
+    multiple: int
+
+
+COARSE = Grain(8, 4)  # on PyTorch's kernels fewer take as long, as they fill no vector register
+FINE = Grain(2, 1)  # for studies, which count FLOPs and not time
 
 
 @dataclass(frozen=True)
@@ -62,13 +70,15 @@ class Group:
     cuts: tuple[Cut, ...]
     counts: Mapping[str, int]
     are_heads: bool = False
+    grain: Grain = COARSE
 
     def kept_at(self, width: float) -> int:
         """Return how many units are awake at a fraction `width` of the whole model's width."""
         if self.are_heads:
             return max(round(self.units * width), 1)
-        rounded = round(self.units * width / CHANNEL_MULTIPLE) * CHANNEL_MULTIPLE
-        return self.units if width == 1 else min(max(rounded, FEWEST_CHANNELS), self.units)
+        fewest, multiple = self.grain
+        rounded = round(self.units * width / multiple) * multiple
+        return self.units if width == 1 else min(max(rounded, fewest), self.units)
 
 
 class Slice(NamedTuple):

@@ -10,7 +10,7 @@ from esper.leyline.events import Update
 from esper.leyline.traces import PairedEpisode
 from esper.simic.scenario import Scenario
 from esper.tamiyo.policy import PolicyFactory
-from esper.tamiyo.recipes import Recipe, recipe_of
+from esper.tamiyo.recipes import SizedRecipe
 from esper.workers.pool import Pool
 
 Rewards = Sequence[Sequence[float]]  # by environment and step
@@ -43,9 +43,9 @@ class Learner(Protocol):
         """Learn from one iteration's episodes, and return the statistics of the update."""
         return Update()
 
-    def recipe(self, episodes: Sequence[PairedEpisode]) -> Recipe:
+    def recipe(self, episodes: Sequence[PairedEpisode]) -> SizedRecipe:
         """Return the actions, by step, to save for replay: by default, the best episode's."""
-        return recipe_of(max(episodes, key=lambda episode: episode.gain).trace)
+        return SizedRecipe.of(max(episodes, key=lambda episode: episode.gain).trace)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the learner's state, as tensors and plain values only."""

@@ -10,7 +10,7 @@ from esper.errors import ConfigError
 from esper.leyline.events import Update
 from esper.leyline.traces import PairedEpisode
 from esper.seeding import Stream, derive
-from esper.simic.buffer import RolloutBuffer, Trajectory, to_trajectory
+from esper.simic.buffer import RolloutBuffer, Trajectory, to_trajectories
 from esper.simic.learners import Learner, Rewards
 from esper.simic.learners.users import UsersAgent
 from esper.simic.ppo import PPOAgent
@@ -136,7 +136,4 @@ class PPOLearner(Learner):
     def _trajectories(
         self, episodes: Sequence[PairedEpisode], rewards: Rewards
     ) -> list[Trajectory]:
-        return [
-            to_trajectory(episode, paid, self._view)
-            for episode, paid in zip(episodes, rewards, strict=True)
-        ]
+        return to_trajectories(episodes, rewards, self._view)

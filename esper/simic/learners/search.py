@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,10 +11,9 @@ from esper.leyline.traces import PairedEpisode
 from esper.seeding import Stream, derive
 from esper.simic.learners import Learner, Rewards
 from esper.simic.scenario import Scenario
-from esper.tamiyo.plans import Plan, PlannedTamiyo, random_plan
+from esper.tamiyo.plans import PlannedTamiyo, random_climb, random_plan
 from esper.tamiyo.policy import PolicyFactory
-from esper.tamiyo.recipes import Recipe, parse_recipe, recipe_entries, recipe_of
-from esper.tamiyo.space import ActionSpace
+from esper.tamiyo.recipes import SizedRecipe, parse_recipe, recipe_entries, recipe_of
 
 FINALS_SHARE = 0.2
 
@@ -25,6 +24,7 @@ class _Candidate:
     gain: float
     recipe: list[dict[str, Any]]
     final_gains: float = 0.0
+    start: int = 0
 
 
 class RecipeSearch(Learner):
@@ -36,7 +36,7 @@ class RecipeSearch(Learner):
 
     def __init__(self, scenario: Scenario, fresh: bool = True) -> None:
         self._config, self._space = scenario.config, scenario.host.space
-        rounds = self._config.rounds
+        rounds, self._rungs = self._config.rounds, scenario.setup.most_rungs
         self._first_final = rounds - int(FINALS_SHARE * rounds) + 1
         self._round = 0
         self._best: list[_Candidate] = []
@@ -47,7 +47,7 @@ class RecipeSearch(Learner):
         origins = [(number, env) for env in range(self._config.envs)]
         if number >= self._first_final:
             origins = [candidate.origin for candidate in self._best]
-        return [partial(PlannedTamiyo, self._plan(*origin)) for origin in origins]
+        return [self._player(*origin) for origin in origins]
 
     def learn(
         self, episodes: Sequence[PairedEpisode], rewards: Rewards, debug: bool = False
@@ -60,16 +60,21 @@ class RecipeSearch(Learner):
             for candidate in self._best:
                 candidate.final_gains = 0.0  # if the run was extended, its finals start again
             self._best += [
-                _Candidate((self._round, env), each.gain, recipe_entries(recipe_of(each.trace)))
+                _Candidate(
+                    (self._round, env),
+                    each.gain,
+                    recipe_entries(recipe_of(each.trace)),
+                    start=each.trace.start,
+                )
                 for env, each in enumerate(episodes)
             ]
             self._best = sorted(self._best, key=lambda each: -each.gain)[: len(episodes)]
         return Update()
 
-    def recipe(self, episodes: Sequence[PairedEpisode]) -> Recipe:
+    def recipe(self, episodes: Sequence[PairedEpisode]) -> SizedRecipe:
         """Return the best list found of which modules to add at which training steps."""
         winner = max(self._best, key=lambda each: (each.final_gains, each.gain))
-        return parse_recipe(winner.recipe, self._space)
+        return SizedRecipe(parse_recipe(winner.recipe, self._space), winner.start)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the search's checkpoint: its best action lists, and the module kinds it uses."""
@@ -83,8 +88,12 @@ class RecipeSearch(Learner):
         # Checkpoints before format 3 do not list them; under budget=batches they lacked one.
         lacked = "grid_dense" if self._config.budget == "batches" else None
         names = state.get("blueprints", [each for each in self._space.blueprints if each != lacked])
-        self._space = ActionSpace(self._space.slots, tuple(names))
+        self._space = replace(self._space, blueprints=tuple(names))
 
-    def _plan(self, number: int, env: int) -> Plan:
+    def _player(self, number: int, env: int) -> PolicyFactory:
         draw = random.Random(derive(self._config.seed, Stream.SEARCH, number, env))
-        return random_plan(self._space, self._config.episode_length, draw)
+        length = self._config.episode_length
+        plan, start = random_climb(self._rungs, length, draw) if self._rungs > 1 else ({}, 0)
+        if not start and (self._rungs == 1 or draw.random() < 0.5):
+            plan = random_plan(self._space, length, draw)
+        return partial(PlannedTamiyo, plan, start=start)

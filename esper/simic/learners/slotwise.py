@@ -9,6 +9,8 @@ from esper.seeding import Stream, derive
 from esper.simic.fitting import examples_of, fit_gains
 from esper.simic.fork_files import gather_forks
 from esper.simic.learners.lstm import PPOLearner
+from esper.tamiyo.features import SIZE_FEATURES
+from esper.tamiyo.slotwise.features import FEATURES
 from esper.tamiyo.slotwise.fit import SlotwiseFit
 from esper.tamiyo.slotwise.network import SlotwiseNetwork
 from esper.workers.pool import Pool
@@ -32,4 +34,10 @@ class SlotwiseLearner(PPOLearner):
         fit_gains(network, list(chain(*hosts)), rng_seed)
 
     def _new_fit(self) -> SlotwiseFit:
-        return SlotwiseFit(self._config.memory_size, self._config.blueprints.kwargs)
+        config = self._config
+        return SlotwiseFit(
+            config.memory_size,
+            config.blueprints.kwargs,
+            features=[*FEATURES, *(SIZE_FEATURES if config.starts_small else ())],
+            users_features=config.features.chosen,
+        )

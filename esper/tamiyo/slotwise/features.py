@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from esper.leyline.actions import WAKE
 from esper.leyline.layouts import TOPOLOGIES
 from esper.leyline.reports import Candidate, PathSummary, Reports, SeedStateReport
 from esper.leyline.signals import TrainingSignals
@@ -15,14 +16,17 @@ from esper.leyline.slots import ordered_slots
 from esper.tamiyo.features import (
     BUDGET_FEATURES,
     HOST_FEATURES,
+    SIZE_FEATURES,
     SLOT_FEATURES,
     TELEMETRY_FEATURES,
     Feature,
     SlotFeatures,
     finite,
     in_nats,
+    observe_offer,
 )
 from esper.tamiyo.space import ActionSpace
+from esper.tamiyo.users import UsersFeature
 
 # Each row begins with two flags: its slot exists, and its pair exists. Both are 0 in padding.
 MARKS = 2
@@ -129,26 +133,38 @@ PAIR: dict[str, Callable[[Pair], float]] = {
 FEATURES = (*HOST, *SLOT, *PAIR)
 
 
-def space_of(reports: Reports) -> ActionSpace:
+def space_of(reports: Reports, wakes: bool = False) -> ActionSpace:
     """Return a model's action space: the layers that a module can follow, and the module kinds."""
     names = dict.fromkeys(name for report in reports.values() for name in report.candidates)
-    return ActionSpace(ordered_slots(reports), tuple(names))
+    # A model that can take no seed still needs one column, which is never legal.
+    return ActionSpace(ordered_slots(reports), tuple(names) or (WAKE,), wakes)
 
 
 def observe(
-    signals: TrainingSignals, reports: Reports, names: Sequence[str]
+    signals: TrainingSignals,
+    reports: Reports,
+    names: Sequence[str],
+    users: Sequence[UsersFeature] = (),
 ) -> list[list[list[float]]]:
     """Return the policy's input vector for each kind of module at each layer it could follow.
 
     The shape is (slots, blueprints, MARKS + features). The host's features come first, then the
-    slot's, then the pair's.
+    slot's, then the user's, then the pair's.
     """
+    of_host = HOST | SIZE_FEATURES
+    if signals.metrics.is_offer:
+        shown = observe_offer(signals, [name for name in names if name in of_host])
+        return [[[1.0, 1.0, *shown, *[0.0] * (len(names) + len(users) - len(shown))]]] * len(
+            reports
+        )
     signals, reports = in_nats(signals, reports)
-    host = [HOST[name](signals, reports) for name in names if name in HOST]
+    host = [of_host[name](signals, reports) for name in names if name in of_host]
     of_pairs, space = [PAIR[name] for name in names if name in PAIR], space_of(reports)
 
     def rows(report: SeedStateReport) -> list[list[float]]:
-        around = finite([*host, *(SLOT[name](report) for name in names if name in SLOT)])
+        own = [SLOT[name](report) for name in names if name in SLOT]
+        own += [each.for_slot(report.slot)(signals, reports) for each in users]
+        around = finite([*host, *own])
         return [[1.0, *row(report, name, around)] for name in space.blueprints]
 
     def row(report: SeedStateReport, name: str, around: list[float]) -> list[float]:

@@ -1,7 +1,7 @@
 """This module configures and builds the policy network that scores modules to add to a model."""
 
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import product
 from typing import Any, Self
 
@@ -9,7 +9,9 @@ from esper.errors import ConfigError
 from esper.leyline.actions import LifecycleOp
 from esper.leyline.reports import Reports
 from esper.leyline.signals import TrainingSignals
+from esper.leyline.slots import SLOT_ORDER
 from esper.seeding import seeded, single_thread
+from esper.tamiyo.features import SIZE_FEATURES, reads_sizes
 from esper.tamiyo.heads import PolicyNetwork
 from esper.tamiyo.masks import ActionMasks
 from esper.tamiyo.policy import HostSpec, PolicyFactory
@@ -17,6 +19,7 @@ from esper.tamiyo.slotwise.features import FEATURES, observe, space_of
 from esper.tamiyo.slotwise.network import SlotwiseNetwork
 from esper.tamiyo.slotwise.policy import SlotwiseTamiyo, is_too_late
 from esper.tamiyo.space import ActionSpace
+from esper.tamiyo.users import UsersFeature, users_features
 
 
 @dataclass(frozen=True)
@@ -28,19 +31,30 @@ class SlotwiseFit:
     unseen_rate: float | None = None  # the value that its predicted gains were measured with
     features: list[str] = field(default_factory=lambda: list(FEATURES))
     kind: str = "slotwise"
+    users_features: dict[str, dict[str, Any]] = field(default_factory=dict)  # their settings
+
+    @cached_property
+    def wakes(self) -> bool:
+        """This tells whether the network chooses a starting size and wakes dormant parts."""
+        return reads_sizes(self.features)
+
+    @cached_property
+    def _users(self) -> list[UsersFeature]:
+        return users_features(self.users_features, SLOT_ORDER[:1])  # each is moved to every slot
 
     @property
     def view(self) -> Self:
         """This returns `self`, which also converts training metrics to the policy's inputs."""
+        self._users  # noqa: B018  # a worker gets the functions, and need not look them up
         return self
 
     def observe(self, signals: TrainingSignals, reports: Reports) -> list[list[list[float]]]:
         """Return the policy's input vector for each kind of module and layer it could follow."""
-        return observe(signals, reports, self.features)
+        return observe(signals, reports, self.features, self._users)
 
     def space(self, reports: Reports) -> ActionSpace:
         """Return the action space: the layers that a module can follow, and the module kinds."""
-        return space_of(reports)
+        return space_of(reports, self.wakes)
 
     def offered(
         self, masks: ActionMasks, signals: TrainingSignals, reports: Reports
@@ -56,20 +70,20 @@ class SlotwiseFit:
     def new_network(self, rng_seed: int = 0) -> SlotwiseNetwork:
         """Return an untrained policy network, initialised from the random seed `rng_seed`."""
         with seeded(rng_seed):
-            return SlotwiseNetwork(self.features, self.memory_size)
+            return SlotwiseNetwork([*self.features, *map(str, self._users)], self.memory_size)
 
     def player(self, network: PolicyNetwork, deterministic: bool = False) -> PolicyFactory:
         """Return a function that builds a policy, which chooses its actions with `network`."""
-        return partial(SlotwiseTamiyo, network, self, deterministic=deterministic)
+        return partial(SlotwiseTamiyo, network, self.view, deterministic=deterministic)
 
     def check(self, source: str, host: HostSpec, to_train_as: Any = None) -> None:
         """Raise `ConfigError` if a saved policy needs unknown inputs or other run settings.
 
         The host is not checked, since this policy can act on any.
         """
-        if unknown := [name for name in self.features if name not in FEATURES]:
+        if unknown := [name for name in self.features if name not in {*FEATURES, *SIZE_FEATURES}]:
             raise ConfigError(f"The policy in {source} reads {unknown[0]!r}; upgrade Esper.")
-        for key in ("memory_size", "blueprint_kwargs") if to_train_as else ():
+        for key in ("memory_size", "blueprint_kwargs", "users_features") if to_train_as else ():
             if (own := getattr(self, key)) != (needed := getattr(to_train_as, key)):
                 raise ConfigError(
                     f"The policy in {source} was trained with {key}={own}, and this run has "

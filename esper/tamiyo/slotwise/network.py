@@ -12,8 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from esper.leyline.actions import LifecycleOp
+from esper.tamiyo.features import reads_sizes
 from esper.tamiyo.heads import MASKED_LOGIT, Logits, Memory, PolicyNetwork, row
 from esper.tamiyo.layers import RunningMeanStd, linear, lstm, value_head
+from esper.tamiyo.network import op_prior
 from esper.tamiyo.plans import quick_germination
 from esper.tamiyo.slotwise.features import MARKS, PAIR
 from esper.tamiyo.space import HEADS, ActionSpace
@@ -75,8 +77,8 @@ class SlotwiseNetwork(PolicyNetwork):
         self.gain = linear(size, 1, gain=0)
         self.register_buffer("is_fitted", torch.tensor(False))
 
-        self.op_head = _head(size, [OP_PRIOR.get(op, 0.0) for op in LifecycleOp])
-        self.slot_head = _head(size, [0.0] * len(LifecycleOp))
+        prior = op_prior(OP_PRIOR, reads_sizes(features))
+        self.op_head, self.slot_head = _head(size, prior), _head(size, [0.0] * len(prior))
         self.pair_head = _head(size, [0.0])
         values = ActionSpace((), ()).values
         self.detail_heads = nn.ModuleList(
@@ -117,7 +119,7 @@ class SlotwiseNetwork(PolicyNetwork):
         pairs = LOGITS_PER_POINT * features.gains.detach() + self.pair_head(features.pairs)[..., 0]
         is_open = affordable & legal[..., GERMINATE, :, None]
         best = pairs.masked_fill(~is_open, MASKED_LOGIT / 2).amax(-1)  # (..., slots)
-        grows = torch.arange(len(LifecycleOp)) == GERMINATE
+        grows = torch.arange(self.op_head.out_features) == GERMINATE
         slots = torch.where(grows[:, None], best[..., None, :], self.slot_head(features.slots).mT)
 
         def details(slot: Tensor) -> list[Tensor]:

@@ -1,8 +1,9 @@
 """This module defines image classification, with a CNN that fits the images and classes."""
 
+import random
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -39,8 +40,21 @@ class ImageTask(StoredTask[Images]):
         blocks = range(host.blocks)
         channels = host.channels or [(host.width or WIDTH) << min(n, DOUBLINGS) for n in blocks]
         kernels, pools = host.kernels or [3] * host.blocks, _pools(host, min(height, width))
-        built = CNNHost(in_channels, len(self.classes), channels, kernels, pools, host.norm)
+        halvings = pools.count(2)
+        positions = (height >> halvings) * (width >> halvings) if host.flatten else None
+        sizes = in_channels, len(self.classes), channels, kernels, pools
+        built = CNNHost(*sizes, host.norm, positions)
         return built.to(memory_format=torch.channels_last)
+
+    def with_classes(self, count: int, draw: random.Random) -> Self:
+        """Return the task with only `count` random classes. The model keeps all of its outputs."""
+        if count >= len(self.classes):
+            return self
+        kept = torch.tensor(
+            sorted(draw.sample(range(len(self.classes)), count)), device=self.device
+        )
+        splits = {name: getattr(self, name) for name in ("train", "validation", "test")}
+        return self.with_same_model(**{k: s.of_classes(kept, len(s)) for k, s in splits.items()})
 
     def host_arguments(self) -> dict[str, int]:
         """Return the data's sizes, which a user's own model may take as constructor arguments."""
