@@ -2,6 +2,8 @@
 defaults:
   - esper_schema
   - _self_
+  - study/seeds
+  - optional study: ${task}  # what some tasks need beyond their own settings
   - task: cifar10
   - policy: lstm
   - rewards: gain

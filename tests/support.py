@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from esper import TrainingConfig
 from esper.api.grow import policy_and_settings
 from esper.config import GrowConfig, RewardConfig, overlay
+from esper.config.composer import compose
 from esper.kasmina.model import MorphogeneticModel
 from esper.kasmina.seeds.cnn_blueprints import CNN_BLUEPRINTS
 from esper.kasmina.seeds.registry import blueprints_for
@@ -59,20 +60,25 @@ TINY = {
     "hardware": {"backend": "cpu", "workers": 1},
 }
 TINY_ARGUMENTS = [
-    *("preset=digits", "rounds=2", "envs=2", "episode_length=4", "memory_size=16"),
-    *("hardware=cpu", "hardware.workers=1"),
+    *("preset=digits", "task=digits", "rounds=2", "envs=2", "episode_length=4", "memory_size=16"),
+    *("hardware=cpu", "hardware.workers=1", "ppo.race_episodes=0"),
 ]
 needs_data = pytest.mark.skipif("ESPER_DATA" not in os.environ, reason="set ESPER_DATA")
 
 
+def whole_digits():
+    """The digits preset on a host that always trains whole."""
+    return TrainingConfig.from_dict(compose("config", ["preset=digits", "task=digits"]))
+
+
 @cache
 def _digits_values():
-    return TrainingConfig.for_digits().to_dict() | {"chunk_length": None}
+    return whole_digits().to_dict() | {"chunk_length": None}
 
 
 @cache
 def _digits():
-    return load_task(TrainingConfig.for_digits().task)
+    return load_task(whole_digits().task)
 
 
 def tiny_config(**changes):

@@ -3,7 +3,7 @@
 defaults:
   - cifar10
   - _self_
-  - override /task: digits
+  - override /task: digits_ladder
 
 rounds: 30
 envs: 8

@@ -5,18 +5,26 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from esper.config import POLICY_KINDS, EvalConfig, TrainingConfig, overlay
+from esper.config import (
+    POLICY_KINDS,
+    EvalConfig,
+    HeuristicConfig,
+    PolicyConfig,
+    TrainingConfig,
+    overlay,
+)
 from esper.config.registry import POLICIES, trusted
 from esper.errors import ConfigError
 from esper.evaluation.baselines import HeavyTamiyo, Traces, fresh_hosts, play_all, usual_recipe
 from esper.evaluation.comparison import compare, describe_behaviour
 from esper.evaluation.plain import play_plain
 from esper.evaluation.records import EVAL_FORMAT, save_evaluation
+from esper.evaluation.tuning import Plans, Rehearsal, best_plans, tuned_heuristic
 from esper.files import full_path, read_yaml
 from esper.leyline.traces import of_usual_measure
 from esper.nissa.comparison import draw_comparison, print_comparison
@@ -27,17 +35,21 @@ from esper.runs.provenance import read_provenance
 from esper.runs.state import state_of
 from esper.runs.sweep_plan import run_folders
 from esper.simic.scenario import Scenario, check_scenario, load_scenario, scenario_on
+from esper.tamiyo.agents import AgentPolicy
 from esper.tamiyo.baselines import RandomTamiyo
 from esper.tamiyo.fit import PolicyFit
 from esper.tamiyo.policy import PolicyFactory
 from esper.tamiyo.policy_file import read_policy
-from esper.tamiyo.recipes import ScriptedTamiyo, recipe_entries, recipe_for
+from esper.tamiyo.recipes import SizedRecipe, recipe_entries, recipe_for
 from esper.tamiyo.resolver import BASELINES, resolve_policy
 from esper.tasks.fingerprint import fingerprint
+from esper.tasks.images.task import ImageTask
+from esper.tasks.recorded.task import RecordedTask
 from esper.tasks.resizing import can_resize
 from esper.tasks.task import StoredTask
+from esper.tolaria.setup import EpisodeSpec
 from esper.workers.placement import place
-from esper.workers.pool import open_pool
+from esper.workers.pool import Pool, open_pool
 
 RunPath = str | os.PathLike[str]
 # Settings that affect only how a policy is trained.
@@ -48,7 +60,10 @@ _OF_LEARNING = (
     "required_plugins",
 )
 # Settings that affect only how a host grows, and so not the baselines that never grow.
-_OF_GROWING = ("slots", "max_seeds", "advance", "gates", "blueprints", "unseen_rate")
+_OF_GROWING = (
+    *("slots", "max_seeds", "advance", "gates"),
+    *("blueprints", "offered_blueprints", "unseen_rate"),
+)
 _UNGROWN = ("never", "plain")
 # Settings of a task that leave its examples and their splits as they are.
 _BESIDE_THE_DATA = (
@@ -58,7 +73,7 @@ _BESIDE_THE_DATA = (
 
 
 def evaluate(
-    run: RunPath | Sequence[RunPath],
+    run: RunPath | Sequence[RunPath] | AgentPolicy,
     *,
     episodes: int = EvalConfig.episodes,
     seed: int = EvalConfig.seed,
@@ -68,6 +83,7 @@ def evaluate(
     heuristic: Mapping[str, Any] | None = None,
     hardware: str | Mapping[str, Any] = "auto",
     budget: str | None = None,
+    tuning_hosts: int = EvalConfig.tuning_hosts,
     trust: Sequence[str] = (),
     quiet: bool = False,
 ) -> dict[str, Any]:
@@ -75,15 +91,19 @@ def evaluate(
 
     Args:
         run: The folder of a run with a learned policy or one of your own; or of a sweep; or a
-            list of those. Several runs are also compared with one another.
+            list of those. Several runs are also compared with one another. Or an outside agent, from
+            `as_policy`; it meets the hosts of its environment, and no file is written.
         episodes: How many hosts every policy grows.
         seed: The random seed that fixes those hosts.
         deterministic: Take the likeliest actions, and do not sample.
-        recipe: A recipe's file, to add to the comparison.
+        recipe: A recipe's file, to compare in place of the one that is searched for.
         task: The name of another task, or settings to lay over the run's own.
-        heuristic: Settings to lay over the run's `policy.heuristic`.
+        heuristic: Settings to lay over the run's `policy.heuristic`. If any then differs from
+            its default, the heuristic is not tuned.
         hardware: A group's name, or `hardware.` settings.
         budget: `"compute"` or `"batches"`, in place of the run's own.
+        tuning_hosts: How many hosts the heuristic and the seeds of recipes are tuned on. With 0
+            nothing is tuned, and there is no oracle.
         trust: The `_target_`s outside Esper that the run names. No other is imported.
         quiet: Print nothing.
 
@@ -91,9 +111,12 @@ def evaluate(
         What is written to the run's `eval.json`. For a sweep or a list, that of each run, by name.
     """
     given = {"episodes": episodes, "seed": seed, "deterministic": deterministic, "recipe": recipe}
-    options = EvalConfig.build({"budget": budget, **given})
+    options = EvalConfig.build({"budget": budget, "tuning_hosts": tuning_hosts, **given})
     changes = {"task": task or {}, "hardware": hardware, "policy": {"heuristic": heuristic or {}}}
     console = plain_console(quiet)
+    if isinstance(run, AgentPolicy):
+        scenario = load_scenario(_changed(run.config, changes, options), episodes)
+        return evaluate_run(run, scenario, options, Baselines(), trust, quiet)
     paths = [full_path(each) for each in ([run] if isinstance(run, str | os.PathLike) else run)]
     folders = runs_to_evaluate(paths, console.print)
     configs = {name: _config(each, changes, options, trust) for name, each in folders.items()}
@@ -103,7 +126,7 @@ def evaluate(
         (config,) = configs.values()
         scenario = load_scenario(config, episodes)
         _check_same_data(paths[0], scenario, task)
-        return evaluate_run(paths[0], scenario, options, {}, trust, quiet)
+        return evaluate_run(paths[0], scenario, options, Baselines(), trust, quiet)
 
     evaluations: dict[str, Any] = {}
     for names in on_the_same_hosts(configs):
@@ -127,13 +150,18 @@ def _config(
     run_dir: Path, changes: dict[str, Any], options: EvalConfig, trust: Sequence[str]
 ) -> TrainingConfig:
     """Return a saved run's config, with the evaluation's task and hardware overrides applied."""
-    trained, task = read_result(run_dir)[0].to_dict(), changes["task"]
+    config, task = _changed(read_result(run_dir)[0], changes, options), changes["task"]
+    named = task.get("host", {}).get("_target_") if isinstance(task, Mapping) else None
+    config.task.host.check_trusted(trusted(trust, named))
+    return config
+
+
+def _changed(run: TrainingConfig, changes: dict[str, Any], options: EvalConfig) -> TrainingConfig:
+    trained, task = run.to_dict(), changes["task"]
     config = TrainingConfig.from_dict(overlay({**trained, "hardware": {}}, changes))
     config.budget = options.budget or config.budget
     if isinstance(task, str) or "dataset" in task:  # that task's own host is meant
         config.vary_hosts = False
-    named = task.get("host", {}).get("_target_") if isinstance(task, Mapping) else None
-    config.task.host.check_trusted(trusted(trust, named))
     config.task.data_dir = config.task.data_dir or trained["task"]["data_dir"]
     return config
 
@@ -182,65 +210,101 @@ def _random_with_fewer_blueprints(
     return {"random": partial(RandomTamiyo, replace(space, blueprints=tuple(fit.blueprints)))}
 
 
+@dataclass
+class Baselines:
+    """Keeps the baselines' tuning and episodes, for other runs in the same scenario to reuse."""
+
+    traces: Traces = field(default_factory=dict)
+    heuristic: HeuristicConfig | None = None
+    plans: Plans | None = None
+
+
+def _tune(
+    kept: Baselines, scenario: Scenario, options: EvalConfig, pool: Pool, hosts: list[EpisodeSpec]
+) -> None:
+    """Find the best plans and, unless its settings were given, the best heuristic."""
+    config, host, few = scenario.config, scenario.host, options.tuning_hosts
+    # Scoring the test split is also what draws a held-out model.
+    unscored = [replace(each, score_test=config.hosts_are_drawn) for each in hosts]
+    rehearsal = Rehearsal(pool, unscored, config.rent_weight)
+    kept.plans = best_plans(rehearsal, host, scenario.setup.most_rungs, few, len(hosts))
+    if config.policy.heuristic == HeuristicConfig():
+        kept.heuristic = tuned_heuristic(rehearsal, host, few)
+
+
 def evaluate_run(
-    run_dir: Path,
+    run: Path | AgentPolicy,
     scenario: Scenario,
     options: EvalConfig,
-    baselines: Traces,
+    kept: Baselines,
     trust: Sequence[str] = (),
     quiet: bool = False,
 ) -> dict[str, Any]:
-    """Compare one run's policy with baselines, write `eval.json`, and return its contents.
-
-    `baselines` collects the baselines' episodes, for other runs in the same scenario to reuse.
-    """
+    """Compare one policy with baselines, and return the result, which a run keeps too."""
     config, host, setup = scenario.config, scenario.host, scenario.setup
     placement = place(scenario.hardware, options.episodes)
-    learned = resolve_policy(run_dir, host, trust, options.deterministic).factory
-    policies, about_recipe = {name: scenario.policy(name) for name in BASELINES}, {}
-    policies["heavy"] = HeavyTamiyo
-    if options.recipe:
-        recipe = recipe_for(host, Path(options.recipe))
-        policies["recipe"] = partial(ScriptedTamiyo, recipe, lenient=host.varies)
-        about_recipe["recipe"] = recipe_entries(recipe)
+    own = {"learned": resolve_policy(run, host, trust, options.deterministic).factory}
+    run_dir = run if isinstance(run, Path) else None
+    own |= _random_with_fewer_blueprints(run_dir, scenario, trust) if run_dir else {}
+    recipe = recipe_for(host, Path(options.recipe)) if options.recipe else None
 
     console, hosts = plain_console(quiet), fresh_hosts(options.episodes, options.seed)
     console.print(scenario.summary, *scenario.choice.reasons, sep="\n")
-    own = {"learned": learned, **_random_with_fewer_blueprints(run_dir, scenario, trust)}
-    unplayed = {name: each for name, each in policies.items() if name not in {*baselines, *own}}
     with (
         open_pool(setup, scenario.hardware, placement, console.print) as pool,
         progress_bar(console) as bar,
     ):
+        if options.tuning_hosts and not kept.plans:
+            tuning = bar.add_task("tuning the baselines", total=None)
+            _tune(kept, scenario, options, pool, hosts)
+            bar.remove_task(tuning)
+        heuristic = kept.heuristic or config.policy.heuristic
+        policies = {name: scenario.policy(name) for name in BASELINES} | {"heavy": HeavyTamiyo}
+        policies["heuristic"] = scenario.policy(PolicyConfig("heuristic", heuristic=heuristic))
+        if plans := kept.plans:
+            policies |= {"recipe": plans.overall.player, "oracle": plans.oracle(hosts)}
+        if recipe:
+            policies["recipe"] = recipe.player(host.varies)
+        unplayed = {k: each for k, each in policies.items() if k not in {*kept.traces, *own}}
         advance = partial(bar.advance, bar.add_task("hosts", total=options.episodes))
-        played = play_all(own | unplayed, pool, hosts, advance)
-        baselines |= {name: played[name] for name in unplayed}
-        traces = {"learned": played["learned"], **baselines} | played
+        is_live = not isinstance(scenario.task, RecordedTask)
+        played = play_all(own | unplayed, pool, hosts, advance, is_live)
+        kept.traces |= {name: played[name] for name in unplayed}
+        traces = {"learned": played["learned"], **kept.traces} | played
         if can_resize(scenario.task) and "plain" not in traces:
             bar.add_task("plain hosts", total=None)
-            traces["plain"] = play_plain(pool, hosts, traces, config)
+            flattens = isinstance(scenario.task, ImageTask)
+            traces["plain"] = play_plain(pool, hosts, traces, config, flattens)
             if config.budget == "compute":  # or else its compute depends on the policy
-                baselines["plain"] = traces["plain"]
+                kept.traces["plain"] = traces["plain"]
+    recipe = recipe or (usual_recipe(traces["recipe"]) if plans else None)
     evaluation = {
         "format": EVAL_FORMAT,
         "episodes": options.episodes,
         "seed": options.seed,
         "mode": "deterministic" if options.deterministic else "sampled",
         "budget": config.budget,
-        "rounds": len(read_result(run_dir)[1]),
+        "rounds": len(read_result(run_dir)[1]) if run_dir else None,
         "measure": of_usual_measure(traces["learned"])[0].measure.value,
         "ran_on": asdict(scenario.choice.ran_on),
         "task": asdict(config.task),
-        "heuristic": asdict(config.policy.heuristic),
-        **about_recipe,
-        "replay": recipe_entries(usual_recipe(traces["learned"])),
+        "tuning_hosts": options.tuning_hosts,
+        "heuristic": asdict(heuristic),
+        **(_about("recipe", recipe) if recipe else {}),
+        **_about("replay", usual_recipe(traces["learned"])),
         **compare(traces, setup, config.rent_weight),
         "behaviour": describe_behaviour(traces["learned"], policies["heuristic"]),
     }
-    save_evaluation(run_dir, evaluation, draw_comparison(evaluation))
+    if run_dir:
+        save_evaluation(run_dir, evaluation, draw_comparison(evaluation))
     print_comparison(evaluation, console)
-    console.print(f"Wrote eval.json and eval.png in {run_dir}.")
+    if run_dir:
+        console.print(f"Wrote eval.json and eval.png in {run_dir}.")
     return evaluation
+
+
+def _about(name: str, recipe: SizedRecipe) -> dict[str, Any]:
+    return {name: recipe_entries(recipe.actions), f"{name}_start": recipe.start}
 
 
 def runs_to_evaluate(paths: Sequence[Path], say: Callable[[str], None]) -> dict[str, Path]:
@@ -286,15 +350,15 @@ class BaselineCache:
 
     def __init__(self) -> None:
         self._ungrown: Traces = {}
-        self._by_rules: dict[str, Traces] = defaultdict(dict)
+        self._by_rules: dict[str, Baselines] = defaultdict(Baselines)
 
     @contextmanager
-    def of(self, config: TrainingConfig) -> Iterator[Traces]:
+    def of(self, config: TrainingConfig) -> Iterator[Baselines]:
         """Yield the cached baseline results that fit a run's settings, and keep any it adds."""
         baselines = self._by_rules[f"{_without(config, _OF_LEARNING)} {config.policy.heuristic}"]
-        baselines |= self._ungrown
+        baselines.traces |= self._ungrown
         yield baselines
-        self._ungrown = {name: baselines[name] for name in _UNGROWN if name in baselines}
+        self._ungrown = {name: own for name, own in baselines.traces.items() if name in _UNGROWN}
 
 
 def _has_policy(config: TrainingConfig) -> bool:

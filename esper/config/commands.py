@@ -30,11 +30,17 @@ class EvalConfig(Settings):
         within=(0, 2**32 - 1),
     )
     deterministic: bool = setting(True, "Take the likeliest actions, and do not sample.")
-    recipe: str | None = setting(None, "A recipe to add to the comparison.", path=True)
+    recipe: str | None = setting(None, "A recipe to compare; null searches for one.", path=True)
     task: TaskConfig = field(default_factory=TaskConfig)
     heuristic: HeuristicConfig = field(default_factory=HeuristicConfig)
     hardware: HardwareConfig = field(default_factory=HardwareConfig)
     budget: str | None = budget_setting(None)
+    tuning_hosts: int = setting(
+        6,
+        "Hosts on which the heuristic and the seeds of recipes are tuned. With 0 nothing is tuned, "
+        "and there is no oracle.",
+        within=(0, 10_000),
+    )
 
 
 @dataclass

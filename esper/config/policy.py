@@ -52,6 +52,16 @@ class HeuristicConfig(Settings):
     penalty_limit: float = setting(
         0.3, "A blueprint is skipped while its penalty is this high.", within=(1e-6, 1000)
     )
+    data_per_parameter: float = setting(
+        1.0,
+        "A starting size must get this many times 0.8 examples, or 6 tokens, for each parameter.",
+        within=(0, 1e6),
+    )
+    most_slowdown: float = setting(
+        3.0,
+        "No starting size is taken that needs this many times the whole model's time.",
+        within=(1, 1e6),
+    )
 
 
 @dataclass(frozen=True)

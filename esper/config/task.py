@@ -83,7 +83,8 @@ class TaskConfig(Settings):
     prefix: ClassVar[str] = "task."
     dataset: str = setting(
         "cifar10",
-        "cifar10, digits, images, torchvision, tinystories, text, table, assorted, recorded, or your own.",
+        "cifar10, digits, images, torchvision, tinystories, text, table, assorted, recorded, "
+        "or your own.",
     )
     data_dir: str | None = setting(
         None, "Where named data sets are; null means $ESPER_DATA, else a user cache.", path=True
@@ -158,7 +159,7 @@ class TaskConfig(Settings):
     kwargs: dict[str, Any] = setting({}, "Keyword arguments for a task of your own.")
     class_counts: list[int] | None = setting(
         None,
-        "images, in esper-train: each group draws one of these numbers, and keeps that many classes.",
+        "images: in esper-train, each group keeps one of these numbers of random classes.",
         within=(2, 10**6),
     )
 

@@ -148,6 +148,9 @@ class TrainingConfig(Settings):
     start_small: bool = setting(
         False, "Under budget=compute, a policy may start a host as a part of itself, and wake more."
     )
+    offered_blueprints: list[str] | None = setting(
+        None, "The blueprints that a policy may grow; null is all that suit the host."
+    )
 
     n_episodes = Alias()
     n_envs = Alias()

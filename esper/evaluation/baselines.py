@@ -14,7 +14,7 @@ from esper.tamiyo.baselines import NeverTamiyo
 from esper.tamiyo.masks import ActionMasks
 from esper.tamiyo.plans import PlannedTamiyo
 from esper.tamiyo.policy import PolicyFactory
-from esper.tamiyo.recipes import Recipe, ScriptedTamiyo, recipe_of
+from esper.tamiyo.recipes import SizedRecipe
 from esper.tolaria.setup import EpisodeSpec
 from esper.workers.pool import Pool, play_on_hosts
 
@@ -32,25 +32,30 @@ def play_all(
     pool: Pool,
     hosts: Sequence[EpisodeSpec],
     on_host_done: Callable[[], None],
+    can_pregrow: bool = True,
 ) -> Traces:
     """Train each model under each policy and two extra baselines, and return results by policy.
 
     `scratch` trains the policy's final architecture from the start. `replay` repeats the policy's
-    most common sequence of actions, whatever it observes.
+    most common sequence of actions, whatever it observes. A recorded host has no `scratch`, which
+    `can_pregrow=False` leaves out.
     """
     traces: Traces = {name: [] for name in policies}
     scratch = []
     for number, played in enumerate(play_on_hosts(pool, hosts, [*policies.values()])):
         for name, trace in zip(policies, played, strict=True):
             traces[name].append(trace)
-        whole = replace(hosts[number], pregrown=_final_seeds(traces["learned"][-1]))
-        if whole.pregrown or "never" not in traces:
-            scratch.append(pool.submit([whole], pool.placement.device_of(number)))
-        else:  # with no seeds it is the twin
-            scratch.append(partial(list, traces["never"][-1:]))
+        own = traces["learned"][-1]
+        policy = SizedRecipe({}, own.end).player(lenient=True)
+        final = replace(hosts[number], policy=policy, pregrown=_final_seeds(own))
+        if can_pregrow and SizedRecipe.of(own).actions:
+            scratch.append(pool.submit([final], pool.placement.device_of(number)))
+        else:  # it had its final form from the start
+            scratch.append(partial(list, [own]))
         on_host_done()
     replay = replayed(traces["learned"], pool, hosts)
-    return traces | {"scratch": [job()[0] for job in scratch], "replay": replay}
+    traces |= {"scratch": [job()[0] for job in scratch]} if can_pregrow else {}
+    return traces | {"replay": replay}
 
 
 def replayed(
@@ -58,8 +63,8 @@ def replayed(
 ) -> list[EpisodeTrace]:
     """Return baseline runs that blindly repeat the learned policy's most common action sequence."""
     recipe = usual_recipe(learned)
-    unusual = [number for number, trace in enumerate(learned) if recipe_of(trace) != recipe]
-    blind = partial(ScriptedTamiyo, recipe, lenient=True)
+    unusual = [number for number, trace in enumerate(learned) if SizedRecipe.of(trace) != recipe]
+    blind = recipe.player(lenient=True)
     played = play_on_hosts(pool, [hosts[number] for number in unusual], [blind])
     replays = {number: trace for number, (trace,) in zip(unusual, played, strict=True)}
     return [replays.get(number, trace) for number, trace in enumerate(learned)]
@@ -96,11 +101,12 @@ class HeavyTamiyo(PlannedTamiyo):
         return super().decide(signals, reports, masks)
 
 
-def usual_recipe(traces: Sequence[EpisodeTrace]) -> Recipe:
-    """Return the sequence of policy actions, keyed by step, that is most common in these runs."""
-    recipes = Counter(tuple(recipe_of(trace).items()) for trace in traces)
+def usual_recipe(traces: Sequence[EpisodeTrace]) -> SizedRecipe:
+    """Return the starting size and the sequence of actions that are most common in these runs."""
+    recipes = Counter((start, *own.items()) for own, start in map(SizedRecipe.of, traces))
 
     def differences(recipe: tuple[object, ...]) -> int:
         return sum(len({*recipe} ^ {*other}) for other in recipes.elements())
 
-    return dict(min(recipes, key=lambda recipe: (-recipes[recipe], differences(recipe))))
+    start, *actions = min(recipes, key=lambda recipe: (-recipes[recipe], differences(recipe)))
+    return SizedRecipe(dict(actions), start)

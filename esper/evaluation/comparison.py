@@ -80,6 +80,7 @@ def describe_behaviour(traces: Sequence[EpisodeTrace], heuristic: PolicyFactory)
     networks = (" + ".join(f"{r.blueprint}@{r.slot}" for r in trace.grown) for trace in traces)
     return {
         "final_seeds": dict(Counter(network or "nothing" for network in networks).most_common()),
+        "starting_rungs": [trace.start for trace in traces],
         "ops_per_episode": {
             op.value: sum(own.op is op for own, _ in pairs) / len(traces) for op in LifecycleOp
         },

@@ -12,11 +12,13 @@ from esper.files import check_format, write_atomically, write_json
 
 EVAL_FILE = "eval.json"
 EARLIER_FOLDER = "earlier_evals"
-EVAL_FORMAT = 2  # 1 has no `ran_on`, `rounds`, `budget`, curves, `plain`, `heavy` or `replay`
+# Format 2 has no `oracle`, `tuning_hosts` or starting sizes. Format 1 also has no `ran_on`,
+# `rounds`, `budget`, curves, `plain`, `heavy` or `replay`.
+EVAL_FORMAT = 3
 # The keys that say how an evaluation was run. The other keys hold its results.
 _SETTINGS = (
     *("episodes", "seed", "mode", "budget", "task", "heuristic", "recipe"),
-    *("ran_on", "rounds"),
+    *("ran_on", "rounds", "tuning_hosts"),
 )
 
 Evaluation = dict[str, Any]

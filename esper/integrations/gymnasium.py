@@ -1,28 +1,44 @@
-"""This module defines `esper.make_env`, which imports Gymnasium only when it is called."""
+"""This module defines `esper.make_env`. Importing it registers Esper's Gymnasium environments."""
 
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from esper.config import TrainingConfig
+from esper.config import TrainingConfig, preset
 from esper.errors import EsperError
 
 if TYPE_CHECKING:
-    from esper.integrations.growth_env import GrowthEnv
+    from esper.integrations.growth_env import BaseEnv, RecordedGrowthEnv
 
 
-def make_env(config: TrainingConfig) -> "GrowthEnv":
-    """Make a Gymnasium environment in which an agent adds modules to a model while it trains.
+def make_env(config: TrainingConfig | None = None) -> "BaseEnv[Any]":
+    """Make a Gymnasium environment in which an agent sizes and grows a model while it trains.
 
     It needs the extra `gym`.
 
     Args:
-        config: The task, the rules, the features and the reward, as for `train`.
+        config: The task, the rules, the features and the reward, as for `train`; by default those
+            of `preset=digits`.
 
     Returns:
         The environment. After `reset(seed=n)` it meets the hosts of a run with `seed=n`.
     """
     if find_spec("gymnasium") is None:
         raise EsperError('make_env needs an extra. In Esper\'s clone, run: pip install ".[gym]"')
-    from esper.integrations.growth_env import GrowthEnv
+    from esper.integrations.growth_env import GrowthEnv, RecordedGrowthEnv
 
-    return GrowthEnv(config)
+    config = config or preset("digits")
+    return (RecordedGrowthEnv if config.task.dataset == "recorded" else GrowthEnv)(config)
+
+
+def make_recorded_env(split: str = "train") -> "RecordedGrowthEnv":
+    """Make the environment of the recorded runs that come with Esper, on one split of the hosts."""
+    from esper.integrations.growth_env import RecordedGrowthEnv
+
+    return RecordedGrowthEnv(preset("recorded"), split)
+
+
+if find_spec("gymnasium"):
+    import gymnasium
+
+    gymnasium.register("esper/Growth-v0", "esper:make_env")
+    gymnasium.register("esper/RecordedGrowth-v0", f"{__name__}:make_recorded_env")

@@ -1,5 +1,6 @@
 """This module shows a policy's evaluation against its baselines, as a table and as a chart."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -43,6 +44,9 @@ def print_comparison(evaluation: Mapping[str, Any], console: Console) -> None:
         console.print("There is no `plain`, since only a built-in host can be resized.")
     behaviour = evaluation["behaviour"]
     seeds, count = next(iter(behaviour["final_seeds"].items()))
+    if any(starts := behaviour["starting_rungs"]):
+        counts = (f"{rung} ({count})" for rung, count in sorted(Counter(starts).items()))
+        console.print(f"\nIt started at these rungs, where 0 is the whole: {', '.join(counts)}.")
     console.print(
         f"\nIt most often ended with {seeds} ({count} of {evaluation['episodes']}).\n"
         f"The heuristic agrees on {behaviour['heuristic_agreement']:.0%} of its steps, and on "
@@ -54,7 +58,7 @@ def draw_comparison(evaluation: Mapping[str, Any]) -> bytes:
     """Plot each policy's model score against training compute and parameter count, as a PNG."""
     figure, measure = new_figure(10, 4), Measure(evaluation["measure"])
     by_compute, by_size = figure.subplots(1, 2)
-    for (name, row), marker in zip(evaluation["policies"].items(), "osv^DPX*<>", strict=False):
+    for (name, row), marker in zip(evaluation["policies"].items(), "osv^DPX*<>h", strict=False):
         flops, qualities = zip(*row["curve"], strict=True)
         heights = [*map(measure.plotted, qualities)]
         style = {"marker": marker, "markevery": [-1], "linewidth": 2 if name == "learned" else 1}

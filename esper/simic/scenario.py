@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from esper.config import HardwareConfig, PolicyConfig, TrainingConfig
-from esper.errors import ConfigError
+from esper.errors import ConfigError, not_registered
 from esper.kasmina.hosts.layers import Blueprint
 from esper.kasmina.seeds.registry import BUILT_IN as TOPOLOGIES
 from esper.kasmina.seeds.registry import BlueprintRegistry, blueprints_of, configured
@@ -127,7 +127,7 @@ def scenario_on(
 ) -> Scenario:
     """Return a run's settings, data and chosen hardware as a `Scenario`, given a loaded task."""
     mix = mix_of(task) if config.vary_hosts else None
-    setup = _setup(config, task, blueprints_of(task.topologies), mix)
+    setup = _setup(config, task, _offered(config, blueprints_of(task.topologies)), mix)
     configured(setup.blueprints, config.blueprints.kwargs)  # to refuse a mistake at once
     if not setup.sites:
         raise ConfigError(f"slots must name one of {', '.join(task.sites)} for this host.")
@@ -137,6 +137,13 @@ def scenario_on(
         task.check_settings(config)
     choice = choose(setup, config.hardware, _hosts_at_once(config, hosts), earlier)
     return Scenario(config, with_kernels(task, choice.fused), setup.blueprints, choice, mix)
+
+
+def _offered(config: TrainingConfig, known: Mapping[str, Blueprint]) -> dict[str, Blueprint]:
+    names = config.offered_blueprints or known
+    if unknown := [name for name in names if name not in known]:
+        raise not_registered("A name in offered_blueprints", unknown[0], list(known))
+    return {name: each for name, each in known.items() if name in names}
 
 
 def _hosts_at_once(config: TrainingConfig, hosts: int | None) -> int:

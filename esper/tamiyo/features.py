@@ -121,6 +121,7 @@ def _of_next_rung(read: Callable[[Rung, float], float]) -> Feature:
 
 
 # A model that may start small adds these. They are all that an offer of a starting size shows.
+# They come first in an observation, in this order, which its normaliser relies on.
 SIZE_FEATURES: dict[str, Feature] = {
     "size.is_offer": lambda s, _: s.metrics.is_offer,
     "size.is_whole": lambda s, _: s.metrics.rung == 0,
@@ -145,11 +146,11 @@ def feature_names(
     if priced:
         costs = ["cost", *(f"price.{blueprint}" for blueprint in priced)]
         names += [*BUDGET_FEATURES, *(f"{slot}.{name}" for slot in _SLOTS for name in costs)]
-    return [*names, *SIZE_FEATURES] if wakes else names
+    return [*SIZE_FEATURES, *names] if wakes else names
 
 
 def without_costs(names: Sequence[str]) -> list[str]:
-    """Return the policy's input feature names, leaving out those about the budget, costs or sizes."""
+    """Return the names of a policy's features, without those about the budget, costs or sizes."""
     of_slots = tuple(f"{slot}.{name}" for slot in _SLOTS for name in ("cost", "price."))
     of_host = BUDGET_FEATURES | SIZE_FEATURES
     return [name for name in names if name not in of_host and not name.startswith(of_slots)]

@@ -17,11 +17,11 @@ MASKED_LOGIT = -1e4  # still finite in float16
 class MaskedCategorical:
     """This is a categorical distribution that gives illegal values zero probability."""
 
-    def __init__(self, logits: Tensor, mask: Tensor | None = None, check: bool = True) -> None:
+    def __init__(self, logits: Tensor, mask: Tensor | None = None) -> None:
         """Build the distribution from `logits`, allowing only values where `mask` is true."""
         if mask is None:
             mask = torch.ones_like(logits, dtype=torch.bool)
-        elif check and not mask.any(-1).all():
+        elif not mask.any(-1).all():
             raise InvalidStateMachineError("A mask leaves no legal action.")
         self.mask = mask
         self.log_probs = logits.masked_fill(~mask, MASKED_LOGIT).log_softmax(-1)
@@ -119,8 +119,9 @@ class PolicyNetwork(nn.Module, ABC):
         slot = pick(1, distributions[1])
         blueprint, *others = logits.details(slot)
         within = None if affordable is None else row(affordable, slot)
-        # Unchecked, since a slot where nothing is affordable still takes the other ops.
-        distributions.append(MaskedCategorical(blueprint, within, check=False))
+        if within is not None:  # a slot where nothing is affordable still takes the other ops
+            within = within | ~within.any(-1, keepdim=True)
+        distributions.append(MaskedCategorical(blueprint, within))
         distributions += map(MaskedCategorical, others)
         indices = [op, slot, *(pick(n, distributions[n]) for n in range(2, len(HEADS)))]
         counts = self.head_counts[op]

@@ -39,7 +39,8 @@ def build(host: HostSpec, settings: PolicyConfig) -> PolicyFactory:
             f"policy.heuristic.blueprints must be among {', '.join(host.blueprints)}; "
             f"got {unknown[0]!r}."
         )
-    return with_sizing(partial(HeuristicTamiyo, replace(settings.heuristic, blueprints=rotation)))
+    own = replace(settings.heuristic, blueprints=rotation)
+    return with_sizing(partial(HeuristicTamiyo, own), own)
 
 
 def _default_rotation(host: HostSpec) -> list[str]:
@@ -49,7 +50,8 @@ def _default_rotation(host: HostSpec) -> list[str]:
     rotation = list(dict.fromkeys(name for turn in turns for name in turn if name))
     # conv_small is the only convolution allowed in a slot that has padding but no padding mask.
     is_padded = any(s.topology == "cnn1d" and "conv_light" in s.barred for s in sites.values())
-    return ["conv_small", *rotation] if is_padded else rotation
+    rotation = ["conv_small", *rotation] if is_padded else rotation
+    return [name for name in rotation if name in host.blueprints] or list(host.blueprints)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from esper.tamiyo.features import SIZE_FEATURES
 from esper.tamiyo.heads import PRIVILEGED_FEATURES
 
 
@@ -42,8 +43,9 @@ class RunningMeanStd(nn.Module):
     var: Tensor
     count: Tensor
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, has_offers: bool = False) -> None:
         super().__init__()
+        self._has_offers = has_offers
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("var", torch.ones(size))
         self.register_buffer("count", torch.zeros((), dtype=torch.int64))
@@ -55,7 +57,12 @@ class RunningMeanStd(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Standardise and clip `x`, without updating the statistics."""
-        return ((x - self.mean) * (self.var + MIN_VARIANCE).rsqrt()).clamp(-CLIP, CLIP)
+        scaled = ((x - self.mean) * (self.var + MIN_VARIANCE).rsqrt()).clamp(-CLIP, CLIP)
+        if not self._has_offers:
+            return scaled
+        # An offer's zeros for what it has not measured would drown out the sizes that it shows.
+        is_unmeasured = torch.arange(x.size(-1)) >= len(SIZE_FEATURES)
+        return scaled.masked_fill(is_unmeasured & (x[..., :1] > 0), 0)
 
     def update(self, batch: Tensor) -> None:
         """Update the running mean and variance in place, from a batch of shape (N, size)."""

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from esper.leyline.actions import FactoredAction, TamiyoDecision
+from esper.leyline.actions import WAKING, FactoredAction, TamiyoDecision
 from esper.leyline.reports import Reports, Rung
 from esper.leyline.signals import TrainingSignals
 from esper.leyline.traces import HostState
@@ -54,9 +54,20 @@ class LearnedTamiyo:
         return self._choose_start if self._view.wakes else None
 
     def _choose_start(self, ladder: Sequence[Rung]) -> int:
+        """Sample a starting rung or, if deterministic, take the median of that distribution.
+
+        The likeliest answer to each offer would start too low: several unlikely acceptances in a
+        row add up to a likely one.
+        """
+        all_declined = 1.0  # the probability of that, so far
+
         def accepts(offer: HostState) -> bool:
-            self.offers.append(self._decide(offer.signals, offer.reports, masks_of(offer)))
-            return self.offers[-1].action.wakes
+            nonlocal all_declined
+            self.offers.append(
+                answer := self._decide(offer.signals, offer.reports, masks_of(offer))
+            )
+            all_declined *= 1 - answer.confidence if answer.action.wakes else answer.confidence
+            return all_declined < 0.5 if self._deterministic else answer.action.wakes
 
         start = accepted_rung(ladder, accepts)
         self._memory = None  # `grow` asks one policy for the size, and trains with another
@@ -76,12 +87,16 @@ class LearnedTamiyo:
         observation = torch.tensor([[self._view.observe(signals, reports)]])
         features, self._memory = self._network(observation, self._memory)
         legal, affordable = torch.tensor(space.legal(masks)), torch.tensor(space.affordable(masks))
+        if signals.metrics.rung:  # it can only wait or wake, and neither reads another head
+            logits = self._network.logits(features[0, 0], legal, affordable).op
+            op = self._pick(0, ops := MaskedCategorical(logits, legal.any(-1)))
+            action, log_prob = WAKING if op else FactoredAction(), ops.log_prob(op).item()
+            return TamiyoDecision(
+                action, _about_size(action, signals), math.exp(log_prob), log_prob
+            )
         choice = self._network.choose(features[0, 0], legal, self._pick, affordable)
         action, log_probs = space.decode(choice.indices.tolist()), choice.log_probs.tolist()
-        if masks.can_wake:
-            reason = _about_size(action, signals)
-        else:
-            reason = self._reason(action, features[0, 0], signals, reports, masks)
+        reason = self._reason(action, features[0, 0], signals, reports, masks)
         return TamiyoDecision(action, reason, math.exp(log_probs[0]), sum(log_probs))
 
     def _reason(

@@ -53,7 +53,7 @@ class ActorCritic(PolicyNetwork):
     def __init__(self, space: ActionSpace, observation_size: int, memory_size: int) -> None:
         super().__init__()
         self.space = space
-        self.normalizer = RunningMeanStd(observation_size)
+        self.normalizer = RunningMeanStd(observation_size, space.wakes)
         self.feature_net = nn.Sequential(
             linear(observation_size, memory_size), nn.ReLU(), nn.LayerNorm(memory_size)
         )

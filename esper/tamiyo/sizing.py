@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 
+from esper.config import HeuristicConfig
 from esper.leyline.actions import WAKING, FactoredAction, LifecycleOp, TamiyoDecision
 from esper.leyline.reports import Reports, Rung
 from esper.leyline.signals import StepMetrics, TrainingSignals
@@ -18,7 +19,6 @@ from esper.tamiyo.policy import PolicyFactory, TamiyoPolicy
 # A size is well fed once it trains on this many examples, or tokens, for each of its parameters.
 EXAMPLES_PER_PARAMETER, TOKENS_PER_PARAMETER = 0.8, 6.0
 ENOUGH_EPOCHS = 20  # beyond these, more passes over the same data gain nothing
-MOST_SLOWDOWN = 3.0  # of the same FLOPs, against the whole model
 LEAST_BATCH_RATIO = 1.2  # times the batches, for a smaller size to be worth its lost capacity
 
 WAKING_SHARES = 0.15, 0.5  # of the budget; earlier the curve says little, and later waking loses
@@ -39,18 +39,20 @@ def data_per_need(rung: Rung) -> float:
     return rung.examples / rung.params / EXAMPLES_PER_PARAMETER
 
 
-def starting_rung(ladder: Sequence[Rung]) -> int:
+def starting_rung(ladder: Sequence[Rung], rule: HeuristicConfig | None = None) -> int:
     """Return the largest size that the budget feeds well, unless a smaller one would not help.
 
     One does not if it only repeats the data more often, or is far slower for the same FLOPs. It
     reads no further down the ladder than it must, since each rung takes time to prove.
     """
+    rule = rule or HeuristicConfig()
     for index, rung in enumerate(ladder):
-        has_enough = data_per_need(rung) >= 1 or (rung.epochs or 0) >= ENOUGH_EPOCHS
+        is_fed = data_per_need(rung) >= rule.data_per_parameter
+        has_enough = is_fed or (rung.epochs or 0) >= ENOUGH_EPOCHS
         if has_enough or not (below := next(islice(ladder, index + 1, None), None)):
             break
         slowdown = below.time * below.batches / ladder[0].batches
-        if slowdown > MOST_SLOWDOWN or below.batches < LEAST_BATCH_RATIO * rung.batches:
+        if slowdown > rule.most_slowdown or below.batches < LEAST_BATCH_RATIO * rung.batches:
             break
     return index
 
@@ -66,13 +68,13 @@ def _is_memorising(signals: TrainingSignals) -> bool:
     return epochs >= MEMORISING_EPOCHS and (is_fitting or is_early)
 
 
-def with_sizing(factory: PolicyFactory) -> PolicyFactory:
+def with_sizing(factory: PolicyFactory, rule: HeuristicConfig | None = None) -> PolicyFactory:
     """Return a factory of policies that size the model by rule, and leave seeds to `factory`'s."""
-    return partial(_sized, factory)
+    return partial(_sized, factory, rule)
 
 
-def _sized(factory: PolicyFactory, rng_seed: int) -> TamiyoPolicy:
-    return SizingTamiyo(factory(rng_seed))
+def _sized(factory: PolicyFactory, rule: HeuristicConfig | None, rng_seed: int) -> TamiyoPolicy:
+    return SizingTamiyo(factory(rng_seed), rule)
 
 
 @dataclass
@@ -80,9 +82,13 @@ class SizingTamiyo:
     """This policy starts a model small and wakes it by rule. Once it is whole, another decides."""
 
     for_seeds: TamiyoPolicy
-    starting_rung = staticmethod(starting_rung)
+    rule: HeuristicConfig | None = None  # only its settings for the starting size are read
     _losses: list[float] = field(default_factory=list)  # in training, after each step
     _woke_at: int = 0
+
+    def starting_rung(self, ladder: Sequence[Rung]) -> int:
+        """Return the rung at which the rule starts a model."""
+        return starting_rung(ladder, self.rule)
 
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks

@@ -38,6 +38,6 @@ class SlotwiseLearner(PPOLearner):
         return SlotwiseFit(
             config.memory_size,
             config.blueprints.kwargs,
-            features=[*FEATURES, *(SIZE_FEATURES if config.starts_small else ())],
+            features=[*(SIZE_FEATURES if config.starts_small else ()), *FEATURES],
             users_features=config.features.chosen,
         )

@@ -66,7 +66,7 @@ class SlotwiseNetwork(PolicyNetwork):
         super().__init__()
         of_pairs = sum(name in PAIR for name in features)
         self.parts = [len(features) - of_pairs, of_pairs]
-        self.normalizer = RunningMeanStd(len(features))
+        self.normalizer = RunningMeanStd(len(features), reads_sizes(features))
         self.token = nn.Sequential(linear(self.parts[0], size), nn.GELU(), linear(size, size, 1))
         self.attention = nn.TransformerEncoderLayer(
             size, math.gcd(size, 4), 2 * size, 0.0, "gelu", batch_first=True, norm_first=True

@@ -17,7 +17,7 @@ from esper.files import check_format, write_atomically
 from esper.leyline.actions import FactoredAction, LifecycleOp
 from esper.leyline.measures import Measure
 from esper.leyline.plain_values import PLAIN
-from esper.leyline.reports import Metrics, Reports, Rung, SeedStateReport
+from esper.leyline.reports import Metrics, Reports, Rung, SeedStateReport, rent
 from esper.leyline.signals import StepMetrics
 from esper.leyline.traces import EpisodeTrace, HostState
 
@@ -74,8 +74,18 @@ class RecordedHost:
 
     @cached_property
     def repeats(self) -> list[list[Run]]:
-        """These are the runs of each random seed, with the plans in one order. The twin is first."""
+        """These are the runs of each random seed, in one order of plans, with the twin first."""
         return PLAIN.structure(self.stored_repeats, list[list[Run]])
+
+    def gains(self, repeat: int, rent_weight: float) -> list[float]:
+        """Return each plan's validation gain over the twin, with one of the random seeds."""
+        twin, *_ = runs = self.repeats[repeat]
+        return [
+            run.validation.quality
+            - twin.validation.quality
+            - rent(run.params, twin.params, rent_weight)
+            for run in runs
+        ]
 
     def changed(
         self, metrics: StepMetrics, reports: Reports, changes: Changes
@@ -90,7 +100,7 @@ class RecordedHost:
 
 @dataclass(frozen=True)
 class Recording:
-    """A recording is a set of hosts, with the commit and a fingerprint of the code that ran them."""
+    """A recording is a set of hosts, with the commit and the fingerprint of their code."""
 
     commit: str | None
     code: str

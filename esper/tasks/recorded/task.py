@@ -29,6 +29,7 @@ AS_RECORDED = {
     "advance": "auto",
     "gates": "permissive",
     "unseen_rate": None,
+    "offered_blueprints": None,
 }
 
 
@@ -58,7 +59,8 @@ class RecordedTask(TensorTask):
         """Return a group's host, and which of that host's repeats it plays."""
         hosts = self.hosts(split)
         host = hosts[rng_seeds.variant % len(hosts)]
-        return host, rng_seeds.group % len(host.stored_repeats)
+        is_repeat = rng_seeds.drawn_as is not None  # which must not have the first one's luck
+        return host, (rng_seeds.budget + is_repeat) % len(host.stored_repeats)
 
     def check_settings(self, config: TrainingConfig) -> None:
         """Raise `ConfigError` for a setting that differs from what the runs were recorded with."""
@@ -93,7 +95,7 @@ def recorded(config: TaskConfig) -> RecordedTask:
     return RecordedTask(
         config=config,
         objective=Objective(Measure.ACCURACY),
-        summary=f"Recorded runs of {len(recording.hosts):,} hosts, made by code {recording.code[:12]}",
+        summary=f"Recorded runs of {len(recording.hosts):,} hosts, by code {recording.code}",
         train=data,
         validation=data,
         test=data,

@@ -1,0 +1,7 @@
+# @package _global_
+# Trains a policy for any model on recorded runs, where an episode takes milliseconds.
+defaults:
+  - cifar10
+  - _self_
+  - override /task: recorded
+  - override /policy: slotwise

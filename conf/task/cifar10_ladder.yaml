@@ -1,0 +1,9 @@
+# CIFAR-10 on four blocks, whose best width depends on the budget and on the number of classes.
+dataset: cifar10
+host:
+  channels: [16, 32, 64, 64]
+class_counts: [5, 10, 10]
+batches_per_step: 10
+step_val_size: 256
+shift: 1
+lr: 0.1
