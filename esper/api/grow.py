@@ -247,7 +247,7 @@ def policy_and_settings(
     )
     resolved = resolve_policy(
         policy,
-        HostSpec(sites, blueprints, config.episode_length, rules),
+        HostSpec(sites, blueprints, config.episode_length, rules, budget=config.budget),
         trust,
     )
     brought = resolved.rules.blueprint_kwargs

@@ -24,11 +24,11 @@ def about_decision(controller: GrowthController) -> str | None:
 
 
 def about_length(controller: GrowthController, remedy: str) -> str | None:
-    """Return a text that ends with `remedy`, if the run has too few steps for a seed to grow."""
+    """Return a text that ends with `remedy`, if the run has too few steps to blend a seed in."""
     steps, needed = controller.settings.length, min(TEMPOS) + 1
     if steps >= needed:
         return None
-    return f"A seed takes {needed} steps to train and blend in, and this run has {steps}. {remedy}"
+    return f"A seed does best with {needed} steps or more, and this run has {steps}. {remedy}"
 
 
 def changed_scalars(controller: GrowthController) -> dict[str, float]:

@@ -37,6 +37,8 @@ class AlphaCurve(StrEnum):
 
 WAKE = "wake"  # the blueprint that stands for the model's own dormant parts
 TEMPOS = (3, 5, 8)
+AT_ONCE = 0  # the tempo that skips both training unseen and blending
+QUICK_TEMPOS = (AT_ONCE, 1, 2)  # for short runs; no network's head has these
 ALPHA_TARGETS = (0.5, 0.7, 1.0)
 ALPHA_SPEEDS = (0, 3, 5, 8)
 
@@ -63,7 +65,7 @@ class FactoredAction:
         blueprint: The kind of seed to germinate. With `wake` and no slot, GERMINATE instead wakes
             the model's own dormant parts, up to the next rung of its ladder.
         style: How the seed joins the host: LINEAR_ADD, SIGMOID_ADD, LINEAR_MULTIPLY or GATED_GATE.
-        tempo: Steps to blend a new seed in: 3, 5 or 8.
+        tempo: Steps to blend a new seed in: 3, 5 or 8; or 1 or 2; or 0, which also skips TRAINING.
         alpha_target: The seed's weight once it has settled: 0.5, 0.7 or 1.0.
         alpha_speed: Steps to a new target, or to fade out in: 0, 3, 5 or 8.
         alpha_curve: The shape of that change in alpha: linear, cosine or sigmoid.

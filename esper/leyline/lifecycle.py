@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from esper.leyline.actions import AlphaCurve, BlendStyle, FactoredAction, LifecycleOp
+from esper.leyline.actions import AT_ONCE, AlphaCurve, BlendStyle, FactoredAction, LifecycleOp
 from esper.leyline.reports import SeedMetrics, SeedStateReport, StageChange
 from esper.leyline.rules import LifecycleRules, action_refusal, size_refusal
 from esper.leyline.slots import Sites, ordered_slots
@@ -114,6 +114,8 @@ class Slot:
         self.germinations += 1
         self.plan, self.style, self.ramp, self.age = plan, plan.style, AlphaRamp(), 0
         self._move_to(SeedStage.GERMINATED)
+        while plan.tempo == AT_ONCE and self.stage < SeedStage.HOLDING:
+            self.advance()
 
     def advance(self) -> None:
         """Move the added module to its next stage: training, blending, holding or permanent."""

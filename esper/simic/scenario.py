@@ -53,7 +53,9 @@ class Scenario:
         setup, length = self.setup, self.config.episode_length
         blueprints, varies = tuple(self.blueprints), self.mix is not None
         rules, topologies = setup.settings.rules, self.task.topologies
-        return HostSpec(setup.sites, blueprints, length, rules, varies, topologies)
+        return HostSpec(
+            setup.sites, blueprints, length, rules, varies, topologies, self.config.budget
+        )
 
     @property
     def features(self) -> Features:

@@ -43,6 +43,7 @@ class HostSpec:
     rules: LifecycleRules
     varies: bool = False  # some hosts have fewer slots, or shorter episodes
     topologies: tuple[str, ...] = ()  # of all the hosts together, if they differ
+    budget: str = "compute"  # with "batches", a seed's compute comes on top of the model's
 
     @property
     def topology(self) -> str:

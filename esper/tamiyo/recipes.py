@@ -12,6 +12,7 @@ from esper.errors import ConfigError
 from esper.files import as_yaml, check_format, read_yaml, write_atomically
 from esper.leyline.actions import (
     ARGUMENTS,
+    QUICK_TEMPOS,
     WAKE,
     WAKING,
     FactoredAction,
@@ -27,7 +28,7 @@ from esper.tamiyo.masks import ActionMasks
 from esper.tamiyo.policy import HostSpec, PolicyFactory, Starter
 from esper.tamiyo.space import ActionSpace
 
-RECIPE_FORMAT = 3  # format 2 has no `start` and no waking; 1 also has no `unseen_rate`
+RECIPE_FORMAT = 3  # 2 has no `start`, waking or tempo below 3; 1 also has no `unseen_rate`
 
 Recipe = Mapping[int, FactoredAction]  # by step, counted from 0; any other step waits
 
@@ -126,12 +127,13 @@ def parse_action(entry: dict[Any, Any], space: ActionSpace) -> FactoredAction:
 
 
 def _parse_value(head: str, value: Any, space: ActionSpace) -> Any:
-    for allowed in space.values[head]:
+    values = (*QUICK_TEMPOS, *space.values[head]) if head == "tempo" else space.values[head]
+    for allowed in values:
         if isinstance(value, str) and value.strip().lower() == str(allowed).lower():
             return allowed
         if type(value) in (int, float) and value == allowed:
             return allowed
-    choices = ", ".join(map(str, space.values[head]))
+    choices = ", ".join(map(str, values))
     raise ValueError(f"{head} must be one of {choices}; got {reprlib.repr(value)}")
 
 

@@ -15,6 +15,7 @@ from esper.runs.folder import POLICY_FILE, RECIPE_FILE, holds_run, read_result
 from esper.tamiyo.policy import SHIPPED, HostSpec, PolicyFactory, TamiyoPolicy
 from esper.tamiyo.policy_file import read_policy
 from esper.tamiyo.recipes import recorded_rate
+from esper.tamiyo.short_runs import with_short_runs
 from esper.tamiyo.sizing import with_sizing
 from esper.tamiyo.users import copies_of
 
@@ -68,7 +69,8 @@ def resolve_policy(
         return ResolvedPolicy(copies_of(choice, host), host.rules)
     if isinstance(choice, str) and choice in SHIPPED:
         shipped = resolve_policy(SHIPPED[choice], host, trust, deterministic)
-        return replace(shipped, factory=with_sizing(shipped.factory))
+        hurried = with_short_runs(shipped.factory, host.budget == "compute")
+        return replace(shipped, factory=with_sizing(hurried))
     path = _path_of(choice)
     if holds_run(path):
         run = read_result(path)[0]

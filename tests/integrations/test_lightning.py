@@ -292,9 +292,9 @@ def test_growth_is_printed_and_logged_and_so_is_the_reason_for_none(
         logged = [float(row["esper/params"]) for row in csv.DictReader(file) if row["esper/params"]]
     assert logged[-1] == params
 
-    fit(Classifier(), growth(quiet=False), max_epochs=3)
+    fit(Classifier(), growth("never", quiet=False), max_epochs=3)
     said = capsys.readouterr().out
-    assert "val_check_interval" in said and "grew nothing. The policy's reason: too few" in said
+    assert "val_check_interval" in said and "grew nothing. The policy's reason: never" in said
 
 
 def test_every_checkpoint_loads_with_its_score_and_goes_on_as_the_run_did(

@@ -71,8 +71,8 @@ class SlotwiseTamiyo(LearnedTamiyo):
 
 def _describe_candidate(report: SeedStateReport, name: str, gain: float | None) -> str:
     """Return a sentence on what adding a module would cost and, if known, its predicted gain."""
-    cost = f"{report.prices[name]:.0%} more compute an example"
-    cost += f" and {report.candidates[name].params:,} parameters"
+    cost = f"{report.prices[name]:.0%} more compute an example and " if report.prices[name] else ""
+    cost += f"{report.candidates[name].params:,} parameters"
     promise = "takes" if gain is None else f"should bring {gain:+.1f} points, after paying for"
     return f"{name} in {report.slot} {promise} {cost}"
 
