@@ -374,18 +374,21 @@ def sizes_of_the_networks_input_and_memory(config):
     return network.feature_net[0].in_features, network.lstm.hidden_size
 
 
-@effect("policy.warm_start", (None, 0), ("heuristic", 2 * 2), given=ONE_STEP)
+FORKING = {"policy.name": "slotwise", "episode_length": 4, "group_size": 1}
+
+
+@effect("policy.warm_start", (None, 0), ("forks", 2 * 2), given=FORKING)
 @effect(
     "policy.warm_start_rounds",
     (1, 1 * 2),
     (3, 3 * 2),
-    given=ONE_STEP | {"policy.warm_start": "heuristic"},
+    given=FORKING | {"policy.warm_start": "forks"},
 )
-def decisions_cloned_before_the_first_round(config):
-    learner = make_learner(scenario := load_scenario(config))
+def hosts_forked_before_the_first_round(config):
+    learner, folder = make_learner(scenario := load_scenario(config)), tempfile.mkdtemp(dir=".")
     with pool_for(scenario) as pool:
-        learner.prepare(pool, Path(), print)
-    return int(learner.network.normalizer.count)
+        learner.prepare(pool, Path(folder), print)
+    return len(list(Path(folder).glob("forks/*.gz")))
 
 
 ASSORTED = {"task.dataset": "assorted", "vary_hosts": True, "policy.name": "slotwise"}
@@ -527,7 +530,7 @@ BY_LOSS, BY_CONTRIBUTION = ({"rewards.family": name} | FREE for name in ("loss",
 @effect(
     "rewards.family",
     ("gain", [35 * 0.3, 35 * 0.1]),
-    ("loss", [10, 35 * 0.1]),
+    ("loss", [35 * 0.5, 35 * 0.1]),
     ("contribution", [0.2, 4 - 0.2]),
     given=FREE,
 )
@@ -536,7 +539,7 @@ BY_LOSS, BY_CONTRIBUTION = ({"rewards.family": name} | FREE for name in ("loss",
 @effect("rewards.loss_scale", (None, [10.5, 3.5]), (10, [3, 1]), given=FREE)
 @effect("rewards.upkeep", (0, [10.5, 3.5]), (1, [9.5, 2.5]), given=FREE)
 @effect("rewards.rollback_charge", (0, [10.5, 3.5]), (3, [10.5, 0.5]), given=FREE)
-@effect("rewards.max_fall", (2, [2, 2]), (100, [35 * 0.5, 35 * 0.1]), given=BY_LOSS)
+@effect("rewards.max_fall", (2, [2, 2]), (None, [35 * 0.5, 35 * 0.1]), given=BY_LOSS)
 @effect("rewards.stage_potential", (0, [0, 4]), (1, [2, 4 - 2]), given=BY_CONTRIBUTION)
 def rewards_of_the_worked_example(config):
     return lessons(config, Update())[0][0]

@@ -35,7 +35,7 @@ from esper.runs.folder import (
 from esper.runs.provenance import command_line, naming_code, write_provenance
 from esper.runs.sweep_plan import holds_sweep
 from esper.simic.learners import make_learner
-from esper.simic.provenance import plugins_to_require, provenance_of
+from esper.simic.provenance import keep_recipe, plugins_to_require, provenance_of, with_kept_recipe
 from esper.simic.rewards import check_reward
 from esper.simic.scenario import load_scenario
 from esper.simic.trainer import Trainer, load_checkpoint
@@ -135,6 +135,8 @@ def resume(
     _check_settings(config, callbacks)
     with locked(folder):
         states = _checkpoints(config, folder, terminal)
+        if len(states) < (2 if config.dual_ab else 1):
+            _check_starting_policy(config)
         trainers = _plan(config, folder, callbacks, states, earlier)
         if rounds is not None:
             for trainer in trainers.values():
@@ -162,13 +164,19 @@ def _check_settings(config: TrainingConfig, callbacks: Sequence[Callback]) -> No
         LEARNERS.configured(config.learner.name, config.learner.kwargs, ["ppo"])
     if config.policy.is_users:
         POLICIES.configured(config.policy.name, config.policy.kwargs, POLICY_KINDS)
-    if config.policy.recipe:
-        read_yaml(Path(config.policy.recipe))
     for part in config.parts:
         part.builder()
 
 
 def _check_starting_policy(config: TrainingConfig) -> None:
+    """Raise an error early if a run that has finished no round cannot start its policy."""
+    if config.policy.warm_start == "heuristic":
+        raise ConfigError(
+            "policy.warm_start=heuristic was last in Esper 0.2.0. Leave it out of a new run, "
+            "which can start from a race (ppo.race_episodes=72) or with policy.init_from."
+        )
+    if config.policy.recipe:
+        read_yaml(Path(config.policy.recipe))
     if source := config.policy.init_from:
         read_policy(Path(source), [str(config.policy.network._target_)])
 
@@ -220,7 +228,8 @@ def _plan(
     for name, (arm, placement) in arms.items():
         state = states.get(name)
         own = replace(scenario, config=arm)
-        learner = make_learner(own, fresh=state is None)
+        as_begun = replace(own, config=with_kept_recipe(arm, folder)) if state else own
+        learner = make_learner(as_begun, fresh=state is None)
         with users_code(f"{config.trainer} cannot be built"):
             trainers[name] = config.trainer.builder()(own, learner, placement, folder / name)
         if not isinstance(trainers[name], Trainer):
@@ -245,6 +254,7 @@ def _execute(
                 stack.enter_context(locked(trainer.folder))
             if provenance := origins[name]:
                 write_provenance(trainer.folder, provenance)
+            keep_recipe(trainer.config, trainer.folder, len(trainer.history), terminal.warn)
             _write_plan(trainer.folder, trainer.config, trainer.history, ran_on)
         if config.dual_ab:
             _write_plan(folder, config, [], ran_on)

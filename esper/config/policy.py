@@ -117,9 +117,9 @@ class PolicyConfig(Settings):
     init_from: str | None = setting(None, "Start from this run's learned policy.", path=True)
     warm_start: str | None = setting(
         None,
-        "First clone the heuristic; or, for slotwise, fit to forks.",
-        choices=("heuristic", "forks"),
-        retired=("plans",),
+        "slotwise: first fit the policy to forks.",
+        choices=("forks",),
+        retired=("plans", "heuristic"),
     )
     warm_start_rounds: int = setting(2, "Rounds of hosts for that warm start.", within=(1, 1000))
     kwargs: dict[str, Any] = setting({}, "Keyword arguments for a policy of your own.")
@@ -152,6 +152,11 @@ class PolicyConfig(Settings):
     def kind(self) -> PolicyKind:
         """Return the constructor path and accepted settings of the policy type called `name`."""
         return POLICY_KINDS.get(self.name, USERS_KIND)
+
+    @property
+    def race_replaced_by(self) -> str | None:
+        """Return the name of the setting that starts the policy in place of a race, if any does."""
+        return next((key for key in ("init_from", "warm_start") if getattr(self, key)), None)
 
     @property
     def is_users(self) -> bool:

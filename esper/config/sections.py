@@ -93,8 +93,7 @@ class PPOConfig(Settings):
     race_episodes: int = setting(
         0,
         "The first episodes compare simple growth plans, and the policy imitates the best. "
-        "They take at most half of a run, and are skipped if that is too few to try every seed, "
-        "or after another warm start.",
+        "They are rounded up to whole rounds. policy.init_from or a warm start replaces them.",
         within=(0, 100_000),
     )
 
@@ -126,7 +125,11 @@ class RewardConfig(Settings):
         "contribution: potential-based shaping, in points for each stage that a seed passes.",
         within=(0, 100),
     )
-    max_fall: float = setting(10.0, "loss: the most that one step can earn.", within=(1e-6, 1e6))
+    max_fall: float | None = setting(
+        None,
+        "loss: the most that one step can earn. A limit ranks fast learners below slow ones.",
+        within=(1e-6, 1e6),
+    )
     rollback_charge: float = setting(5.0, "Points lost when the host diverges.", within=(0, 1e6))
     kwargs: dict[str, Any] = setting({}, "Keyword arguments for a reward of your own.")
 

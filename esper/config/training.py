@@ -1,5 +1,6 @@
 """`TrainingConfig` holds all the settings of a run that trains a policy."""
 
+import math
 import os
 import sys
 from collections.abc import Collection, Mapping
@@ -184,6 +185,12 @@ class TrainingConfig(Settings):
     def chunk_length(self) -> int:
         """Return how many steps PPO's LSTM is unrolled over, which is always a whole episode."""
         return self.episode_length
+
+    @property
+    def race_rounds(self) -> int:
+        """Return how many of the first rounds race simple plans, however many the run has."""
+        has_race = self.policy.kind.rewarded and not self.policy.race_replaced_by
+        return math.ceil(self.ppo.race_episodes / self.envs) if has_race else 0
 
     @property
     def parts(self) -> tuple[Part, ...]:

@@ -26,6 +26,7 @@ DUEL_FILE = "dual_ab.json"
 CONFIG_FILE = "config.json"
 FAILURE_FILE = "failure.txt"
 RECIPE_FILE = "recipe.yaml"
+GIVEN_RECIPE_FILE = "given_recipe.yaml"  # a copy of `policy.recipe`, as the run began with it
 STOPPED_FILE = "stopped.txt"
 RESULT_FILE = "result.json"
 RESULT_FORMAT = 2  # 1 has no `ran_on`, `trainer` or `policy.network`
@@ -75,7 +76,14 @@ def check_free(run_dir: Path) -> None:
             f"{run_dir} already holds a run. Choose another folder, or go on with that run: "
             f"{resume_command(run_dir)}"
         )
-    for name in (CONFIG_FILE, RECIPE_FILE, POLICY_FILE, EVENTS_FILE, CHECKPOINTS_FOLDER):
+    for name in (
+        CONFIG_FILE,
+        RECIPE_FILE,
+        GIVEN_RECIPE_FILE,
+        POLICY_FILE,
+        EVENTS_FILE,
+        CHECKPOINTS_FOLDER,
+    ):
         if (run_dir / name).exists():
             raise EsperError(f"A run would overwrite {run_dir / name}. Choose another folder.")
 

@@ -4,7 +4,7 @@ import gzip
 import json
 import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,13 @@ from typing import Any
 from filelock import FileLock
 
 from esper.config import TrainingConfig, flattened
-from esper.errors import ConfigError
+from esper.errors import ConfigError, note_once
 from esper.files import check_format, write_atomically
 from esper.leyline.plain_values import PLAIN
+from esper.runs.provenance import about_other_code
 from esper.seeding import RngSeeds, Stream, derive
 from esper.simic.forks import Fork, forking_policies, forks_in
+from esper.simic.provenance import hosts_code, scenarios_code
 from esper.simic.scenario import Scenario
 from esper.tamiyo.baselines import NeverTamiyo
 from esper.tasks.assorted.regressions import RegressionMix
@@ -26,8 +28,7 @@ from esper.tolaria.setup import EpisodeSpec
 from esper.workers.pool import Pool
 
 FORKS_FOLDER = "forks"
-# Raise it too if a random seed comes to draw other hosts, or a state to mean something else.
-FORKS_FORMAT = 2  # the units of 1 lack `is_plain_loss`
+FORKS_FORMAT = 3  # 2 has no `code`; the units of 1 also lack `is_plain_loss`
 # A fork's outcome depends on the settings whose keys start with these.
 SETTINGS = (
     *("seed", "episode_length", "budget", "vary_hosts", "slots", "max_seeds", "advance", "gates"),
@@ -66,11 +67,29 @@ def gather_forks(
         return _gather(scenario, pool, paths, say)
 
 
+def fork_caveats(scenario: Scenario, run_dir: Path) -> list[str]:
+    """Return a warning if other or unknown code played the cached forks that a run will use."""
+    return _about_code(fork_paths(scenario.config, run_dir), scenarios_code(scenario))
+
+
+def forks_for_study(paths: Sequence[Path]) -> list[list[Fork]]:
+    """Load several models' cached forks, with a warning if other or unknown code played them."""
+    for caveat in _about_code(paths, hosts_code()):
+        note_once(f"warning: {caveat}")
+    return list(map(read_forks, paths))
+
+
+def _about_code(paths: Sequence[Path], now: str) -> list[str]:
+    made_by = (_content(path).get("code") for path in paths if path.exists())
+    caveat = paths and about_other_code(f"files of forks in {paths[0].parent}", made_by, now)
+    return [caveat] if caveat else []
+
+
 def _gather(
     scenario: Scenario, pool: Pool, paths: list[Path], say: Callable[[str], None]
 ) -> list[list[Fork]]:
     hosts = forked_hosts(scenario.config).values()
-    settings, folder = _settings(scenario), paths[0].parent
+    settings, code, folder = _settings(scenario), scenarios_code(scenario), paths[0].parent
     kept = {path: read_forks(path, settings) for path in paths if path.exists()}
     say(f"Forking {len(hosts) - len(kept):,} hosts; {len(kept):,} more are in {folder}.")
     jobs = {
@@ -83,7 +102,7 @@ def _gather(
     }
     for path in list(jobs):
         kept[path] = forks_in(jobs.pop(path)())
-        content = {"format": FORKS_FORMAT, "settings": settings, "forks": kept[path]}
+        content = {"format": FORKS_FORMAT, "code": code, "settings": settings, "forks": kept[path]}
         write_atomically(path, gzip.compress(json.dumps(PLAIN.unstructure(content)).encode()))
         if len(kept) % max(len(hosts) // REPORTS, 1) == 0:
             say(f"forked {len(kept):,} of {len(hosts):,} hosts")
@@ -92,11 +111,7 @@ def _gather(
 
 def read_forks(path: Path, settings: dict[str, Any] | None = None) -> list[Fork]:
     """Load one model's cached measurements of how much modules help; refuse other `settings`."""
-    try:
-        content = json.loads(gzip.decompress(path.read_bytes()))
-        check_format(content["format"], FORKS_FORMAT, path)
-    except (OSError, EOFError, zlib.error, json.JSONDecodeError):
-        raise ConfigError(f"{path} is damaged. Delete it, and that host is forked again.") from None
+    content = _content(path)
     for key, own in (settings or {}).items():
         if (stored := content["settings"].get(key, own)) != own:
             raise ConfigError(
@@ -108,6 +123,15 @@ def read_forks(path: Path, settings: dict[str, Any] | None = None) -> list[Fork]
             units = state["signals"]["metrics"]["units"]
             units["is_plain_loss"] = units["quality"] != 1
     return PLAIN.structure(content["forks"], list[Fork])
+
+
+def _content(path: Path) -> dict[str, Any]:
+    try:
+        content: dict[str, Any] = json.loads(gzip.decompress(path.read_bytes()))
+        check_format(content["format"], FORKS_FORMAT, path)
+    except (OSError, EOFError, zlib.error, json.JSONDecodeError):
+        raise ConfigError(f"{path} is damaged. Delete it, and that host is forked again.") from None
+    return content
 
 
 def _settings(scenario: Scenario) -> dict[str, Any]:

@@ -1,28 +1,32 @@
-"""This module records a run's code and data, and refuses to resume it with different data."""
+"""This module records a run's code and data, and holds a resumed run to what it began with."""
 
 import hashlib
 import inspect
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
-from importlib import metadata
+from importlib import import_module, metadata
+from itertools import chain
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 
-from esper.config import flattened
+from esper.config import TrainingConfig, flattened
 from esper.config.registry import REGISTRIES
 from esper.errors import ConfigError
+from esper.files import write_atomically
 from esper.kasmina.seeds.registry import BlueprintRegistry
 from esper.leyline.slots import topologies_of
-from esper.runs.folder import holds_run
+from esper.runs.folder import GIVEN_RECIPE_FILE, POLICY_FILE, holds_run
 from esper.runs.provenance import (
     DISTRIBUTION,
     Launch,
     Provenance,
+    code_fingerprint,
     command_line,
     commit,
     read_provenance,
@@ -33,6 +37,11 @@ from esper.tasks.fingerprint import fingerprint
 from esper.tasks.task import StoredTask
 
 SCRIPT = "__main__"  # stands for all code that cannot be imported by a name
+HOST_MODULES = (
+    *(f"esper.kasmina.seeds.{kind}_blueprints" for kind in ("cnn", "dense", "map")),
+    *("esper.kasmina.seeds.seed", "esper.kasmina.hosts"),
+    *("esper.tasks.assorted", "esper.tasks.hosts", "esper.tasks.mix"),
+)
 
 
 def plugins_to_require(scenario: Scenario) -> list[str]:
@@ -54,7 +63,7 @@ def provenance_of(
     assert isinstance(scenario.task, StoredTask)
     data, launch = fingerprint(scenario.task), _this_launch(scenario, rounds_done + 1)
     if earlier is None or not rounds_done:
-        return Provenance(data, [launch])
+        return Provenance(data, [launch], scenario.config.race_rounds, _source(scenario.config))
     if data != earlier.data:
         raise ConfigError(
             f"{run_dir} was trained on other data: its fingerprint was {earlier.data[:12]}, and "
@@ -67,7 +76,54 @@ def provenance_of(
         if (before.plugins, before.blueprints) != (launch.plugins, launch.blueprints):
             warn("The run's plugins have changed. A report will count it as another experiment.")
     has_rounds_left = rounds_done < scenario.config.rounds
-    return Provenance(data, [*kept, launch] if has_rounds_left else kept)
+    return replace(earlier, launches=[*kept, launch] if has_rounds_left else kept)
+
+
+def keep_recipe(
+    config: TrainingConfig, run_dir: Path, rounds_done: int, warn: Callable[[str], None]
+) -> None:
+    """Copy the recipe that a run follows into its folder; on a resume, warn if it has changed."""
+    if not config.policy.recipe:
+        return
+    given, copy = Path(config.policy.recipe), run_dir / GIVEN_RECIPE_FILE
+    if rounds_done and copy.exists():
+        if not given.is_file() or given.read_bytes() != copy.read_bytes():
+            warn(f"{given} has changed, so the run goes on with its own copy, {copy.name}.")
+        return
+    if rounds_done:
+        warn(f"The run kept no copy of {given}, so it goes on with that file as it is now.")
+    write_atomically(copy, given.read_bytes())
+
+
+def with_kept_recipe(config: TrainingConfig, run_dir: Path) -> TrainingConfig:
+    """Return a run's settings with `policy.recipe` naming its own copy, if it has one."""
+    if not (config.policy.recipe and (copy := run_dir / GIVEN_RECIPE_FILE).exists()):
+        return config
+    return replace(config, policy=replace(config.policy, recipe=str(copy)))
+
+
+def hosts_code(*others: ModuleType | Callable[..., Any]) -> str:
+    """Return a fingerprint of Esper's blueprints, hosts and host generator, with `others`."""
+    return code_fingerprint(*map(import_module, HOST_MODULES), *others)
+
+
+def scenarios_code(scenario: Scenario) -> str:
+    """Return a fingerprint of the blueprints and hosts that a run uses, with the user's own."""
+    host = scenario.config.task.host
+    parts = [*_blueprints(scenario), *([] if host.is_built_in else [host.builder()])]
+    # Of a script only the definitions count, as in `_plugins`.
+    own = (
+        used if name == SCRIPT else [sys.modules[name]]
+        for name, used in sorted(_by_module(parts).items())
+    )
+    return hosts_code(*chain(*own))
+
+
+def _source(config: TrainingConfig) -> str | None:
+    """Return a hash of the recipe or the trained policy that a run starts from, if it has one."""
+    path = Path(config.policy.recipe or config.policy.init_from or "")
+    path = path / POLICY_FILE if config.policy.init_from and path.is_dir() else path
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
 
 
 def _this_launch(scenario: Scenario, first_round: int) -> Launch:
@@ -94,13 +150,16 @@ def _plugins(scenario: Scenario) -> dict[str, str | None]:
 
 def _registered(scenario: Scenario) -> list[Any]:
     """Return the registered classes and functions, such as module types, that a run may use."""
-    each = map(BlueprintRegistry.blueprints, topologies_of(scenario.task.sites))
-    parts: list[Any] = [blueprint for named in each for blueprint in named.values()]
-    settings = flattened(scenario.config.to_dict())
+    parts, settings = _blueprints(scenario), flattened(scenario.config.to_dict())
     for registry in REGISTRIES:
         named = settings.get(registry.key) or []
         parts += [registry.get(name) for name in ([named] if isinstance(named, str) else named)]
     return parts
+
+
+def _blueprints(scenario: Scenario) -> list[Any]:
+    each = map(BlueprintRegistry.blueprints, topologies_of(scenario.task.sites))
+    return [blueprint for named in each for blueprint in named.values()]
 
 
 def _by_module(callables: Iterable[Any]) -> dict[str, list[Any]]:

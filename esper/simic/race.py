@@ -4,14 +4,16 @@ Under a compute budget most random growth loses, and PPO alone learns never to g
 met a seed that pays. So in a run's first rounds each environment plays one fixed plan instead.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import chain, cycle, islice, product
 from typing import Any, Self
 
-from esper.simic.buffer import Trajectory
+from esper.config import TrainingConfig
+from esper.simic.buffer import RolloutBuffer, Trajectory
 from esper.simic.scenario import Scenario
+from esper.simic.warm_start import clone_decisions
+from esper.tamiyo.heads import PolicyNetwork
 from esper.tamiyo.plans import SeedsInTurn
 
 STARTS = (0.1, 0.0, 0.25)  # fractions of the episode; single seeds are tried at the first
@@ -46,13 +48,19 @@ class Race:
             plans = [plan for plan in alike if plan not in self.played][: count // 2]
         if len(plans) < count and standings and self._score(standings[0]) < 0:
             plans.append(NO_SEEDS)  # it earns 0, so the policy never clones a plan that loses
-        return [*plans, *islice(cycle(standings or singles), count - len(plans))]
+        return [*plans, *islice(cycle(standings or singles or [NO_SEEDS]), count - len(plans))]
 
     def record(self, trajectories: Sequence[Trajectory]) -> None:
         """Store each episode of an iteration under the list of modules that it tried."""
         for plan, trajectory in zip(self.entrants(len(trajectories)), trajectories, strict=True):
             self.played.setdefault(plan, []).append(trajectory)
         self.rounds_left -= 1
+
+    def teach(self, network: PolicyNetwork) -> None:
+        """Train a policy network to take the actions of the list of modules that leads."""
+        won = RolloutBuffer(self.played[self.standings[0]])
+        seen = RolloutBuffer([each for own in self.played.values() for each in own])
+        clone_decisions(network, won, seen)
 
     def state_dict(self) -> dict[str, Any]:
         """Return a checkpoint of the module lists tried so far, their episodes and rounds left."""
@@ -89,12 +97,20 @@ class Race:
 def race_for(scenario: Scenario) -> Race | None:
     """Return the pre-PPO comparison of fixed lists of modules to add, or None if a run has none."""
     config, choices = scenario.config, scenario.host.space
-    has_a_start = config.policy.init_from or config.policy.warm_start
-    if not config.ppo.race_episodes or has_a_start or not config.learner.is_built_in:
+    if not config.race_rounds:
         return None
     prices, pairs = scenario.setup.costs.prices, product(choices.slots[::-1], choices.blueprints)
     seeds = [(slot, name) for slot, name in pairs if name in prices[slot]]
-    rounds = min(math.ceil(config.ppo.race_episodes / config.envs), config.rounds // 2)
-    if rounds * config.envs < min(config.ppo.race_episodes, len(seeds)):
-        return None
-    return Race(seeds, config.episode_length, rounds)
+    return Race(seeds, config.episode_length, config.race_rounds)
+
+
+def race_caveats(config: TrainingConfig, race: Race | None) -> list[str]:
+    """Return a sentence for each way in which a new run's race falls short of its settings."""
+    if config.ppo.race_episodes and (start := config.policy.race_replaced_by):
+        return [f"policy.{start} replaces the race, so ppo.race_episodes is not used."]
+    if race is None or (episodes := race.rounds_left * config.envs) >= len(race.seeds):
+        return []
+    return [
+        f"The race has {episodes} episodes for {len(race.seeds)} seeds, so it cannot try each one. "
+        "Raise ppo.race_episodes."
+    ]

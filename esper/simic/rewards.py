@@ -103,7 +103,8 @@ def _loss(episode: PairedEpisode, config: RewardConfig) -> Parts:
     scale = _loss_scale(episode, config)
     falls = _changes([-scale * score.loss for score in _scores(episode.trace)])
     # A rise is never clipped: one large rise and many small falls would then turn a profit.
-    return {"loss": [min(fall, config.max_fall) for fall in falls], "rent": _rent(episode)}
+    most = config.max_fall or math.inf
+    return {"loss": [min(fall, most) for fall in falls], "rent": _rent(episode)}
 
 
 def _users(episode: PairedEpisode, config: RewardConfig) -> Parts:

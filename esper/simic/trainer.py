@@ -90,14 +90,16 @@ class Trainer:
             if self.history:
                 self.learner.save(self.folder)  # the file may be a round ahead of the checkpoint
             else:
+                for caveat in self.learner.caveats(self.folder):
+                    self.warn(caveat)
                 self.learner.prepare(pool, self.folder, lambda text: self.emit(Progress(text)))
             self._clock = time.perf_counter()
             yield RoundRunner(self.config, pool)
         if (reason := self.callbacks.stop_reason) and len(self.history) < self.config.rounds:
             write_atomically(self.folder / STOPPED_FILE, f"{reason}\n".encode(errors="replace"))
             self.warn(f"A callback stopped the run after round {len(self.history)}: {reason}")
-            if self.learner.is_warming_up():
-                self.warn("The race had not ended, so policy.pt is still untrained.")
+        if last_word := self.learner.finish(self.folder):
+            self.warn(last_word)
         self.emit(RunFinished(self.history, self.folder))
 
     def finish_round(self, episodes: Sequence[PairedEpisode]) -> None:

@@ -11,7 +11,7 @@ from joblib import parallel_config
 
 from esper.config import preset
 from esper.evaluation.intervals import estimate, paired_difference
-from esper.simic.fork_files import read_forks
+from esper.simic.fork_files import forks_for_study
 from esper.simic.forks import Fork
 from esper.tamiyo.slotwise.features import FEATURES
 from esper.tamiyo.slotwise.fit import SlotwiseFit
@@ -30,7 +30,7 @@ def is_regression(host: Host) -> bool:
 
 def hosts_in(folder: Path, prefix: str) -> list[Host]:
     """Read the hosts whose files' names begin with `prefix`, but for those with no fork."""
-    every = map(read_forks, sorted(folder.glob(f"{prefix}_*.json.gz")))
+    every = forks_for_study(sorted(folder.glob(f"{prefix}_*.json.gz")))
     return [Host(forks, [{}] * len(forks)) for forks in every if forks]
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from esper.runs.folder import read_result
-from esper.simic.fork_files import fork_paths, read_forks
+from esper.simic.fork_files import fork_paths, forks_for_study
 from esper.simic.forks import Fork
 from esper.simic.scenario import Scenario, load_scenario
 
@@ -14,4 +14,4 @@ def scenario_of(run: Path) -> Scenario:
 
 def forks_of(run: Path) -> list[list[Fork]]:
     """By host."""
-    return list(map(read_forks, fork_paths(read_result(run)[0], run)))
+    return forks_for_study(fork_paths(read_result(run)[0], run))

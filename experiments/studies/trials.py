@@ -1,16 +1,17 @@
 """This module keeps a study's validation scores in a file, so that it can stop and run again."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from pathlib import Path
 
-from esper.files import write_json
 from esper.leyline.reports import rent
 from esper.seeding import RngSeeds
+from esper.simic.provenance import scenarios_code
 from esper.simic.scenario import Scenario
 from esper.tamiyo.baselines import NeverTamiyo
 from esper.tamiyo.policy import PolicyFactory
 from esper.tolaria.setup import EpisodeSpec
-from experiments.kept import read_kept
+from experiments.kept import Store
 from experiments.studies.playing import pool_for
 
 Scores = dict[str, list[list[float]]]  # by candidate and host, the quality and the parameters
@@ -20,11 +21,12 @@ def run_trials(
     path: Path, scenario: Scenario, policies: Mapping[str, PolicyFactory], hosts: int
 ) -> Scores:
     """Play the trials that the file lacks, and return all the scores in it."""
-    scores = read_kept(path)
+    store, code = Store(path), scenarios_code(scenario)
+    store.check(policies, code)
+    scores = deepcopy(store.results)
     missing = [[n for n in policies if len(scores.get(n, [])) <= host] for host in range(hosts)]
     if not any(missing):
         return scores
-    path.parent.mkdir(parents=True, exist_ok=True)
     with pool_for(scenario, hosts) as pool:
         jobs = {
             host: pool.submit(
@@ -37,7 +39,7 @@ def run_trials(
         for host, job in jobs.items():
             for name, trace in zip(missing[host], job(), strict=True):
                 scores.setdefault(name, []).append([trace.validation.quality, trace.params])
-            write_json(path, scores)
+            store.put(scores, code)
     return scores
 
 

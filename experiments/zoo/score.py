@@ -11,7 +11,7 @@ from pathlib import Path
 from joblib import parallel_config
 
 from esper.evaluation.intervals import estimate, paired_difference
-from esper.simic.fork_files import read_forks
+from esper.simic.fork_files import forks_for_study
 from experiments.slotwise.ranking import ranking_of
 from experiments.tables import print_table
 from experiments.zoo import rivals
@@ -30,7 +30,7 @@ def contestant(name: str, first: str, board: Board, forks: Path) -> Contestant:
     match name:
         case "recipe":
             ranking = ranking_of(
-                chain(*map(read_forks, sorted(forks.glob("host_*")))), rent_weight=0
+                chain(*forks_for_study(sorted(forks.glob("host_*")))), rent_weight=0
             )
             return rivals.by_topology(choosing, partial(rivals.best_recipe, ranking))
         case "tuned":

@@ -12,7 +12,7 @@ from esper.runs.folder import locked, read_result
 from esper.simic import trainer as trainer_module
 from esper.tamiyo.policy_file import read_policy
 from experiments.benchmarks.kills import what_happened
-from tests.support import saved_weights, untimed
+from tests.support import events_of, germinate, saved_weights, untimed, write_recipe
 
 
 @pytest.fixture
@@ -40,7 +40,6 @@ def interrupted(train, monkeypatch, tmp_path):
     ("at_round", "changes"),
     [
         (3, {"entropy_anneal_episodes": 4}),
-        (1, {"policy": {"warm_start": "heuristic", "warm_start_rounds": 1}}),
         (2, {"ppo": {"race_episodes": 4}}),
         (3, {"policy": {"name": "search"}}),
         (5, {"policy": {"name": "search"}}),
@@ -60,11 +59,24 @@ def test_a_resumed_run_is_the_run_that_was_never_stopped(interrupted, train, at_
 
 @pytest.mark.slow
 def test_a_warm_start_is_announced_only_when_it_is_still_to_come(interrupted, capsys):
-    run_dir = interrupted(1, policy={"warm_start": "heuristic", "warm_start_rounds": 1})
+    run_dir = interrupted(1, policy={"name": "slotwise", "warm_start": "forks"})
     esper.resume(run_dir)
     assert "The warm start" in capsys.readouterr().out
     esper.resume(run_dir, rounds=3)
     assert "The warm start" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("fate", ["edited", "deleted"])
+def test_a_resume_follows_the_recipe_that_the_run_began_with(train, tmp_path, capsys, fate):
+    recipe = write_recipe(tmp_path / "mine.yaml", germinate("mid", "norm"))
+    run_dir = train(rounds=1, policy={"name": "scripted", "recipe": recipe}).run_dir
+    write_recipe(recipe, germinate("late", "conv_small"))
+    if fate == "deleted":
+        recipe.unlink()
+    esper.resume(run_dir, rounds=2)
+    grown = {(line["round"], line["blueprint"]) for line in events_of(run_dir, "stage_change")}
+    assert grown == {(1, "norm"), (2, "norm")} and "its own copy" in capsys.readouterr().out
+    assert read_result(run_dir)[0].policy.recipe == str(recipe)
 
 
 def test_a_finished_run_can_be_extended_but_not_shortened(train):
@@ -98,14 +110,14 @@ def test_a_round_of_the_race_is_never_the_best_checkpoint(train, monkeypatch):
     assert len(best["history"]) == 3 and "race" not in best["learner"]
 
 
-def test_a_run_that_is_stopped_in_the_race_says_that_its_policy_is_untrained(interrupted):
+def test_a_run_that_is_stopped_in_the_race_says_so(interrupted):
     def stop(event):
         if isinstance(event, esper.RoundFinished):
             raise esper.StopRun("enough")
 
     run_dir = interrupted(1, n_episodes=4, ppo={"race_episodes": 4})
     esper.resume(run_dir, quiet=True, callbacks=[stop])
-    assert "still untrained" in (run_dir / "events.jsonl").read_text()
+    assert "1 round of the race to go" in (run_dir / "events.jsonl").read_text()
 
 
 class Touch:

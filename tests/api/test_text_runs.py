@@ -61,7 +61,7 @@ def test_seeds_are_unseen_until_they_blend_and_then_count(scenario, style):
         {"policy": {"name": "heuristic", "heuristic": {"plateau_threshold": 1000}}},
         {"policy": {"name": "random"}},
         {"policy": {"name": "search"}},
-        {"policy": {"warm_start": "heuristic", "warm_start_rounds": 1}},
+        {"ppo": {"race_episodes": 2}},
         {"rewards": {"family": "contribution"}},
         {"rewards": {"family": "loss", "mode": "sparse"}},
         {"hardware": {"amp": True}},

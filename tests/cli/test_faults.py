@@ -87,7 +87,7 @@ def test_a_full_disk_is_explained_and_the_run_resumes(command, tmp_path):
         'mount -t tmpfs -o size=700k tmpfs disk && "$@"; code=$?; cp -r disk/run run; exit $code'
     )
     small_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
-    tiny = [*TINY_ARGUMENTS, "ppo.race_episodes=0"]  # a race's length would follow `rounds`
+    tiny = [*TINY_ARGUMENTS, "ppo.race_episodes=0"]
     arguments = [*tiny, "rounds=500", "hydra.run.dir=disk/run"]
     stopped = subprocess.run([*small_disk, *TRAIN, *arguments], capture_output=True, text=True)
     assert stopped.returncode == 1 and "Traceback" not in stopped.stderr

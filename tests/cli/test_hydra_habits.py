@@ -146,13 +146,13 @@ def test_neither_a_refused_run_nor_a_resume_changes_the_hydra_folder(command):
 
 def test_a_users_groups_load_from_their_folder(composed, command, called, monkeypatch):
     write("mine/task/small.yaml", "defaults: [digits, _self_]\nlr: 0.5")
-    write("mine/policy/warm.yaml", "warm_start: heuristic")
+    write("mine/policy/warm.yaml", "warm_start_rounds: 5")
     write(
         "mine/preset/quick.yaml",
         "# @package _global_\ndefaults: [digits, _self_, override /task: small]\nn_episodes: 3",
     )
     config = composed("--config-dir", "mine", "preset=quick", "policy=warm")
-    assert (config.rounds, config.envs, config.policy.warm_start) == (3, 8, "heuristic")
+    assert (config.rounds, config.envs, config.policy.warm_start_rounds) == (3, 8, 5)
     assert (config.task.dataset, config.task.lr) == ("digits", 0.5)
     assert composed("--config-dir", "mine", "preset=quick", "rounds=4").rounds == 4
     command(eval_command.main, "run=x", "task=small", "--config-dir", "mine")

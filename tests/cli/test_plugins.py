@@ -26,10 +26,28 @@ from tests.support import (
 )
 from tests.test_docs import examples
 
+KEEN = """
+import torch
+
+
+class Keen(Deeper):
+    def logits(self, *inputs):  # it grows the plugin's blueprint whenever it can
+        own = super().logits(*inputs)
+        ops, names = (self.space.values[head] for head in ("op", "blueprint"))
+        grows = own.op + 20 * torch.tensor([op == "GERMINATE" for op in ops])
+        dilated = 20 * torch.tensor([name == "dilated" for name in names])
+
+        def details(slot):
+            blueprints, *others = own.details(slot)
+            return [blueprints + dilated, *others]
+
+        return type(own)(grows, own.slot, details)
+"""
+
 
 @pytest.fixture
 def mine(tmp_path):
-    (tmp_path / "mine.py").write_text("\n\n".join(examples("extending", "python")))
+    (tmp_path / "mine.py").write_text("\n\n".join([*examples("extending", "python"), KEEN]))
     yield "plugins=mine.py"
     del sys.modules["mine"]
     esper.BlueprintRegistry.unregister("dilated")
@@ -39,8 +57,8 @@ TASK = "task=stripes", "task.kwargs.size=4", "task.batches_per_step=2"
 TAUGHT = (
     *("rewards=frugal", "rewards.kwargs.price=2", "learner=reinforce", "learner.kwargs.lr=1e-6"),
     *("features.names=[overfit,young]", "features.kwargs.young.steps=1"),
-    *("policy.warm_start=heuristic", "policy.heuristic.blueprints=[dilated]"),
-    *("policy.network._target_=mine.Deeper", "policy.network.kwargs.layers=2"),
+    "ppo.race_episodes=0",
+    *("policy.network._target_=mine.Keen", "policy.network.kwargs.layers=2"),
 )
 WRITTEN = "policy=patient", "policy.kwargs.blueprint=dilated", "policy.kwargs.wait=0"
 
@@ -57,7 +75,7 @@ def test_every_part_works_in_workers_and_in_each_command(command, mine, tmp_path
     assert "stopped the run after round 1" in printed
     assert "dilated" in {line["blueprint"] for line in events_of(run_dir, "stage_change")}
 
-    again = mine, "trust=mine.Deeper,mine.Noting"
+    again = mine, "trust=mine.Keen,mine.Noting"
     command(train_command.main, "resume=run", "rounds=2", "hardware.workers=1", *again)
     assert len(events_of(run_dir, "round")) == 2 and (run_dir / "gain.txt").is_file()
     command(eval_command.main, "run=run", "episodes=2", "hardware.workers=1", *again)

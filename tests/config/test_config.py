@@ -100,7 +100,7 @@ def test_a_group_may_be_given_by_name():
         ({"task": "mnist"}, "task must be one of assorted, cifar10"),
         ({"task": {"host": {"kernels": [1]}}}, "equally long"),
         ({"policy": "scripted"}, "policy.recipe=FILE"),
-        ({"policy": {"name": "never", "warm_start": "heuristic"}}, "needs policy=lstm"),
+        ({"policy": {"name": "never", "init_from": "run"}}, "needs policy=lstm"),
     ],
 )
 def test_bad_settings_are_refused_by_name(values, message):

@@ -1,4 +1,5 @@
 import csv
+import json
 from itertools import product
 
 import pytest
@@ -7,9 +8,11 @@ import esper
 from esper import ConfigError
 from esper.cli.report import main
 from esper.leyline.events import RanOn, RoundRecord
+from esper.nissa.report.page import _curves
+from esper.nissa.report.runs import find_runs
 from esper.runs.folder import record_failure, write_result
 from esper.runs.sweep_plan import PlannedJob, SweepPlan, write_plan
-from tests.support import tiny_config
+from tests.support import germinate, tiny_config, write_recipe
 
 NASTY = "=1+1 <img src=x onerror=alert(1)> [red]$\\frac$"
 
@@ -142,6 +145,48 @@ def test_nothing_is_ranked_across_tasks_or_measures(tmp_path, monkeypatch, capsy
     assert [row["rank"] for row in sheet(tmp_path, "report", monkeypatch)] == ["1", "1"]
     assert f"change the task or the measure: {key}." in capsys.readouterr().out
     assert not verdicts(tmp_path, monkeypatch)
+
+
+def test_a_race_that_an_older_run_skipped_is_named(tmp_path, monkeypatch, capsys):
+    for rounds, raced in ((5, 0), (6, 3)):
+        folder = tmp_path / str(rounds)
+        store(folder, [0] * rounds, rounds=rounds, envs=8, ppo={"race_episodes": 72})
+        lines = (
+            {"event": "round", "round": n + 1, "update": {} if n < raced else {"kl": 0}}
+            for n in range(rounds)
+        )
+        (folder / "events.jsonl").write_text("".join(f"{json.dumps(each)}\n" for each in lines))
+    assert list(verdicts(tmp_path, monkeypatch)) == [
+        ("rounds=6 race=3_rounds", "rounds=5 race=off")
+    ]
+    assert "did not have the race" in capsys.readouterr().out
+
+
+def test_figures_from_the_race_are_marked(train, tmp_path, monkeypatch, capsys):
+    for rounds in (1, 2):
+        train(rounds=rounds, episode_length=1, ppo={"race_episodes": 2})
+    assert list(verdicts(tmp_path, monkeypatch)) == [("rounds=2", "rounds=1")]
+    assert "The figures of run-0 include rounds of the race" in capsys.readouterr().out
+
+
+def test_two_recipes_under_one_path_are_two_experiments(train, tmp_path, monkeypatch):
+    for seed, blueprint in enumerate(["norm", "norm", "conv_small"]):
+        recipe = write_recipe(tmp_path / "mine.yaml", germinate("mid", blueprint))
+        train(rounds=1, episode_length=1, seed=seed, policy={"name": "scripted", "recipe": recipe})
+    named = {row["seed"]: row["policy.recipe"] for row in sheet(tmp_path, "report", monkeypatch)}
+    assert named["0"] == named["1"] != named["2"] and named["2"].startswith(f"{recipe}@")
+
+
+@pytest.mark.parametrize(
+    ("envs", "unit", "mean"),
+    [(2, "round", [[1, 5], [2, 15], [3, 25]]), (4, "episodes", [[4, 10], [6, 17.5]])],
+)
+def test_curves_count_episodes_when_envs_is_swept(tmp_path, envs, unit, mean):
+    store(tmp_path / "first", [0, 10, 20], rounds=3, envs=2)
+    store(tmp_path / "second", [10, 20, 30], rounds=3, envs=envs)
+    (axes,) = _curves({"both": find_runs(tmp_path)}).axes
+    assert axes.get_xlabel() == unit
+    assert axes.lines[-1].get_xydata().tolist() == mean
 
 
 def test_load_gives_the_rounds_and_the_decisions_of_a_run_or_a_sweep(train, tmp_path):

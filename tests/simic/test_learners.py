@@ -4,30 +4,11 @@ import pytest
 import torch
 
 from esper import ConfigError
-from esper.simic.buffer import RolloutBuffer, to_trajectory
 from esper.simic.learners.lstm import PPOLearner
 from esper.simic.learners.search import RecipeSearch
 from esper.tamiyo.policy_file import read_policy
 from esper.tamiyo.recipes import recipe_of
-from tests.support import SPACE, learn, play, saved_weights, tiny_scenario, view_of
-
-
-@pytest.mark.slow
-def test_a_warm_start_makes_the_network_decide_like_the_heuristic(train):
-    shape = {"n_envs": 4, "group_size": 1, "max_epochs": 12, "lstm_hidden_dim": 32}
-    scenario = tiny_scenario(**shape)
-    taught = [play(scenario, scenario.policy("heuristic"), host=host)[0] for host in range(3)]
-    unseen = RolloutBuffer([to_trajectory(each, [0.0] * 12, view_of(scenario)) for each in taught])
-
-    def chance_of_acting_alike(**policy):
-        run = train(n_episodes=1, ppo={"lr": 1e-8}, policy=policy, **shape)
-        network = read_policy(run.run_dir).network
-        features = network(unseen.observations[:, :-1])[0]
-        chances = network.replay(features, unseen.legal, unseen.actions).log_probs.sum(-1).exp()
-        return chances[unseen.actions[..., 0] != 0].mean()
-
-    cloned, untaught = chance_of_acting_alike(warm_start="heuristic"), chance_of_acting_alike()
-    assert cloned > 0.5 and cloned > 2 * untaught
+from tests.support import SPACE, learn, play, saved_weights, tiny_scenario
 
 
 def test_init_from_restores_the_weights_and_the_normaliser(train):

@@ -3,9 +3,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import esper
+from esper.runs.provenance import read_provenance
 from esper.simic.race import Race, race_for
 from esper.tamiyo.plans import SeedsInTurn
-from tests.support import tiny_scenario
+from esper.tamiyo.recipes import recipe_of
+from tests.support import STORED_LSTM, events_of, play, saved_weights, tiny_scenario, untimed
 
 SEEDS = [(slot, name) for slot in ("late", "mid") for name in ("norm", "conv", "gate")]
 
@@ -43,12 +46,42 @@ def test_one_lucky_episode_does_not_win():
 @pytest.mark.parametrize(
     ("changes", "rounds"),
     [
-        ({"n_episodes": 30}, 9),
-        ({"n_episodes": 10}, 5),
-        ({"n_episodes": 5}, None),
-        ({"n_episodes": 30, "policy": {"warm_start": "heuristic"}}, None),
+        ({"rounds": 30}, 9),
+        ({"rounds": 1}, 9),
+        ({"envs": 10}, 8),
+        ({"learner": {"name": "mine"}}, 9),
+        ({"ppo": {"race_episodes": 1}}, 1),  # for 24 seeds
+        ({"policy": {"init_from": STORED_LSTM}}, None),
     ],
 )
-def test_a_race_takes_half_of_a_run_at_most_and_tries_every_seed(changes, rounds):
-    race = race_for(tiny_scenario(n_envs=8, ppo={"race_episodes": 72}, **changes))
+def test_a_race_has_the_episodes_that_were_asked_for(changes, rounds):
+    race = race_for(tiny_scenario(**{"envs": 8, "ppo": {"race_episodes": 72}} | changes))
     assert (race and race.rounds_left) == rounds
+
+
+def warnings_of(run_dir):
+    return " ".join(line["message"] for line in events_of(run_dir, "warning"))
+
+
+def test_a_run_that_ends_in_the_race_saves_its_leader_and_is_the_start_of_a_longer_one(train):
+    racing = {"episode_length": 4, "ppo": {"race_episodes": 6}}
+    short, whole = train(rounds=2, **racing).run_dir, train(rounds=4, **racing)
+    assert "1 round of the race to go" in warnings_of(short)
+    assert "6 episodes for 24 seeds" in warnings_of(short)
+    state = torch.load(short / "checkpoints/latest.pt", weights_only=True)["learner"]
+    leader = Race.from_state_dict(state["race"]).standings[0]
+    scenario = tiny_scenario(**racing)
+    (episode,) = play(scenario, scenario.policy(short))
+    assert recipe_of(episode.trace) == leader.plan() != {}
+
+    assert untimed(esper.resume(short, rounds=4, quiet=True).history) == untimed(whole.history)
+    assert torch.equal(saved_weights(short), saved_weights(whole.run_dir))
+    assert "to go" not in warnings_of(short) and read_provenance(short).race_rounds == 3
+
+
+def test_a_run_whose_race_is_replaced_says_so(train):
+    short = {"rounds": 1, "episode_length": 2}
+    earlier = train(**short).run_dir
+    later = train(**short, ppo={"race_episodes": 6}, policy={"init_from": earlier}).run_dir
+    assert "policy.init_from replaces the race" in warnings_of(later) and not warnings_of(earlier)
+    assert read_provenance(later).race_rounds == 0

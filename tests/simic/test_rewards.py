@@ -1,9 +1,11 @@
 from dataclasses import replace
+from itertools import product
 from statistics import fmean
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.stats import spearmanr
 from torch import nn
 
 from esper.config import RewardConfig
@@ -94,7 +96,29 @@ def test_only_a_fall_in_loss_is_clipped(episodes, change, paid):
     episode = episodes["nothing"][0]
     final = Metrics(episode.trace.states[-2].signals.metrics.val_loss + change, 0)
     changed = replace(episode, trace=replace(episode.trace, validation=final))
-    assert episode_rewards(changed, RewardConfig("loss"))[-1] == pytest.approx(paid)
+    assert episode_rewards(changed, RewardConfig("loss", max_fall=10))[-1] == pytest.approx(paid)
+    assert episode_rewards(changed, RewardConfig("loss"))[-1] == pytest.approx(-35 * change)
+
+
+@pytest.fixture(scope="module")
+def rival_episodes():
+    """Return real episodes of several plans on each of some hosts. A `group` is one host."""
+    scenario = tiny_scenario(episode_length=6, task={"batches_per_step": 24})
+    seeds = product(("early", "late"), ("norm", "conv_light", "conv_heavy", "grid_dense"))
+    plans = [{}, *({0: germinate(*seed)} for seed in seeds)]
+    return [
+        replace(episode, group=host)
+        for host in range(3)
+        for episode in play(scenario, *plans, host=100 * host)
+    ]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_ranks_the_plans_of_a_host_as_their_true_gains_do(rival_episodes, family):
+    hosts = {episode.group for episode in rival_episodes}
+    rivals = ([each for each in rival_episodes if each.group == host] for host in hosts)
+    agreement = [spearmanr(totals(own, family), [each.gain for each in own])[0] for own in rivals]
+    assert fmean(agreement) > 0.85
 
 
 @settings(max_examples=10)

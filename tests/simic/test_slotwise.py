@@ -26,7 +26,15 @@ from esper.tamiyo.slotwise.fit import SlotwiseFit
 from esper.tolaria.groups import run_episodes
 from esper.tolaria.setup import EpisodeSpec
 from experiments.slotwise.features import chosen_gains
-from tests.support import digit_loaders, germinate, new_episode, play, saved_weights, tiny_scenario
+from tests.support import (
+    digit_loaders,
+    events_of,
+    germinate,
+    new_episode,
+    play,
+    saved_weights,
+    tiny_scenario,
+)
 
 FIT = SlotwiseFit(memory_size=16)
 FORKED = {
@@ -216,7 +224,13 @@ def test_forks_are_kept_and_never_played_again(train, tmp_path, monkeypatch):
 
     monkeypatch.setattr("esper.simic.fork_files.forking_policies", None)
     reusing = FORKED | {"policy": FORKED["policy"] | {"forks": str(folder)}}
-    assert torch.equal(saved_weights(train(**reusing).run_dir), saved_weights(run.run_dir))
+    again = train(**reusing).run_dir
+    assert torch.equal(saved_weights(again), saved_weights(run.run_dir))
+    assert not events_of(again, "warning")
+    with monkeypatch.context() as patch:  # another module under a blueprint's old name
+        patch.setitem(esper.BlueprintRegistry._blueprints["cnn"], "norm", nn.BatchNorm2d)
+        (warning,) = events_of(train(**reusing).run_dir, "warning")
+        assert "were made by other code (2)" in warning["message"]
     with pytest.raises(
         esper.ConfigError, match=r"played with task\.lr=0\.05, and this run has 0\.1"
     ):
@@ -228,7 +242,7 @@ def test_forks_are_kept_and_never_played_again(train, tmp_path, monkeypatch):
             train(**reusing)
 
     path = folder / "host_0.json.gz"
-    newer = json.loads(gzip.decompress(content := path.read_bytes())) | {"format": 3}
+    newer = json.loads(gzip.decompress(content := path.read_bytes())) | {"format": 4}
     for wrong, message in (
         (content[:-20], "host_0.json.gz is damaged"),
         (gzip.compress(json.dumps(newer).encode()), "upgrade Esper"),

@@ -38,7 +38,7 @@ def test_the_shipped_policy_acts_in_three_steps_or_fewer(steps):
     (grown, seeds), (ungrown, _) = (
         trained(CASES["1×1 CNN, no norm"], each, steps, 0) for each in ("pretrained", "never")
     )
-    assert seeds and grown > ungrown + 5
+    assert seeds and grown > ungrown + 2 * steps
 
 
 def test_a_long_run_is_the_networks_own():

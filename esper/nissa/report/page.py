@@ -20,6 +20,7 @@ from esper.nissa.report.tables import Findings, limits, troubled
 from esper.nissa.timeline import draw_timeline
 
 MOST_DRAWN = 10  # groups in a chart; the table has them all
+Curve = tuple[list[int], list[float]]  # the rounds or episodes played, and the gain by then
 
 
 def to_html(title: str, runs: Sequence[FoundRun], findings: Sequence[Findings]) -> bytes:
@@ -59,22 +60,36 @@ def _by_value(runs: Sequence[FoundRun], key: str) -> dict[str, list[FoundRun]]:
 
 
 def _curves(sets: dict[str, list[FoundRun]]) -> Figure:
-    """Plot learning curves: a thin line per run, and a thick one for each experiment's mean."""
+    """Plot learning curves: a thin line per run, and a thick one for each experiment's mean.
+
+    Where rounds differ in size, the curves count episodes, so that equal work lines up.
+    """
     figure = new_figure(5.6, 3.6)
     axes = figure.subplots()
+    by_episodes = len({run.traits["envs"] for runs in sets.values() for run in runs}) > 1
     for number, (label, runs) in enumerate(list(sets.items())[:MOST_DRAWN]):
         colour = colormaps["tab10"](number)
-        gains = [[record.gain for record in run.history] for run in runs]
-        for own in gains:
-            axes.plot(range(1, len(own) + 1), own, color=colour, alpha=0.25, linewidth=0.8)
-        mean = np.mean(list(zip(*gains, strict=False)), axis=1)
+        curves = [_curve(run, run.traits["envs"] if by_episodes else 1) for run in runs]
+        for places, gains in curves:
+            axes.plot(places, gains, color=colour, alpha=0.25, linewidth=0.8)
         name = plain_label(label[-40:]) + extra_compute(factor_of(runs))
-        axes.plot(range(1, len(mean) + 1), mean, ".-", color=colour, linewidth=2, label=name)
-    axes.set(xlabel="round", ylabel="validation gain (points)")
+        axes.plot(*_mean_curve(curves), ".-", color=colour, linewidth=2, label=name)
+    axes.set(xlabel="episodes" if by_episodes else "round", ylabel="validation gain (points)")
     axes.locator_params(axis="x", integer=True)
     axes.grid(alpha=0.3)
     axes.legend(fontsize=9)
     return figure
+
+
+def _curve(run: FoundRun, round_size: int) -> Curve:
+    return [round_size * each.round for each in run.history], [each.gain for each in run.history]
+
+
+def _mean_curve(curves: Sequence[Curve]) -> Curve:
+    """Return the mean of the curves, over the stretch that all of them cover."""
+    first, last = max(places[0] for places, _ in curves), min(places[-1] for places, _ in curves)
+    shared = sorted({each for places, _ in curves for each in places if first <= each <= last})
+    return shared, np.mean([np.interp(shared, *curve) for curve in curves], axis=0).tolist()
 
 
 def _scatter(groups: Sequence[Group]) -> Figure:

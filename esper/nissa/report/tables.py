@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
 
+from esper.errors import a_few
 from esper.evaluation.intervals import Estimate, estimate
 from esper.evaluation.records import factor_in
 from esper.leyline.measures import Measure, extra_compute, in_flops
@@ -90,6 +91,16 @@ def _ranks(ranking: Ranking) -> Table:
     counted = [run for group in ranking.ranked for run in group.finished]
     if any(run.figure("train_flops") is None for run in counted):
         table.notes.append("A run with no train_flops had more compute than its twin, if it grew.")
+    if "race" in ranking.groups[0].swept:
+        table.notes.append(
+            "Some of these runs did not have the race that ppo.race_episodes asks for. "
+            "A difference that names race= is not that of the other setting alone."
+        )
+    if racing := [run.name for run in counted if run.is_scored_in_race]:
+        table.notes.append(
+            f"The figures of {a_few(racing)} include rounds of the race, which play fixed plans "
+            "and not the policy."
+        )
     commits = {each for run in counted for each in run.commits}
     if len(commits) > 1:
         table.notes.append(f"These runs were made by {len(commits)} different commits of Esper.")

@@ -29,6 +29,10 @@ class Learner(Protocol):
         """Do any pretraining before the first iteration, reporting progress through `say`."""
         return None
 
+    def caveats(self, run_dir: Path) -> list[str]:
+        """Return warnings, for a new run's record, of whatever its settings do not show."""
+        return []
+
     def announcement(self) -> str | None:
         """Return a line about the coming training, to be printed when the run starts, or None."""
         return None
@@ -57,6 +61,10 @@ class Learner(Protocol):
 
     def save(self, run_dir: Path) -> None:
         """Write what has been learned into the run's folder."""
+        return None
+
+    def finish(self, run_dir: Path) -> str | None:
+        """Do any last work after the run's last round, and return a warning about it, or None."""
         return None
 
 

@@ -1,6 +1,7 @@
 """This module trains the policy network, by PPO or by a user's learning rule."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -8,22 +9,21 @@ from typing import Any
 
 from esper.errors import ConfigError
 from esper.leyline.events import Update
+from esper.leyline.measures import counted
 from esper.leyline.traces import PairedEpisode
+from esper.runs.folder import POLICY_FILE
 from esper.seeding import Stream, derive
 from esper.simic.buffer import RolloutBuffer, Trajectory, to_trajectory
 from esper.simic.learners import Learner, Rewards
 from esper.simic.learners.users import UsersAgent
 from esper.simic.ppo import PPOAgent
-from esper.simic.race import Race, race_for
-from esper.simic.rewards import episode_rewards
+from esper.simic.race import Race, race_caveats, race_for
 from esper.simic.scenario import Scenario
-from esper.simic.warm_start import clone_decisions, heuristic_episodes
 from esper.tamiyo.fit import PolicyFit
 from esper.tamiyo.heads import PolicyNetwork
 from esper.tamiyo.plans import PlannedTamiyo
 from esper.tamiyo.policy import PolicyFactory
 from esper.tamiyo.policy_file import Fit, fit_from, read_policy, save_policy
-from esper.workers.pool import Pool
 
 
 class PPOLearner(Learner):
@@ -45,13 +45,9 @@ class PPOLearner(Learner):
         else:
             self._adopt(fit.new_network(derive(config.seed, Stream.NETWORK)), fit)
 
-    def prepare(self, pool: Pool, run_dir: Path, say: Callable[[str], None]) -> None:
-        """Pretrain the network to imitate the rule-based policy, if the settings ask for that."""
-        if self._config.policy.warm_start == "heuristic":
-            episodes = heuristic_episodes(self._scenario, pool)
-            rewards = [episode_rewards(each, self._config.rewards) for each in episodes]
-            shown = RolloutBuffer(self._trajectories(episodes, rewards))
-            clone_decisions(self.network, shown, seen=shown)
+    def caveats(self, run_dir: Path) -> list[str]:
+        """Return a warning if the race is replaced, or is too short to try every seed."""
+        return race_caveats(self._config, self._race)
 
     def announcement(self) -> str | None:
         """Return a message on how many iterations will try fixed lists of modules, or None."""
@@ -80,10 +76,7 @@ class PPOLearner(Learner):
             return self.agent.update(RolloutBuffer(trajectories, self.agent.usual_total), debug)
         race.record(trajectories)
         if not race.rounds_left:
-            won = RolloutBuffer(race.played[race.standings[0]])
-            seen = RolloutBuffer([each for own in race.played.values() for each in own])
-            # Clone it closely, because one stray seed would cost the whole gain.
-            clone_decisions(self.network, won, seen, enough=0.95)
+            race.teach(self.network)
             self._race = None
         return Update()
 
@@ -104,6 +97,20 @@ class PPOLearner(Learner):
     def save(self, run_dir: Path) -> None:
         """Write the policy network's weights and specification to the run's folder."""
         save_policy(self.network, self._fit, run_dir)
+
+    def finish(self, run_dir: Path) -> str | None:
+        """Save a policy that imitates the race's leader, if the run ends before its race does.
+
+        The checkpoint keeps the untaught network, so that a resume goes on with the race.
+        """
+        if not (self._race and self._race.played):
+            return None
+        self._race.teach(network := deepcopy(self.network))
+        save_policy(network, self._fit, run_dir)
+        return (
+            f"The run ended with {counted(self._race.rounds_left, 'round', 'rounds')} of the race "
+            f"to go, so {POLICY_FILE} only imitates the best plan so far. Raise rounds to train it."
+        )
 
     def _new_fit(self) -> Fit:
         config, host = self._config, self._host

@@ -17,6 +17,8 @@ import yaml
 import esper
 from esper.cli import grow as grow_command
 from esper.cli import train as train_command
+from esper.config import overlay
+from esper.nissa.report.runs import find_runs
 from tests.release.models import images
 from tests.release.test_stored_files import HERE, actions, events, holds, read
 from tests.release.v0_2_0.models import (
@@ -66,6 +68,29 @@ def test_a_resumed_policy_goes_on_from_its_stored_weights(name):
     after = load(f"{name}/policy.pt")["network"]
     weights = [key for key in before if "weight" in key]
     assert 0 < max((after[key] - before[key]).abs().max() for key in weights) < 0.05
+
+
+def rewritten(name, changes):
+    """Change a stored run's settings, as if 0.2.0 had been given those."""
+    path = Path(name, "result.json")
+    result = read(path)
+    path.write_text(json.dumps(result | {"config": overlay(result["config"], changes)}))
+
+
+@pytest.mark.parametrize(("name", "racing"), [("lstm", []), ("racing", [1, 2])])
+def test_a_run_keeps_the_race_that_it_had_and_a_report_names_it(name, racing):
+    rewritten(name, {"ppo": {"race_episodes": 72}})  # which these rounds skipped, or cut short
+    esper.resume(name, rounds=3, quiet=True)
+    rounds = (line for line in events(Path(name)) if line["event"] == "round")
+    assert [line["round"] for line in rounds if not line["update"]] == racing
+    assert find_runs(Path(name))[0].traits["race"] == ("2_rounds" if racing else "off")
+
+
+def test_a_run_that_cloned_the_heuristic_resumes_and_no_new_one_starts():
+    rewritten("lstm", {"policy": {"warm_start": "heuristic"}})
+    assert len(esper.resume("lstm", rounds=3, quiet=True).history) == 3
+    with pytest.raises(esper.ConfigError, match=r"heuristic was last in Esper 0\.2\.0"):
+        esper.train(esper.TrainingConfig.from_json_path("lstm/config.json"), run_dir="new")
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -120,6 +145,7 @@ def test_a_new_run_is_fitted_to_the_stored_forks():
     config.rounds, config.policy.forks = 1, "slotwise/forks"
     assert len(esper.train(config, run_dir="new", quiet=True).history) == 1
     assert [(path.read_bytes(), path.stat().st_mtime_ns) for path in files] == kept != []
+    assert f"made by unknown code ({len(files)})" in Path("new/events.jsonl").read_text()
     config.seed = 2
     with pytest.raises(esper.ConfigError, match="were played with seed=1"):
         esper.train(config, run_dir="other", quiet=True)
