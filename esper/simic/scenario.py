@@ -57,7 +57,14 @@ class Scenario:
         blueprints, varies = tuple(self.blueprints), setup.hosts_vary
         rules, topologies = setup.settings.rules, self.task.topologies
         return HostSpec(
-            setup.sites, blueprints, length, rules, varies, topologies, setup.starts_small
+            setup.sites,
+            blueprints,
+            length,
+            rules,
+            varies,
+            topologies,
+            setup.starts_small,
+            self.config.budget,
         )
 
     @property

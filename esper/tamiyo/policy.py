@@ -54,6 +54,7 @@ class HostSpec:
     varies: bool = False  # some hosts have fewer slots, or shorter episodes
     topologies: tuple[str, ...] = ()  # of all the hosts together, if they differ
     starts_small: bool = False  # a policy may choose a size from each host's ladder
+    budget: str = "compute"  # with "batches", a seed's compute comes on top of the model's
 
     @property
     def topology(self) -> str:
