@@ -2,7 +2,7 @@
 defaults:
   - esper_schema
   - _self_
-  - study/seeds
+  - study/usual
   - optional study: ${task}  # what some tasks need beyond their own settings
   - task: cifar10
   - policy: lstm

@@ -1,7 +1,7 @@
 # @package _global_
 # How much gain is lost if the policy must advance each seed through its stages itself?
 defaults:
-  - override /preset: digits
+  - override /preset: digits_seeds
 
 rounds: 15
 

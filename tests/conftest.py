@@ -81,6 +81,13 @@ def _few_plain_hosts(monkeypatch):
     monkeypatch.setattr(plain, "GRID", plain.GRID[::7])
 
 
+@pytest.fixture(autouse=True)
+def _untuned_baselines(request, monkeypatch):
+    """Tuning would be most of a tiny evaluation, so only its own tests do it."""
+    if request.path.name != "test_tuning.py":
+        monkeypatch.setattr("esper.api.evaluate._tune", lambda *_: None)
+
+
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     path = tmp_path_factory.mktemp("corpus") / "stories.txt"

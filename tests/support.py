@@ -15,8 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from esper import TrainingConfig
 from esper.api.grow import policy_and_settings
-from esper.config import GrowConfig, RewardConfig, overlay
-from esper.config.composer import compose
+from esper.config import GrowConfig, RewardConfig, overlay, preset
 from esper.kasmina.model import MorphogeneticModel
 from esper.kasmina.seeds.cnn_blueprints import CNN_BLUEPRINTS
 from esper.kasmina.seeds.registry import blueprints_for
@@ -60,25 +59,20 @@ TINY = {
     "hardware": {"backend": "cpu", "workers": 1},
 }
 TINY_ARGUMENTS = [
-    *("preset=digits", "task=digits", "rounds=2", "envs=2", "episode_length=4", "memory_size=16"),
+    *("preset=digits_seeds", "rounds=2", "envs=2", "episode_length=4", "memory_size=16"),
     *("hardware=cpu", "hardware.workers=1", "ppo.race_episodes=0"),
 ]
 needs_data = pytest.mark.skipif("ESPER_DATA" not in os.environ, reason="set ESPER_DATA")
 
 
-def whole_digits():
-    """The digits preset on a host that always trains whole."""
-    return TrainingConfig.from_dict(compose("config", ["preset=digits", "task=digits"]))
-
-
 @cache
 def _digits_values():
-    return whole_digits().to_dict() | {"chunk_length": None}
+    return preset("digits_seeds").to_dict() | {"chunk_length": None}
 
 
 @cache
 def _digits():
-    return load_task(whole_digits().task)
+    return load_task(preset("digits_seeds").task)
 
 
 def tiny_config(**changes):
@@ -87,6 +81,18 @@ def tiny_config(**changes):
 
 def tiny_scenario(**changes):
     config = tiny_config(**changes)
+    return scenario_on(replace(_digits(), config=config.task), config)
+
+
+def sizing_config(**changes):
+    """A tiny config whose host has a ladder of four sizes or more."""
+    host = {"channels": [8, 16, 16], "kernels": [3, 3, 1]}
+    own = {"start_small": True, "task": {"host": host, "batches_per_step": 1}, "episode_length": 4}
+    return tiny_config(**overlay(own, changes))
+
+
+def sizing_scenario(**changes):
+    config = sizing_config(**changes)
     return scenario_on(replace(_digits(), config=config.task), config)
 
 

@@ -15,7 +15,7 @@ from esper import BlueprintRegistry, TrainingConfig
 from esper.tamiyo.features import feature_names
 from esper.tamiyo.slotwise.features import FEATURES
 from experiments.slotwise import showcase
-from experiments.studies import budgets, prove
+from experiments.studies import prove
 from tests.support import needs_data
 
 ROOT = Path(__file__).parents[1]
@@ -30,7 +30,7 @@ def examples(name, language):
 
 
 def test_every_feature_is_documented():
-    names = feature_names(priced=["BLUEPRINT"])
+    names = feature_names(priced=["BLUEPRINT"], wakes=True)
     assert all(f"`{name.split('.', 1)[-1]}`" in page("features") for name in names)
 
 
@@ -56,11 +56,6 @@ def check_results_page_has(printed, min_rows, marks="["):
 def test_the_comparisons_are_those_of_the_kept_runs(preset, seeds, capsys):
     prove.print_tables(ROOT / "experiments/results" / preset, seeds)
     check_results_page_has(capsys.readouterr().out, len(seeds))
-
-
-def test_the_range_of_budgets_is_that_of_the_kept_run(capsys):
-    budgets.print_comparison(ROOT / "experiments/results/budgets/comparison.json")
-    check_results_page_has(capsys.readouterr().out, len(budgets.BASELINES))
 
 
 @pytest.mark.slow

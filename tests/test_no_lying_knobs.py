@@ -27,6 +27,7 @@ from esper.leyline.events import Update
 from esper.leyline.measures import Measure
 from esper.leyline.reports import Metrics
 from esper.leyline.traces import EpisodeTrace, HostState, PairedEpisode, Step
+from esper.seeding import RngSeeds
 from esper.simic.buffer import Trajectory
 from esper.simic.fork_files import forked_hosts
 from esper.simic.learners import make_learner
@@ -39,6 +40,7 @@ from esper.tamiyo.masks import action_masks
 from esper.tamiyo.tracker import SignalTracker
 from esper.tasks.assorted.regressions import RegressionMix
 from esper.tasks.registry import load_task
+from esper.tolaria.setup import EpisodeSpec
 from esper.workers.placement import place
 from esper.workers.pool import open_pool
 from tests.support import (
@@ -151,7 +153,32 @@ def examples_that_the_twin_trains_on(config):
     return first_round(config)[0].twin.train_samples
 
 
+WIDE = {"task.host.channels": [8, 16, 16], "policy.name": "heuristic", "envs": 1} | ONE_STEP
+EAGER = WIDE | {"start_small": True, "policy.heuristic.most_slowdown": 1000}
+
+
+@effect("start_small", (False, False), (True, True), given=EAGER)
+@effect("policy.heuristic.data_per_parameter", (0, False), (1, True), given=EAGER)
+@effect("policy.heuristic.most_slowdown", (1, False), (1000, True), given=EAGER)
+def the_host_starts_as_a_part_of_itself(config):
+    (episode,) = first_round(config)
+    return episode.trace.params < episode.twin.params
+
+
+@effect("task.class_counts", (None, 10), ([3], 3))
+def classes_that_a_group_trains_on(config):
+    setup = load_scenario(config).setup.for_group(EpisodeSpec(RngSeeds(0, 0), NeverTamiyo))
+    return len(setup.task.train.labels.unique())
+
+
 # Slots and seeds
+
+
+@effect(
+    "offered_blueprints", (["norm"], ["norm"]), (["conv_small", "norm"], ["conv_small", "norm"])
+)
+def blueprints_on_offer(config):
+    return sorted(episode_for(config).state.reports["late"].prices)
 
 
 @effect("slots", (["late"], ["late"]), (["mid", "early"], ["early", "mid"]))
@@ -271,6 +298,11 @@ def side_of_each_blocks_output(config):
     task = load_task(config.task)
     host = task.build_host()
     return [host.forward_to_segment(slot, task.example_inputs).size(-1) for slot in config.slots]
+
+
+@effect("task.host.flatten", (False, 8), (True, 8 * 4 * 4))
+def inputs_of_the_head(config):
+    return layers_of(config, torch.nn.Linear)[-1].in_features
 
 
 @effect("task.host.norm", (True, 3), (False, 0))

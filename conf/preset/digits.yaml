@@ -5,6 +5,6 @@ defaults:
   - _self_
   - override /task: digits_ladder
 
-rounds: 30
+rounds: 40
 envs: 8
 episode_length: 10

@@ -2,7 +2,6 @@
 dataset: cifar10
 host:
   channels: [16, 32, 64, 64]
-class_counts: [5, 10, 10]
 batches_per_step: 10
 step_val_size: 256
 shift: 1

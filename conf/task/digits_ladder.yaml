@@ -4,7 +4,6 @@ host:
   channels: [24, 48, 48]
   kernels: [3, 3, 3]
   pools: [2, 2, 1]
-class_counts: [5, 10, 10]
 batches_per_step: 2
 val_size: 360
 step_val_size: 120

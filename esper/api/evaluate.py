@@ -91,8 +91,8 @@ def evaluate(
 
     Args:
         run: The folder of a run with a learned policy or one of your own; or of a sweep; or a
-            list of those. Several runs are also compared with one another. Or an outside agent, from
-            `as_policy`; it meets the hosts of its environment, and no file is written.
+            list of those. Several runs are also compared with one another. Or an outside agent,
+            from `as_policy`; it meets the hosts of its environment, and no file is written.
         episodes: How many hosts every policy grows.
         seed: The random seed that fixes those hosts.
         deterministic: Take the likeliest actions, and do not sample.

@@ -3,7 +3,8 @@
 import json
 from argparse import ArgumentParser
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,9 @@ from esper.config.composer import compose
 from esper.config.presets import GROUPS, options
 from esper.config.schema import CONF_DIR
 from esper.config.spellings import ALIASES, without_aliases
+from esper.config.training import settings_in
 from esper.errors import ConfigError
-from esper.files import full_path, read_yaml
+from esper.files import full_path, read_json, read_yaml
 
 # A wheel carries them inside conf/, though not as a Hydra group; a checkout has them alongside it.
 _PACKED = CONF_DIR / "experiments"
@@ -50,6 +52,15 @@ def request_for(default: str, overrides: Sequence[str], flags: Sequence[str]) ->
     A file with a defaults list becomes Hydra's primary config. Any other file is merged over
     Esper's config of the name `default`.
     """
+    request = _request_for(default, overrides, flags)
+    with suppress(ConfigError):  # the job reports a bad file
+        if request.name == "config" and (file := split_off("config_json", request.overrides)[0]):
+            study = _study_for(stored_values(file), request.overrides)
+            return replace(request, overrides=[*study, *request.overrides])
+    return request
+
+
+def _request_for(default: str, overrides: Sequence[str], flags: Sequence[str]) -> ConfigRequest:
     parser = ArgumentParser(add_help=False)
     parser.add_argument("--config-path", "-cp")
     parser.add_argument("--config-dir", "-cd")
@@ -73,8 +84,10 @@ def request_for(default: str, overrides: Sequence[str], flags: Sequence[str]) ->
         return ConfigRequest(
             default, [CONF_DIR, *own], [as_stored(file, overrides), *overrides], others
         )
-    if has_only_values(read_settings(file)):
+    if has_only_values(content := read_settings(file)):
         layer = f"config_file={store_in_hydra(file, 'config_file')}"
+        if default == "config":
+            overrides = [*_study_for(content, overrides), *overrides]
         return ConfigRequest(
             default, [CONF_DIR, *(extra or searched[:1])], [layer, *overrides], others
         )
@@ -82,6 +95,19 @@ def request_for(default: str, overrides: Sequence[str], flags: Sequence[str]) ->
     folders = [*searched, CONF_DIR][:2] if users_first else [CONF_DIR, *extra]
     name = store_in_hydra(file, None, "my_") if _has_alias(file) else name
     return ConfigRequest(name, folders, overrides, others)
+
+
+def _study_for(content: Any, overrides: Sequence[str]) -> list[str]:
+    """Return an override that drops the preset's study, if a file names a task of its own.
+
+    A study, such as that of sizes, holds settings that suit one task alone.
+    """
+    task = content.get("task") if isinstance(content, dict) else None
+    if split_off("task", overrides)[0] or split_off("study", overrides)[0]:
+        return []
+    if isinstance(task, str) and task in options("study"):
+        return [f"study={task}"]
+    return ["study=null"] if isinstance(task, str) or "dataset" in (task or ()) else []
 
 
 def _with_file(override: str, overrides: Sequence[str], folders: Sequence[Path]) -> str:
@@ -200,6 +226,12 @@ def without_interpolation(values: Mapping[str, Any]) -> DictConfig:
 def is_runs_yaml(path: Path) -> bool:
     """Say whether `path` lies in the `.hydra` folder of a run."""
     return path.parent.name == HYDRA_FOLDER
+
+
+def stored_values(file: str | Path) -> dict[str, Any]:
+    """Read the settings in a JSON file, or in a run's `.hydra/config.yaml`."""
+    path = full_path(file)
+    return settings_in(read_runs_yaml(path) if is_runs_yaml(path) else read_json(path))
 
 
 def read_runs_yaml(path: Path) -> Any:

@@ -49,6 +49,11 @@ def grow_on_task(config: GrowConfig, typed: Collection[str] = ()) -> None:
     (device,) = place(HardwareConfig(devices=[config.device] if config.device else None), 1).devices
     check_policy_name(config.policy)
     check_blueprint_settings(config.blueprints.kwargs)
+    if config.task.class_counts or config.task.dataset == "recorded":
+        raise ConfigError(
+            "This task draws a problem for each group of esper-train, and esper-grow needs one. "
+            "Name another task, or set task.class_counts=null."
+        )
     schedule, callbacks = _schedule(config.schedule), Callbacks(config.callbacks)
     settings = {key: value for key, value in asdict(config).items() if key != "trust"}
     task, console = load_task(config.task), plain_console()

@@ -12,9 +12,9 @@ from omegaconf import DictConfig
 
 import esper
 from esper.cli.arguments import named_targets, quoted, require_plugin
-from esper.cli.config_files import ConfigRequest
+from esper.cli.config_files import ConfigRequest, stored_values
 from esper.cli.jobs import Invocation, finish_job, is_for_launcher, launch
-from esper.cli.settings import layered_values, load_plugins, stored_values, typed_values
+from esper.cli.settings import layered_values, load_plugins, typed_values
 from esper.cli.sweeps import Sweep, reporting_unfinished_jobs, search_arguments, trial_of
 from esper.config import TrainingConfig, flattened
 from esper.config.presets import plain

@@ -15,16 +15,15 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from esper.cli.arguments import named_targets
 from esper.cli.config_files import (
     ConfigRequest,
-    is_runs_yaml,
-    read_runs_yaml,
+    stored_values,
     without_interpolation,
 )
 from esper.config import TrainingConfig, overlay
 from esper.config.presets import expand_groups, plain
 from esper.config.registry import users_options
-from esper.config.training import COMMAND_KEYS, settings_in
+from esper.config.training import COMMAND_KEYS
 from esper.errors import ConfigError
-from esper.files import full_path, read_json
+from esper.files import full_path
 
 
 def job_config(
@@ -60,12 +59,6 @@ def layered_values(composed: dict[str, Any], overrides: Sequence[str]) -> dict[s
             "chunk_length", None
         )  # it follows episode_length, which the command line may change
     return overlay(layered, typed_values(values, overrides))
-
-
-def stored_values(file: str | Path) -> dict[str, Any]:
-    """Read the settings in a JSON file, or in a run's `.hydra/config.yaml`."""
-    path = full_path(file)
-    return settings_in(read_runs_yaml(path) if is_runs_yaml(path) else read_json(path))
 
 
 def typed_values(values: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:

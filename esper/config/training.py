@@ -275,7 +275,7 @@ class TrainingConfig(Settings):
 
     @classmethod
     def for_cifar10(cls) -> Self:
-        """Return the default config, which trains a policy to grow a three-block CNN on CIFAR-10.
+        """Return the default config, which trains a policy to size and grow a CNN on CIFAR-10.
 
         Returns:
             What `esper-train preset=cifar10` runs.

@@ -103,10 +103,12 @@ class HeavyTamiyo(PlannedTamiyo):
 
 def usual_recipe(traces: Sequence[EpisodeTrace]) -> SizedRecipe:
     """Return the starting size and the sequence of actions that are most common in these runs."""
-    recipes = Counter((start, *own.items()) for own, start in map(SizedRecipe.of, traces))
+    keys = [(start, *own.items()) for own, start in map(SizedRecipe.of, traces)]
+    counts = Counter(keys)
 
     def differences(recipe: tuple[object, ...]) -> int:
-        return sum(len({*recipe} ^ {*other}) for other in recipes.elements())
+        return sum(len({*recipe} ^ {*other}) for other in keys)
 
-    start, *actions = min(recipes, key=lambda recipe: (-recipes[recipe], differences(recipe)))
-    return SizedRecipe(dict(actions), start)
+    return SizedRecipe.of(
+        traces[keys.index(min(counts, key=lambda k: (-counts[k], differences(k))))]
+    )

@@ -33,6 +33,8 @@ from esper.leyline.events import (
 from esper.leyline.measures import Measure, extra_compute, in_flops
 from esper.leyline.traces import PairedEpisode
 
+MOST_RUNGS = 8  # hosts whose sizes a round's line lists
+
 
 class _PlainConsole(Console):
     """This Rich console escapes unprintable text, and never stops a run by failing to print."""
@@ -154,7 +156,7 @@ class Terminal:
             f"gain {record.gain:+6.2f}{extra_compute(compute_factor([record]))}  "
             f"{Measure(record.measure).describe(record.quality)}  params {record.params:7,.0f}  "
             f"{in_flops(record.train_flops or 0)}  {record.seconds:5.1f} s  "
-            f"grew {_what_was_grown(event.episodes)}"
+            f"{_sizes(event.episodes)}grew {_what_was_grown(event.episodes)}"
         )
         for env, episode in enumerate(event.episodes):
             if any(step.rolled_back for step in episode.trace.steps):
@@ -173,6 +175,17 @@ class Terminal:
             f"at validation {reached}{extra_compute(compute_factor(last))}.",
             "bold",
         )
+
+
+def _sizes(episodes: Sequence[PairedEpisode]) -> str:
+    """Return each host's rung, as in `rungs 0 3 5→4`, or nothing if no host has a ladder."""
+    traces = [episode.trace for episode in episodes]
+    if not any(trace.states[0].signals.metrics.ladder for trace in traces):
+        return ""
+    climbs = (
+        f"{t.start}→{t.end}" if t.end < t.start else str(t.start) for t in traces[:MOST_RUNGS]
+    )
+    return f"rungs {' '.join(climbs)}{' …' * (len(traces) > MOST_RUNGS)}  "
 
 
 def _what_was_grown(episodes: Sequence[PairedEpisode], most: int = 3) -> str:

@@ -54,11 +54,16 @@ def _rewards(event: RoundFinished) -> dict[str, float]:
 
 
 def _choices(event: RoundFinished) -> dict[str, float]:
-    """Return how often each action head chose each value, among the steps that used that head."""
+    """Return how often each action head chose each value, and the hosts' mean rungs."""
     actions = [step.decision.action.to_dict() for e in event.episodes for step in e.trace.steps]
     heads = Counter(head for action in actions for head in action)
     chosen = Counter(choice for action in actions for choice in action.items())
-    return {f"{head}/{value}": count / heads[head] for (head, value), count in chosen.items()}
+    shares = {f"{head}/{value}": count / heads[head] for (head, value), count in chosen.items()}
+    traces = [e.trace for e in event.episodes if e.trace.states[0].signals.metrics.ladder]
+    if traces:
+        shares["rung/start"] = fmean(trace.start for trace in traces)
+        shares["rung/end"] = fmean(trace.end for trace in traces)
+    return shares
 
 
 def _lifecycle(event: RoundFinished) -> dict[str, float]:

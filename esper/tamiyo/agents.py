@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from esper.config import TrainingConfig
-from esper.leyline.actions import WAKE, WAKING, FactoredAction, LifecycleOp
+from esper.leyline.actions import WAKE, WAKING, FactoredAction, LifecycleOp, TamiyoDecision
 from esper.leyline.reports import Reports
 from esper.leyline.rules import LifecycleRules
 from esper.leyline.signals import TrainingSignals
@@ -95,11 +95,12 @@ class AgentPolicy:
         return partial(accepted_rung, accepts=self._accepts) if self.codec.space.wakes else None
 
     def _accepts(self, offer: HostState) -> bool:
-        return self.decide(offer.signals, offer.reports, masks_of(offer)).wakes
+        return self.decide(offer.signals, offer.reports, masks_of(offer)).action.wakes
 
     def decide(
         self, signals: TrainingSignals, reports: Reports, masks: ActionMasks
-    ) -> FactoredAction:
+    ) -> TamiyoDecision:
         """Return the agent's action for the current state, or a no-op if that action is illegal."""
         indices = self.predict(self.codec.observation(signals, reports), self.codec.mask(masks))
-        return self.codec.action(indices, HostState(signals, reports), masks)[0]
+        action, why_not = self.codec.action(indices, HostState(signals, reports), masks)
+        return TamiyoDecision(action, why_not or "by the agent")

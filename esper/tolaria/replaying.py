@@ -28,6 +28,10 @@ def _move(action: FactoredAction) -> Move:
 class Node:
     """A node is one state in a host's tree of runs, with the runs that pass through it."""
 
+    state: HostState
+    states: list[HostState]  # from the first to this one
+    _tracker: SignalTracker
+
     def __init__(self, host: RecordedHost, runs: list[Run], parent: "Node | None" = None) -> None:
         self.host, self._runs, self._children = host, runs, dict[Move, Node]()
         if parent:
@@ -36,15 +40,13 @@ class Node:
         else:
             self._tracker, reports = SignalTracker(), host.reports
             metrics = replace(host.metrics, ladder=host.ladder[: runs[0].start + 1])
-        earlier: list[HostState] = parent.states if parent else []
+        earlier = parent.states if parent else []
         metrics, reports = host.changed(metrics, reports, runs[0].states[len(earlier)])
         actions = (run.actions[metrics.step] for run in runs if metrics.step in run.actions)
         signals = self._tracker.update(metrics, reports)
         self.state = HostState(signals, reports, tuple(dict.fromkeys(actions)))
         self.states = [*earlier, self.state]
         self.done = metrics.step == metrics.episode_length
-
-    _tracker: SignalTracker
 
     @cached_property
     def masks(self) -> ActionMasks:

@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 import esper
-from esper.config import TaskConfig
+from esper.config import TaskConfig, preset
 from esper.config.presets import read_option
 from esper.seeding import seeded
 from esper.tasks.registry import load_task
@@ -129,7 +129,7 @@ def _play(config: esper.TrainingConfig) -> float:
 @cache
 def _young_run() -> tempfile.TemporaryDirectory:
     """Train a policy for two short rounds, in a folder that lasts as long as the process."""
-    config, folder = esper.TrainingConfig.for_digits(), tempfile.TemporaryDirectory()
+    config, folder = preset("digits_seeds"), tempfile.TemporaryDirectory()
     config.rounds, config.envs, config.ppo.race_episodes = 2, 2, 0
     config.hardware.backend, config.hardware.workers = "cpu", 1
     esper.train(config, run_dir=folder.name, quiet=True)

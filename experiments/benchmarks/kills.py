@@ -17,7 +17,13 @@ from esper.runs.folder import read_result
 
 TRAIN = [sys.executable, "-m", "esper.cli.train"]
 # Rounds this short spend much of their time writing, which is where a kill could do harm.
-SMALL = ["preset=digits", "envs=2", "episode_length=2", "task.batches_per_step=1", "hardware=cpu"]
+SMALL = [
+    "preset=digits_seeds",
+    "envs=2",
+    "episode_length=2",
+    "task.batches_per_step=1",
+    "hardware=cpu",
+]
 SMALL += ["ppo.race_episodes=4"]  # so that both the race and PPO are interrupted
 
 

@@ -10,8 +10,7 @@ from pathlib import Path
 import torch
 from joblib import cpu_count
 
-from esper import TrainingConfig
-from esper.config import PolicyConfig, TaskConfig
+from esper.config import PolicyConfig, TaskConfig, preset
 from esper.leyline.actions import BlendStyle
 from esper.leyline.events import Event, RoundFinished
 from esper.nissa.event_log import EventLog
@@ -43,7 +42,7 @@ def cifar(
     kernels: str = "fused",
 ) -> Scenario:
     """Return version 0.1.0's CIFAR-10 scenario. `policy="scripted"` grows the three seeds."""
-    config = TrainingConfig.for_cifar10()
+    config = preset("cifar10_seeds")
     config.budget, config.task = "batches", TaskConfig()
     config.envs, config.rounds = envs, rounds
     config.policy = PolicyConfig(policy, str(THREE_SEEDS) if policy == "scripted" else None)
@@ -117,7 +116,7 @@ def against_compile(grown: bool) -> dict[str, float]:
 def at_equal_count(kernels: str, steps: int) -> dict[str, float]:
     """Time steps of equal FLOPs: ungrown, and with each blueprint in every slot."""
     torch.set_num_threads(1)
-    config = TrainingConfig.for_cifar10()
+    config = preset("cifar10_seeds")
     config.hardware = replace(config.hardware, backend="cpu", kernels=kernels)
     scenario = load_scenario(config)
     space, ungrown = scenario.host.space, EpisodeSpec(RngSeeds(0, 0), NeverTamiyo)

@@ -62,7 +62,7 @@ def resnet8() -> nn.Module:
 
 
 def prepared(network: Network, tflop: float) -> tuple[EpisodeSetup, PolicyFactory]:
-    config = preset("cifar10")
+    config = preset("cifar10_seeds")
     task = load_task(config.task)
     host = HostConfig(channels=[network.width << min(n, 2) for n in range(network.depth)])
     task = replace(task, config=replace(task.config, host=host, lr=network.lr))

@@ -41,7 +41,7 @@ USUAL_WAY = next(iter(WAYS))
 
 def forked(start: int, plans: tuple[tuple[int, ...], ...], way: str, rng_seed: int) -> list[float]:
     """Return each plan's accuracy. The plans share their training for as long as they agree."""
-    config = preset("cifar10")
+    config = preset("cifar10_seeds")
     task = load_task(config.task)
     task = replace(task, config=replace(task.config, host=HostConfig(channels=CHANNELS)))
     setup = scenario_on(task, replace(config, task=task.config), hosts=1).setup

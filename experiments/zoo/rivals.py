@@ -5,9 +5,11 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from statistics import fmean
 
 from esper.api.grow import policy_and_settings
 from esper.config import GrowConfig, HeuristicConfig, PolicyConfig
+from esper.evaluation.tuning import best_settings
 from esper.kasmina.seeds.registry import blueprints_of
 from esper.leyline.actions import TamiyoDecision
 from esper.leyline.reports import Reports
@@ -15,7 +17,6 @@ from esper.leyline.signals import TrainingSignals
 from esper.tamiyo.masks import ActionMasks
 from experiments.kept import version_of
 from experiments.slotwise.ranking import RankedTamiyo, Ranking
-from experiments.studies.tune_heuristic import Tried, best_settings
 from experiments.zoo.board import Board, Contestant, Player, always
 from experiments.zoo.entries import Entry
 from experiments.zoo.growing import STEPS, sites_of, topology_of, trained
@@ -65,10 +66,10 @@ def best_heuristic(board: Board, topology: str) -> Contestant:
         policy = PolicyConfig("heuristic", heuristic=HeuristicConfig(**settings))
         return always(f"heuristic {json.dumps(settings, sort_keys=True)}", policy)
 
-    def gains_of(tried: Tried) -> dict[str, list[float]]:
-        return {name: board.gains(heuristic(settings)) for name, settings in tried.items()}
+    def judge(tried: Sequence[dict]) -> list[float]:
+        return [fmean(board.gains(heuristic(settings))) for settings in tried]
 
-    return heuristic(best_settings(gains_of, list(blueprints_of([topology])), STEPS))
+    return heuristic(best_settings(judge, list(blueprints_of([topology])), STEPS, sizes=False))
 
 
 def shuffled(policy: str, entries: Mapping[str, Entry]) -> Contestant:

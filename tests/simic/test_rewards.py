@@ -8,10 +8,14 @@ from hypothesis import strategies as st
 from scipy.stats import spearmanr
 from torch import nn
 
-from esper.config import RewardConfig
+from esper.config import RewardConfig, TaskConfig
 from esper.evaluation.intervals import paired_difference
 from esper.leyline.reports import Metrics
+from esper.leyline.traces import PairedEpisode
 from esper.simic.rewards import episode_rewards
+from esper.tamiyo.recipes import SizedRecipe
+from esper.tasks.recorded.task import recorded
+from esper.tolaria.replaying import play_recorded
 from tests.support import act, germinate, play, tiny_scenario
 
 FAMILIES = ("gain", "contribution", "loss")
@@ -119,6 +123,17 @@ def test_a_family_ranks_the_plans_of_a_host_as_their_true_gains_do(rival_episode
     rivals = ([each for each in rival_episodes if each.group == host] for host in hosts)
     agreement = [spearmanr(totals(own, family), [each.gain for each in own])[0] for own in rivals]
     assert fmean(agreement) > 0.85
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_ranks_the_recorded_plans_of_a_host_as_their_true_gains_do(family):
+    agreement = []
+    for host in recorded(TaskConfig("recorded")).hosts("train")[::4]:
+        plans = (SizedRecipe(run.actions, run.start).player(True)(0) for run in host.repeats[0])
+        twin, *_ = traces = [play_recorded(host, 0, plan) for plan in plans]
+        own = [PairedEpisode(trace, twin, 0, 0.5) for trace in traces]
+        agreement.append(spearmanr(totals(own, family), [each.gain for each in own])[0])
+    assert fmean(agreement) > 0.8
 
 
 @settings(max_examples=10)

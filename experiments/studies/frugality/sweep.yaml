@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - override /preset: digits
+  - override /preset: digits_seeds
   - override /rewards: priced
 
 rounds: 20

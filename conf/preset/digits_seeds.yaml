@@ -1,0 +1,9 @@
+# @package _global_
+# The host always trains whole, and the policy chooses only its seeds.
+defaults:
+  - _self_
+  - override /task: digits
+
+rounds: 30
+envs: 8
+episode_length: 10
