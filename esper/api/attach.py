@@ -16,8 +16,9 @@ from esper.api.grow import check_new_optimizer, policy_and_settings
 from esper.api.growth_result import GrowthResult, growth_result
 from esper.config import GrowConfig
 from esper.errors import ConfigError
+from esper.kasmina.analysis.batching import batching_of
 from esper.kasmina.analysis.record import analyse
-from esper.kasmina.calls import Inputs, evaluating, with_batch_size
+from esper.kasmina.calls import Inputs, evaluating
 from esper.kasmina.copies import copy_of
 from esper.kasmina.model import check_host, load_seeds, save_seeds
 from esper.kasmina.saving.averages import match_seeds
@@ -303,7 +304,7 @@ def attach(
     host = bare_host(model)
     if ranks := ranks_of(model, host, process_group):
         config.seed, quiet = ranks.gather(config.seed)[0], quiet or not ranks.is_first
-    analysis = analyse(host, example_input, slots)
+    analysis = analyse(host, batching_of(host, example_input).marked(example_input), slots)
     if ranks:  # they must decide alike, and each may have timed an operator differently
         flops, profiles = ranks.gather((analysis.flops, analysis.profiles))[0]
         analysis = replace(analysis, flops=flops, profiles=profiles)
@@ -321,4 +322,4 @@ def attach(
         scaler,
     )
     say_slots(sites, plain_console(quiet))
-    return Controller(inner, with_batch_size(example_input, 2), ranks)
+    return Controller(inner, analysis.example, ranks)

@@ -9,8 +9,9 @@ from typing import Any, Generic, TypeVar, cast
 from torch import nn
 
 from esper.errors import ConfigError, users_code
+from esper.kasmina.analysis.batching import batching_of
 from esper.kasmina.analysis.flops import EXAMPLES, count_flops
-from esper.kasmina.analysis.survey import probe
+from esper.kasmina.analysis.survey import initialise_lazy_layers, probe
 from esper.kasmina.calls import Inputs, batch_size_of, evaluating, with_batch_size
 from esper.kasmina.copies import copy_of, copy_with
 from esper.kasmina.model import check_host
@@ -100,9 +101,12 @@ def subnetwork(
         is_optional = value is None and name != "train_examples"
         if not (is_optional or (isinstance(value, Real) and 0 < float(value) < math.inf)):
             raise ConfigError(f"{name} must be a number above 0; got {value!r}.")
-    whole, example = copy_of(bare_host(model)), with_batch_size(example_input, EXAMPLES)
+    whole = copy_of(bare_host(model))
+    example_input = batching_of(whole, example_input).marked(example_input)
+    example = with_batch_size(example_input, EXAMPLES)
     with users_code("The model fails on example_input", "Give a batch of its inputs, batch first."):
-        probe(whole, example)  # which also gives lazy layers their weights
+        probe(whole, example)
+    initialise_lazy_layers(whole, example)
     size = batch_size or max(batch_size_of(example_input) or 0, USUAL_BATCH_SIZE)
     template, ratio, description = ResizableModel(whole), 1.0, WHOLE_MODEL
     with evaluating(whole), seeded(0), users_code("The model's FLOPs cannot be counted"):

@@ -16,6 +16,11 @@ from torch.utils._pytree import KeyPath, tree_map_with_path
 Inputs = Any  # a tensor, a sequence of positional arguments, or a mapping of keyword arguments
 LENGTH_TYPES = torch.int64, torch.int32
 _SCALARS = frozenset({bool, int, float, str, type(None)})
+_BATCH_AXIS = "_esper_batch_axis"  # an attribute of a tensor whose shape would mislead
+
+
+class Examples(list[Any]):
+    """This list has one item for each example of a batch, as a detector's list of images does."""
 
 
 def arguments(inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -85,6 +90,12 @@ def map_with_paths(
     return tree_map_with_path(mapped, value, is_leaf=lambda x: isinstance(x, leaves) or _is_leaf(x))
 
 
+def map_parts(function: Callable[[Any], Any], value: Any) -> Any:
+    """Return a copy of one container with `function` applied to its items, or any other value."""
+    parts = {} if isinstance(value, PackedSequence) else _parts_of(value)
+    return _with_parts(value, {k: function(v) for k, v in parts.items()}) if parts else value
+
+
 def tensors_in(value: Any) -> Iterator[Tensor]:
     """Yield each tensor in nested containers, in order."""
     if isinstance(value, Tensor):
@@ -102,8 +113,29 @@ def plain(value: Any) -> Any:
     return {key: plain(item) for key, item in _parts_of(value).items()} or value
 
 
+def lists_of_examples(value: Any) -> list[Examples]:
+    """Return the lists in nested containers that are known to have an item for each example."""
+    if isinstance(value, Examples):
+        return [value]
+    return [each for part in _parts_of(value).values() for each in lists_of_examples(part)]
+
+
+def with_batch_axis(tensor: Tensor, axis: int | None) -> Tensor:
+    """Return a view of a tensor that is marked with its batch's axis, or with None for no batch."""
+    view = tensor[...] if tensor.layout is torch.strided else tensor.clone()
+    setattr(view, _BATCH_AXIS, axis)
+    return view
+
+
+def marked_batch_axis(inputs: Inputs) -> int | None:
+    """Return the batch axis with which the first tensor of some inputs is marked, if it is."""
+    return getattr(next(tensors_in(inputs), None), _BATCH_AXIS, None)
+
+
 def batch_size_of(inputs: Inputs, axis: int = 0) -> int | None:
     """Return the number of examples in a batch of inputs, or None if no tensor shows it."""
+    for examples in lists_of_examples(inputs):
+        return len(examples)
     sizes: list[int] = []
 
     def note(_path: KeyPath, part: Tensor | PackedSequence) -> Any:
@@ -121,12 +153,13 @@ def with_batch_size(inputs: Inputs, size: int | None, axis: int = 0) -> Inputs:
     """Return a copy of a batch, cut or repeated to `size` examples unless `size` is None.
 
     The first tensor has the batch on `axis`. Another may have it elsewhere, as a recurrent net's
-    state does, or not at all, as a causal mask.
+    state does, or not at all, as a causal mask. Marks from `with_batch_axis` overrule the shapes.
     """
 
     def copied(tensor: Tensor) -> Tensor:
-        return tensor.detach().clone(memory_format=torch.contiguous_format)
+        return _marked_like(tensor, tensor.detach().clone(memory_format=torch.contiguous_format))
 
+    axis = axis if (marked := marked_batch_axis(inputs)) is None else marked
     batch = batch_size_of(inputs, axis) if size else None
     if not (size and batch):
         return map_tensors(copied, inputs)
@@ -135,16 +168,26 @@ def with_batch_size(inputs: Inputs, size: int | None, axis: int = 0) -> Inputs:
     if size < batch:  # a model may count on one sequence that fills the padded length
         rows[-1] = max(size - 1, longest_example(inputs, axis) or 0)
 
-    def resized(_path: KeyPath, part: Tensor | PackedSequence) -> Any:
+    def resized(_path: KeyPath, part: Tensor | PackedSequence | Examples) -> Any:
+        if isinstance(part, Examples):
+            return Examples(part[n] for n in rows.tolist()) if len(part) == batch else part
         if isinstance(part, PackedSequence):
             sequences, is_sorted = unpack_sequence(part), part.sorted_indices is None
             if len(sequences) != batch:
                 return part
             return pack_sequence([sequences[n] for n in rows.tolist()], enforce_sorted=is_sorted)
         found = [n for n in (axis, 1 - axis) if n < part.dim() and part.size(n) == batch]
-        return part.index_select(found[0], rows.to(part.device)) if found else part
+        if (own := getattr(part, _BATCH_AXIS, found[0] if found else None)) is None:
+            return part
+        return _marked_like(part, part.index_select(own, rows.to(part.device)))
 
-    return map_tensors(copied, map_with_paths(resized, inputs))
+    return map_tensors(copied, map_with_paths(resized, inputs, (Tensor, PackedSequence, Examples)))
+
+
+def _marked_like(original: Tensor, copy: Tensor) -> Tensor:
+    if hasattr(original, _BATCH_AXIS):
+        setattr(copy, _BATCH_AXIS, getattr(original, _BATCH_AXIS))
+    return copy
 
 
 def longest_example(inputs: Inputs, axis: int = 0) -> int | None:

@@ -84,7 +84,9 @@ def copy_with(owner: T, model: nn.Module, shared: Iterable[object] = ()) -> T:
         else:
             attributes.append(value)
     for tensor in tensors_in(attributes):
-        if not tensor.is_leaf:
+        if isinstance(tensor, nn.UninitializedBuffer):  # a lazy norm's, which `deepcopy` refuses
+            copies[id(tensor)] = nn.UninitializedBuffer(False, tensor.device, tensor.dtype)
+        elif not tensor.is_leaf:
             copies[id(tensor)] = tensor.detach().clone()
 
     parts = {id(each) for each in (*model.modules(), *model.parameters(), *model.buffers())}

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import nullcontext, suppress
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from esper.errors import ConfigError
+from esper.kasmina.analysis.batching import Batching
 from esper.seeding import Stream, derive
 from esper.tasks.batches import send
 from esper.tasks.loader_parts import RandomStreams, parts_of
@@ -38,13 +39,15 @@ class Batches:
     device: torch.device
     labelled: Callable[[Tensor], Tensor]  # which targets count
     staying: frozenset[KeyPath] = frozenset()  # the inputs that the model needs on the CPU
+    batching: Batching = field(default_factory=Batching)
 
     def __iter__(self) -> Iterator[Batch]:
         return map(self.moved, self.unmoved())
 
     def moved(self, batch: Batch) -> Batch:
         """Return a batch on the model's device, but for the inputs that must stay on the CPU."""
-        return moved(batch[0], self.device, self.staying), send(batch[1], self.device)
+        inputs = moved(batch[0], self.device, self.staying)
+        return self.batching.marked(inputs), send(batch[1], self.device)
 
     def unmoved(self, passes_before: int = 0) -> Iterator[Batch]:
         """Yield one epoch of `(inputs, targets)` batches, not yet moved to the model's device."""
@@ -110,7 +113,8 @@ class Batches:
             return (batch[0] if len(batch) == 2 else batch[:-1]), batch[-1]
         raise ConfigError(
             f"A batch of {self.name} must be (inputs, targets), with a tensor of targets, or a "
-            f'mapping of the model\'s arguments that has "labels"; got {type(batch).__name__}.'
+            f'mapping of the model\'s arguments that has "labels"; got {type(batch).__name__}. '
+            "For other batches, such as a detector's, use esper.attach in your own loop."
         )
 
 

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from esper.config import TaskConfig
 from esper.errors import users_code
+from esper.kasmina.analysis.batching import batching_of
 from esper.kasmina.analysis.record import ModelAnalysis, analyse
 from esper.kasmina.calls import Inputs, call, evaluating
 from esper.kasmina.copies import copy_with_loss
@@ -25,7 +26,7 @@ from esper.tasks.losses import CHOSEN, Loss
 from esper.tasks.metric import Metric
 from esper.tasks.objective import Objective, infer_objective, labelled
 from esper.tasks.optimizers import NewOptimizer, new_optimizer
-from esper.tasks.placement import first_call
+from esper.tasks.placement import first_call, moved
 from esper.tasks.task import Batch, Task, checksum
 from esper.tasks.validation_halves import halves
 from esper.tasks.validation_sample import sample_of
@@ -248,9 +249,10 @@ def scoring_on(
     with evaluating(model), torch.no_grad():
         first = next(batches.unmoved())
         advice = 'It gets all of a batch but its last part, or a whole mapping, "labels" included.'
+        batching = batching_of(model, moved(first[0], device, ()))
         with users_code("The model fails on a batch of val_loader", advice):
-            output, staying = first_call(model, first[0], device)
-        batches = replace(batches, staying=staying)
+            output, staying = first_call(model, batching.marked(first[0]), device)
+        batches = replace(batches, staying=staying, batching=batching)
         example = batches.moved(first)
         objective = infer_objective(model, example, output, loss, (each for _, each in batches))
     return replace(batches, labelled=objective.labelled), example, replace(objective, metric=metric)

@@ -22,13 +22,15 @@ from esper.kasmina.analysis.flops import (
 )
 from esper.kasmina.analysis.paths import PathTracer
 from esper.kasmina.analysis.sites import SlotNames, find_sites
-from esper.kasmina.analysis.survey import probe
+from esper.kasmina.analysis.survey import initialise_lazy_layers, probe
 from esper.kasmina.calls import (
     Inputs,
     batch_size_of,
     evaluating,
     features_of,
+    lists_of_examples,
     map_with_paths,
+    marked_batch_axis,
     tensors_in,
     with_batch_size,
     with_features,
@@ -66,6 +68,7 @@ def analyse(
     model: nn.Module, example: Inputs, slots: SlotNames | None = None, batch_size: int | None = None
 ) -> ModelAnalysis:
     """Return a model's FLOPs, and the layers after which modules can be added to it."""
+    initialise_lazy_layers(model, example)
     return analyse_at(find_sites(model, example, slots), model, example, batch_size)
 
 
@@ -78,8 +81,7 @@ def analyse_at(
     profiles: dict[str, SlotProfile] = {}
     axis = batch_axis_of(host, sites, example)
     inputs = with_batch_size(example, EXAMPLES, axis)
-    sizes = (each.size(axis) for each in tensors_in(example) if each.dim() > axis)
-    batch_size = batch_size or next(sizes, EXAMPLES)
+    batch_size = batch_size or batch_size_of(example, axis) or EXAMPLES
     tracer, values = PathTracer(inputs), max(map(Tensor.numel, tensors_in(inputs)), default=1)
 
     def note(slot: str, _module: nn.Module, _inputs: Any, output: Any) -> None:
@@ -127,6 +129,8 @@ def analyse_at(
 
 def _first_examples(example: Inputs, size: int, axis: int) -> Inputs:
     """Build a batch of `size` examples by repeating the first `EXAMPLES` of the given batch."""
+    if lists_of_examples(example):
+        return with_batch_size(with_batch_size(example, EXAMPLES), size)
     larger: dict[KeyPath, Any] = {}  # the axis on which a tensor differs there is its batch's
     map_with_paths(larger.setdefault, with_batch_size(example, EXAMPLES + 1, axis))
 
@@ -142,8 +146,12 @@ def _first_examples(example: Inputs, size: int, axis: int) -> Inputs:
 
 def batch_axis_of(host: nn.Module, sites: Sites, example: Inputs) -> int:
     """Return the batch axis of a model's inputs: 1 if they are sequence-first, and otherwise 0."""
+    if (marked := marked_batch_axis(example)) is not None:
+        return marked
     for site in (site for site in sites.values() if LAYOUTS[site.layout].axes[0] != "B"):
         sizes: list[int] = []
+        if (size := batch_size_of(example)) and size == batch_size_of(example, 1):
+            example = with_batch_size(example, size - 1 or 2)  # or either axis would fit
         with host.get_submodule(site.submodule).register_forward_hook(partial(_note_batch, sizes)):
             probe(host, example)
         return int(batch_size_of(example) != sizes[0])

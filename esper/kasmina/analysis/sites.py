@@ -24,6 +24,7 @@ from esper.kasmina.analysis.survey import (
 from esper.kasmina.calls import (
     Inputs,
     features_of,
+    lists_of_examples,
     map_tensors,
     parameter_names,
     tensors_in,
@@ -250,7 +251,7 @@ def mixes_examples(survey: Survey) -> bool:
         return False
     sites = list(map(survey.host.get_submodule, outputs))
     axes = [output.batch_axis for output in outputs.values()]
-    if any(map(_are_features, tensors_in(survey.inputs))):
+    if any(map(_are_features, tensors_in(survey.inputs))) and not lists_of_examples(survey.inputs):
         noise = _noise_at({survey.batch_axis: slice(1, 2)})
         inputs = map_tensors(lambda x: noise(x) if _are_features(x) else x, survey.inputs)
         changes = _differences(

@@ -9,11 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import is_parametrized
 from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import BaseTorchFunctionMode, TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from esper.errors import ConfigError, users_code
 from esper.kasmina.analysis.flops import nodes_behind
 from esper.kasmina.calls import (
     Inputs,
@@ -22,6 +25,7 @@ from esper.kasmina.calls import (
     features_of,
     longest_example,
     map_tensors,
+    marked_batch_axis,
     parameter_names,
     tensors_in,
     with_batch_size,
@@ -97,15 +101,49 @@ def probe(host: nn.Module, inputs: Inputs, has_graph: bool = False) -> Any:
             return call(host, inputs)
 
 
+def initialise_lazy_layers(host: nn.Module, example: Inputs) -> None:
+    """Give a model's lazy layers their weights, even those that run only in training."""
+
+    def waiting() -> list[str]:
+        lazy = ((n, m) for n, m in host.named_modules() if isinstance(m, LazyModuleMixin))
+        return [name for name, module in lazy if module.has_uninitialized_params()]
+
+    if waiting():
+        with users_code("The model fails on the example", "Give its inputs alone, batch first."):
+            probe(host, example)
+    if waiting():
+        buffers = {each: each.clone() for each in host.buffers() if not is_lazy(each)}
+        with (
+            suppress(Exception),
+            evaluating(host),
+            torch.no_grad(),
+            seeded(0),
+        ):  # it may need labels
+            for module in host.train().modules():
+                module.training &= not hasattr(
+                    module, "running_mean"
+                )  # a norm keeps its statistics
+            call(host, with_batch_size(example, None))
+        for buffer, before in buffers.items():
+            buffer.data.copy_(before)
+    for name in waiting():
+        raise ConfigError(
+            f"The lazy layer {name!r} has no weights yet, and the example does not reach it. "
+            "Run the model once on a batch that does, or give the layer its sizes."
+        )
+
+
 def short_example(host: nn.Module, example: Inputs) -> Inputs:
     """Return a batch of tokens cut to a few positions if the model is large, or else unchanged.
 
     The positions are spread from the first to the last, so padding stays at its end.
     """
     sequences = [each for each in tensors_in(example) if each.dim() > 1]
-    if not sequences or any(each.dim() > 2 or each.is_floating_point() for each in sequences):
+    are_tokens = all(each.dim() == 2 and not each.is_floating_point() for each in sequences)
+    if not (sequences and are_tokens) or marked_batch_axis(example) is not None:
         return example
-    work = sum(map(Tensor.numel, host.parameters())) * max(each.size(1) for each in sequences)
+    weights = sum(each.numel() for each in host.parameters() if not is_lazy(each))
+    work = weights * max(each.size(1) for each in sequences)
     if work < SLOW_PASS or longest_example(example) is not None:  # its lengths would be wrong
         return example
 

@@ -16,6 +16,7 @@ from esper.kasmina.calls import (
     Inputs,
     arguments,
     evaluating,
+    lists_of_examples,
     map_tensors,
     parameter_names,
     tensors_in,
@@ -100,6 +101,11 @@ def _input_names(model: nn.Module, example: Inputs) -> list[str] | None:
 
 
 def _on_cpu(model: nn.Module, example: Inputs) -> tuple[nn.Module, Inputs]:
+    if lists_of_examples(example):
+        raise EsperError(
+            "The model takes a list of single examples, and an export takes batches as tensors. "
+            "Store it with save(), or give its backbone to torch.export."
+        )
     if not all(each.is_cpu for each in model.parameters()):
         model = copy_of(model).cpu()
         for attributes in map(vars, model.modules()):  # such as a cached mask, which `cpu` leaves
