@@ -2,6 +2,7 @@ import hashlib
 import os
 import pickle
 import shutil
+import socket
 import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -15,7 +16,7 @@ from torchvision.datasets import CIFAR10
 import esper
 from esper import EsperError, TrainingConfig
 from esper.files import data_folder
-from esper.tasks.images import cifar
+from esper.tasks.images import cifar, vision_sets
 from tests.support import needs_data
 
 COUNT = 4
@@ -93,6 +94,16 @@ def test_a_broken_download_says_what_to_put_where_and_the_next_try_works(
     mirror.write_bytes(whole)
     assert len(cifar.load_cifar10(folder)[0]) == 5 * COUNT
     assert [path.name for path in folder.glob("[!.]*")] == [cifar.PYTHON_FOLDER]
+
+
+def test_a_server_that_never_answers_is_given_up_on(tmp_path, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(CIFAR10, "url", f"http://127.0.0.1:{silent.getsockname()[1]}/c.tar.gz")
+        monkeypatch.setattr(vision_sets, "LONGEST_SILENCE", 0.05)
+        with pytest.raises(EsperError, match=r"downloading it there failed \(.*timed out"):
+            cifar.load_cifar10(tmp_path)
+    assert socket.getdefaulttimeout() is None
 
 
 def test_a_data_folder_that_cannot_be_made_is_named(tmp_path, mirror):

@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock
 from numpy.typing import NDArray
 
 from esper.errors import EsperError, note
 from esper.tasks.images.data import Images
-from esper.tasks.images.vision_sets import torchvision_datasets
+from esper.tasks.images.vision_sets import downloading_to, torchvision_datasets
 
 BINARY_FOLDER, PYTHON_FOLDER = "cifar-10-batches-bin", "cifar-10-batches-py"
 FILES = (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch")
@@ -98,9 +97,8 @@ def _download(folder: Path) -> tuple[list[Path], Reader]:
     datasets = torchvision_datasets(f"CIFAR-10 is not in {folder}, and downloading it")
     url, md5 = datasets.CIFAR10.url, datasets.CIFAR10.tgz_md5
     try:
-        folder.mkdir(parents=True, exist_ok=True)
         # Unpacked aside and moved in whole, so that an interrupted try leaves no half of a set.
-        with FileLock(folder / ".lock"), tempfile.TemporaryDirectory(dir=folder) as scratch:
+        with downloading_to(folder), tempfile.TemporaryDirectory(dir=folder) as scratch:
             if found := _find(folder):  # another job of a sweep was first
                 return found
             note(f"Downloading CIFAR-10 (170 MB) to {folder}")

@@ -1,5 +1,8 @@
 """This module reads data sets through torchvision, and downloads them if they are absent."""
 
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from http.client import HTTPException
 from importlib import import_module
 from importlib.util import find_spec
@@ -13,6 +16,8 @@ from esper.config import VISION_SETS
 from esper.errors import ConfigError, EsperError, note
 from esper.tasks.images.arrays import labelled
 from esper.tasks.images.splits import Found
+
+LONGEST_SILENCE = 30.0  # seconds
 
 
 def read_vision_set(name: str | None, folder: Path) -> Found:
@@ -35,6 +40,19 @@ def torchvision_datasets(use: str) -> Any:
     return import_module("torchvision.datasets")
 
 
+@contextmanager
+def downloading_to(folder: Path) -> Iterator[None]:
+    """Lock a folder for one of torchvision's downloads, and give up on a server that is silent."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):
+        before = socket.getdefaulttimeout()
+        socket.setdefaulttimeout(LONGEST_SILENCE)  # torchvision takes no timeout of its own
+        try:
+            yield
+        finally:
+            socket.setdefaulttimeout(before)
+
+
 def _open(name: str, split: str, folder: Path) -> Any:
     which = {"split": split} if name == "SVHN" else {"train": split == "train"}
     dataset = getattr(torchvision_datasets(f"Reading {name}"), name)
@@ -43,8 +61,7 @@ def _open(name: str, split: str, folder: Path) -> Any:
     except RuntimeError:
         note(f"Downloading {name} to {folder}")
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / ".lock"):
+        with downloading_to(folder):
             return dataset(folder, **which, download=True)
     except (OSError, RuntimeError, HTTPException) as error:
         raise EsperError(
