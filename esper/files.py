@@ -8,6 +8,7 @@ import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -18,6 +19,7 @@ from esper.errors import ConfigError, EsperError
 
 MAX_TEXT_LENGTH = 1 << 20
 LITTER = ("thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir")
+ABANDONED_AFTER = 3600  # seconds without a write to a partial file
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -138,8 +140,12 @@ def check_format(found: Any, newest: int, path: Path) -> None:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Write a file so that a reader, or a crash, finds either the old content or the new."""
-    partial = path.with_name(path.name + ".partial")
+    """Write a file so that a reader, or a crash, finds either the old content or the new.
+
+    Several processes may write to one path at once, as the ranks of a distributed run do.
+    """
+    _remove_abandoned_writes(path.parent)
+    partial = path.with_name(f".esper-{secrets.token_hex(8)}.partial")
     try:
         with partial.open("wb") as file:
             file.write(content)
@@ -147,9 +153,19 @@ def write_atomically(path: Path, content: bytes) -> None:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
+        raise cannot_write(path, error) from None
+    finally:
         with suppress(OSError):
             partial.unlink()
-        raise cannot_write(path, error) from None
+
+
+@cache
+def _remove_abandoned_writes(folder: Path) -> None:
+    """Remove the partial files that killed processes have left in a folder."""
+    with suppress(OSError):
+        for partial in folder.glob(".esper-*.partial"):
+            if time.time() - partial.stat().st_mtime > ABANDONED_AFTER:
+                partial.unlink()
 
 
 def cannot_write(path: Path, error: OSError) -> WriteError:
