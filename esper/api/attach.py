@@ -78,7 +78,7 @@ class Controller:
         self._inner.budget.take(self._inner.costs.examples_at(*self._model.latest_traffic()))
         trainer.losses.append(torch.as_tensor(loss).detach().float().mean())
         if self._has_no_optimizer():
-            trainer.update()
+            self._follower.update()
 
     def after_validation(self, validate: Validate) -> StepRecord | None:
         """Score the model by calling `validate`, then let the policy add or adjust a module.
@@ -196,6 +196,7 @@ class Controller:
     def _show_as_validated(self) -> None:
         """Make the model use its added modules as last validated, until it next trains."""
         self._model.show_until_training(self._as_validated or {})
+        self._follower.unseen.follow(self._model.seeds.values())
         if self._ranks:
             seeds = *self._model.seeds.values(), *self._model.held_seeds.values()
             self._ranks.average_gradients_of(seeds)

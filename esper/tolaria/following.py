@@ -12,20 +12,61 @@ from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from esper.kasmina.seeds.seed import Seed
 from esper.patches import callers_locals, hook_all_optimizers, unhook_all_optimizers
 from esper.tolaria.optimizers import parameters_of
 from esper.tolaria.seed_trainer import SeedTrainer
 
+_UNSEEN_SCALE, _LARGEST_UNSEEN = 2.0**-40, 2.0**20  # a power of two rounds nothing
 _FOLLOWERS: "WeakSet[Follower]" = WeakSet()
 _FULL_GROUPS: WeakKeyDictionary[Optimizer, list[list[torch.Tensor]]] = WeakKeyDictionary()
+
+
+class UnseenGradients:
+    """Keeps the gradients of seeds that the model cannot see yet out of a user's total norm.
+
+    They are stored at a tiny scale, which is undone exactly before the seeds step. So clipping,
+    accumulation and `zero_grad` reach them as usual, but they never shorten the host's update.
+    """
+
+    def __init__(self) -> None:
+        self._hooks: dict[torch.Tensor, RemovableHandle] = {}
+
+    def follow(self, seeds: Iterable[Seed]) -> None:
+        """From now on, scale down the gradients of just those `seeds` whose alpha is 0."""
+        unseen = [each for seed in seeds if not seed.alpha for each in seed.parameters()]
+        wanted = {each for each in unseen if each.requires_grad}
+        for parameter in self._hooks.keys() - wanted:
+            self._hooks.pop(parameter).remove()
+            _rescale([parameter], 1 / _UNSEEN_SCALE)  # an accumulation may be under way
+        for parameter in wanted - self._hooks.keys():
+            self._hooks[parameter] = parameter.register_hook(_scaled_down)
+            _rescale([parameter], _UNSEEN_SCALE)
+
+    def restore(self) -> None:
+        """Give the gradients their true size, for an update that will then clear them."""
+        _rescale(self._hooks, 1 / _UNSEEN_SCALE)
+
+
+@unserializable_hook  # type: ignore[untyped-decorator]
+def _scaled_down(gradient: torch.Tensor) -> torch.Tensor:
+    """Return a tiny multiple of a gradient, which is finite even if its seed has diverged."""
+    return gradient.nan_to_num().clamp_(-_LARGEST_UNSEEN, _LARGEST_UNSEEN).mul_(_UNSEEN_SCALE)
+
+
+def _rescale(parameters: Iterable[torch.Tensor], factor: float) -> None:
+    for parameter in parameters:
+        if parameter.grad is not None:
+            parameter.grad.mul_(factor)
 
 
 class Follower:
     """Updates the modules added to a model whenever the user's optimizer updates that model."""
 
     def __init__(self, trainer: SeedTrainer) -> None:
-        self.trainer = trainer
+        self.trainer, self.unseen = trainer, UnseenGradients()
         # Each optimizer is identified by the index of its first parameter among the host's.
         self.peak_rates: dict[int, float] = {}
         self.positions: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
@@ -36,6 +77,7 @@ class Follower:
 
     def stop(self) -> None:
         """Stop updating the added modules, and remove the optimizer hooks if no one needs them."""
+        self.unseen.follow([])
         _FOLLOWERS.discard(self)
         if not _FOLLOWERS:
             unhook_all_optimizers()
@@ -50,7 +92,12 @@ class Follower:
             self.trainer.clear_gradients()
         else:
             self.trainer.limit_rates(rate / peak if peak else 1.0)
-            self.trainer.update()
+            self.update()
+
+    def update(self) -> None:
+        """Step the added modules' optimizers on their gradients so far."""
+        self.unseen.restore()
+        self.trainer.update()
 
     def _position_of(self, optimizer: Optimizer) -> int | None:
         """Return the index of an optimizer's first parameter among the host's, if it has one."""

@@ -63,11 +63,39 @@ def test_accumulated_batches_train_the_seeds_as_one_batch_does(one_seed, scaled,
 
 @pytest.mark.parametrize("order", [("seeds", "clip", "host"), ("clip", "seeds", "host")])
 def test_clipping_reaches_the_seeds_on_either_side_of_after_batch(one_seed, order):
-    loop = Loop(stack(), one_seed, seed_optimizer=PLAIN_SGD)
+    loop = Loop(stack(), one_seed, seed_optimizer=PLAIN_SGD).run(4)
     loop.model[4].weight.data *= 30
     loop.order, before = order, seed_weights(loop.model)
     loop.batch()
+    assert numbered_seeds(loop.model)[0][1].alpha > 0
     assert 0 < (seed_weights(loop.model) - before).norm() <= 0.1 * 0.5
+
+
+@pytest.mark.parametrize("seeds_scale", [1, 1e4, torch.nan])
+def test_an_unseen_seed_does_not_shorten_the_hosts_clipped_step(one_seed, seeds_scale):
+    def trained(policy):
+        torch.manual_seed(0)
+        loop = Loop(stack(), policy)
+        loop.model[4].weight.data *= 30
+        for _, seed in numbered_seeds(loop.model):
+            seed.body[-1].register_forward_hook(lambda _layer, _inputs, h: h * seeds_scale)
+        loop.order = "clip", "seeds", "host"
+        loop.batch()
+        return nn.utils.parameters_to_vector(loop.optimizer.param_groups[0]["params"])
+
+    torch.testing.assert_close(trained(one_seed), trained("never"), rtol=0, atol=1e-7)
+
+
+def test_an_unseen_seed_steps_by_its_true_gradient(one_seed):
+    loop = Loop(stack(), one_seed, seed_optimizer=PLAIN_SGD)
+    loop.loss().backward()  # `zero_grad` must discard this one
+    twin, before = copy.deepcopy(loop.model.train()), seed_weights(loop.model)
+    twin.zero_grad()
+    F.cross_entropy(twin(IMAGES), LABELS).backward()
+    gradients = [each.grad for each in numbered_seeds(twin)[0][1].parameters()]
+    loop.batch()
+    expected = before - 0.1 * nn.utils.parameters_to_vector(gradients)
+    assert not torch.equal(expected, before) and torch.allclose(seed_weights(loop.model), expected)
 
 
 @pytest.mark.parametrize("skipper", ["the loop", "the scaler", "a fused optimizer"])
