@@ -5,8 +5,11 @@ docs/stacks.md lists them for users.
 """
 
 import inspect
+import json
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache, wraps
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +20,13 @@ from torch.optim.optimizer import (
 )
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.hooks import RemovableHandle
+
+# Transformers refuses a model whose config has this in place of a file name, and quotes it.
+WEIGHTS_SETTING = "transformers_weights"
+NEEDS_ESPER = (
+    "This model has layers that Esper added. Install esper-morph, and then run "
+    "`import esper.integrations.transformers` before you load it."
+)
 
 _optimizer_hooks: list[RemovableHandle] = []
 
@@ -48,11 +58,57 @@ def patch_averaged_model(before_update: Callable[[nn.Module, nn.Module], None]) 
 
 
 @cache
+def patch_save_pretrained(needs_esper: Callable[[nn.Module], bool]) -> None:
+    """Patch Transformers' `save_pretrained` to mark the config of a model that `needs_esper`.
+
+    The mark is added as the config is written, since the same call may go on to upload it.
+    """
+    from transformers import PreTrainedConfig, PreTrainedModel  # an extra
+
+    save, write = PreTrainedModel.save_pretrained, PreTrainedConfig.to_json_file
+    is_marking = ContextVar("is_marking", default=False)
+
+    @wraps(save)
+    def save_pretrained(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+        token = is_marking.set(needs_esper(model))
+        try:
+            return save(model, *args, **kwargs)
+        finally:
+            is_marking.reset(token)
+
+    @wraps(write)
+    def to_json_file(config: PreTrainedConfig, json_file_path: Any, use_diff: bool = True) -> None:
+        write(config, json_file_path, use_diff)
+        if is_marking.get():
+            settings = json.loads(Path(json_file_path).read_bytes())
+            for part in _configs_in(settings):
+                part[WEIGHTS_SETTING] = NEEDS_ESPER
+            Path(json_file_path).write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
+
+    PreTrainedModel.save_pretrained = save_pretrained  # type: ignore[assignment]
+    PreTrainedConfig.to_json_file = to_json_file  # type: ignore[assignment]
+
+
+def _configs_in(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return a model's settings, and those of its parts that can be loaded alone."""
+    parts = (each for each in settings.values() if isinstance(each, dict) and "model_type" in each)
+    return [settings, *(each for part in parts for each in _configs_in(part))]
+
+
+@cache
 def patch_from_pretrained(after_load: Callable[..., None]) -> None:
-    """Patch Transformers' `from_pretrained` to call `after_load` on every model that it loads."""
-    from transformers import PreTrainedModel  # an extra
+    """Patch Transformers' `from_pretrained` to open marked models, and to call `after_load`."""
+    from transformers import PreTrainedConfig, PreTrainedModel  # an extra
 
     original = vars(PreTrainedModel)["from_pretrained"].__func__
+    build = vars(PreTrainedConfig)["from_dict"].__func__
+
+    @wraps(build)
+    def from_dict(cls: type, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        for part in _configs_in(config_dict):
+            if "import esper" in str(part.get(WEIGHTS_SETTING)):
+                del part[WEIGHTS_SETTING]
+        return build(cls, config_dict, **kwargs)
 
     @wraps(original)
     def from_pretrained(
@@ -64,6 +120,7 @@ def patch_from_pretrained(after_load: Callable[..., None]) -> None:
         return (model, info) if wants_info else model
 
     PreTrainedModel.from_pretrained = classmethod(from_pretrained)  # type: ignore[assignment]
+    PreTrainedConfig.from_dict = classmethod(from_dict)  # type: ignore[assignment]
 
 
 def make_compiler_see_hooks() -> None:

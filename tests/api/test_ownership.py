@@ -151,11 +151,32 @@ def test_a_grown_built_in_cnn_passes_safetensors():
     )
 
 
-def test_a_layer_that_kept_seeds_can_be_replaced(tmp_path):
-    model, blank = Loop(stack(), three_seeds(tmp_path)).run(5).model.eval(), stack().eval()
-    model[2][2], blank[2][2] = nn.GELU(), nn.GELU()
-    esper.load_state_dict(blank, model.state_dict())
-    assert torch.equal(blank(IMAGES), model(IMAGES)) and len(seeds_in(model)) == 3
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda block: block.__setitem__(2, nn.GELU()),
+        lambda block: block.__setitem__(2, nn.Sequential(block[2], nn.Tanh())),
+        lambda block: block.pop(2),
+        lambda block: block.pop(1),
+    ],
+)
+@pytest.mark.parametrize("first", ["parameters", "double", "train", "load", "state_dict"])
+def test_a_layer_that_kept_seeds_can_be_replaced(tmp_path, edit, first):
+    grown = Loop(stack(), three_seeds(tmp_path)).run(5).controller.result().model.host
+    model, other = (pickle.loads(pickle.dumps(grown)) for _ in range(2))
+    seed, blank = seeds_in(model)[-1], stack()
+    for each in (model, other, blank):
+        edit(each[2])
+    if first == "parameters":
+        assert set(seed.parameters()) <= set(model.parameters())
+    elif first == "double":
+        assert model.double() and next(seed.parameters()).dtype is torch.float64
+    elif first == "train":
+        assert model.train() and seed.training
+    elif first == "load":
+        model.load_state_dict(other.state_dict())
+    esper.load_state_dict(blank, model.float().state_dict())
+    assert torch.equal(blank.eval()(IMAGES), model.eval()(IMAGES)) and len(seeds_in(blank)) == 2
 
 
 def test_a_new_head_loses_no_seed(build, tmp_path):

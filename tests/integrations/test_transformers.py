@@ -1,10 +1,13 @@
 """Growth under Hugging Face's own Trainer."""
 
+import subprocess
+import sys
 from functools import partial
 
 import pytest
 import torch
 
+import esper
 from esper import ConfigError
 from esper.kasmina.seeds.ownership import numbered_seeds
 from tests.support import act, germinate, same_state, write_recipe
@@ -230,3 +233,39 @@ def test_an_export_takes_no_labels_of_any_name_and_gives_all_its_logits(
 def test_a_trainer_without_held_out_data_is_refused(gpt, growth, train):
     with pytest.raises(ConfigError, match="eval_dataset"):
         train(gpt(), growth("never"), held_out=0, eval_strategy="no")
+
+
+WITHOUT_ESPER = """
+import sys, transformers
+
+for kind in (transformers.AutoModelForCausalLM, transformers.GPT2Model):
+    kind.from_pretrained(sys.argv[1] + "/ungrown")
+    try:
+        kind.from_pretrained(sys.argv[1] + "/grown")
+    except ValueError as error:
+        print(error)
+"""
+
+
+def test_without_esper_a_grown_model_says_what_to_install(hf, gpt, growth, train, recipe, tmp_path):
+    train(model := gpt(), growth(recipe))
+    model.save_pretrained(tmp_path / "grown")
+    opened = hf.AutoModelForCausalLM.from_pretrained(tmp_path / "grown")
+    assert torch.equal(opened(TOKENS).logits, model.eval()(TOKENS).logits)
+    esper.load_state_dict(opened, gpt().state_dict())
+    opened.save_pretrained(tmp_path / "ungrown")
+    command = [sys.executable, "-c", WITHOUT_ESPER, tmp_path]
+    said = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert said.count("Install esper-morph, and then run `import esper.integrations") == 2
+
+
+def test_hidden_states_include_the_seeds_though_they_were_asked_for_before_any_grew(
+    hf, gpt, growth, train, recipe, tmp_path
+):
+    (model := gpt())(TOKENS, output_hidden_states=True)
+    train(model, growth(recipe, slots=["transformer.h.0", "transformer.h.1"]))
+    model.eval().save_pretrained(tmp_path / "grown")
+    opened, passed_on = hf.GPT2LMHeadModel.from_pretrained(tmp_path / "grown"), []
+    model.transformer.h[1].register_forward_pre_hook(lambda _, args: passed_on.append(args[0]))
+    ours, theirs = (m(TOKENS, output_hidden_states=True).hidden_states for m in (model, opened))
+    assert torch.equal(ours[1], passed_on[0]) and all(map(torch.equal, ours, theirs))

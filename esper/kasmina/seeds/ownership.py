@@ -4,8 +4,10 @@ Seeds are kept in the submodule that they sit on. So a slice of the model takes 
 new head or a wrapper loses none.
 """
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, cast
 from weakref import WeakSet
 
@@ -15,7 +17,7 @@ from torch import nn
 from esper.kasmina.calls import features_of, parameter_names, with_features
 from esper.kasmina.hosts.attention import context_of, has_known_masks
 from esper.kasmina.seeds.seed import Seed, at_slot
-from esper.patches import make_compiler_see_hooks
+from esper.patches import make_compiler_see_hooks, patch_save_pretrained
 
 NAME = "esper_seeds"  # in a state_dict's keys
 _SHORTCUT = "_esper_seeds"  # the attribute by which a site finds its seeds
@@ -24,6 +26,9 @@ _CLOSED = (
     *(nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict),
     torch.jit.ScriptModule,
 )
+
+# PyTorch reaches a module's children through these methods.
+_WALKS = "named_children", "named_modules", "_load_from_state_dict"
 
 ATTACHED: "WeakSet[Seeds]" = WeakSet()  # the containers that are growing now, but not their copies
 
@@ -43,12 +48,16 @@ class Seeds(nn.Module):
             site.register_forward_hook(self.on_output, with_kwargs=True),
             site.register_state_dict_pre_hook(_register),
         )
+        # Transformers records `hidden_states` in hooks, which must see what the seeds pass on.
+        for key, hook in list(site._forward_hooks.items()):
+            if str(getattr(hook, "__module__", "")).startswith("transformers."):
+                site._forward_hooks.move_to_end(key)  # type: ignore[attr-defined]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "growing_in": (), "on_training": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        make_compiler_see_hooks()
+        _prepare_libraries()
         super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     @property
@@ -105,7 +114,7 @@ def open_sites(host: nn.Module, submodules: Iterable[str]) -> list[nn.Module]:
     sites = list(map(host.get_submodule, submodules))
     uses = Counter(module for _, module in host.named_modules(remove_duplicate=False))
     for site in (each for each in sites if seeds_at(each) is None):
-        make_compiler_see_hooks()
+        _prepare_libraries()
         unshared = (path for path, module in _keepers(site) if uses[module] == 1)
         vars(site)[_SHORTCUT] = Seeds(site, next(unshared, ""))
     return sites
@@ -118,6 +127,11 @@ def put_seeds(site: nn.Module, changes: Mapping[int, Seed | None]) -> None:
     seeds._modules = {str(number): seed for number, seed in merged if seed is not None}
     seeds._in_order = tuple(seeds.children())
     _register(site)
+    for walk in _WALKS if isinstance(site, _CLOSED) else ():
+        if seeds.keeper and seeds.by_number:  # the user may replace or delete that layer
+            vars(site)[walk] = partial(_walk_with_seeds, site, walk)
+        else:
+            vars(site).pop(walk, None)
 
 
 def close_if_empty(site: nn.Module) -> None:
@@ -134,6 +148,23 @@ def own_modules(host: nn.Module) -> dict[str, nn.Module]:
     return {name: module for name, module in host.named_modules() if module not in grown}
 
 
+def _prepare_libraries() -> None:
+    """Keep `torch.compile` from skipping seeds, and `from_pretrained` from dropping them."""
+    make_compiler_see_hooks()
+    if "transformers.modeling_utils" in sys.modules:
+        patch_save_pretrained(_depends_on_seeds)
+
+
+def _depends_on_seeds(host: nn.Module) -> bool:
+    return any(seed.alpha for _, seed in numbered_seeds(host))
+
+
+def _walk_with_seeds(site: nn.Module, walk: str, *args: Any, **kwargs: Any) -> Any:
+    """Call one of a container's methods, after giving its seeds a new keeper if they need one."""
+    _register(site)
+    return getattr(type(site), walk)(site, *args, **kwargs)
+
+
 def _register(site: nn.Module, *_: Any) -> None:
     """Register a submodule's added modules as children, so that `state_dict` includes them."""
     if (seeds := seeds_at(site)) is None:
@@ -142,10 +173,10 @@ def _register(site: nn.Module, *_: Any) -> None:
     if seeds.keeper not in keepers:
         seeds.keeper = next(iter(keepers), "")
     keeper = site.get_submodule(seeds.keeper) if seeds.by_number else None
-    if keeper is not None and seeds in keeper.children():
+    if keeper is not None and seeds in keeper._modules.values():
         return
-    for module in list(site.modules()):
-        for name in [name for name, child in module.named_children() if child is seeds]:
+    for _path, module in list(nn.Module.named_modules(site)):
+        for name in [name for name, child in module._modules.items() if child is seeds]:
             del module._modules[name]
     if keeper is not None:  # the name says how far below the site it is
         depth = seeds.keeper.count(".") + 1
@@ -158,6 +189,6 @@ def _keepers(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module
     if not isinstance(module, _CLOSED):
         yield path, module
     elif not isinstance(module, torch.jit.ScriptModule):
-        for name, child in reversed(list(module.named_children())):
+        for name, child in reversed(list(nn.Module.named_children(module))):
             if not isinstance(child, Seeds):
                 yield from _keepers(child, f"{path}.{name}".lstrip("."))
