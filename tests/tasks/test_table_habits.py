@@ -98,6 +98,20 @@ def test_a_word_among_numbers_is_a_gap_when_it_is_named(cell):
     assert values(load(table, missing=[cell])) == approx(list(NOISE[40:]) + [np.nan] * 40)
 
 
+def test_numbers_among_a_commoner_word_are_no_bag_of_words():
+    table = {"x": ["not measured"] * 140 + list(NOISE[140:])}
+    with pytest.raises(ConfigError, match=r"'x' holds numbers.*'not measured'.*task\.missing"):
+        load(table)
+    task = load(table, missing=["not measured"])
+    assert values(task) == approx([np.nan] * 140 + list(NOISE[140:]))
+
+
+def test_a_header_in_another_case_names_the_same_columns():
+    task = load(pd.DataFrame({"Size": NOISE, "Y": LABELS}))
+    assert values(task, pd.DataFrame({"SIZE": [3]})) == approx([3])
+    assert names(load({"Y": NOISE})) == ["Y"]
+
+
 def test_new_rows_must_have_the_unit_of_the_old():
     task = load({"x": [f"{each} kg" for each in NOISE]})
     assert values(task, pd.DataFrame({"x": ["3 kg", "4"]})) == approx([3, 4])
@@ -141,10 +155,75 @@ def test_a_date_with_two_readings_needs_the_order():
         load({"x": ["13/01/1970", "01/13/1970"] * 100})
 
 
-@pytest.mark.parametrize("form", ["{}:{}", "[{}, {}]", "{}-{}", "{} Okt 20{}"])
+@pytest.mark.parametrize("form", ["{}/{}", "[{}, {}]", "{}-{}", "{} Okt 20{}"])
 def test_digits_never_become_a_bag_of_words(form):
     with pytest.raises(ConfigError, match=r"'x' is mostly digits.* row 1 .*task\.drop"):
         load({"x": [form.format(n % 23, n % 59) for n in COUNTS]})
+
+
+def clock(form):
+    return lambda seconds: pd.Timestamp(seconds, unit="s").strftime(form)
+
+
+@pytest.mark.parametrize(
+    ("step", "write"),
+    [
+        (7, clock("%H:%M:%S")),
+        (7, clock("%I:%M:%S %p")),
+        (60, clock("%-I:%M%p")),
+        (3600, clock("%-I %p")),
+        (30, lambda s: clock("%H:%M:%S")(s).removesuffix(":00")),
+        (4, lambda s: clock("%-H:%M:%S")(s).removeprefix("0:")),
+        (0.5, lambda s: f"{s // 60:.0f}:{s % 60:04.1f}"),
+        (97, lambda s: str(pd.Timedelta(seconds=s))),
+        (-97, lambda s: str(pd.Timedelta(seconds=s).to_pytimedelta())),
+        (97, lambda s: pd.Timedelta(seconds=s).isoformat()),
+        (60, lambda s: f"{s // 3600}h {s // 60 % 60}m".removeprefix("0h ")),
+        (60, lambda s: f"{s // 3600} hours, {s // 60 % 60} mins"),
+        (1800, lambda s: f"{s // 60} min" if s % 3600 else f"{s // 3600} h"),
+    ],
+)
+def test_durations_and_times_of_day_are_seconds(step, write):
+    seconds = step * (COUNTS % (24 if step > 1000 else 1400))
+    task = load({"x": ["NA", *map(write, seconds.tolist()[1:])]})
+    assert values(task) == pytest.approx([np.nan, *seconds[1:]], abs=0.05, nan_ok=True)
+
+
+def test_a_time_with_two_fields_is_read_as_training_read_it():
+    task = load({"x": [f"{n // 60}:{n % 60:02}" for n in COUNTS]})
+    assert values(task) == approx(COUNTS)
+    with pytest.raises(ConfigError, match="times such as 12:30, but row 1 has '1:02:03'"):
+        values(task, pd.DataFrame({"x": ["1:02:03"]}))
+    task = load({"x": ["59:10", "1:02:03"] * 100})
+    assert values(task, pd.DataFrame({"x": ["2:00"]})) == approx([120])
+    with pytest.raises(ConfigError, match=r"times in several forms, but row 1 of t.csv has '9:10'"):
+        load({"x": ["9:10", "11:02:03"] * 100})
+
+
+@pytest.mark.parametrize("path", ["t.parquet", "t.xlsx"])
+def test_durations_in_typed_files_are_inputs_and_labels(path):
+    spans = pd.to_timedelta(COUNTS, "s")
+    table = pd.DataFrame({"x": (pd.Timestamp(0) + spans).time, "y": spans[::-1]})
+    table.to_parquet(path) if path == "t.parquet" else table.assign(y=table.x[::-1].array).to_excel(
+        path
+    )
+    task = load(path=path, regression=True)
+    assert values(task, path) == approx(COUNTS)
+    assert task.encoding["label"]["mean"] == pytest.approx(COUNTS.mean(), rel=0.05)
+
+
+@pytest.mark.parametrize("sep", [" ", "\t", ","])
+@pytest.mark.parametrize("name", ['"{}"', "gene{}"])
+def test_row_names_need_no_header_cell(sep, name):
+    rows = [sep.join([name.format(n), str(NOISE[n]), f'"{LABELS[n]}"']) for n in range(ROWS)]
+    task = load("\n".join([f'"x"{sep}"y"', *rows]), path="t.txt")
+    assert names(task) == ["x"] and values(task, "t.txt") == approx(NOISE)
+    assert task.encoding["label"]["classes"] == ["no", "yes"]
+
+
+def test_a_header_that_is_short_for_another_reason_is_refused():
+    with pytest.raises(ConfigError, match="more cells than the 2"):
+        load("\n".join(["x,y", *(f"{n % 9},5,{LABELS[n]}" for n in range(ROWS))]))
 
 
 @pytest.mark.parametrize("levels", [["1", "2", "3+"], ["1st", "2nd", "3rd"], ["1", "2", "more"]])

@@ -23,7 +23,7 @@ TextKind = Literal["categories", "codes", "words"]
 
 @dataclass(frozen=True)
 class Numbers:
-    """This encoder standardises a column of numbers or dates, with 0 for a missing one."""
+    """This encoder standardises a column of numbers, dates or times, with 0 for a missing one."""
 
     name: str
     mean: float
@@ -42,6 +42,8 @@ class Numbers:
         """Return the values of new cells, which must be of the kind and unit of training's."""
         if self.kind == "dates":
             return parser.dates(cells, self.day_first).values
+        if self.kind == "times":
+            return parser.times(cells, self.unit).values
         return parser.numbers(cells, self.unit).values
 
     def write(self, values: "pd.Series[float]", inputs: NDArray[np.float32]) -> None:
@@ -128,7 +130,7 @@ def fit_text(cells: "pd.Series[str]", kind: TextKind | None) -> Text | None:
     if 2 * common[[word[0].isdigit() for word in common.index]].sum() >= common.sum():
         example = cells[cells.str.contains(r"\d")].iloc[0]
         raise ConfigError(
-            f"The column {name!r} is mostly digits, but holds neither numbers nor dates: "
+            f"The column {name!r} is mostly digits, but holds no numbers, dates or times: "
             f"{where(cells, example)}. Give each number a column of its own, "
             "or name the column in task.categorical or task.drop."
         )

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import islice
@@ -14,6 +15,7 @@ from esper.files import open_text
 
 SEPARATORS = "\t;|,"  # a tie goes to the first, since commas also occur within cells
 FIRST_ROWS, FIRST_CHARACTERS = 100, 100_000  # in which the separator and the header are sought
+ROW_NAME = r"(?i)|(?:.*[ _.-])?(?:id|index|name|no)"  # a header that begins so lacks another cell
 MOST_CHANCE_SEPARATORS = 30  # that prose may have in lines which are as wide as the table
 
 
@@ -23,6 +25,8 @@ def read_delimited(path: Path, known: Collection[str]) -> tuple[pd.DataFrame, st
         text = file.read()
     start = text[: text.find("\n") + FIRST_CHARACTERS]
     separator = _separator(start, "\t" if path.suffix.lower() == ".tsv" else SEPARATORS)
+    if _is_spaced(start, separator, known):
+        separator = " "
     first = _first_rows(start, separator)
     header = header_row(first, known)
     width = max(map(len, first[header:]))
@@ -53,6 +57,9 @@ def read_delimited(path: Path, known: Collection[str]) -> tuple[pd.DataFrame, st
             raise ConfigError(f'{doubt}. Remove it, or write it as "" within a quoted cell.')
         note(f"{doubt}. Each line is read as a row, and quotation marks as text.")
         rows = parse(csv.QUOTE_NONE)
+    if _lacks_name_of_first_column(first[header:], rows):
+        rows.iloc[0] = ["", *rows.iloc[0, :-1]]
+        return rows, separator
     named = len(first[header])
     for number in rows.index[(rows.iloc[:, named:] != "").any(axis=1)]:
         raise ConfigError(
@@ -71,14 +78,33 @@ def header_row(rows: Sequence[Sequence[str]], known: Collection[str]) -> int:
     if not any(filled):
         raise ValueError("it is empty")
     most, last = max(map(len, filled)), max(row[-1] for row in filled if row)
-    names = set(known)
+    names = set(map(str.casefold, known))
 
     def likeness(number: int) -> tuple[int, bool]:
         places = filled[number]
         spans = 2 * len(places) > most or last in places
-        return len(names.intersection(map(str.strip, rows[number]))), spans
+        return len(names.intersection(cell.strip().casefold() for cell in rows[number])), spans
 
     return max(range(len(rows)), key=likeness)
+
+
+def _lacks_name_of_first_column(first: Sequence[Sequence[str]], rows: pd.DataFrame) -> bool:
+    """Tell whether each row starts with its own name, over which R writes no header cell."""
+    header, *others = filter(None, first)
+    if {len(each) for each in others} != {len(header) + 1} or re.fullmatch(ROW_NAME, header[0]):
+        return False
+    names, last = rows.iloc[1:, 0], rows.iloc[1:, -1]
+    is_measured = names.str.fullmatch(r"-?\d*[.,]\d+").any()
+    return bool(len(names) > 1 and names.is_unique and not is_measured and (last != "").any())
+
+
+def _is_spaced(text: str, separator: str, known: Collection[str]) -> bool:
+    """Tell whether spaces separate the cells, as R writes them by default."""
+    names, usual = set(known), _first_rows(text, separator)
+    if any(not names.isdisjoint(map(str.strip, row)) for row in usual):
+        return False
+    header, *rows = [row for row in _first_rows(text, " ") if row] or [[]]
+    return not names.isdisjoint(header) and len(set(map(len, rows))) == 1 and len(rows[0]) > 1
 
 
 def _first_rows(text: str, separator: str) -> list[list[str]]:

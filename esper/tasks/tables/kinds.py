@@ -1,4 +1,4 @@
-"""This module decides whether a table's column holds numbers, dates, codes or text."""
+"""This module decides whether a table's column holds numbers, dates, times, codes or text."""
 
 import re
 from dataclasses import dataclass
@@ -52,9 +52,9 @@ def parse_column(cells: "pd.Series[str]", parser: Parser, is_numeric: bool) -> P
         if not kind:
             return Texts(cells)
     try:
-        parsed = parser.dates(cells) if kind == "dates" else parser.numbers(cells)
+        parsed = parser.quantities(cells, kind)
     except OddCellError:
-        if is_numeric or (kind == "dates" and share >= NEARLY_ALL) or not _are_levels(present):
+        if is_numeric or (kind != "numbers" and share >= NEARLY_ALL) or not _are_levels(present):
             raise
         return Texts(cells)
     if words := [repr(cell) for cell in cells[missing].unique() if cell.lower() not in GAPS]:

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from esper.errors import ConfigError
+from esper.errors import ConfigError, note
 from esper.tasks.tables.quantities import (
     GAPS,
     SPREADSHEET_ERRORS,
@@ -49,7 +49,7 @@ def class_names(cells: "pd.Series[str]", is_sure: bool) -> pd.Categorical:
     else:
         names = pd.Categorical(cells)
         is_many = len(names.categories) > MOST_NUMBERED_CLASSES
-        if is_many and not is_sure and likely_kind(cells)[0] == "numbers":
+        if is_many and not is_sure and likely_kind(cells)[0] in ("numbers", "times"):
             raise ConfigError(f"{about} has numbers such as {cells.iloc[0]!r}. {WHICH_KIND}")
         if not is_sure and (doubt := doubt_about(names.categories.to_series())):
             raise ConfigError(
@@ -88,9 +88,13 @@ def class_targets(
 
 def label_quantities(cells: "pd.Series[str]", parser: Parser) -> NDArray[np.float64]:
     """Return a label column as numbers, and refuse one that is text or that ends in its total."""
-    if likely_kind(cells)[0] != "numbers":
+    if (kind := likely_kind(cells)[0]) not in ("numbers", "times"):
         raise ConfigError(f"task.regression needs numbers, and task.label={cells.name} has text.")
-    values: NDArray[np.float64] = parser.numbers(cells).values.to_numpy()
+    parsed = parser.quantities(cells, kind)
+    if parsed.kind == "times":
+        unit = "the unit after its colon" if parsed.unit == "n:nn" else "seconds"
+        note(f"{cells.name!r} is predicted in {unit}.")
+    values: NDArray[np.float64] = parsed.values.to_numpy()
     last, others = values[-1], values[:-1]
     if abs(last) > 3 * abs(others).max(initial=0) and np.isclose(last, others.sum(), rtol=1e-3):
         raise ConfigError(f"Row {cells.index[-1]} holds the total of {cells.name}. Remove it.")

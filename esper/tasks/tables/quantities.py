@@ -1,4 +1,4 @@
-"""This module parses numbers and dates as people write them, and refuses ambiguous ones."""
+"""This module parses numbers, dates and times as people write them, and refuses unclear ones."""
 
 import re
 import unicodedata
@@ -13,6 +13,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from esper.errors import ConfigError
+from esper.tasks.tables.durations import DURATION, is_pair, reading_of_pairs, seconds_in
 from esper.tasks.tables.reading import Table
 from esper.tasks.tables.workbooks import POINT_OR_THOUSANDS
 
@@ -24,6 +25,7 @@ WORDS_FOR_GAPS = (
     *("--", "---", "–", "—", "..", "...", "??"),
 )
 SAMPLE = 500  # cells that are enough to tell what a column holds
+FEWEST_DIFFERENT = 25  # numbers among words; fewer may be the names of categories
 
 _CURRENCY = "$¢-¥฿₠-₿"
 NUMBER = re.compile(
@@ -55,7 +57,7 @@ DATE = re.compile(
 )
 FIRST_YEAR_OF_LAST_CENTURY = 69  # for a year of two digits, as in POSIX
 
-Kind = Literal["numbers", "dates"]
+Kind = Literal["numbers", "dates", "times"]
 
 
 class OddCellError(ConfigError):
@@ -73,7 +75,7 @@ class Notation:
 
 @dataclass(frozen=True)
 class Quantities:
-    """This is a parsed column: numbers, or days since 1970, with NaN where one is missing."""
+    """This is a parsed column: numbers, days since 1970 or seconds, with NaN for a missing one."""
 
     values: "pd.Series[float]"
     kind: Kind
@@ -94,6 +96,17 @@ class Parser:
         """Flag the cells that stand for a missing number or date, such as `NA` or `unknown`."""
         own = [each.strip().lower() for each in self.notation.missing]
         return cells.str.lower().isin([*GAPS, *SPREADSHEET_ERRORS, *WORDS_FOR_GAPS, *own])
+
+    def quantities(self, cells: "pd.Series[str]", kind: Kind | None) -> Quantities:
+        """Parse a column of the `kind` that most of its cells have, or else of numbers."""
+        if kind in ("dates", "times"):
+            return self.dates(cells) if kind == "dates" else self.times(cells)
+        try:
+            return self.numbers(cells)
+        except OddCellError:  # several units are no fault if all are of time, as `90 min` and `2 h`
+            if not all(map(_match_duration, cells[~self.is_missing(cells)].unique())):
+                raise
+        return self.times(cells)
 
     def numbers(self, cells: "pd.Series[str]", unit: str | None = None) -> Quantities:
         """Parse a column of numbers that share one unit, which must be `unit` if that is given."""
@@ -136,6 +149,24 @@ class Parser:
         for cell in distinct[days.isna() & ~missing]:
             self._refuse(cells, cell, "dates", "Write them as in 2024-01-31")
         return Quantities(_spread(days, places, cells), "dates", day_first=day_first)
+
+    def times(self, cells: "pd.Series[str]", pairs: str = "") -> Quantities:
+        """Parse a column of durations or times of day. `pairs` is how training read 12:30."""
+        places, distinct = _distinct(cells)
+        present, advice = distinct[~self.is_missing(distinct)], "Write them all as in 1:30:00"
+        found = {cell: match for cell in present if (match := _match_duration(cell))}
+        doubtful = [cell for cell in found if is_pair(found[cell])]
+        if doubtful and not pairs:
+            pairs = reading_of_pairs(found.values()) or ""
+            if not pairs:
+                self._refuse(cells, doubtful[0], "times in several forms", advice)
+        seconds = {cell: seconds_in(match, pairs) for cell, match in found.items()}
+        for cell in present:
+            if np.isnan(seconds.get(cell, np.nan)):
+                self._refuse(cells, cell, "times", advice)
+            if pairs == "n:nn" and not is_pair(found[cell]):
+                self._refuse(cells, cell, "times such as 12:30", "Write them all in that form")
+        return Quantities(_spread(distinct.map(seconds), places, cells), "times", pairs)
 
     def _may_have_thousands(self, plain: "pd.Series[str]") -> bool:
         """Return whether the points in a column of plain numbers may be separating thousands."""
@@ -227,17 +258,28 @@ def sample(cells: "pd.Series[str]") -> "pd.Series[str]":
 
 
 def likely_kind(present: "pd.Series[str]") -> tuple[Kind | None, float]:
-    """Return "numbers" or "dates" if half of some cells look like those, and the share that do."""
-    counts, kinds = Counter(sample(present).tolist()), Counter[Kind]()
+    """Return the kind of quantity that a column holds, if any, and the share of cells that are one.
+
+    That takes half of the cells, or nearly all of the different ones, beside a word that repeats.
+    """
+    counts, cells, different = Counter(sample(present).tolist()), Counter[Kind](), Counter[Kind]()
     for cell, count in counts.items():
-        if DATE.fullmatch(_plain(cell)) or re.fullmatch(ISO_DATE, cell):
-            kinds["dates"] += count
-        elif _match_number(cell):
-            kinds["numbers"] += count
-    for kind, count in kinds.most_common(1):
-        if 2 * count >= counts.total():
+        for kind in _kinds_of(cell):
+            cells[kind] += count
+            different[kind] += 1
+    for kind, count in cells.most_common(1):
+        is_varied = different[kind] >= max(FEWEST_DIFFERENT, 0.9 * len(counts))
+        if 2 * count >= counts.total() or is_varied:
             return kind, count / counts.total()
     return None, 0.0
+
+
+def _kinds_of(cell: str) -> list[Kind]:
+    """Return what a cell could be. `45m` is a number, unless it stands beside a `1h 30m`."""
+    if DATE.fullmatch(_plain(cell)) or re.fullmatch(ISO_DATE, cell):
+        return ["dates"]
+    matches: dict[Kind, object] = {"numbers": _match_number(cell), "times": _match_duration(cell)}
+    return [kind for kind, match in matches.items() if match]
 
 
 def where(cells: "pd.Series[str]", cell: str) -> str:
@@ -266,6 +308,10 @@ def _plain(cell: str) -> str:
 
 def _match_number(cell: str) -> re.Match[str] | None:
     return NUMBER.fullmatch(_plain(cell))
+
+
+def _match_duration(cell: str) -> re.Match[str] | None:
+    return DURATION.fullmatch(_plain(cell))
 
 
 def _readings(number: re.Match[str]) -> dict[str, float]:

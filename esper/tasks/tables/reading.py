@@ -50,7 +50,7 @@ def read_table(path: Path, known: Collection[str] = ()) -> Table:
         raise ConfigError(
             f"{path} is not a table with a row that names its columns: {str(error).strip()}"
         ) from None
-    cells = _as_cells(rows.iloc[1:].set_axis(list(rows.iloc[0]), axis=1), path)
+    cells = _as_cells(rows.iloc[1:].set_axis(list(rows.iloc[0]), axis=1), path, known)
     return Table(cells, separator, has_text_numbers)
 
 
@@ -62,7 +62,7 @@ def from_frame(frame: pd.DataFrame, known: Collection[str], source: str) -> Tabl
     frame = frame.reset_index([name for name in frame.index.names if name and name not in frame])
     columns = frame.reset_index(drop=True).items()
     parts = [part for name, column in columns for part in _unpacked(column, str(name), known)]
-    return Table(_as_cells(pd.concat(parts, axis=1) if parts else frame, source))
+    return Table(_as_cells(pd.concat(parts, axis=1) if parts else frame, source, known))
 
 
 def tidy(name: str) -> str:
@@ -70,7 +70,8 @@ def tidy(name: str) -> str:
     return unicodedata.normalize("NFC", name.strip())
 
 
-def _as_cells(table: pd.DataFrame, source: Path | str) -> pd.DataFrame:
+def _as_cells(table: pd.DataFrame, source: Path | str, known: Collection[str]) -> pd.DataFrame:
+    """Return a table as text. A name that differs from a `known` one only in case becomes that."""
     columns = {}
     for place, (written, column) in enumerate(table.items()):
         cells, name = column.astype("string").fillna("").str.strip(), tidy(str(written))
@@ -80,6 +81,10 @@ def _as_cells(table: pd.DataFrame, source: Path | str) -> pd.DataFrame:
             raise ConfigError(f"{source} has two columns that are named {name!r}.")
         is_ascii = not cells.str.contains(r"[^\x00-\x7f]").any()  # faster than normalising
         columns[name] = (cells if is_ascii else cells.str.normalize("NFC")).array
+    for name in set(known) - columns.keys():
+        alike = [each for each in columns if each.casefold() == name.casefold()]
+        if len(alike) == 1 and alike[0] not in known:
+            columns = {name if each in alike else each: cells for each, cells in columns.items()}
     return pd.DataFrame(columns, index=range(1, len(table) + 1))
 
 
