@@ -119,6 +119,11 @@ class TaskConfig(Settings):
         None, "table: whether 01/02/2024 is the first of February, where the table leaves a doubt."
     )
     drop: list[str] | None = setting(None, "A table's columns to leave out.")
+    read_as: str | None = setting(
+        None,
+        "images, table: read and split the data as that release did. Its runs keep this.",
+        choices=("0.2.0",),
+    )
     name: str | None = setting(None, "task=torchvision: the data set.", choices=VISION_SETS)
     host: HostConfig = field(default_factory=HostConfig)
     batch_size: int = setting(32, "Examples in a minibatch.", within=(2, 8192))
