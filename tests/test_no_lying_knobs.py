@@ -725,6 +725,7 @@ ELSEWHERE = {
     "task.regression": "a_numeric_label_is_a_quantity_when_asked",
     "task.categorical": "many_categories_stay_whole_when_they_are_named",
     "task.numeric": "a_row_number_is_left_out_unless_it_is_named",
+    "task.read_as": "a_new_run_leaves_out_the_leaks_that_an_earlier_one_keeps",
     "task.missing": "a_word_among_numbers_is_a_gap_when_it_is_named",
     "task.decimal": "a_number_with_two_readings_needs_the_decimal_mark",
     "task.day_first": "a_date_with_two_readings_needs_the_order",

@@ -71,7 +71,7 @@ def grow_on_task(config: GrowConfig, typed: Collection[str] = ()) -> None:
     files, checkpoints = task.files_for_use(), folder / CHECKPOINT_FOLDER
     with locked(folder):
         if earlier := read_call(checkpoints):
-            call = _continuing(call, earlier, folder)
+            _check_same_examples(call, earlier, folder)
         for name in () if earlier else (*MODEL_FILES, GROWTH_FILE, *files):
             if (folder / name).exists():
                 raise EsperError(f"This would overwrite {folder / name}. Choose another out=.")
@@ -121,19 +121,13 @@ def resume_on_task(folder: Path, changes: Mapping[str, Any]) -> None:
     grow_on_task(config, call["chosen"])
 
 
-def _continuing(call: dict[str, Any], earlier: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """Return a call without the unset task settings that are newer than its checkpoint.
-
-    It refuses data that the same settings now load otherwise.
-    """
-    stored = earlier.get("task", {})
-    task = {key: value for key, value in call["task"].items() if value is not None or key in stored}
-    if task == stored and call["examples"] != earlier.get("examples"):
+def _check_same_examples(call: Mapping[str, Any], earlier: Mapping[str, Any], folder: Path) -> None:
+    """Refuse to resume on data that the same settings now load otherwise."""
+    if call["task"] == earlier.get("task") and call["examples"] != earlier.get("examples"):
         raise ConfigError(
-            f"The run in {folder} began on other splits or inputs than its data gives now. Put the "
-            "files back, or go on with the release of Esper that began it, or choose another out=."
+            f"The run in {folder} began on other splits or inputs than its data gives now. "
+            "Put the files back, or choose another out=."
         )
-    return call | {"task": task}
 
 
 def _chosen_keys(config: GrowConfig, typed: Collection[str]) -> set[str]:

@@ -113,4 +113,4 @@ def _markers_of_this_job(markers: Iterable[Path]) -> list[Path]:
 def _is_same_run(stored: TrainingConfig, config: TrainingConfig) -> bool:
     """Say whether two configs are equal, ignoring the settings that a run fills in at its start."""
     filled = replace(config, hardware=stored.hardware, required_plugins=stored.required_plugins)
-    return filled == stored
+    return replace(filled, task=replace(config.task, read_as=stored.task.read_as)) == stored

@@ -29,7 +29,7 @@ RECIPE_FILE = "recipe.yaml"
 GIVEN_RECIPE_FILE = "given_recipe.yaml"  # a copy of `policy.recipe`, as the run began with it
 STOPPED_FILE = "stopped.txt"
 RESULT_FILE = "result.json"
-RESULT_FORMAT = 2  # 1 has no `ran_on`, `trainer` or `policy.network`
+RESULT_FORMAT = 3  # 2 has no `task.read_as`; 1 also no `ran_on`, `trainer` or `policy.network`
 CHECKPOINT_FORMAT = 3  # before it, only a slotwise fit could have an `unseen_rate`
 
 Result = tuple[TrainingConfig, list[RoundRecord], RanOn | None]
@@ -148,7 +148,15 @@ def _result_in(stored: Mapping[str, Any]) -> Result:
         Measure(record.measure)
     ran_on = RanOn(**stored["ran_on"]) if "ran_on" in stored else None
     ran_on = ran_on if stored["format"] > 1 else RanOn(None, "torch")
-    return TrainingConfig.from_dict(stored["config"]), history, ran_on
+    settings = stored["config"] if stored["format"] > 2 else with_earlier_reading(stored["config"])
+    return TrainingConfig.from_dict(settings), history, ran_on
+
+
+def with_earlier_reading(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return settings from before version 0.3.0, changed to keep the data that they gave."""
+    if (task := settings["task"])["dataset"] not in ("table", "images"):
+        return dict(settings)
+    return {**settings, "task": {**task, "read_as": "0.2.0"}}
 
 
 def _fallback_result(run_dir: Path) -> tuple[Path, Result]:

@@ -8,10 +8,16 @@ from typing import Any
 
 from esper.errors import ConfigError, note_once
 from esper.files import check_format, full_path, write_json
-from esper.runs.folder import CHECKPOINTS_FOLDER, FAILURE_FILE, RESULT_FILE, holds_run
+from esper.runs.folder import (
+    CHECKPOINTS_FOLDER,
+    FAILURE_FILE,
+    RESULT_FILE,
+    holds_run,
+    with_earlier_reading,
+)
 
 PLAN_FILE = "sweep.json"
-PLAN_FORMAT = 1
+PLAN_FORMAT = 2  # 1 has no `task.read_as`
 SEARCH_RESULT_FILE = "optimization_results.yaml"  # Hydra writes it when a search ends
 
 
@@ -60,6 +66,10 @@ def read_plan(folder: Path) -> SweepPlan:
         check_format(stored["format"], PLAN_FORMAT, path)
         jobs = {name: PlannedJob(**job) for name, job in stored["jobs"].items()}
         search = stored["search"] and Search(**stored["search"])
+        if stored["format"] == 1:  # its jobs that have yet to begin get the data of the others
+            for settings in [job.config for job in jobs.values()] + [search and search.base]:
+                if settings:
+                    settings.update(with_earlier_reading(settings))
         plan = SweepPlan(jobs, search, stored.get("launcher"))
     except (UnicodeError, json.JSONDecodeError, KeyError, TypeError, AttributeError):
         raise ConfigError(

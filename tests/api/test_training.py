@@ -18,7 +18,7 @@ def test_a_run_leaves_its_config_result_policy_and_curves(train):
     run, config = train(**shape), tiny_config(**shape)
     result = json.loads((run.run_dir / "result.json").read_text())
     assert TrainingConfig.from_json_path(run.run_dir / "config.json") == config
-    assert (result["format"], result["config"]) == (2, config.to_dict())
+    assert (result["format"], result["config"]) == (3, config.to_dict())
     assert result["versions"]["torch"].startswith(torch.__version__.partition("+")[0])
     assert result["history"] == [asdict(record) for record in run.history]
     assert [(r.round, r.train_samples) for r in run.history] == [(n, 5 * 6 * 64) for n in (1, 2)]

@@ -112,12 +112,11 @@ def test_after_ctrl_c_it_goes_on_to_the_same_result(command, tmp_path, capsys):
     assert capsys.readouterr().out.endswith("is finished.\n")
 
 
-def test_an_older_checkpoint_resumes_only_on_the_same_examples(command, tmp_path, monkeypatch):
+def test_a_checkpoint_resumes_only_on_the_same_examples(command, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr("esper.cli.grow_on_task._write_model", lambda *_: 1 / 0)
         command(grow_command.main, "task=digits", "compare=false", *SHORT, "out=cut")
     call = json.loads((path := tmp_path / "cut/checkpoint/call.json").read_bytes())
-    del call["task"]["decimal"]  # as if that setting were newer than the checkpoint
     path.write_text(json.dumps(call | {"examples": "others"}))
     with pytest.raises(SystemExit, match="began on other splits or inputs"):
         command(grow_command.main, "resume=cut")

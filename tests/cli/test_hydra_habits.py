@@ -141,7 +141,7 @@ def test_neither_a_refused_run_nor_a_resume_changes_the_hydra_folder(command):
     command(main, "resume=run", "n_episodes=3", "n_envs=2", "task.host._target_=null")
     assert contents("run/.hydra") == hydra
     result = json.loads(Path("run/result.json").read_text())
-    assert (result["format"], len(result["history"])) == (2, 3)
+    assert (result["format"], len(result["history"])) == (3, 3)
 
 
 def test_a_users_groups_load_from_their_folder(composed, command, called, monkeypatch):

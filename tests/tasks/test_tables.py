@@ -194,7 +194,7 @@ def with_cell(text):
     ("settings", "message"),
     [
         ({"label": None}, "needs task.label.*'size', 'age'"),
-        ({"label": "Kind"}, "'Kind', which is no column"),
+        ({"label": "kinds"}, "'kinds', which is no column"),
         ({"drop": ["rooms"]}, "task.drop has 'rooms'"),
         ({"label": "price"}, "task.regression=true"),
         ({"label": "notes"}, "120 classes in 120 rows"),

@@ -14,6 +14,7 @@ from esper.tasks.images.listings import ImageIndex, only_image
 from esper.tasks.images.pictures import SUFFIXES
 from esper.tasks.split_names import split_named_in, splits_among, splits_in_column, words_in
 from esper.tasks.splitting import NAME_THEM, SplitAssignment, given_splits, place_files
+from esper.tasks.tables import earlier_rules
 from esper.tasks.tables.labels import doubt_about, has_label
 from esper.tasks.tables.quantities import as_numbers
 from esper.tasks.tables.reading import UNNAMED, read_table, tidy
@@ -109,7 +110,8 @@ def read_labels(
     path: Path, index: ImageIndex, config: TaskConfig, split: str | None
 ) -> dict[Path, Row]:
     """Read a label table, and map each image file that it names to its class and split."""
-    table = read_table(path, [config.label] if config.label else ()).filled_rows()
+    read = earlier_rules.read_table if config.read_as else read_table
+    table = read(path, [config.label] if config.label else ()).filled_rows()
     table = table.drop(columns=list(map(tidy, config.drop or ())), errors="ignore")
     files, column = _file_column(table, index, path), config.label
     splits = {

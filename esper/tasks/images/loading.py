@@ -48,7 +48,7 @@ def _built_in(
 
 
 def _from_found(config: TaskConfig, found: Found, finds_copies: bool = False) -> ImageTask:
-    splits, classes = three_splits(found, config.val_size, finds_copies)
+    splits, classes = three_splits(found, config, finds_copies)
     train, validation, test = resized(splits, config.image_size)
     return image_task(config, train, validation, test, classes)
 

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from esper.config import TaskConfig
 from esper.errors import ConfigError
 from esper.tasks.images.data import Images
 from esper.tasks.splitting import held_out_size, hold_out_with_copies, note_copies
@@ -18,7 +19,7 @@ Found = Mapping[str, tuple[NDArray[Any], NDArray[Any]]]
 
 
 def three_splits(
-    found: Found, val_size: int | None, finds_copies: bool
+    found: Found, config: TaskConfig, finds_copies: bool
 ) -> tuple[list[Images], tuple[str, ...]]:
     """Return train, validation and test images and class names, holding out any missing split.
 
@@ -39,11 +40,12 @@ def three_splits(
 
     everything = splits["train"]
     rest = torch.randperm(len(everything), generator=stream)
-    usual = held_out_size(len(everything))
+    usual, val_size = held_out_size(len(everything)), config.val_size
     keys = _hashes(everything) if finds_copies else np.arange(len(everything))
+    groups = np.arange(len(everything)) if config.read_as else keys
     for split, size in (("test", usual), ("validation", val_size or usual)):
         if split not in splits:
-            held = hold_out_with_copies(rest, everything.labels, keys, size, split)
+            held = hold_out_with_copies(rest, everything.labels, groups, size, split)
             splits[split], rest = everything[rest[held]], rest[~held]
     # Shuffled, since only its first part is scored after each step.
     order = torch.randperm(len(splits["validation"]), generator=stream)[:val_size]

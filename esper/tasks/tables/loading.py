@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
@@ -31,6 +31,7 @@ from esper.tasks.splitting import (
     origins,
     users_files,
 )
+from esper.tasks.tables import earlier_rules
 from esper.tasks.tables.columns import Column, Text, check_memory, encode, fit_numbers, fit_text
 from esper.tasks.tables.kinds import Parsed, Texts, parse_column
 from esper.tasks.tables.labels import (
@@ -55,9 +56,13 @@ def users_table(config: TaskConfig) -> TableTask:
     """Read a user's table, split and encode its rows, and build the task."""
     notation = Notation(config.decimal, config.day_first, config.missing or [])
     table, given, sources = _read(config, notation)
+    is_earlier = config.read_as is not None
     label, parser = tidy(config.label or ""), Parser(table, notation)
     written = table.cells[label]
-    labelled = ~parser.is_missing(written) if config.regression else has_label(written)
+    if is_earlier:
+        labelled = earlier_rules.has_label(written)
+    else:
+        labelled = ~parser.is_missing(written) if config.regression else has_label(written)
     labelled = (labelled & ~written.isin(notation.missing)).to_numpy(bool)
     if not labelled.any():
         raise ConfigError(f"No row has a value for task.label={label}.")
@@ -67,16 +72,14 @@ def users_table(config: TaskConfig) -> TableTask:
         note(f"Left out, as they have no {label}: {(~labelled).sum():,} of {len(given):,} rows")
     cells, given = table.cells[labelled], given[labelled]
 
-    names = None if config.regression else class_names(cells[label], config.regression is False)
+    are_classes = config.regression is False or is_earlier
+    names = None if config.regression else class_names(cells[label], are_classes)
     labels = label_quantities(cells[label], parser) if names is None else names.codes
-    parsed = _parsed(cells.drop(columns=label), replace(parser, remedy=ODD_CELL), config)
-    parsed = without_leaks(
-        parsed, labels, names is not None, _named(config, "categorical", "numeric")
-    )
+    parsed = _inputs(cells.drop(columns=label), labels, replace(parser, remedy=ODD_CELL), config)
     if not parsed:
         _refuse_for_want_of_columns(label)
     strata = torch.zeros(len(cells)) if names is None else torch.tensor(names.codes)
-    rows = _split_rows(strata.long(), given, *row_keys(parsed), config.val_size)
+    rows = _split_rows(strata.long(), given, *row_keys(parsed), config)
     training = np.isin(np.arange(len(cells)), rows[0])
     if names is None:
         targets, about = quantity_targets(labels, training, label)
@@ -88,7 +91,7 @@ def users_table(config: TaskConfig) -> TableTask:
         objective = Objective(Measure.ACCURACY)
         goal = f"in {len(names.categories):,} classes: {a_few(about['classes'], NAMES_SHOWN)}"
 
-    if not (columns := _fitted(parsed, training)):
+    if not (columns := _fitted(parsed, training, is_earlier)):
         _refuse_for_want_of_columns(label)
     check_memory(columns, len(cells), "Name columns in task.drop, or use fewer rows")
     values = {name: column.values for name, column in parsed.items()}
@@ -122,13 +125,17 @@ def _read(
     sources: dict[str, list[Path]] = {}
     found = files_by_split(config, _files(config))
     settled = _named(config, "label", "categorical", "numeric")
+    read = earlier_rules.read_table if config.read_as else read_table
     for split in KEYS:  # the columns get the order that they have for training
         for file in found.get(split, ()):
-            whole = read_table(file, [*settled, *_named(config, "drop")])
+            whole = read(file, [*settled, *_named(config, "drop")])
             wholes.append(whole)
             _check_named_columns(whole.cells, file, config)
-            table = without_totals(whole.filled_rows(), Parser(whole, notation), file)
-            table = _without_index(table.drop(columns=_named(config, "drop")), settled, file)
+            table = whole.cells
+            if not config.read_as:
+                table = without_totals(whole.filled_rows(), Parser(whole, notation), file)
+            table = table.drop(columns=_named(config, "drop"))
+            table = table if config.read_as else _without_index(table, settled, file)
             own = [split] * len(table)
             for name in table.columns.drop(settled, errors="ignore") if split == "train" else ():
                 values = table[name].unique().tolist()
@@ -190,14 +197,20 @@ def _without_index(table: pd.DataFrame, settled: list[str], file: Path) -> pd.Da
     return table
 
 
-def _parsed(cells: pd.DataFrame, parser: Parser, config: TaskConfig) -> dict[str, Parsed]:
+def _inputs(
+    cells: pd.DataFrame, labels: NDArray[Any], parser: Parser, config: TaskConfig
+) -> dict[str, Parsed]:
+    """Parse the columns beside the label, and leave out those that would give it away."""
     categorical, numeric = _named(config, "categorical"), _named(config, "numeric")
-    return {
+    if config.read_as:
+        return earlier_rules.parse_columns(cells, categorical)
+    parsed = {
         name: Texts(column, "categories")
         if name in categorical
         else parse_column(column, parser, name in numeric)
         for name, column in cells.items()
     }
+    return without_leaks(parsed, labels, not config.regression, [*categorical, *numeric])
 
 
 def _split_rows(
@@ -205,14 +218,15 @@ def _split_rows(
     given: NDArray[np.str_],
     keys: NDArray[np.uint64],
     has_copies: bool,
-    val_size: int | None,
+    config: TaskConfig,
 ) -> list[Tensor]:
     """Return the indices of the training, validation and test rows, the same in every run."""
     order = torch.randperm(len(given), generator=torch.Generator().manual_seed(0))
     rows = {split: order[given[order] == split] for split in KEYS}
     if not len(rows["train"]):
         raise ConfigError("No row is for training.")
-    usual, groups = held_out_size(len(rows["train"])), keys if has_copies else np.arange(len(keys))
+    usual, val_size = held_out_size(len(rows["train"])), config.val_size
+    groups = keys if has_copies and not config.read_as else np.arange(len(keys))
     for split, size in (("test", usual), ("validation", val_size or usual)):
         if not len(rows[split]):
             held = hold_out_with_copies(rows["train"], strata, groups, size, split)
@@ -225,10 +239,13 @@ def _split_rows(
     return list(rows.values())
 
 
-def _fitted(parsed: Mapping[str, Parsed], training: NDArray[np.bool_]) -> list[Column]:
+def _fitted(
+    parsed: Mapping[str, Parsed], training: NDArray[np.bool_], is_earlier: bool
+) -> list[Column]:
     """Return an encoder for each column that tells the training rows apart."""
+    fit = earlier_rules.fit_any_text if is_earlier else fit_text
     fitted = {
-        name: fit_text(column.values[training], column.kind)
+        name: fit(column.values[training], column.kind)
         if isinstance(column, Texts)
         else fit_numbers(column, training)
         for name, column in parsed.items()

@@ -139,13 +139,13 @@ class Parser:
         """Parse a column of dates. `day_first` is the order to assume if nothing else tells it."""
         places, distinct = _distinct(cells)
         is_iso, missing = distinct.str.fullmatch(ISO_DATE), self.is_missing(distinct)
-        days = _as_days(distinct.where(is_iso & ~missing), "ISO8601")
+        days = as_days(distinct.where(is_iso & ~missing), "ISO8601")
         others = distinct[days.isna() & ~missing]
         found = {cell: match for cell in others if (match := DATE.fullmatch(_plain(cell)))}
         day_first = self._day_is_first(cells, found, day_first)
         spelled = {cell: _year_first(match, day_first) for cell, match in found.items()}
         if spelled:
-            days[others.index] = _as_days(others.map(spelled), "mixed")
+            days[others.index] = as_days(others.map(spelled), "mixed")
         for cell in distinct[days.isna() & ~missing]:
             self._refuse(cells, cell, "dates", "Write them as in 2024-01-31")
         return Quantities(_spread(days, places, cells), "dates", day_first=day_first)
@@ -352,6 +352,7 @@ def _year_first(date: re.Match[str], day_first: bool | None) -> str:
     return f"{written} {date['time'] or ''}".strip()
 
 
-def _as_days(cells: "pd.Series[str]", form: str) -> "pd.Series[float]":
+def as_days(cells: "pd.Series[str]", form: str) -> "pd.Series[float]":
+    """Parse dates in one of pandas' formats as days since 1970, with NaN for any other cell."""
     moments = pd.to_datetime(cells, format=form, utc=True, errors="coerce")
     return (moments - pd.Timestamp(0, tz="UTC", unit="s")) / pd.Timedelta(days=1)

@@ -50,7 +50,7 @@ def read_table(path: Path, known: Collection[str] = ()) -> Table:
         raise ConfigError(
             f"{path} is not a table with a row that names its columns: {str(error).strip()}"
         ) from None
-    cells = _as_cells(rows.iloc[1:].set_axis(list(rows.iloc[0]), axis=1), path, known)
+    cells = as_cells(rows.iloc[1:].set_axis(list(rows.iloc[0]), axis=1), path, known)
     return Table(cells, separator, has_text_numbers)
 
 
@@ -59,10 +59,15 @@ def from_frame(frame: pd.DataFrame, known: Collection[str], source: str) -> Tabl
 
     Records, and equally long lists of numbers, get a column for each part unless they are `known`.
     """
-    frame = frame.reset_index([name for name in frame.index.names if name and name not in frame])
+    frame = with_named_index(frame)
     columns = frame.reset_index(drop=True).items()
     parts = [part for name, column in columns for part in _unpacked(column, str(name), known)]
-    return Table(_as_cells(pd.concat(parts, axis=1) if parts else frame, source, known))
+    return Table(as_cells(pd.concat(parts, axis=1) if parts else frame, source, known))
+
+
+def with_named_index(frame: pd.DataFrame) -> pd.DataFrame:
+    """Return a DataFrame in which each level of the index that has a name is a column."""
+    return frame.reset_index([name for name in frame.index.names if name and name not in frame])
 
 
 def tidy(name: str) -> str:
@@ -70,7 +75,7 @@ def tidy(name: str) -> str:
     return unicodedata.normalize("NFC", name.strip())
 
 
-def _as_cells(table: pd.DataFrame, source: Path | str, known: Collection[str]) -> pd.DataFrame:
+def as_cells(table: pd.DataFrame, source: Path | str, known: Collection[str] = ()) -> pd.DataFrame:
     """Return a table as text. A name that differs from a `known` one only in case becomes that."""
     columns = {}
     for place, (written, column) in enumerate(table.items()):
