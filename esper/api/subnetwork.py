@@ -106,7 +106,8 @@ def subnetwork(
     example = with_batch_size(example_input, EXAMPLES)
     with users_code("The model fails on example_input", "Give a batch of its inputs, batch first."):
         probe(whole, example)
-    initialise_lazy_layers(whole, example)
+    with seeded(0):
+        initialise_lazy_layers(whole, example)
     size = batch_size or max(batch_size_of(example_input) or 0, USUAL_BATCH_SIZE)
     template, ratio, description = ResizableModel(whole), 1.0, WHOLE_MODEL
     with evaluating(whole), seeded(0), users_code("The model's FLOPs cannot be counted"):

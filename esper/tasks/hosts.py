@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from esper.errors import ConfigError, users_code
-from esper.kasmina.calls import Inputs, call, prediction_of
+from esper.kasmina.analysis.survey import initialise_lazy_layers
+from esper.kasmina.calls import Inputs, call, prediction_of, with_batch_size
 from esper.kasmina.model import check_host
 from esper.seeding import seeded
 from esper.tasks.objective import infer_objective
@@ -36,6 +38,7 @@ def with_own_host(task: StoredTask[Any]) -> StoredTask[Any]:
     about, build = str(config), config.builder(**known)
     task = replace(task, own_host=build, slot_names=config.slots)
     inputs, targets = task.example()
+    task = replace(task, own_host=partial(_with_weights, build, with_batch_size(inputs, 2)))
     problem = (
         f"{about}, built with {build.keywords}, fails on inputs of shape {tuple(inputs.shape)}"
     )
@@ -51,6 +54,13 @@ def with_own_host(task: StoredTask[Any]) -> StoredTask[Any]:
             f"as in task.host.kwargs.num_classes={classes}."
         )
     return replace(task, objective=replace(task.objective, probabilities=found.probabilities))
+
+
+def _with_weights(build: Callable[[], nn.Module], example: Inputs) -> nn.Module:
+    """Build a user's model, and give any lazy layers their weights."""
+    if isinstance(host := build(), nn.Module):  # anything else is refused by `check_host`
+        initialise_lazy_layers(host, example)
+    return host
 
 
 def first_output(build_host: Callable[[], nn.Module], inputs: Inputs) -> tuple[nn.Module, Any]:

@@ -7,8 +7,10 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 import esper
+from esper.config import TaskConfig
 from esper.kasmina.analysis.batching import Batching, batching_of
 from esper.kasmina.analysis.record import analyse
+from esper.tasks.registry import load_task
 from tests.support import germinate, write_recipe
 
 SHORT = {"episode_length": 6, "quiet": True}
@@ -180,3 +182,18 @@ def test_a_lazy_layer_that_nothing_reaches_is_named():
     model.spare = nn.LazyLinear(2)
     with pytest.raises(esper.ConfigError, match="lazy layer 'spare'"):
         esper.attach(model, [torch.randn(4, 3)] * 2)
+
+
+def lazy_host():
+    model = AuxiliaryHead()
+    model.body[0], model.head = nn.Sequential(nn.Flatten(), nn.LazyLinear(8)), nn.Linear(8, 10)
+    model.auxiliary = nn.LazyLinear(10)
+    return model
+
+
+def test_a_tasks_own_host_gets_fresh_weights_for_its_lazy_layers():
+    task = load_task(
+        TaskConfig(dataset="digits", val_size=None, host={"_target_": f"{__name__}.lazy_host"})
+    )
+    first, second = (task.build_host().auxiliary.weight for _ in range(2))
+    assert first.shape == (10, 8) and not torch.equal(first, second)

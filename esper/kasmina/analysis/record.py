@@ -68,7 +68,8 @@ def analyse(
     model: nn.Module, example: Inputs, slots: SlotNames | None = None, batch_size: int | None = None
 ) -> ModelAnalysis:
     """Return a model's FLOPs, and the layers after which modules can be added to it."""
-    initialise_lazy_layers(model, example)
+    with seeded(0):
+        initialise_lazy_layers(model, example)
     return analyse_at(find_sites(model, example, slots), model, example, batch_size)
 
 

@@ -37,6 +37,7 @@ from esper.seeding import seeded
 
 BATCH = 3  # a second pass has one example fewer, which shows the batch axis
 SHORT_LENGTH = 13  # tokens; no usual width is a multiple of it
+EXAMPLE_FAILS = "The model fails on the example", "Give its inputs alone, batch first."
 SLOW_PASS = 2**27  # parameters times tokens
 _MASK = re.compile(r"mask|pad|length|(^|_)lens?$")  # in the name of an argument
 # By the number of axes, then where the batch is, and where the channels are.
@@ -101,6 +102,7 @@ def probe(host: nn.Module, inputs: Inputs, has_graph: bool = False) -> Any:
             return call(host, inputs)
 
 
+@torch.no_grad()
 def initialise_lazy_layers(host: nn.Module, example: Inputs) -> None:
     """Give a model's lazy layers their weights, even those that run only in training."""
 
@@ -109,20 +111,13 @@ def initialise_lazy_layers(host: nn.Module, example: Inputs) -> None:
         return [name for name, module in lazy if module.has_uninitialized_params()]
 
     if waiting():
-        with users_code("The model fails on the example", "Give its inputs alone, batch first."):
-            probe(host, example)
+        with users_code(*EXAMPLE_FAILS), evaluating(host):
+            call(host, with_batch_size(example, None))
     if waiting():
         buffers = {each: each.clone() for each in host.buffers() if not is_lazy(each)}
-        with (
-            suppress(Exception),
-            evaluating(host),
-            torch.no_grad(),
-            seeded(0),
-        ):  # it may need labels
+        with suppress(Exception), evaluating(host):  # in training, it may need labels
             for module in host.train().modules():
-                module.training &= not hasattr(
-                    module, "running_mean"
-                )  # a norm keeps its statistics
+                module.training &= not hasattr(module, "running_mean")  # its statistics stay
             call(host, with_batch_size(example, None))
         for buffer, before in buffers.items():
             buffer.data.copy_(before)
