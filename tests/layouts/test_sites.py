@@ -5,8 +5,10 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations
 
+import esper
 from esper import ConfigError
 from esper.kasmina.analysis.sites import find_sites
+from esper.kasmina.seeds.cnn_blueprints import CNN_BLUEPRINTS
 from tests.layouts.models import (
     WORDS,
     CausalConvs,
@@ -185,3 +187,23 @@ def test_no_slot_goes_where_a_seed_could_change_nothing():
     for name in ("rnn", "aside"):
         with pytest.raises(ConfigError, match=f"'{name}' returns features that the model never"):
             find_sites(ReadsTheLastState(), TOKENS, name)
+
+
+def pixel_cnn(hidden_rows):
+    """With the kernels' last row hidden, no pixel reads the rows below it."""
+    convs = [nn.Conv2d(inputs, 4, 3, padding=1) for inputs in (1, 4, 4)]
+    for conv in convs:
+        conv.weight.data[:, :, 3 - hidden_rows :] = 0
+    return nn.Sequential(*(nn.Sequential(conv, nn.Tanh()) for conv in convs), nn.Conv2d(4, 2, 1))
+
+
+def test_no_built_in_seed_shows_an_autoregressive_model_its_later_pixels():
+    images, labels = torch.randn(4, 1, 8, 8), torch.randint(2, (4, 8, 8))
+    blocky = nn.Sequential(nn.Conv2d(1, 4, 1), nn.AvgPool2d(2), nn.Upsample(scale_factor=2))
+    for model in (pixel_cnn(0), nn.Sequential(*blocky, nn.Conv2d(4, 2, 1))):
+        assert not any(found(model, images, key="barred"))
+    batches, options = [(images, labels)], {"episode_length": 12, "batches_per_step": 1}
+    barred = found(pixel_cnn(1), images, key="barred")
+    assert [CNN_BLUEPRINTS.keys() - each for each in barred] == [{"conv_small"}] * 3
+    grown = esper.grow(pixel_cnn(1), batches, batches, policy="pretrained", quiet=True, **options)
+    assert {seed.blueprint for seed in grown.model.grafts} <= {"conv_small"}

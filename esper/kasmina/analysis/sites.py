@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from esper.errors import ConfigError, users_code
 from esper.kasmina.analysis.survey import (
     BATCH,
+    EXAMPLE_FAILS,
     Survey,
     probe,
     short_example,
@@ -32,7 +33,12 @@ from esper.kasmina.calls import (
 )
 from esper.kasmina.hosts.attention import CACHES, has_known_masks
 from esper.kasmina.seeds.ownership import own_modules
-from esper.kasmina.seeds.registry import BlueprintRegistry, blueprints_for, mixing_blueprints
+from esper.kasmina.seeds.registry import (
+    BUILT_IN,
+    BlueprintRegistry,
+    blueprints_for,
+    mixing_blueprints,
+)
 from esper.leyline.layouts import LAYOUTS, Layout
 from esper.leyline.slots import SLOT_ORDER, Sites, SlotSite
 
@@ -57,7 +63,7 @@ def find_sites(host: nn.Module, example: Inputs, names: SlotNames | None = None)
     Up to three slots take the last of the names early, mid and late, in the order in which they
     run. More are named after their submodules.
     """
-    with users_code("The model fails on the example", "Give its inputs alone, batch first."):
+    with users_code(*EXAMPLE_FAILS):
         survey = _survey(host, short := short_example(host, example))
         layouts = (LAYOUTS[each.layout] for each in survey.outputs.values() if each.layout)
         if short is not example and any("L" in each.axes for each in layouts):
@@ -99,12 +105,16 @@ def _site(survey: Survey, name: str, layout: str) -> SlotSite:
 def _with_bars(survey: Survey, sites: Sites) -> Sites:
     """Return the sites, each with the kinds of module that may not be added there."""
     blueprints, context = list(blueprints_for(sites)), _context_of(survey)
+    has_maps = any(len(LAYOUTS[site.layout].axes) > 3 for site in sites.values())
+    is_ordered = has_maps and _predicts_pixels_in_order(survey)
 
     def barred(site: SlotSite) -> tuple[str, ...]:
         legal, layout = set(BlueprintRegistry.blueprints(site.topology)), LAYOUTS[site.layout]
         module = survey.host.get_submodule(site.submodule)
         if layout.is_sequence and (survey.is_entangled or context - _shown_to(module, layout)):
             legal -= mixing_blueprints(site.topology)
+        if is_ordered and len(layout.axes) > 3:  # the others would show a pixel later ones
+            legal -= BUILT_IN[site.topology].keys() - {"conv_small"}
         return tuple(name for name in blueprints if name not in legal)
 
     return {slot: replace(site, barred=barred(site)) for slot, site in sites.items()}
@@ -230,6 +240,36 @@ def _hides_later_half(survey: Survey, name: str, axis: int) -> bool:
     last = survey.host.get_submodule(next(reversed(survey.outputs)))  # if the model gives a loss
     changes = _changes(survey, later, site, []) or _changes(survey, later, site, [last])
     return any(each.any() and not each[0].all() for each in changes)
+
+
+def _predicts_pixels_in_order(survey: Survey) -> bool:
+    """Tell whether a change to a 2-D or 3-D map reaches only later rows, columns or frames.
+
+    That is so in a PixelCNN, and in a causal model of video. Two examples are changed at
+    neighbouring positions, since pooling alone can carry a change one way.
+    """
+    maps = (name for name, each in survey.outputs.items() if each.layout and len(each.shape) > 3)
+    if (name := next(maps, None)) is None:
+        return False
+    first = survey.outputs[name]
+    axes = [n for n, axis in enumerate(LAYOUTS[first.layout or ""].axes) if axis not in "BC"]
+    extent = tuple(first.shape[axis] for axis in axes)
+    if min(extent) < 4 or all(each.shape[-len(axes) :] != extent for each in survey.answers):
+        return False
+    middles = torch.tensor(extent) // 2 - torch.arange(2)[:, None]  # by example
+
+    def noise(example: int) -> Disturb:
+        place = zip((0, *axes), (example, *middles[example].tolist()), strict=True)
+        return _noise_at({axis: slice(at, at + 1) for axis, at in place})
+
+    site = survey.host.get_submodule(name)
+    for changed in _changes(survey, lambda h: noise(1)(noise(0)(h)), site, []):
+        if changed.shape[-len(axes) :] == extent and len(changed) == BATCH:
+            places = changed[:2].nonzero().cpu()
+            offsets = places[:, -len(axes) :] - middles[places[:, 0]]
+            if ((offsets >= 0).all(0) & (offsets > 0).any(0)).any():
+                return True
+    return False
 
 
 def _noise_in_later_tokens(survey: Survey, name: str, layout: Layout) -> Disturb:
