@@ -26,6 +26,8 @@ BRANCHES = {
     "sum": (lambda x: max(x.size(2) ** 2, 9) + x.size(3) + 1 > 2000, [(2, 44, 63)], [(2, 44, 64)]),
     "square": (lambda x: x.size(2) != x.size(3), [(2, 21, 21)], [(2, 21, 22)]),
     "batch": (lambda x: x.size(0) > 50, [(1, 9, 9), (50, 9, 9)], [(51, 16, 16)]),
+    "one row": (lambda x: x.size(2) == 1, [(1, 2, 1)], [(2, 1, 16)]),
+    "one example": (lambda x: x.size(0) == 1, [(3, 1, 9)], [(1, 16, 16)]),
     "no ONNX operator": (lambda x: round(x.size(2) / 3) == 40, [(3, 16, 9)], [(2, 120, 16)]),
 }
 any_format = pytest.mark.parametrize(

@@ -25,7 +25,13 @@ from esper.kasmina.calls import (
 from esper.kasmina.copies import copy_of
 from esper.kasmina.saving.grown import bare_host
 from esper.kasmina.saving.size_checks import SizeChecks
-from esper.kasmina.saving.tracing import agrees, misleads_at_other_sizes, quietly, traced
+from esper.kasmina.saving.tracing import (
+    agrees,
+    axes_wrong_at_one,
+    misleads_at_other_sizes,
+    quietly,
+    traced,
+)
 
 aten = torch.ops.aten
 CHECKS_TYPE = aten._assert_tensor_metadata.default
@@ -37,7 +43,7 @@ def exported(model: nn.Module, example: Inputs) -> bytes:
     model, example = _on_cpu(model, example)
     with evaluating(model):
         program = traced(model, example)
-    SizeChecks(program).add_to_program(program)
+    SizeChecks(program, axes_wrong_at_one(program, model, example)).add_to_program(program)
     make_portable(program)
     buffer = io.BytesIO()
     torch.export.save(program, buffer)
@@ -55,7 +61,7 @@ def exported_to_onnx(model: nn.Module, example: Inputs) -> bytes:
     model, example = _on_cpu(model, example)
     with evaluating(model), quietly():
         program, names = traced(model, example), _input_names(model, example)
-        checks = SizeChecks(program)
+        checks = SizeChecks(program, axes_wrong_at_one(program, model, example))
         onnx = torch.onnx.export(program, input_names=names, output_names=["output"], verbose=False)
     assert onnx
     checks.add_to_onnx(onnx.model.graph, [*checks.branches, *checks.declared])

@@ -6,7 +6,7 @@ ONNX file not even that, so either would otherwise answer by the wrong branch.
 
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import partial, reduce
 from pathlib import Path
@@ -69,7 +69,8 @@ class SizeChecks:
         fixed: That each size but the batch's is the example's.
     """
 
-    def __init__(self, program: ExportedProgram) -> None:
+    def __init__(self, program: ExportedProgram, not_one: Collection[int]) -> None:
+        """Find a program's conditions. The first input may not have size 1 on the axes given."""
         names = program.graph_signature.user_inputs
         given = (each for each in program.graph.find_nodes(op="placeholder") if each.name in names)
         self._inputs = [each for each in given if isinstance(each.meta["val"], Tensor)]
@@ -82,6 +83,8 @@ class SizeChecks:
         shapes = self._inputs[0].meta["val"].fake_mode.shape_env
         own = (each.expr for each in shapes.guards if _is_outside_torch(each.sloc.framework_loc))
         self.branches = self._checkable(map(shapes.replace, own))
+        for symbol, axis in self._axes.items():
+            self.branches += [sympy.Ne(symbol, 1)] * (not axis.tensor and axis.dim in not_one)
 
         declared = [sympy.Eq(symbol, axis.size.node.expr) for symbol, axis in self._axes.items()]
         for size, sizes in program.range_constraints.items():

@@ -22,6 +22,7 @@ from esper.kasmina.calls import (
     plain,
     prediction_of,
     tensors_in,
+    with_batch_size,
 )
 
 
@@ -47,6 +48,22 @@ def misleads_at_other_sizes(
 ) -> bool:
     """Tell whether an exported model silently gives wrong outputs when input sizes change."""
     return any(_misleads(run, model, inputs) for _, inputs in _other_sizes(model, example))
+
+
+def axes_wrong_at_one(program: ExportedProgram, model: nn.Module, example: Inputs) -> list[int]:
+    """Return the first input's axes along which the model treats a size of 1 in its own way.
+
+    Tracing assumes that no size is 1, so it records no such branch. An axis that the model only
+    squeezes away changes no value, and does not count.
+    """
+    run, wrong = program.module(), []
+    for axis in (n for n, size in enumerate(_first(example).shape) if size > 1):
+        with suppress(Exception):  # an error misleads no one
+            inputs = _resized(example, axis, 1) if axis else with_batch_size(example, 1)
+            found = map(Tensor.flatten, tensors_in(_run(run, inputs)))
+            expected = map(Tensor.flatten, tensors_in(_plain_output(probe(model, inputs))))
+            wrong += [] if all(map(_is_close, found, expected)) else [axis]
+    return wrong
 
 
 @contextmanager
