@@ -45,13 +45,13 @@ def unhook_all_optimizers() -> None:
 
 
 @cache
-def patch_averaged_model(before_update: Callable[[nn.Module, nn.Module], None]) -> None:
+def patch_averaged_model(before_update: Callable[[AveragedModel, nn.Module], None]) -> None:
     """Patch PyTorch's `AveragedModel` to call `before_update` before each averaging update."""
     original = AveragedModel.update_parameters
 
     @wraps(original)
     def update_parameters(average: AveragedModel, model: nn.Module) -> None:
-        before_update(average.module, model)
+        before_update(average, model)
         original(average, model)
 
     AveragedModel.update_parameters = update_parameters  # type: ignore[assignment]

@@ -21,7 +21,7 @@ from esper.kasmina.analysis.record import analyse
 from esper.kasmina.calls import Inputs, evaluating
 from esper.kasmina.copies import copy_of
 from esper.kasmina.model import check_host, load_seeds, save_seeds
-from esper.kasmina.saving.averages import match_seeds
+from esper.kasmina.saving.averages import prepare_average
 from esper.kasmina.saving.grown import bare_host
 from esper.kasmina.saving.loading import accept_any_seeds, load_state_dict, seeds_entries
 from esper.kasmina.seeds.registry import blueprints_for, configured
@@ -57,7 +57,7 @@ class Controller:
         self._taken_off: dict[str, Tensor] = {}  # the seeds' state, after `detach`
         self._placement = _, self._examples_dtype = self._hosts_placement()
         accept_any_seeds(self._model.host)
-        patch_averaged_model(match_seeds)
+        patch_averaged_model(prepare_average)
 
     def after_batch(self, loss: Tensor | float) -> None:
         """Record a batch's loss and compute cost; call this after each `loss.backward()`.
@@ -281,7 +281,7 @@ def attach(
         slots: Names of submodules to grow on; by default an early, a mid and a late one.
         episode_length: Steps, and so decisions. A step ends at each `after_validation`.
         seed_optimizer: From a list of a seed's parameters, an optimizer; by default AdamW.
-        scaler: Your `GradScaler`, if you scale the loss.
+        scaler: Your `GradScaler`, if you scale the loss. Without it, its first step finds it.
         process_group: The ranks that train this model together; by default those of its
             `DistributedDataParallel`, or else all. The first one's `seed` counts.
         max_params: The most parameters that the whole model may have.

@@ -4,7 +4,6 @@ Whatever the loop does between `backward` and `step`, such as accumulating or cl
 applies to them. The user's optimizer never steps a seed itself, even if it holds one.
 """
 
-import warnings
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -72,8 +71,8 @@ class Follower:
         self.positions: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
         hook_all_optimizers(_hide_seeds, _after_step)
         _FOLLOWERS.add(self)
-        if scaler := trainer.scaler:
-            vars(scaler).update(unscale_=partial(_unscale, scaler), update=partial(_update, scaler))
+        if trainer.scaler:
+            _cover_seeds(trainer.scaler)
 
     def stop(self) -> None:
         """Stop updating the added modules, and remove the optimizer hooks if no one needs them."""
@@ -107,19 +106,21 @@ class Follower:
                 return None
             self.positions[optimizer] = position
             vars(optimizer)["zero_grad"] = partial(_zero_grad, ref(optimizer))
-            if not self.trainer.scaler and _is_called_by_a_scaler():
-                warnings.warn(
-                    "Your GradScaler does not unscale the seeds' gradients, so clipping will all "
-                    "but stop the model. Give it to attach, as scaler=.",
-                    stacklevel=1,
-                )
+            if not self.trainer.scaler and (scaler := _calling_scaler()):
+                self.trainer.use_scaler(scaler)
+                _cover_seeds(scaler)
         return position
 
 
-def _is_called_by_a_scaler() -> bool:
-    """Tell whether an enabled `GradScaler.step` is in the current call stack."""
+def _calling_scaler() -> torch.amp.GradScaler | None:
+    """Return the enabled `GradScaler` whose `step` is in the current call stack, if any is."""
     scaler = callers_locals(torch.amp.GradScaler, "step").get("self")
-    return scaler is not None and scaler.is_enabled()
+    return scaler if scaler is not None and scaler.is_enabled() else None
+
+
+def _cover_seeds(scaler: torch.amp.GradScaler) -> None:
+    """Make a scaler's `unscale_` and `update` cover the seeds of the models that it trains."""
+    vars(scaler).update(unscale_=partial(_unscale, scaler), update=partial(_update, scaler))
 
 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:

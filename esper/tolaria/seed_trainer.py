@@ -44,7 +44,7 @@ class SeedTrainer:
         settings: EpisodeSettings,
         scaler: torch.amp.GradScaler | None,
     ) -> None:
-        self.model, self.optimizers, self.scaler = model, Optimizers(new_optimizer), scaler
+        self.model, self.optimizers = model, Optimizers(new_optimizer)
         self._lr_factor = 1.0
         self._updates = 0  # in the step so far; several batches may make one
         self._reached: set[str] = set()  # the parts that had a gradient in any of them
@@ -52,6 +52,11 @@ class SeedTrainer:
         self._norms: list[Tensor] = []  # each (1 + slots,): the host's gradient, then the seeds'
         self._telemetry_stride = settings.telemetry_stride
         self._unseen_rate = settings.rate_while_unseen
+        self.use_scaler(scaler)
+
+    def use_scaler(self, scaler: torch.amp.GradScaler | None) -> None:
+        """From now on, take the added modules' gradients to be scaled by `scaler`."""
+        self.scaler = scaler
         self._unscaler = SeedUnscaler(scaler) if scaler and scaler.is_enabled() else None
 
     @property

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.optim.optimizer import _global_optimizer_post_hooks
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn, get_swa_multi_avg_fn
 from torch.utils.checkpoint import checkpoint
 
 import esper
@@ -117,13 +117,17 @@ def test_a_batch_that_the_host_skips_leaves_the_seeds_as_they_were(one_seed, ski
     assert all(each.grad is None for each in numbered_seeds(loop.model)[0][1].parameters())
 
 
-def test_a_scaler_that_attach_was_not_given_is_warned_of(one_seed, recwarn):
-    Loop(stack(), one_seed).batch()  # its scaler is disabled
-    assert not any("scaler=" in str(each.message) for each in recwarn)
-    loop = Loop(stack(), one_seed)
-    loop.scaler = torch.amp.GradScaler("cpu")
-    with pytest.warns(UserWarning, match="scaler="):
-        loop.batch()
+def test_a_scaler_that_attach_was_not_given_is_found(one_seed):
+    def trained(is_given):
+        torch.manual_seed(0)
+        scaler = torch.amp.GradScaler("cpu")
+        loop = Loop(
+            stack(), one_seed, scaler=scaler if is_given else None, seed_optimizer=PLAIN_SGD
+        )
+        loop.scaler, loop.order = scaler, ("unscale", "clip", "seeds", "host")
+        return nn.utils.parameters_to_vector(loop.run(6).model.parameters())
+
+    assert torch.allclose(trained(False), trained(True), atol=1e-6)
 
 
 def test_the_last_detach_removes_the_hooks_from_every_optimizer(one_seed, monkeypatch):
@@ -186,6 +190,22 @@ def test_an_averaged_model_from_before_the_growth_averages_the_seeds(
         torch.testing.assert_close(dict(average.module.named_parameters()), expected)
         assert repr(average.module) == repr(model)
         loop.validate()
+
+
+@pytest.mark.parametrize("options", [{}, {"multi_avg_fn": get_swa_multi_avg_fn()}])
+def test_an_equal_weight_average_counts_a_seed_from_when_it_grew(tmp_path, options):
+    recipe = write_recipe(tmp_path / "r.yaml", act("WAIT"), act("WAIT"), germinate("late"))
+    average, seen = AveragedModel(model := stack(), **options), {}
+    loop = Loop(model, recipe)
+    for _ in range(6):
+        loop.batch()
+        average.update_parameters(model)
+        for name, each in model.named_parameters():
+            seen.setdefault(name, []).append(each.detach().clone())
+        loop.validate()
+    assert {len(each) for each in seen.values()} == {4, 6}
+    expected = {name: torch.stack(each).mean(0) for name, each in seen.items()}
+    torch.testing.assert_close(dict(average.module.named_parameters()), expected)
 
 
 def test_an_average_of_ones_own_gets_the_seeds_from_match_seeds(comings_and_goings):

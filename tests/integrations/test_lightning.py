@@ -15,6 +15,7 @@ import esper
 from esper import ConfigError
 from esper.kasmina.seeds.ownership import numbered_seeds
 from tests.api.own_loop import IMAGES, LABELS, stack, three_seeds
+from tests.api.test_unusual_batches import Detector
 from tests.support import act, germinate, same_state, write_recipe
 
 pytestmark = [
@@ -480,6 +481,36 @@ def test_a_trainer_under_lightnings_older_name_grows_its_module(growth, one_seed
     data = DataLoader(TensorDataset(IMAGES, LABELS), 32)
     trainer.fit(module := Older(), data, data)
     assert len(numbered_seeds(module)) == 1
+
+
+def test_a_detector_that_takes_and_gives_lists_grows(pl, growth, tmp_path):
+    class Detecting(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.detector = Detector()
+
+        def training_step(self, batch):
+            return self.detector(*batch)["boxes"]
+
+        def validation_step(self, batch):
+            images, targets = batch
+            pairs = zip(self.detector(list(images)), targets, strict=True)
+            errors = [(found["boxes"] - true["boxes"]).square().mean() for found, true in pairs]
+            self.log("val_loss", torch.stack(errors).mean(), batch_size=len(images))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    rows = [(torch.rand(3, 6, 5 + n), {"boxes": torch.rand(1, 4)}) for n in range(8)]
+    loader = torch.utils.data.DataLoader(rows, 4, collate_fn=lambda x: tuple(zip(*x, strict=True)))
+    options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    for sanity in (0, 2):
+        callback = growth(write_recipe(tmp_path / "r.yaml", germinate("late")))
+        trainer = pl.Trainer(
+            max_epochs=6, callbacks=callback, num_sanity_val_steps=sanity, **options
+        )
+        trainer.fit(Detecting(), loader, loader)
+        assert [seed.site.submodule for seed in callback.result().model.grafts] == ["detector.body"]
 
 
 def test_what_cannot_work_is_refused_with_its_cause(pl, Classifier, growth, fit):

@@ -2,13 +2,17 @@
 
 from copy import deepcopy
 
+import torch
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 
 from esper.errors import ConfigError
 from esper.kasmina.saving.grown import bare_host
 from esper.kasmina.saving.loading import replace_seeds
-from esper.kasmina.seeds.ownership import seeds_at
+from esper.kasmina.seeds.ownership import numbered_seeds, seeds_at
 from esper.kasmina.seeds.seed import Seed
+
+_UPDATES = "_updates_averaged"  # an attribute of a seed that an average has gained
 
 
 def match_seeds(copy: nn.Module, model: nn.Module) -> None:
@@ -37,7 +41,31 @@ def match_seeds(copy: nn.Module, model: nn.Module) -> None:
             if number in present and present[number].blueprint == seed.blueprint:
                 # Only the body keeps its average, since the seed may have a new gate.
                 seed.body.load_state_dict(present[number].body.state_dict())
+            vars(seed)[_UPDATES] = (
+                getattr(present[number], _UPDATES, None) if number in present else 0
+            )
             seed.set(wanted[number].style, wanted[number].alpha, wanted[number].stage)
+
+
+@torch.no_grad()
+def prepare_average(average: AveragedModel, model: nn.Module) -> None:
+    """Give an `AveragedModel` the model's seeds, and weight each by the updates that it has seen.
+
+    An equal-weight update would count a new seed's first weights for every earlier update. So a
+    seed's average is first moved to where that update takes it to its own mean.
+    """
+    match_seeds(average.module, model)
+    function = average.multi_avg_fn or average.avg_fn
+    if function is not None and getattr(function, "__name__", "") != "swa_update":
+        return
+    seeds, total = dict(numbered_seeds(model)), int(average.n_averaged)
+    for number, seed in numbered_seeds(average.module):
+        if number not in seeds or (own := getattr(seed, _UPDATES, None)) is None:
+            continue
+        kept = own / (own + 1) * (total + 1) / total if total else 0
+        for mean, weight in zip(seed.parameters(), seeds[number].parameters(), strict=True):
+            mean.lerp_(weight.to(mean), 1 - kept)
+        vars(seed)[_UPDATES] = own + 1
 
 
 def _blend_states(seeds: dict[int, Seed]) -> dict[int, tuple[object, ...]]:
