@@ -120,7 +120,7 @@ def patch_from_pretrained(after_load: Callable[..., None]) -> None:
         return (model, info) if wants_info else model
 
     PreTrainedModel.from_pretrained = classmethod(from_pretrained)  # type: ignore[assignment]
-    PreTrainedConfig.from_dict = classmethod(from_dict)  # type: ignore[assignment]
+    PreTrainedConfig.from_dict = classmethod(from_dict)  # type: ignore[assignment, arg-type]
 
 
 def make_compiler_see_hooks() -> None:

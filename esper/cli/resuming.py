@@ -86,8 +86,8 @@ def _requested_settings(
 
 def _refuse_changes(asked: dict[str, Any], config: TrainingConfig, run_dir: Path) -> None:
     saved = flattened(asdict(config)) | {"chunk_length": config.chunk_length}
-    when_unset = {f"{part.prefix}_target_": part.built_in for part in config.parts}
-    when_unset["task.read_as"] = saved["task.read_as"]
+    built_in = {f"{part.prefix}_target_": part.built_in for part in config.parts}
+    when_unset = {**built_in, "task.read_as": config.task.read_as}
     for name, given in flattened(asked).items():
         value = when_unset.get(name) if given is None else given
         if value != saved.get(name) and not name.startswith(("rounds", "hardware.")):

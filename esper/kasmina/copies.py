@@ -85,7 +85,8 @@ def copy_with(owner: T, model: nn.Module, shared: Iterable[object] = ()) -> T:
             attributes.append(value)
     for tensor in tensors_in(attributes):
         if isinstance(tensor, nn.UninitializedBuffer):  # a lazy norm's, which `deepcopy` refuses
-            copies[id(tensor)] = nn.UninitializedBuffer(False, tensor.device, tensor.dtype)
+            placement: dict[str, Any] = {"device": tensor.device, "dtype": tensor.dtype}
+            copies[id(tensor)] = nn.UninitializedBuffer(**placement)
         elif not tensor.is_leaf:
             copies[id(tensor)] = tensor.detach().clone()
 

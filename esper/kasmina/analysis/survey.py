@@ -108,7 +108,7 @@ def initialise_lazy_layers(host: nn.Module, example: Inputs) -> None:
 
     def waiting() -> list[str]:
         lazy = ((n, m) for n, m in host.named_modules() if isinstance(m, LazyModuleMixin))
-        return [name for name, module in lazy if module.has_uninitialized_params()]
+        return [name for name, module in lazy if any(map(is_lazy, _own_tensors(module)))]
 
     if waiting():
         with users_code(*EXAMPLE_FAILS), evaluating(host):
@@ -126,6 +126,10 @@ def initialise_lazy_layers(host: nn.Module, example: Inputs) -> None:
             f"The lazy layer {name!r} has no weights yet, and the example does not reach it. "
             "Run the model once on a batch that does, or give the layer its sizes."
         )
+
+
+def _own_tensors(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
 
 
 def short_example(host: nn.Module, example: Inputs) -> Inputs:
