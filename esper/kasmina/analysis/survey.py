@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import is_parametrized
 from torch.nn.utils.rnn import PackedSequence
@@ -107,8 +106,8 @@ def initialise_lazy_layers(host: nn.Module, example: Inputs) -> None:
     """Give a model's lazy layers their weights, even those that run only in training."""
 
     def waiting() -> list[str]:
-        lazy = ((n, m) for n, m in host.named_modules() if isinstance(m, LazyModuleMixin))
-        return [name for name, module in lazy if any(map(is_lazy, _own_tensors(module)))]
+        tensors = *host.named_parameters(), *host.named_buffers()
+        return [key.rpartition(".")[0] for key, each in tensors if is_lazy(each)]
 
     if waiting():
         with users_code(*EXAMPLE_FAILS), evaluating(host):
@@ -126,10 +125,6 @@ def initialise_lazy_layers(host: nn.Module, example: Inputs) -> None:
             f"The lazy layer {name!r} has no weights yet, and the example does not reach it. "
             "Run the model once on a batch that does, or give the layer its sizes."
         )
-
-
-def _own_tensors(module: nn.Module) -> list[Tensor]:
-    return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
 
 
 def short_example(host: nn.Module, example: Inputs) -> Inputs:
