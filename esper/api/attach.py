@@ -16,11 +16,12 @@ from esper.api.grow import check_new_optimizer, policy_and_settings
 from esper.api.growth_result import GrowthResult, growth_result
 from esper.config import GrowConfig
 from esper.errors import ConfigError
+from esper.kasmina.analysis.batching import batching_of
 from esper.kasmina.analysis.record import analyse
-from esper.kasmina.calls import Inputs, evaluating, with_batch_size
+from esper.kasmina.calls import Inputs, evaluating
 from esper.kasmina.copies import copy_of
 from esper.kasmina.model import check_host, load_seeds, save_seeds
-from esper.kasmina.saving.averages import match_seeds
+from esper.kasmina.saving.averages import prepare_average
 from esper.kasmina.saving.grown import bare_host
 from esper.kasmina.saving.loading import accept_any_seeds, load_state_dict, seeds_entries
 from esper.kasmina.seeds.registry import blueprints_for, configured
@@ -56,7 +57,7 @@ class Controller:
         self._taken_off: dict[str, Tensor] = {}  # the seeds' state, after `detach`
         self._placement = _, self._examples_dtype = self._hosts_placement()
         accept_any_seeds(self._model.host)
-        patch_averaged_model(match_seeds)
+        patch_averaged_model(prepare_average)
 
     def after_batch(self, loss: Tensor | float) -> None:
         """Record a batch's loss and compute cost; call this after each `loss.backward()`.
@@ -77,7 +78,7 @@ class Controller:
         self._inner.budget.take(self._inner.costs.examples_at(*self._model.latest_traffic()))
         trainer.losses.append(torch.as_tensor(loss).detach().float().mean())
         if self._has_no_optimizer():
-            trainer.update()
+            self._follower.update()
 
     def after_validation(self, validate: Validate) -> StepRecord | None:
         """Score the model by calling `validate`, then let the policy add or adjust a module.
@@ -195,6 +196,7 @@ class Controller:
     def _show_as_validated(self) -> None:
         """Make the model use its added modules as last validated, until it next trains."""
         self._model.show_until_training(self._as_validated or {})
+        self._follower.unseen.follow(self._model.seeds.values())
         if self._ranks:
             seeds = *self._model.seeds.values(), *self._model.held_seeds.values()
             self._ranks.average_gradients_of(seeds)
@@ -279,7 +281,7 @@ def attach(
         slots: Names of submodules to grow on; by default an early, a mid and a late one.
         episode_length: Steps, and so decisions. A step ends at each `after_validation`.
         seed_optimizer: From a list of a seed's parameters, an optimizer; by default AdamW.
-        scaler: Your `GradScaler`, if you scale the loss.
+        scaler: Your `GradScaler`, if you scale the loss. Without it, its first step finds it.
         process_group: The ranks that train this model together; by default those of its
             `DistributedDataParallel`, or else all. The first one's `seed` counts.
         max_params: The most parameters that the whole model may have.
@@ -303,7 +305,7 @@ def attach(
     host = bare_host(model)
     if ranks := ranks_of(model, host, process_group):
         config.seed, quiet = ranks.gather(config.seed)[0], quiet or not ranks.is_first
-    analysis = analyse(host, example_input, slots)
+    analysis = analyse(host, batching_of(host, example_input).marked(example_input), slots)
     if ranks:  # they must decide alike, and each may have timed an operator differently
         flops, profiles = ranks.gather((analysis.flops, analysis.profiles))[0]
         analysis = replace(analysis, flops=flops, profiles=profiles)
@@ -321,4 +323,4 @@ def attach(
         scaler,
     )
     say_slots(sites, plain_console(quiet))
-    return Controller(inner, with_batch_size(example_input, 2), ranks)
+    return Controller(inner, analysis.example, ranks)

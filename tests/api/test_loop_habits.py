@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.optim.optimizer import _global_optimizer_post_hooks
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn, get_swa_multi_avg_fn
 from torch.utils.checkpoint import checkpoint
 
 import esper
@@ -63,11 +63,39 @@ def test_accumulated_batches_train_the_seeds_as_one_batch_does(one_seed, scaled,
 
 @pytest.mark.parametrize("order", [("seeds", "clip", "host"), ("clip", "seeds", "host")])
 def test_clipping_reaches_the_seeds_on_either_side_of_after_batch(one_seed, order):
-    loop = Loop(stack(), one_seed, seed_optimizer=PLAIN_SGD)
+    loop = Loop(stack(), one_seed, seed_optimizer=PLAIN_SGD).run(4)
     loop.model[4].weight.data *= 30
     loop.order, before = order, seed_weights(loop.model)
     loop.batch()
+    assert numbered_seeds(loop.model)[0][1].alpha > 0
     assert 0 < (seed_weights(loop.model) - before).norm() <= 0.1 * 0.5
+
+
+@pytest.mark.parametrize("seeds_scale", [1, 1e4, torch.nan])
+def test_an_unseen_seed_does_not_shorten_the_hosts_clipped_step(one_seed, seeds_scale):
+    def trained(policy):
+        torch.manual_seed(0)
+        loop = Loop(stack(), policy)
+        loop.model[4].weight.data *= 30
+        for _, seed in numbered_seeds(loop.model):
+            seed.body[-1].register_forward_hook(lambda _layer, _inputs, h: h * seeds_scale)
+        loop.order = "clip", "seeds", "host"
+        loop.batch()
+        return nn.utils.parameters_to_vector(loop.optimizer.param_groups[0]["params"])
+
+    torch.testing.assert_close(trained(one_seed), trained("never"), rtol=0, atol=1e-7)
+
+
+def test_an_unseen_seed_steps_by_its_true_gradient(one_seed):
+    loop = Loop(stack(), one_seed, seed_optimizer=PLAIN_SGD)
+    loop.loss().backward()  # `zero_grad` must discard this one
+    twin, before = copy.deepcopy(loop.model.train()), seed_weights(loop.model)
+    twin.zero_grad()
+    F.cross_entropy(twin(IMAGES), LABELS).backward()
+    gradients = [each.grad for each in numbered_seeds(twin)[0][1].parameters()]
+    loop.batch()
+    expected = before - 0.1 * nn.utils.parameters_to_vector(gradients)
+    assert not torch.equal(expected, before) and torch.allclose(seed_weights(loop.model), expected)
 
 
 @pytest.mark.parametrize("skipper", ["the loop", "the scaler", "a fused optimizer"])
@@ -89,13 +117,17 @@ def test_a_batch_that_the_host_skips_leaves_the_seeds_as_they_were(one_seed, ski
     assert all(each.grad is None for each in numbered_seeds(loop.model)[0][1].parameters())
 
 
-def test_a_scaler_that_attach_was_not_given_is_warned_of(one_seed, recwarn):
-    Loop(stack(), one_seed).batch()  # its scaler is disabled
-    assert not any("scaler=" in str(each.message) for each in recwarn)
-    loop = Loop(stack(), one_seed)
-    loop.scaler = torch.amp.GradScaler("cpu")
-    with pytest.warns(UserWarning, match="scaler="):
-        loop.batch()
+def test_a_scaler_that_attach_was_not_given_is_found(one_seed):
+    def trained(is_given):
+        torch.manual_seed(0)
+        scaler = torch.amp.GradScaler("cpu")
+        loop = Loop(
+            stack(), one_seed, scaler=scaler if is_given else None, seed_optimizer=PLAIN_SGD
+        )
+        loop.scaler, loop.order = scaler, ("unscale", "clip", "seeds", "host")
+        return nn.utils.parameters_to_vector(loop.run(6).model.parameters())
+
+    assert torch.allclose(trained(False), trained(True), atol=1e-6)
 
 
 def test_the_last_detach_removes_the_hooks_from_every_optimizer(one_seed, monkeypatch):
@@ -158,6 +190,22 @@ def test_an_averaged_model_from_before_the_growth_averages_the_seeds(
         torch.testing.assert_close(dict(average.module.named_parameters()), expected)
         assert repr(average.module) == repr(model)
         loop.validate()
+
+
+@pytest.mark.parametrize("options", [{}, {"multi_avg_fn": get_swa_multi_avg_fn()}])
+def test_an_equal_weight_average_counts_a_seed_from_when_it_grew(tmp_path, options):
+    recipe = write_recipe(tmp_path / "r.yaml", act("WAIT"), act("WAIT"), germinate("late"))
+    average, seen = AveragedModel(model := stack(), **options), {}
+    loop = Loop(model, recipe)
+    for _ in range(6):
+        loop.batch()
+        average.update_parameters(model)
+        for name, each in model.named_parameters():
+            seen.setdefault(name, []).append(each.detach().clone())
+        loop.validate()
+    assert {len(each) for each in seen.values()} == {4, 6}
+    expected = {name: torch.stack(each).mean(0) for name, each in seen.items()}
+    torch.testing.assert_close(dict(average.module.named_parameters()), expected)
 
 
 def test_an_average_of_ones_own_gets_the_seeds_from_match_seeds(comings_and_goings):
