@@ -61,7 +61,7 @@ def summed(parts: Parts) -> list[float]:
 
 def leads(episode: PairedEpisode, lead: Callable[[Metrics, Metrics], float]) -> list[float]:
     """Return, for each step, how far a model is ahead of the same one without added modules."""
-    return list(map(lead, _scores(episode.trace), _scores(episode.twin)))
+    return [lead(_score(own), _score(twin)) for own, twin in _paired_measurements(episode)]
 
 
 def quality_lead(own: Metrics, twin: Metrics) -> float:
@@ -101,17 +101,16 @@ def _contribution(episode: PairedEpisode, config: RewardConfig) -> Parts:
 
 def _loss(episode: PairedEpisode, config: RewardConfig) -> Parts:
     scale = _loss_scale(episode, config)
-    falls = _changes([-scale * score.loss for score in _scores(episode.trace)])
+    falls = _changes([-scale * own.val_loss for own, _ in _paired_measurements(episode)])
     # A rise is never clipped: one large rise and many small falls would then turn a profit.
     most = config.max_fall or math.inf
     return {"loss": [min(fall, most) for fall in falls], "rent": _rent(episode)}
 
 
 def _users(episode: PairedEpisode, config: RewardConfig) -> Parts:
-    pairs = zip(_measurements(episode.trace), _measurements(episode.twin), strict=True)
     score = REWARDS.configured(config.family, config.kwargs)
     with users_code(f"The reward {config.family} fails"):
-        scores = [float(score(*pair)) for pair in pairs]
+        scores = [float(score(*pair)) for pair in _paired_measurements(episode)]
     if not all(map(math.isfinite, scores)):
         raise ConfigError(f"The reward {config.family} gave a score that is not finite.")
     return {"score": _changes(scores)}
@@ -133,8 +132,20 @@ def _measurements(trace: EpisodeTrace) -> list[StepMetrics]:
     return [*earlier, replace(last, val_loss=whole.loss, val_quality=whole.quality)]
 
 
-def _scores(trace: EpisodeTrace) -> list[Metrics]:
-    return [Metrics(each.val_loss, each.val_quality) for each in _measurements(trace)]
+def _paired_measurements(episode: PairedEpisode) -> list[tuple[StepMetrics, StepMetrics]]:
+    """Return the host's and the twin's metrics at each step.
+
+    Before the policy chooses a size, the host is its twin. So an untrained subnetwork's chance lead
+    is no part of the rewards, and they add up to the final one.
+    """
+    own, twin = _measurements(episode.trace), _measurements(episode.twin)
+    if episode.trace.start:
+        own[0] = twin[0]
+    return list(zip(own, twin, strict=False))
+
+
+def _score(metrics: StepMetrics) -> Metrics:
+    return Metrics(metrics.val_loss, metrics.val_quality)
 
 
 def _rent(episode: PairedEpisode) -> list[float]:

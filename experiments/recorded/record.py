@@ -9,13 +9,13 @@ from itertools import combinations
 from pathlib import Path
 
 import torch
-from joblib import Parallel, delayed
+from joblib import Parallel, delayed, parallel_config
 
 from esper.kasmina.seeds import cnn_blueprints, dense_blueprints, map_blueprints
 from esper.leyline.actions import WAKING, FactoredAction
 from esper.leyline.traces import EpisodeTrace
 from esper.runs.provenance import code_fingerprint, commit
-from esper.seeding import RngSeeds, single_thread
+from esper.seeding import RngSeeds
 from esper.tamiyo.plans import quick_germination
 from esper.tamiyo.policy import SHIPPED
 from esper.tamiyo.policy_file import read_policy
@@ -66,7 +66,6 @@ def likeliest_seeds(twin: EpisodeTrace) -> list[FactoredAction]:
     return sorted(expected, key=expected.get, reverse=True)[:SEEDS]
 
 
-@single_thread()
 def record(name: str, path: Path) -> None:
     """Play one host's whole tree with each random seed, and write it."""
     host = drawn_host(name)
@@ -86,6 +85,7 @@ def record(name: str, path: Path) -> None:
 
 
 def main(kept: Path, out: Path, jobs: int) -> None:
+    torch.set_num_threads(1)
     kept.mkdir(parents=True, exist_ok=True)
     counts = {family: HOSTS[split] for family, (_, split, _) in FAMILIES.items()}
     names = [f"{f}/{n}" for f, count in counts.items() for n in range(count)]
@@ -93,7 +93,8 @@ def main(kept: Path, out: Path, jobs: int) -> None:
     paths = {name: kept / f"{name.replace('/', '_')}.json.xz" for name in names}
     code = recording_code()
     is_kept = {n: path.exists() and read_recording(path).code == code for n, path in paths.items()}
-    Parallel(jobs, verbose=5)(delayed(record)(n, paths[n]) for n in names if not is_kept[n])
+    with parallel_config("loky", inner_max_num_threads=1):
+        Parallel(jobs, verbose=5)(delayed(record)(n, paths[n]) for n in names if not is_kept[n])
     parts = [read_recording(path) for path in paths.values()]
     write_recording(Recording(parts[0].commit, code, [each.hosts[0] for each in parts]), out)
 
