@@ -114,8 +114,9 @@ def test_a_table_that_is_too_wide_loses_no_name_and_no_figure(monkeypatch):
     row = {"gain": 10, "ci": (-25, 45), "quality": 33, "params": 1e6, "train_flops": 1e12}
     policies = {"never": row, "heuristic": row | {"train_flops": 2e12}}
     behaviour = dict.fromkeys(("heuristic_agreement", "heuristic_agreement_when_acting"), 0)
+    behaviour |= {"final_seeds": {"": 2}, "starting_rungs": [0, 0]}
     about = {"measure": "accuracy", "episodes": 2, "mode": "", "versus": {}, "policies": policies}
-    print_comparison(about | {"behaviour": behaviour | {"final_seeds": {"": 2}}}, plain_console())
+    print_comparison(about | {"behaviour": behaviour}, plain_console())
     assert all(part in shown() for part in ("|heuristic ", "+45.00]", "2.00x", "2,000.00"))
 
 

@@ -107,7 +107,7 @@ def _study_for(content: Any, overrides: Sequence[str]) -> list[str]:
         return []
     if isinstance(task, str) and task in options("study"):
         return [f"study={task}"]
-    return ["study=null"] if isinstance(task, str) or "dataset" in (task or ()) else []
+    return ["study=usual"] if isinstance(task, str) or "dataset" in (task or ()) else []
 
 
 def _with_file(override: str, overrides: Sequence[str], folders: Sequence[Path]) -> str:

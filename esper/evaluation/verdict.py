@@ -139,7 +139,7 @@ class Comparison:
         return (
             "\nIn its compact form the grown model is "
             f"{ungrown.params / grown.params:,.1f}× smaller, "
-            f"takes {ungrown.flops / grown.flops:,.1f}× fewer FLOPs, "
+            f"takes {grown.flops / ungrown.flops:.0%} of the FLOPs, "
             f"and runs {ungrown.latency / grown.latency:,.1f}× as fast."
         )
 

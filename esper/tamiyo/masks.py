@@ -64,7 +64,8 @@ def action_masks(
     }
     free = slots_for[LifecycleOp.GERMINATE] if adds_modules and not can_wake else ()
     barred = frozenset((slot, name) for slot in slots for name in reports[slot].barred)
-    slots_for[LifecycleOp.GERMINATE] = tuple(s for s in free if not fits or any(fits[s].values()))
+    suited = (slot for slot in free if reports[slot].prices or not reports[slot].barred)
+    slots_for[LifecycleOp.GERMINATE] = tuple(s for s in suited if not fits or any(fits[s].values()))
     too_big = ((slot, name) for slot in fits for name, fit in fits[slot].items() if not fit)
     return ActionMasks(slots_for, frozenset(too_big), barred, can_wake, adds_modules)
 

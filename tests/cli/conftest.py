@@ -14,7 +14,7 @@ def jobs(command, monkeypatch):
     seen = []
 
     def begin(config, run_dir):
-        assert esper.TrainingConfig.for_digits().rounds == 30  # also inside a Hydra job
+        assert esper.TrainingConfig.for_digits().rounds == 40  # also inside a Hydra job
         seen.append(config)
         write_result(run_dir, config, [], RanOn("cpu", "torch"))
         return SimpleNamespace(gain=0.0)

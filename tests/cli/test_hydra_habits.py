@@ -163,7 +163,7 @@ def test_a_users_groups_load_from_their_folder(composed, command, called, monkey
 def test_a_users_primary_config_starts_from_espers(composed, flag):
     write("mine/x.yaml", "defaults: [config, _self_, override preset: digits]\nn_envs: 3")
     config = composed(flag, "mine", "--config-name", "x")
-    assert (config.rounds, config.envs) == (30, 3)
+    assert (config.rounds, config.envs) == (40, 3)
 
 
 def test_a_sweep_over_a_users_presets_takes_either_spelling(jobs):

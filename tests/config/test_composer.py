@@ -34,7 +34,7 @@ store.store("digits", {"lr": 9}, group="task")
 with hydra.initialize(None, job_name="mine", version_base="1.2"):
     theirs, stored = GlobalHydra.instance().hydra, store.list("")
     config = TrainingConfig.for_digits()
-    assert (config.rounds, config.task.dataset, config.task.lr) == (30, "digits", 0.1)
+    assert (config.rounds, config.task.dataset, config.task.lr) == (40, "digits", 0.1)
     assert GlobalHydra.instance().hydra is theirs
     assert [name for name in store.list("") if not name.startswith("esper_")] == stored
     after = hydra.compose("config", return_hydra_config=True)
@@ -68,4 +68,4 @@ def test_a_preset_is_composed_once_and_every_caller_gets_a_copy(monkeypatch):
     first = TrainingConfig.for_digits()
     monkeypatch.delattr("esper.config.composer.compose")
     first.task.host.channels.append(1)
-    assert TrainingConfig.for_digits().task.host.channels == [32, 16, 16]
+    assert TrainingConfig.for_digits().task.host.channels == [24, 48, 48]

@@ -64,7 +64,7 @@ def test_a_preset_survives_a_round_trip_through_json(name):
 def test_cifar_presets_keep_the_shape_of_a_run(name):
     config = preset(name)
     shape = (config.n_episodes, config.n_envs, config.max_epochs, config.lstm_hidden_dim)
-    assert shape == (100, 4, 25, 128)
+    assert shape == (100, 4, 10 if config.start_small else 25, 128)
 
 
 def test_the_stable_preset_is_more_careful():
@@ -75,7 +75,7 @@ def test_the_stable_preset_is_more_careful():
 
 def test_a_group_may_be_given_by_name():
     config = TrainingConfig.from_dict({"task": "digits"})
-    assert config.task == preset("digits").task != TrainingConfig().task
+    assert config.task == preset("digits_seeds").task != TrainingConfig().task
 
 
 @pytest.mark.parametrize(

@@ -27,8 +27,8 @@ def test_the_usual_recipe_is_the_commonest_or_else_the_most_central():
     both = {0: germinate("mid"), 1: germinate("late")}
     recipes = {0: germinate("mid")}, both, {1: germinate("late")}
     mid, two, late = (each.trace for each in play(tiny_scenario(max_epochs=2), *recipes))
-    assert usual_recipe([mid, two, late, late]) == recipe_of(late)
-    assert usual_recipe([mid, two, late]) == both
+    assert usual_recipe([mid, two, late, late]) == (recipe_of(late), 0)
+    assert usual_recipe([mid, two, late]) == (both, 0)
 
 
 @pytest.mark.parametrize("budget", ["compute", "batches"])
@@ -37,7 +37,7 @@ def test_plain_is_the_best_size_on_validation_for_the_policys_compute(budget, mo
     scenario, hosts = tiny_scenario(budget=budget, task={"batches_per_step": 8}), fresh_hosts(1, 0)
     pool = InlinePool(scenario.setup, place(scenario.hardware, 1))
     traces = play_all({"learned": HeavyTamiyo, "never": NeverTamiyo}, pool, hosts, lambda: None)
-    (chosen,) = plain.play_plain(pool, hosts, traces, scenario.config)
+    (chosen,) = plain.play_plain(pool, hosts, traces, scenario.config, tries_flattening=False)
 
     (learned,), (twin,) = traces["learned"], traces["never"]
     assert not chosen.grown and chosen.train_flops == pytest.approx(learned.train_flops, rel=0.01)
@@ -58,7 +58,7 @@ def test_replay_is_the_usual_recipe_played_blind_on_every_host():
     scenario, hosts = tiny_scenario(budget="compute"), fresh_hosts(5, 0)
     pool = InlinePool(scenario.setup, place(scenario.hardware, 1))
     traces = play_all({"learned": by_parity}, pool, hosts, lambda: None)
-    blind = partial(ScriptedTamiyo, usual_recipe(traces["learned"]))
+    blind = partial(ScriptedTamiyo, usual_recipe(traces["learned"]).actions)
     played = run_episodes(scenario.setup, [replace(host, policy=blind) for host in hosts])
     assert [each.test for each in traces["replay"]] == [each.test for each in played]
     assert len({tuple(recipe_of(each).values()) for each in traces["learned"]}) == 2

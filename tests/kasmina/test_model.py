@@ -3,7 +3,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from esper import BlueprintRegistry, ConfigError, TrainingConfig
+from esper import BlueprintRegistry, ConfigError
+from esper.config import preset
 from esper.kasmina.hosts.layers import max_pool
 from esper.kasmina.model import count_params
 from esper.kasmina.seeds.cnn_blueprints import CNN_BLUEPRINTS
@@ -87,11 +88,17 @@ def test_pooling_without_gradients_gives_the_same_values(side):
 
 
 @pytest.mark.parametrize(
-    ("preset", "params"), [("cifar10", 6418), ("cifar10_blind", 1106), ("cifar10_deep", 99_922)]
+    ("name", "params"),
+    [
+        ("cifar10", 61_338),
+        ("cifar10_seeds", 6418),
+        ("cifar10_blind", 1106),
+        ("cifar10_deep", 99_922),
+    ],
 )
-def test_the_cifar_hosts_have_their_documented_sizes(preset, params):
+def test_the_cifar_hosts_have_their_documented_sizes(name, params):
     images = Images(torch.zeros(2, 32, 32, 3, dtype=torch.uint8), torch.zeros(2))
-    config = getattr(TrainingConfig, f"for_{preset}")().task
+    config = preset(name).task
     host = image_task(config, images, images, images, tuple("0123456789")).build_host()
     assert count_params(host) == params
     assert host(torch.randn(2, 3, 32, 32)).shape == (2, 10)

@@ -51,7 +51,7 @@ def test_search_retries_its_best_plans_and_keeps_the_best_mean():
     finalists = [plan for _, plan in sorted(tried, key=lambda each: -each[0])[:2]]
     assert plans[8] == plans[9] == finalists
     winner = max(range(2), key=lambda env: fmean(final[env].gain for final in rounds[8:]))
-    assert search.recipe(rounds[-1]) == recipe_of(rounds[-1][winner].trace)
+    assert search.recipe(rounds[-1]).actions == recipe_of(rounds[-1][winner].trace)
 
 
 @pytest.mark.parametrize(("first", "then"), [("batches", "compute"), ("compute", "batches")])

@@ -2,10 +2,12 @@
 
 import json
 from functools import cache, partial
+from pathlib import Path
 
 import pytest
 import torch
 import yaml
+from torch import nn
 
 import esper
 from esper.cli import train as train_command
@@ -20,7 +22,6 @@ from esper.tamiyo.plans import PlannedTamiyo
 from esper.tamiyo.policy_file import read_policy
 from esper.tolaria.setup import EpisodeSpec
 from tests.support import (
-    UsersNet,
     digit_loaders,
     germinate,
     play,
@@ -115,7 +116,9 @@ def test_a_run_resumes_exactly_and_its_policy_sizes_a_users_model(name, tmp_path
     assert torch.equal(saved_weights(whole.run_dir), saved_weights(resumed.run_dir))
 
     options = {"episode_length": 2, "batches_per_step": 2, "quiet": True}
-    grown = esper.grow(UsersNet(width=64), *digit_loaders(), policy=whole.run_dir, **options)
+    blocks = (nn.Sequential(nn.Conv2d(n, 48, 3), nn.ReLU()) for n in (1, 48, 48))
+    model = nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(48, 10))
+    grown = esper.grow(model, *digit_loaders(), policy=whole.run_dir, **options)
     assert grown.history[0].rung > 0
 
 
@@ -170,11 +173,25 @@ def test_a_preset_that_sizes_has_no_race_and_no_warm_start(name):
 
 @pytest.mark.parametrize("task", ["digits", {"dataset": "digits"}])
 def test_a_file_that_names_its_task_gets_none_of_the_settings_for_sizing(command, capsys, task):
-    with open("job.json", "w") as file:
-        json.dump({"task": task}, file)
+    Path("job.json").write_text(json.dumps({"task": task}))
     command(train_command.main, "config_json=job.json", "--cfg", "job")
     printed = yaml.safe_load(capsys.readouterr().out)
     assert not (
         printed["start_small"] or printed["budget_range"] or printed["task"]["class_counts"]
     )
     assert printed["ppo"]["race_episodes"] == 72
+
+
+@pytest.mark.parametrize("name", ["random", "lstm"])
+def test_a_slot_that_no_offered_blueprint_fits_is_never_grown(name, train):
+    @esper.BlueprintRegistry.register("picky")
+    def picky(channels):
+        return nn.Conv2d(channels, channels, 1, groups=8)  # the early slot has four channels
+
+    try:
+        with pytest.warns(UserWarning, match="picky"):
+            run = train(rounds=2, offered_blueprints=["picky"], policy={"name": name})
+    finally:
+        esper.BlueprintRegistry.unregister("picky")
+    decisions = esper.load(run.run_dir)[1]
+    assert set(decisions[decisions.op == "GERMINATE"].slot) == {"mid", "late"}
