@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -12,6 +13,7 @@ from experiments.zoo import growing, models, rivals, score
 from experiments.zoo.board import Board, always
 from experiments.zoo.data import load
 from experiments.zoo.entries import CHOOSING, FRESH, ZOO, Entry
+from experiments.zoo.shuffling import Watched
 from tests.support import needs_data
 
 TOYS = {
@@ -74,23 +76,31 @@ def test_each_topology_has_its_rival_tuned_on_its_own_models(tmp_path):
     assert [rival(TOYS[name]).key for name in ("wide", "cnn")] == ["mlp: narrow wide", "cnn: cnn"]
 
 
-def test_the_shuffled_rival_sees_another_models_slots(tmp_path, monkeypatch):
-    for module in (growing, rivals):
-        monkeypatch.setattr(module, "STEPS", 4)  # in fewer the policy would consider no seed
+def test_a_shuffled_policy_sees_another_models_slots(tmp_path, monkeypatch):
+    monkeypatch.setattr(growing, "STEPS", 4)  # in fewer the policy would consider no seed
     fit = SlotwiseFit(memory_size=8)
     network = fit.new_network()
     network.is_fitted.fill_(True)  # so that it says what it passed over
     save_policy(network, fit, tmp_path)
-    path = str(tmp_path / "policy.pt")
 
-    def first_reason(name, contestant):
-        policy = contestant(TOYS[name]).policy(0)
-        return growing.trained(TOYS[name], policy, 0).history[0].reason.split("paying for")[1]
+    def played(name, donor=None):
+        policy = Watched(str(tmp_path / "policy.pt"), growing.sites_of(TOYS[name]), donor)
+        reason = growing.trained(TOYS[name], policy, 0).history[0].reason
+        return reason.split("paying for")[1], policy.observations
 
-    honest, misled = rivals.named(path), rivals.shuffled(path, TOYS)
-    assert first_reason("wide", misled) == first_reason("narrow", honest)
-    assert first_reason("wide", misled) != first_reason("wide", honest)
-    assert misled(TOYS["cnn"]).key.endswith("seeing wide")
+    narrows_reason, observations = played("narrow")
+    assert played("wide", observations)[0] == narrows_reason != played("wide")[0]
+
+
+def test_a_shuffled_policy_starts_at_the_other_models_size():
+    big = Entry("digits", partial(models.mlp, width=512, layers=3), 3)
+    sites = growing.sites_of(big)
+    honest = Watched("pretrained", sites)
+    own = growing.trained(big, honest, 0).history[0].rung
+    assert own == growing.trained(big, "pretrained", 0).history[0].rung > 1
+    misled = Watched("pretrained", sites, replace(honest.observations, start=1))
+    assert honest.observations.start == own
+    assert growing.trained(big, misled, 0).history[0].rung == 1
 
 
 @pytest.mark.parametrize(("helps", "idle"), [("deeper", "searched"), ("searched", "deeper")])

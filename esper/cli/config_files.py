@@ -103,7 +103,7 @@ def _study_for(content: Any, overrides: Sequence[str]) -> list[str]:
     A study, such as that of sizes, holds settings that suit one task alone.
     """
     task = content.get("task") if isinstance(content, dict) else None
-    if split_off("task", overrides)[0] or split_off("study", overrides)[0]:
+    if split_off("task", overrides)[0]:
         return []
     if isinstance(task, str) and task in options("study"):
         return [f"study={task}"]

@@ -28,10 +28,11 @@ TABLES = {
     "interfaces": {
         "growing": "grow attach subnetwork exports",
         "callbacks": "lightning hugging_face",
-        "commands": "esper_grow esper_eval esper_report gymnasium",
+        "commands": "esper_grow esper_eval esper_report gymnasium recorded",
     },
     "extras": {
-        "rounds": "compiled kernel accuracy count workers overhead scale help_time memory main_job"
+        "rounds": "compiled kernel accuracy count workers overhead scale help_time memory "
+        "main_job main_job_time"
     },
 }
 MODULES = {

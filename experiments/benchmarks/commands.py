@@ -20,6 +20,7 @@ import numpy as np
 import esper
 from esper.config import TaskConfig, preset
 from esper.config.presets import read_option
+from esper.integrations.gymnasium import make_recorded_env
 from esper.seeding import seeded
 from esper.tasks.registry import load_task
 from experiments.benchmarks import sides
@@ -37,6 +38,7 @@ from experiments.benchmarks.timing import (
 LENGTHS = {"digits": (10, 12), "cifar10": (10, 36)}  # the steps, and the batches of each
 EVALUATIONS = {"digits": 10, "cifar10_short": 2}  # the hosts that each policy grows
 SWEEPS = 1, 200  # runs
+RECORDED_STEPS = 100_000
 
 
 def esper_grow(options: Options) -> Iterator[Row]:
@@ -88,6 +90,26 @@ def gymnasium(options: Options) -> Iterator[Row]:
         yield cost(
             f"a Gymnasium episode and its twin, against two careful loops: {task}, {work}", pairs
         )
+
+
+def recorded(options: Options) -> Iterator[Row]:
+    """Count the steps a second of the recorded environment, with its resets and masks.
+
+    It makes only one try, since a second would find every state already built.
+    """
+    env, draw = make_recorded_env(), np.random.default_rng(0)
+    moves, _, *others = (len(values) for values in env.action_heads.values())
+    started = time.perf_counter()
+    env.reset(seed=0)
+    for _ in range(RECORDED_STEPS):
+        heads = np.split(env.action_masks()[: -sum(others)], [moves])
+        legal = map(np.flatnonzero, heads)
+        action = [*(each[draw.integers(len(each))] for each in legal), *[0] * len(others)]
+        if env.step(np.array(action))[2]:
+            env.reset()
+    rate = RECORDED_STEPS / (time.perf_counter() - started)
+    case = f"{RECORDED_STEPS:,} random steps of the recorded environment"
+    yield Row(case, f"{rate:,.0f} a second", "at least 5,000", rate >= 5000)
 
 
 def _seconds(command: str, *arguments: str) -> float:

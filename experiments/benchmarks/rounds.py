@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from statistics import fmean, median
@@ -43,6 +43,7 @@ measurements.warm_up = lambda pool, *_: warm_up(pool)
 print(measurements.whole_rounds(policy="scripted")["rate"])
 """
 TRAIN = [sys.executable, "-m", "esper.cli.train"]
+MAIN_JOB = "preset=cifar10", "rounds=50", "envs=8"
 measure = partial(in_fresh_process, "measurements")
 
 
@@ -61,15 +62,35 @@ def watched(command: list[str], every: float, on_tick: Callable[[float], None]) 
         return output.read()
 
 
-def three_seeds(options: Options) -> Iterator[Row]:
-    """Compare the throughput of rounds that grow three seeds with that of an earlier commit."""
+@contextmanager
+def earlier_commit() -> Iterator[Callable[[list[str]], bytes]]:
+    """Yield a function that runs a command on a copy of `COMMIT`, and returns its output."""
     with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.check_output(["git", "archive", COMMIT], cwd=Path(__file__).parents[2])
         with tarfile.open(fileobj=io.BytesIO(archive)) as files:
             files.extractall(folder, filter="data")
+        yield partial(subprocess.check_output, cwd=folder, env=os.environ | {"PYTHONPATH": folder})
+
+
+def main_job_time(options: Options) -> Iterator[Row]:
+    """Compare the wall time of the main job with that of the same command at an earlier commit."""
+
+    def seconds(run: Callable[[list[str]], bytes], *overrides: str) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            return seconds_of(run, [*TRAIN, *MAIN_JOB, *overrides, f"hydra.run.dir={folder}"])
+
+    with earlier_commit() as run_there:
+        sides = [partial(seconds, run) for run in (subprocess.check_output, run_there)]
+        for side in sides:  # this compiles the kernels
+            side("rounds=1", "envs=1", "episode_length=1")
+        yield cost(f"the main job, against commit {COMMIT}", in_turn(options.repeats, *sides), 1)
+
+
+def three_seeds(options: Options) -> Iterator[Row]:
+    """Compare the throughput of rounds that grow three seeds with that of an earlier commit."""
+    with earlier_commit() as run_there:
         ours = partial(rate, "whole_rounds", policy="scripted")
-        there = {"cwd": folder, "env": os.environ | {"PYTHONPATH": folder}}
-        theirs = partial(subprocess.check_output, [sys.executable, "-c", AT_COMMIT], **there)
+        theirs = partial(run_there, [sys.executable, "-c", AT_COMMIT])
         pairs = in_turn(options.repeats, ours, lambda: float(theirs()))
     yield speed(f"three seeds, whole rounds, against commit {COMMIT}", pairs, 1.5)
 
@@ -187,8 +208,7 @@ def fifty_rounds(name: str, *overrides: str) -> Iterator[Row]:
         number = len(history()) + 1
         peaks[number] = max(peaks.get(number, 0), size)
 
-    job = "preset=cifar10", "rounds=50", "envs=8", *overrides
-    watched([*TRAIN, *job, f"hydra.run.dir={run_dir}"], 2, note)
+    watched([*TRAIN, *MAIN_JOB, *overrides, f"hydra.run.dir={run_dir}"], 2, note)
     print(f"  peak GB by round: {peaks}", file=sys.stderr)
     later = [size for number, size in peaks.items() if 10 <= number <= 50]
     found = f"{max(peaks.values()):.2f} GB; from round 10 on, {min(later):.2f} to {max(later):.2f}"

@@ -2,7 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -12,7 +12,7 @@ from esper.tamiyo.resolver import PolicyChoice
 from experiments.kept import kept
 from experiments.zoo.data import load
 from experiments.zoo.entries import Entry
-from experiments.zoo.growing import accuracy, trained
+from experiments.zoo.growing import accuracy, topology_of, trained
 
 Choice = TypeVar("Choice")
 
@@ -51,6 +51,11 @@ class Board:
         """The best first. They play side by side, as one alone may not fill the cores."""
         kept(self._path, dict(ChainMap(*map(self._jobs, contestants.values()))))
         return sorted(contestants, key=lambda choice: -fmean(self.scores(contestants[choice])))
+
+    def of_topology(self, topology: str) -> "Board":
+        """Return a board of the models that have one topology, with one random seed."""
+        alike = {name: own for name, own in self.entries.items() if topology_of(own) == topology}
+        return replace(self, entries=alike, seeds=1)
 
     def twins(self) -> list[float]:
         return self.scores(UNGROWN)

@@ -25,7 +25,7 @@ SOUND = 0.5  # a sound model gains less than this from each of the CHANGES
 CHANGES = (*rivals.RESIZED, "searched")
 
 
-def contestant(name: str, first: str, board: Board, forks: Path) -> Contestant:
+def contestant(name: str, board: Board, forks: Path) -> Contestant:
     choosing = Board(CHOOSING, "choosing", board.seeds, board.folder)
     match name:
         case "recipe":
@@ -33,12 +33,8 @@ def contestant(name: str, first: str, board: Board, forks: Path) -> Contestant:
                 chain(*forks_for_study(sorted(forks.glob("host_*")))), rent_weight=0
             )
             return rivals.by_topology(choosing, partial(rivals.best_recipe, ranking))
-        case "tuned":
-            return rivals.by_topology(choosing, rivals.best_heuristic)
         case "searched":
             return searched(board)
-        case "shuffled":
-            return rivals.shuffled(first, board.entries)
     return rivals.named(name)
 
 
@@ -57,7 +53,7 @@ def print_scores(board: Board, gains: dict[str, list[float]]) -> None:
 
 def main(policies: list[str], models: str, split: str, seeds: int, forks: Path, out: Path) -> None:
     board = Board(SETS[models], split, seeds, out)
-    contestants = {name: contestant(name, policies[0], board, forks) for name in policies}
+    contestants = {name: contestant(name, board, forks) for name in policies}
     print_scores(board, {name: board.gains(own) for name, own in contestants.items()})
 
 
@@ -66,7 +62,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "policies",
         nargs="+",
-        help="what grow takes as policy=, or wider, deeper, tuned, recipe, shuffled or searched",
+        help="what grow takes as policy=, or wider, deeper, recipe or searched",
     )
     parser.add_argument("--models", choices=SETS, default="choosing")
     parser.add_argument("--split", choices=("choosing", "test"), default="choosing")

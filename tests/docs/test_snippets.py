@@ -144,7 +144,7 @@ def test_the_study_goes_from_its_plugin_to_its_verdicts(command, capsys):
     Path("timing.py").write_text(plugin, "utf-8")
     brief = {
         "envs=8": ["envs=1", "episode_length=7", "task.batches_per_step=1", "hardware.workers=1"],
-        "episodes=10": ["episodes=2", "hardware.workers=1"],
+        "episodes=10": ["episodes=2", "tuning_hosts=0", "hardware.workers=1"],
     }
     for program, *words in commands(STUDY):
         if program.startswith("esper-"):

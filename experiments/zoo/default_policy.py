@@ -1,0 +1,143 @@
+"""Judges the default policy of `esper.grow`, on the small zoo and the standard models together.
+
+`choose` compares it with a policy that PPO trained, on the models for choices. `score` compares it,
+on the test split, with the tuned heuristic and with itself when it is shown another model's
+observations. Scores are kept in `--out`, so the command can be stopped and run again.
+"""
+
+import argparse
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from pathlib import Path
+from statistics import fmean
+
+from joblib import Memory, parallel_config
+
+from esper.evaluation.intervals import paired_difference
+from esper.kasmina.analysis.sites import find_sites
+from esper.leyline.slots import Sites
+from esper.tamiyo.resolver import PolicyChoice
+from experiments.kept import kept, version_of
+from experiments.standard import entries as standard
+from experiments.standard import runs
+from experiments.tables import print_table
+from experiments.zoo import entries as small
+from experiments.zoo import growing, rivals
+from experiments.zoo.board import Board
+from experiments.zoo.data import load
+from experiments.zoo.shuffling import Observations, Watched
+
+DEFAULT = "pretrained"
+Entry = small.Entry | standard.Entry
+Zoos = Mapping[str, Mapping[str, Entry]]
+Job = Callable[[str, str, int], float]  # scores a model, given its zoo, name and a random seed
+CHOOSING = {"small": small.CHOOSING, "standard": standard.CHOOSING}
+SCORED = {"small": small.ZOO, "standard": standard.STANDARD}
+
+
+@cache
+def sites_of(entry: Entry) -> Sites:
+    if isinstance(entry, small.Entry):
+        return growing.sites_of(entry)
+    return find_sites(runs.built(entry, 0), load(entry.data).train.inputs[:4])
+
+
+def topology_of(entry: Entry) -> str:
+    return next(iter(sites_of(entry).values())).topology
+
+
+def accuracy(entry: Entry, policy: PolicyChoice, rng_seed: int, split: str) -> float:
+    if isinstance(entry, standard.Entry):
+        return runs.grown(entry, rng_seed, policy=policy)[split]
+    model = growing.trained(entry, policy, rng_seed).model
+    return growing.accuracy(model, getattr(load(entry.data), split))
+
+
+def watched_run(zoo: str, name: str, rng_seed: int, _version: str) -> tuple[float, Observations]:
+    """Grow a model by the default policy, and return its test score and what the policy saw."""
+    policy = Watched(DEFAULT, sites_of(entry := SCORED[zoo][name]))
+    return accuracy(entry, policy, rng_seed, "test"), policy.observations
+
+
+def donor_of(name: str, entries: Mapping[str, Entry]) -> str:
+    """Return the next model of the same topology or, if there is no other, of any."""
+    alike = [each for each in entries if topology_of(entries[each]) == topology_of(entries[name])]
+    names = alike if len(alike) > 1 else list(entries)
+    return names[(names.index(name) + 1) % len(names)]
+
+
+def print_scores(zoos: Zoos, players: dict[str, tuple[str, Job]], path: Path, seeds: int) -> None:
+    """Print each player's accuracy on each model, and then the first player's lead."""
+    models = [(zoo, name) for zoo, entries in zoos.items() for name in entries]
+    columns = []
+    for key, job in players.values():
+        jobs = {
+            f"{zoo} {name}, seed {n}: {key}": partial(job, zoo, name, n)
+            for n in range(seeds)
+            for zoo, name in models
+        }
+        found = list(kept(path, jobs).values())
+        columns.append([fmean(found[n :: len(models)]) for n in range(len(models))])
+    rows = zip(models, *columns, strict=True)
+    print_table(["model", *players], [[m, *(f"{n:.1f}" for n in own)] for (_, m), *own in rows])
+
+    def leads(among: list[str]) -> list:
+        first, *others = (
+            [score for (zoo, _), score in zip(models, own, strict=True) if zoo in among]
+            for own in columns
+        )
+        label = f"{len(first)} {among[0] if len(among) == 1 else 'in all'}"
+        return [label, *(paired_difference(first, own) for own in others)]
+
+    rows = [*(leads([zoo]) for zoo in zoos), leads([*zoos])]
+    print_table(["models", *(f"lead over {name}" for name in [*players][1:])], rows)
+
+
+def choose(policy: str, seeds: int, out: Path) -> None:
+    def played(choice: str, zoo: str, name: str, rng_seed: int) -> float:
+        return accuracy(CHOOSING[zoo][name], choice, rng_seed, "choosing")
+
+    choices = {"the default": DEFAULT, "PPO's policy": policy}
+    players = {name: (version_of(own), partial(played, own)) for name, own in choices.items()}
+    print_scores(CHOOSING, players, out / "default_choosing.json", seeds)
+
+
+def score(seeds: int, out: Path) -> None:
+    version = version_of(DEFAULT)
+    watched = Memory(Path("outputs/zoo/observations"), verbose=0).cache(watched_run)
+    board = Board(small.CHOOSING, "choosing", 1, out)
+    topologies = {topology_of(each) for own in SCORED.values() for each in own.values()}
+    tuned = {name: rivals.best_heuristic(board.of_topology(name), name) for name in topologies}
+
+    def default(zoo: str, name: str, rng_seed: int) -> float:
+        return watched(zoo, name, rng_seed, version)[0]
+
+    def heuristic(zoo: str, name: str, rng_seed: int) -> float:
+        entry = SCORED[zoo][name]
+        return accuracy(entry, tuned[topology_of(entry)], rng_seed, "test")
+
+    def shuffled(zoo: str, name: str, rng_seed: int) -> float:
+        entry, donor = SCORED[zoo][name], donor_of(name, SCORED[zoo])
+        policy = Watched(DEFAULT, sites_of(entry), watched(zoo, donor, rng_seed, version)[1])
+        return accuracy(entry, policy, rng_seed, "test")
+
+    players = {
+        "the default": (version, default),
+        "the tuned heuristic": ("the tuned heuristic", heuristic),
+        "itself, shuffled": (f"{version}, shuffled", shuffled),
+    }
+    print_scores(SCORED, players, out / "default_test.json", seeds)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("study", choices=("choose", "score"))
+    parser.add_argument("--policy", default="outputs/recorded/seed=1", help="for choose")
+    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--out", type=Path, default=Path("outputs/zoo"))
+    given = parser.parse_args()
+    with parallel_config(n_jobs=-1):
+        if given.study == "choose":
+            choose(given.policy, given.seeds, given.out)
+        else:
+            score(given.seeds, given.out)
