@@ -5,3 +5,9 @@ defaults:
   - _self_
   - override /task: recorded
   - override /policy: slotwise
+
+rounds: 100
+envs: 32
+memory_size: 32
+ppo:
+  lr: 5e-4

@@ -115,8 +115,9 @@ def espers_ppo(scenario: Scenario, folder: Path, seed: int) -> PolicyFactory:
 
 
 def maskable_ppo(scenario: Scenario, folder: Path, seed: int) -> PolicyFactory:
-    """Train sb3-contrib's MaskablePPO for as many episodes, with its defaults but for gamma."""
+    """Train sb3-contrib's MaskablePPO for as many episodes, with the best of three settings."""
     from sb3_contrib import MaskablePPO
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
     env, path = esper.make_env(CONFIG), folder / f"maskable_seed={seed}.zip"
     if not path.exists():
@@ -126,7 +127,8 @@ def maskable_ppo(scenario: Scenario, folder: Path, seed: int) -> PolicyFactory:
             left[0] -= names["dones"].sum()
             return left[0] > 0
 
-        agent = MaskablePPO("MlpPolicy", env, seed=seed, gamma=1.0, n_steps=512, device="cpu")
+        scaled = VecNormalize(DummyVecEnv([lambda: env]), norm_obs=False, gamma=1.0)
+        agent = MaskablePPO("MlpPolicy", scaled, seed=seed, gamma=1.0, n_steps=512, device="cpu")
         agent.learn(10**9, has_episodes_left).save(path)
     agent = MaskablePPO.load(path, device="cpu")
 

@@ -68,6 +68,15 @@ def test_the_shipped_runs_are_small_name_their_code_and_hold_out_whole_families(
     assert task.recording.commit and task.recording.code
 
 
+def test_the_default_policy_prunes_nothing_where_no_prune_was_recorded():
+    scenario = load_scenario(preset("recorded"))
+    eager = make_learner(scenario).network
+    eager.op_head.bias.data[[GERMINATE, -1]] = 20.0  # it accepts the whole host, and adds a seed
+    policy = SlotwiseFit.of(scenario).player(eager, deterministic=True)
+    hosts = [host for host in scenario.task.hosts("train") if host.family == "mlp_regression"]
+    assert any(play_recorded(host, 0, policy(0)).grown for host in hosts)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

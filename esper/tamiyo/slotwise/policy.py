@@ -36,7 +36,7 @@ class SlotwiseTamiyo(LearnedTamiyo):
         """Return the network's decision, unless a harmful added module must be removed first."""
         own = super().decide(signals, reports, self._watch.narrowed(masks, reports))
         pruning = self._watch.pruning(signals.metrics, reports) if self._deterministic else None
-        return pruning or own
+        return pruning if pruning and masks.allows(pruning.action) else own
 
     def _reason(
         self,
