@@ -85,12 +85,14 @@ def _gain(episode: PairedEpisode, config: RewardConfig) -> Parts:
 
 def _contribution(episode: PairedEpisode, config: RewardConfig) -> Parts:
     states = episode.trace.states
-    capped, lead_before_fossils = [], 0.0
+    capped, lead_before_fossils, lead_of_size = [], 0.0, 0.0
     for state, lead in zip(states, leads(episode, quality_lead), strict=True):
         if not any(report.stage is SeedStage.FOSSILIZED for report in state.reports.values()):
             lead_before_fossils = lead
+            if episode.trace.start and not state.signals.live_slots:
+                lead_of_size = lead  # a size cannot be ablated, so credit it with the whole lead
         # A fossilized seed is no longer ablated, so credit it with the change in the lead since.
-        credit = _total_contribution(state) + lead - lead_before_fossils
+        credit = lead_of_size + _total_contribution(state) + lead - lead_before_fossils
         capped.append(min(credit, lead))  # a useless seed can have a contribution, but no lead
     # This shaping term is taken back at the end, so it adds nothing to the episode's total.
     potential = [config.stage_potential * _stages_passed(state) for state in states]

@@ -128,7 +128,7 @@ def test_a_family_ranks_the_plans_of_a_host_as_their_true_gains_do(rival_episode
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_ranks_the_recorded_plans_of_a_host_as_their_true_gains_do(family):
     agreement = []
-    for host in recorded(TaskConfig("recorded")).hosts("train")[::4]:
+    for host in recorded(TaskConfig("recorded")).hosts("train")[::5]:  # of every kind of model
         plans = (SizedRecipe(run.actions, run.start).player(True)(0) for run in host.repeats[0])
         twin, *_ = traces = [play_recorded(host, 0, plan) for plan in plans]
         own = [PairedEpisode(trace, twin, 0, 0.5) for trace in traces]

@@ -14,6 +14,8 @@ from esper.seeding import RngSeeds
 from esper.tamiyo.features import feature_names, observe
 from esper.tamiyo.plans import quick_germination
 from esper.tamiyo.recipes import SizedRecipe
+from esper.tamiyo.slotwise.fit import SlotwiseFit
+from esper.tamiyo.slotwise.network import GERMINATE
 from esper.tasks.recorded.runs import Recording, read_recording, recorded_host, write_recording
 from esper.tasks.recorded.task import SHIPPED_RUNS, recorded
 from esper.tolaria.groups import run_episodes
@@ -68,13 +70,13 @@ def test_the_shipped_runs_are_small_name_their_code_and_hold_out_whole_families(
     assert task.recording.commit and task.recording.code
 
 
-def test_the_default_policy_prunes_nothing_where_no_prune_was_recorded():
-    scenario = load_scenario(preset("recorded"))
-    eager = make_learner(scenario).network
-    eager.op_head.bias.data[[GERMINATE, -1]] = 20.0  # it accepts the whole host, and adds a seed
-    policy = SlotwiseFit.of(scenario).player(eager, deterministic=True)
-    hosts = [host for host in scenario.task.hosts("train") if host.family == "mlp_regression"]
-    assert any(play_recorded(host, 0, policy(0)).grown for host in hosts)
+def test_a_slotwise_policy_keeps_a_harmful_seed_where_no_prune_was_recorded():
+    fit = SlotwiseFit(memory_size=8)
+    eager = fit.new_network()
+    eager.op_head.bias.data[GERMINATE] = 20.0
+    policy, task = fit.player(eager, deterministic=True), recorded(TaskConfig("recorded"))
+    (host,) = (host for host in task.hosts("train") if host.name == "mlp_regression/10")
+    assert [seed.blueprint for seed in play_recorded(host, 0, policy(0)).grown] == ["norm"]
 
 
 @pytest.mark.parametrize(
@@ -92,7 +94,7 @@ def test_a_setting_that_could_have_no_effect_is_refused(changes, message, tmp_pa
 
 @pytest.mark.slow
 def test_ppo_learns_to_size_hosts_of_families_that_it_never_met(tmp_path):
-    run = esper.train(replace(preset("recorded"), rounds=25), run_dir=tmp_path, quiet=True)
+    run = esper.train(replace(preset("recorded"), rounds=12), run_dir=tmp_path, quiet=True)
     found = esper.evaluate(run.run_dir, episodes=120, tuning_hosts=0, quiet=True)
     assert found["versus"]["random"]["ci"][0] > 0 and found["versus"]["never"]["ci"][0] > 0
 
