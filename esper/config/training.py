@@ -292,6 +292,15 @@ class TrainingConfig(Settings):
         return cls.from_dict(read_option("preset", "cifar10_stable"))
 
     @classmethod
+    def for_cifar10_seeds(cls) -> Self:
+        """Return the CIFAR-10 training config in which a small CNN trains whole, and gains seeds.
+
+        Returns:
+            What `esper-train preset=cifar10_seeds` runs.
+        """
+        return cls.from_dict(read_option("preset", "cifar10_seeds"))
+
+    @classmethod
     def for_cifar10_deep(cls) -> Self:
         """Return the config that trains a policy to grow a five-block CNN on CIFAR-10.
 
@@ -319,6 +328,15 @@ class TrainingConfig(Settings):
         return cls.from_dict(read_option("preset", "digits"))
 
     @classmethod
+    def for_digits_seeds(cls) -> Self:
+        """Return the digits training config in which a small CNN trains whole, and gains seeds.
+
+        Returns:
+            What `esper-train preset=digits_seeds` runs.
+        """
+        return cls.from_dict(read_option("preset", "digits_seeds"))
+
+    @classmethod
     def for_tinystories(cls) -> Self:
         """Return the config that trains a policy to grow a small transformer on TinyStories.
 
@@ -326,6 +344,15 @@ class TrainingConfig(Settings):
             What `esper-train preset=tinystories` runs.
         """
         return cls.from_dict(read_option("preset", "tinystories"))
+
+    @classmethod
+    def for_recorded(cls) -> Self:
+        """Return the config that trains a policy for any model on recorded runs, with no data.
+
+        Returns:
+            What `esper-train preset=recorded` runs.
+        """
+        return cls.from_dict(read_option("preset", "recorded"))
 
     @classmethod
     def for_slotwise(cls) -> Self:

@@ -1,4 +1,4 @@
-"""This module fits a policy's seeds to a run that is too short for their usual stages.
+"""This module fits the default policy to runs that are short, or that do not charge for compute.
 
 The shipped network was fitted to long episodes, in which a seed trains unseen for a step, blends in
 over three more, and pays for its compute in batches. `python -m experiments.defaults.short_runs`
@@ -40,6 +40,8 @@ class ShortRunTamiyo:
     ) -> TamiyoDecision:
         """Return the other policy's decision, with a tempo that fits the steps that are left."""
         now = signals.metrics
+        if not self.charges_compute:  # or it prefers a cheap seed to the one that helps
+            reports = {slot: _without_prices(report) for slot, report in reports.items()}
         if now.episode_length >= LONG_RUN:
             return self.chooser.decide(signals, reports, masks)
         tempos = {
@@ -51,8 +53,6 @@ class ShortRunTamiyo:
         if len(too_slow) < len(tempos):  # a hurried seed gets as far as another in a longer run
             longer = replace(now, episode_length=now.episode_length + min(TEMPOS))
             signals = replace(signals, metrics=longer)
-        if not self.charges_compute:  # or it prefers a cheap seed to the one that helps
-            reports = {slot: _without_prices(report) for slot, report in reports.items()}
         decision = self.chooser.decide(signals, reports, _barring(too_slow, masks, reports))
         action = decision.action
         if (tempo := tempos.get((action.slot, action.blueprint))) is None:

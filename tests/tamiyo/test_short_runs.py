@@ -41,8 +41,8 @@ def test_the_shipped_policy_acts_in_three_steps_or_fewer(steps):
     assert seeds and grown > ungrown + 2 * steps
 
 
-def test_a_long_run_is_the_networks_own():
-    scenario = tiny_scenario(episode_length=LONG_RUN, budget="batches")
+def test_a_long_run_that_is_charged_for_compute_is_the_networks_own():
+    scenario = tiny_scenario(episode_length=LONG_RUN, budget="compute")
     episodes = play(scenario, *map(scenario.policy, ("pretrained", SHIPPED["pretrained"])))
     shipped, bare = ([step.decision for step in each.trace.steps] for each in episodes)
     assert shipped == bare and episodes[0].trace.grown
@@ -50,8 +50,9 @@ def test_a_long_run_is_the_networks_own():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["1×1 CNN", "1×1 CNN, no norm"])
-def test_six_epochs_of_attach_mend_a_cnn_that_sees_single_pixels(name):
-    assert trained(CASES[name], "pretrained", epochs=6, rng_seed=0)[0] > 55
+@pytest.mark.parametrize("epochs", [6, 12])
+def test_attach_mends_a_cnn_that_sees_single_pixels(name, epochs):
+    assert trained(CASES[name], "pretrained", epochs, rng_seed=0)[0] > 55
 
 
 def test_a_doubtful_seed_is_not_hurried_into_a_sound_model():
