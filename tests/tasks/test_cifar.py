@@ -133,7 +133,7 @@ def test_real_cifar10_is_whole():
 @pytest.mark.slow
 @needs_data
 @pytest.mark.parametrize(
-    ("preset", "least"), [("cifar10", 35), ("cifar10_blind", 22), ("cifar10_deep", 35)]
+    ("preset", "least"), [("cifar10_seeds", 35), ("cifar10_blind", 22), ("cifar10_deep", 35)]
 )
 def test_hosts_learn_real_cifar10(tmp_path, preset, least):
     config = getattr(TrainingConfig, f"for_{preset}")()
