@@ -1,8 +1,9 @@
 # CIFAR-10 on four blocks, whose best width depends on the budget and on the number of classes.
 dataset: cifar10
 host:
-  channels: [16, 32, 64, 64]
+  channels: [12, 24, 48, 48]
+  flatten: true
 batches_per_step: 10
 step_val_size: 256
 shift: 1
-lr: 0.1
+lr: 0.05  # tuned for the ungrown host
