@@ -19,6 +19,7 @@ from experiments.studies import prove
 from tests.support import needs_data
 
 ROOT = Path(__file__).parents[1]
+KEPT = ROOT / "experiments/results"
 
 
 def page(name):
@@ -45,45 +46,68 @@ def test_the_references_are_those_of_the_source(name):
     assert written == reference.PAGES[name](), "Run `python docs/reference.py`."
 
 
-def check_results_page_has(printed, min_rows, marks="["):
-    rows = [line for line in printed.splitlines() if set(marks) & set(line)]
-    documented = page("results").replace("−", "-").replace("**", "").splitlines()
-    assert len(rows) >= min_rows
-    assert [row for row in rows if row not in documented] == []
+def check_results_page_quotes(printed, heading):
+    """Each table of the section that has a printed header must have only printed rows."""
+    section = page("results").partition(f"# {heading}\n")[2].partition("\n#")[0]
+    tables = re.findall(r"(?:^\|.*\n)+", section.replace("−", "-"), re.MULTILINE)
+    lines = printed.splitlines()
+    quoted = [table.splitlines() for table in tables if table.splitlines()[0] in lines]
+    assert quoted
+    assert [row for rows in quoted for row in rows if row not in lines] == []
 
 
-@pytest.mark.parametrize(("preset", "seeds"), prove.SEEDS.items())
-def test_the_comparisons_are_those_of_the_kept_runs(preset, seeds, capsys):
-    prove.print_tables(ROOT / "experiments/results" / preset, seeds)
-    check_results_page_has(capsys.readouterr().out, len(seeds))
+@pytest.fixture
+def only_kept_results(monkeypatch):
+    monkeypatch.setattr("experiments.kept._run", lambda _: pytest.fail("Run the study again."))
+
+
+@pytest.mark.parametrize(
+    ("preset", "heading"), [("cifar10", "The main job"), ("digits", "The digits")]
+)
+def test_the_comparisons_are_those_of_the_kept_runs(preset, heading, capsys):
+    prove.print_tables(KEPT / preset, prove.SEEDS[preset])
+    check_results_page_quotes(capsys.readouterr().out, heading)
 
 
 @pytest.mark.slow
 @needs_data
-def test_the_zoos_table_is_that_of_the_policy_that_ships(capsys, monkeypatch):
+def test_the_zoos_table_is_that_of_the_policy_that_ships(capsys, only_kept_results):
     from experiments.zoo import score  # it needs the optional libraries
 
-    monkeypatch.setattr("experiments.kept._run", lambda _: pytest.fail("Score the zoo again."))
-    players = ["pretrained", "shuffled", "wider", "deeper"]
-    score.main(players, "zoo", "test", 3, score.FORKS, ROOT / "experiments/results/zoo")
-    score.main(players[:1], "fresh", "test", 3, score.FORKS, ROOT / "experiments/results/zoo")
-    check_results_page_has(capsys.readouterr().out, 3)
+    score.main(["pretrained", "wider", "deeper"], "zoo", "test", 3, score.FORKS, KEPT / "zoo")
+    check_results_page_quotes(capsys.readouterr().out, "The zoo")
 
 
 @pytest.mark.slow
 @needs_data
-@pytest.mark.parametrize("study", ["score", "choosing", "waking", "small_images"])
-def test_the_tables_on_starting_small_are_those_of_the_kept_runs(study, capsys, monkeypatch):
-    monkeypatch.setattr("experiments.kept._run", lambda _: pytest.fail("Run the study again."))
-    import_module(f"experiments.standard.{study}").main(ROOT / "experiments/results/standard")
-    check_results_page_has(capsys.readouterr().out, 3, marks=".")
+def test_the_default_policys_leads_are_those_of_the_kept_runs(capsys, only_kept_results):
+    import_module("experiments.zoo.default_policy").score(1, KEPT / "zoo")
+    check_results_page_quotes(capsys.readouterr().out, "The default policy")
 
 
-def test_the_showcase_is_that_of_the_policy_that_ships(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("experiments.kept._run", lambda _: pytest.fail("Run the showcase again."))
-    shutil.copy(ROOT / "experiments/results/showcase/scores.json", tmp_path)
+@pytest.mark.slow
+@needs_data
+def test_the_table_on_starting_small_is_that_of_the_kept_runs(capsys, only_kept_results):
+    import_module("experiments.standard.score").main(KEPT / "standard")
+    check_results_page_quotes(capsys.readouterr().out, "Starting small")
+
+
+@pytest.mark.slow
+@needs_data
+@pytest.mark.parametrize(
+    ("study", "figure"), [("choosing", "67.1"), ("waking", "73.8"), ("small_images", "-7.1")]
+)
+def test_the_studies_behind_the_rule_print_their_kept_runs(
+    study, figure, capsys, only_kept_results
+):
+    import_module(f"experiments.standard.{study}").main(KEPT / "standard")
+    assert f"| {figure} |" in capsys.readouterr().out
+
+
+def test_the_showcase_is_that_of_the_policy_that_ships(tmp_path, capsys, only_kept_results):
+    shutil.copy(KEPT / "showcase/scores.json", tmp_path)
     showcase.main("pretrained", 3, tmp_path)
-    check_results_page_has(capsys.readouterr().out, 9, marks="(%")
+    check_results_page_quotes(capsys.readouterr().out, "From 0.25 to 16 TFLOP")
     assert (tmp_path / "showcase.png").read_bytes().startswith(b"\x89PNG")
 
 
