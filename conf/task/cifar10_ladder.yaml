@@ -1,7 +1,8 @@
 # CIFAR-10 on four blocks, whose best width depends on the budget and on the number of classes.
 dataset: cifar10
 host:
-  channels: [12, 24, 48, 48]
+  width: 12
+  depth: 4
   flatten: true
 batches_per_step: 10
 step_val_size: 256

@@ -18,8 +18,9 @@ from esper.config import (
     TrainingConfig,
     overlay,
 )
+from esper.config.presets import study_of
 from esper.config.registry import POLICIES, trusted
-from esper.errors import ConfigError
+from esper.errors import ConfigError, note_once
 from esper.evaluation.baselines import HeavyTamiyo, Traces, fresh_hosts, play_all, usual_recipe
 from esper.evaluation.comparison import compare, describe_behaviour
 from esper.evaluation.plain import play_plain
@@ -34,7 +35,7 @@ from esper.runs.folder import holds_run, read_result
 from esper.runs.provenance import read_provenance
 from esper.runs.state import state_of
 from esper.runs.sweep_plan import run_folders
-from esper.simic.scenario import Scenario, check_scenario, load_scenario, scenario_on
+from esper.simic.scenario import NO_SIZING, Scenario, check_scenario, load_scenario, scenario_on
 from esper.tamiyo.agents import AgentPolicy
 from esper.tamiyo.baselines import RandomTamiyo
 from esper.tamiyo.fit import PolicyFit
@@ -92,7 +93,8 @@ def evaluate(
     Args:
         run: The folder of a run with a learned policy or one of your own; or of a sweep; or a
             list of those. Several runs are also compared with one another. Or an outside agent,
-            from `as_policy`; it meets the hosts of its environment, and no file is written.
+            from `as_policy`; it meets fresh hosts of its environment's kind, or the held-out ones
+            of the recorded runs, and no file is written.
         episodes: How many hosts every policy grows.
         seed: The random seed that fixes those hosts.
         deterministic: Take the likeliest actions, and do not sample.
@@ -117,7 +119,10 @@ def evaluate(
     if isinstance(run, AgentPolicy):
         scenario = load_scenario(_changed(run.config, changes, options), episodes)
         return evaluate_run(run, scenario, options, Baselines(), trust, quiet)
-    paths = [full_path(each) for each in ([run] if isinstance(run, str | os.PathLike) else run)]
+    named = [run] if isinstance(run, str | os.PathLike) else run
+    if any(isinstance(each, AgentPolicy) for each in named):
+        raise ConfigError("Evaluate one agent at a time. With the same seed, their hosts agree.")
+    paths = [full_path(each) for each in named]
     folders = runs_to_evaluate(paths, console.print)
     configs = {name: _config(each, changes, options, trust) for name, each in folders.items()}
     for name, config in configs.items():
@@ -158,7 +163,8 @@ def _config(
 
 def _changed(run: TrainingConfig, changes: dict[str, Any], options: EvalConfig) -> TrainingConfig:
     trained, task = run.to_dict(), changes["task"]
-    config = TrainingConfig.from_dict(overlay({**trained, "hardware": {}}, changes))
+    study = study_of(task) if isinstance(task, str) else {}
+    config = TrainingConfig.from_dict(overlay({**trained, **study, "hardware": {}}, changes))
     config.budget = options.budget or config.budget
     if isinstance(task, str) or "dataset" in task:  # that task's own host is meant
         config.vary_hosts = False
@@ -224,9 +230,9 @@ def _tune(
 ) -> None:
     """Find the best plans and, unless its settings were given, the best heuristic."""
     config, host, few = scenario.config, scenario.host, options.tuning_hosts
-    # Scoring the test split is also what draws a held-out model.
-    unscored = [replace(each, score_test=config.hosts_are_drawn) for each in hosts]
-    rehearsal = Rehearsal(pool, unscored, config.rent_weight)
+    # Tuning reads no test score. But where models are drawn, `score_test` draws held-out ones.
+    same_hosts = [replace(each, score_test=config.hosts_are_drawn) for each in hosts]
+    rehearsal = Rehearsal(pool, same_hosts, config.rent_weight)
     kept.plans = best_plans(rehearsal, host, scenario.setup.most_rungs, few, len(hosts))
     if config.policy.heuristic == HeuristicConfig():
         kept.heuristic = tuned_heuristic(rehearsal, host, few)
@@ -248,8 +254,11 @@ def evaluate_run(
     own |= _random_with_fewer_blueprints(run_dir, scenario, trust) if run_dir else {}
     recipe = recipe_for(host, Path(options.recipe)) if options.recipe else None
 
-    console, hosts = plain_console(quiet), fresh_hosts(options.episodes, options.seed)
+    console = plain_console(quiet)
+    hosts = fresh_hosts(options.episodes, options.seed, scenario.task)
     console.print(scenario.summary, *scenario.choice.reasons, sep="\n")
+    if scenario.why_no_sizing:
+        note_once(f"warning: {NO_SIZING.format(scenario.why_no_sizing)}")
     with (
         open_pool(setup, scenario.hardware, placement, console.print) as pool,
         progress_bar(console) as bar,
@@ -273,7 +282,7 @@ def evaluate_run(
         traces = {"learned": played["learned"], **kept.traces} | played
         if can_resize(scenario.task) and "plain" not in traces:
             bar.add_task("plain hosts", total=None)
-            flattens = isinstance(scenario.task, ImageTask)
+            flattens = isinstance(scenario.task, ImageTask) and not config.task.host.flatten
             traces["plain"] = play_plain(pool, hosts, traces, config, flattens)
             if config.budget == "compute":  # or else its compute depends on the policy
                 kept.traces["plain"] = traces["plain"]

@@ -14,6 +14,7 @@ from esper.config.task import HostConfig
 from esper.errors import ConfigError, not_registered
 
 GROUPS = ("task", "policy", "rewards", "learner", "hardware")
+_OF_EPISODES = ("start_small", "budget", "budget_range", "episode_length")
 _BUILT_IN_TARGETS = [part.built_in for part in (HostConfig, NetworkConfig, TrainerConfig)]
 
 
@@ -35,6 +36,14 @@ def read_option(group: str, name: str) -> dict[str, Any]:
         return own[name]
     values = _composed(group, name)
     return deepcopy(values if group == "preset" else values[group])
+
+
+def study_of(task: str) -> dict[str, Any]:
+    """Return the settings outside `task.` that shape a task's episodes, if it comes with any."""
+    if task not in options("study") or task not in options("task"):
+        return {}
+    values = _composed("task", task)
+    return deepcopy({key: values[key] for key in _OF_EPISODES})
 
 
 @cache

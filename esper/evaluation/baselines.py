@@ -1,7 +1,8 @@
 """Runs a growth policy and baseline policies on the same new models, for a paired comparison."""
 
+import itertools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -15,16 +16,25 @@ from esper.tamiyo.masks import ActionMasks
 from esper.tamiyo.plans import PlannedTamiyo
 from esper.tamiyo.policy import PolicyFactory
 from esper.tamiyo.recipes import SizedRecipe
+from esper.tasks.recorded.task import RecordedTask
+from esper.tasks.task import Task
 from esper.tolaria.setup import EpisodeSpec
 from esper.workers.pool import Pool, play_on_hosts
 
 Traces = dict[str, list[EpisodeTrace]]  # by policy, then by host
 
 
-def fresh_hosts(count: int, rng_seed: int) -> list[EpisodeSpec]:
-    """Return settings for `count` evaluation runs, with random seeds that training never uses."""
-    streams = (RngSeeds.for_evaluation(rng_seed, host) for host in range(count))
-    return [EpisodeSpec(each, NeverTamiyo, score_test=True) for each in streams]
+def fresh_hosts(count: int, rng_seed: int, task: Task | None = None) -> list[EpisodeSpec]:
+    """Return settings for `count` evaluation runs, with random seeds that training never uses.
+
+    If `task` has recorded hosts, no two runs get the same one.
+    """
+    streams: Iterable[RngSeeds] = map(partial(RngSeeds.for_evaluation, rng_seed), itertools.count())
+    if isinstance(task, RecordedTask):
+        streams = task.each_host_once(streams, "test", count)
+    return [
+        EpisodeSpec(each, NeverTamiyo, score_test=True) for each in itertools.islice(streams, count)
+    ]
 
 
 def play_all(

@@ -12,6 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.error import InvalidAction, ResetNeeded
 
 from esper.config import TrainingConfig
+from esper.errors import ConfigError
 from esper.leyline.actions import FactoredAction
 from esper.leyline.reports import Rung
 from esper.leyline.traces import EpisodeTrace, HostState, PairedEpisode
@@ -252,6 +253,12 @@ class RecordedGrowthEnv(BaseEnv[Node]):
         self, rng_seeds: RngSeeds, options: dict[str, Any]
     ) -> tuple[Sequence[Rung], dict[str, Any]]:
         host, repeat = self._task.draw(rng_seeds, self._split)
+        limits = {"host": len(self.hosts), "repeat": len(host.stored_repeats)}
+        for key, value in options.items():
+            if key not in limits:
+                raise ConfigError(f"reset takes the options host and repeat; got {key!r}.")
+            if value not in range(limits[key]):
+                raise ConfigError(f"{key} must be from 0 to {limits[key] - 1}; got {value!r}.")
         self._host = host = self.hosts[options["host"]] if "host" in options else host
         self._repeat = repeat = options.get("repeat", repeat)
         optimum = max(host.gains(repeat, self._config.rent_weight))

@@ -71,8 +71,9 @@ def action_refusal(action: FactoredAction, reports: Reports, max_seeds: int) -> 
     if action.blueprint not in barred:
         return None
     return (
-        f"{action.blueprint} is for another layout than slot {action.slot}'s, or would read across "
-        f"padding or a cache that it has no access to. That slot bars {', '.join(barred)}"
+        f"{action.blueprint} is for another layout than slot {action.slot}'s, would read across "
+        "padding or a cache that it has no access to, or was not recorded there. "
+        f"That slot bars {', '.join(barred)}"
     )
 
 

@@ -25,7 +25,7 @@ from esper.errors import note_once
 from esper.files import check_format, write_json
 
 PROVENANCE_FILE = "provenance.json"
-PROVENANCE_FORMAT = 2  # 1 has no `race_rounds` or `source`
+PROVENANCE_FORMAT = 2  # 1 has no `race_rounds`, `source` or `no_sizing`
 DISTRIBUTION = "esper-morph"
 
 _command: ContextVar[Sequence[str]] = ContextVar("command")
@@ -52,6 +52,7 @@ class Provenance:
     launches: list[Launch]
     race_rounds: int | None = None  # the length of its race; None if that was not recorded
     source: str | None = None  # a SHA-256 of the file that `policy.recipe` or `init_from` named
+    no_sizing: str | None = None  # why `start_small` had no effect, if it was set and had none
 
 
 def read_provenance(run_dir: Path) -> Provenance | None:
@@ -63,7 +64,8 @@ def read_provenance(run_dir: Path) -> Provenance | None:
         stored = json.loads(path.read_bytes())
         check_format(stored["format"], PROVENANCE_FORMAT, path)
         launches = [Launch(**each) for each in stored["launches"]]
-        return Provenance(stored["data"], launches, stored.get("race_rounds"), stored.get("source"))
+        later = {key: stored.get(key) for key in ("race_rounds", "source", "no_sizing")}
+        return Provenance(stored["data"], launches, **later)
     except (UnicodeError, json.JSONDecodeError, KeyError, TypeError):
         note_once(f"warning: {path} is damaged, so the run's data and plugins are not known.")
         return None

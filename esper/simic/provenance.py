@@ -32,7 +32,8 @@ from esper.runs.provenance import (
     read_provenance,
     this_machine,
 )
-from esper.simic.scenario import Scenario
+from esper.simic.scenario import NO_SIZING, Scenario
+from esper.tamiyo.policy_file import read_policy
 from esper.tasks.fingerprint import fingerprint
 from esper.tasks.task import StoredTask
 
@@ -63,7 +64,10 @@ def provenance_of(
     assert isinstance(scenario.task, StoredTask)
     data, launch = fingerprint(scenario.task), _this_launch(scenario, rounds_done + 1)
     if earlier is None or not rounds_done:
-        return Provenance(data, [launch], scenario.config.race_rounds, _source(scenario.config))
+        config, no_sizing = scenario.config, _why_no_sizing(scenario)
+        if no_sizing:
+            warn(NO_SIZING.format(no_sizing))
+        return Provenance(data, [launch], config.race_rounds, _source(config), no_sizing)
     if data != earlier.data:
         raise ConfigError(
             f"{run_dir} was trained on other data: its fingerprint was {earlier.data[:12]}, and "
@@ -117,6 +121,16 @@ def scenarios_code(scenario: Scenario) -> str:
         for name, used in sorted(_by_module(parts).items())
     )
     return hosts_code(*chain(*own))
+
+
+def _why_no_sizing(scenario: Scenario) -> str | None:
+    """Return why `start_small` has no effect on a run that sets it, or else None."""
+    config, settings = scenario.config, scenario.config.policy
+    if config.starts_small and settings.init_from and settings.kind.rewarded:
+        first = read_policy(Path(settings.init_from), [str(settings.network._target_)])
+        if not first.fit.wakes:
+            return "the policy in policy.init_from cannot choose a size"
+    return scenario.why_no_sizing
 
 
 def _source(config: TrainingConfig) -> str | None:

@@ -28,6 +28,7 @@ from esper.workers.choosing import Choice, check_hardware, choose
 from esper.workers.memory import check_memory, workload_of
 
 _VARIED_TASK = "assorted"
+NO_SIZING = "start_small is set, but no size is chosen, because {}."
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,16 @@ class Scenario:
         varied = "; each group draws a host and a task of its own"
         return self.task.summary + (varied if self.mix else "")
 
+    @property
+    def why_no_sizing(self) -> str | None:
+        """Return why every host trains whole although `start_small` is set, or else None."""
+        setup = self.setup
+        if self.config.start_small and not setup.starts_small:
+            return "budget=batches gives a smaller model no more batches"
+        if setup.starts_small and not (setup.hosts_vary or setup.ladder):
+            return "the host has no smaller size"
+        return None
+
     def policy(self, choice: PolicyChoice) -> PolicyFactory:
         """Return a factory for the chosen policy, set up for this run's models and settings."""
         if choice == "heuristic":
@@ -139,7 +150,10 @@ def scenario_on(
     if not setup.sites:
         raise ConfigError(f"slots must name one of {', '.join(task.sites)} for this host.")
     if config.task.class_counts and (mix or not isinstance(task, ImageTask)):
-        raise ConfigError("task.class_counts needs a task of images. Set it to null.")
+        raise ConfigError(
+            "task.class_counts needs a task of images. Set it to null, or name the whole task, "
+            "as in task=table."
+        )
     if isinstance(task, RecordedTask):
         task.check_settings(config)
     choice = choose(setup, config.hardware, _hosts_at_once(config, hosts), earlier)

@@ -31,8 +31,8 @@ LIMIT = float(np.finfo(np.float32).max)
 class Codec:
     """This class converts Esper's observations, masks and actions to and from Gymnasium arrays.
 
-    The op and the slot share the first head. Which slots are legal depends on the op, and masks
-    for one head at a time could not say so.
+    The first head is the move: an op with its slot, or `wake`. Which slots are legal depends on
+    the op, and masks for one head at a time could not say so.
     """
 
     space: ActionSpace

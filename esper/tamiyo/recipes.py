@@ -85,7 +85,9 @@ def load_recipe(path: Path, space: ActionSpace, aliases: Mapping[str, str] | Non
         raise ConfigError(f"{path} is not a recipe: it needs a list under `actions`.")
     check_format(content.get("format", RECIPE_FORMAT), RECIPE_FORMAT, path)
     if unknown := content.keys() - {"format", "unseen_rate", "start", "actions"}:
-        raise ConfigError(f"{path}: unknown key {unknown.pop()!r}. Use `format` and `actions`.")
+        raise ConfigError(
+            f"{path}: unknown key {unknown.pop()!r}. Use `format`, `start` and `actions`."
+        )
     for entry in content["actions"]:
         if isinstance(entry, dict) and (name := str(entry.get("slot"))) not in space.slots:
             entry |= {"slot": aliases[name]} if aliases and name in aliases else {}

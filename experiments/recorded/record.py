@@ -11,16 +11,16 @@ from pathlib import Path
 import torch
 from joblib import Parallel, delayed, parallel_config
 
-from esper.kasmina.seeds import cnn_blueprints, dense_blueprints, map_blueprints
+from esper.kasmina import subnetwork
 from esper.leyline.actions import WAKING, FactoredAction
 from esper.leyline.traces import EpisodeTrace
-from esper.runs.provenance import code_fingerprint, commit
+from esper.runs.provenance import commit
 from esper.seeding import RngSeeds
+from esper.simic.provenance import hosts_code
 from esper.tamiyo.plans import quick_germination
 from esper.tamiyo.policy import SHIPPED
 from esper.tamiyo.policy_file import read_policy
 from esper.tamiyo.recipes import SizedRecipe
-from esper.tasks.assorted import convnets, data, models
 from esper.tasks.recorded.runs import Recording, read_recording, recorded_host, write_recording
 from esper.tasks.recorded.task import SHIPPED_RUNS
 from esper.tolaria.groups import run_episodes
@@ -34,9 +34,8 @@ HOSTS = {"train": 40, "test": 20}  # of each family
 
 
 def recording_code() -> str:
-    """Return a fingerprint of the code that draws the hosts and builds their seeds."""
-    blueprints = cnn_blueprints, dense_blueprints, map_blueprints
-    return code_fingerprint(hosts, convnets, data, models, *blueprints)
+    """Return a fingerprint of the code that builds the hosts, their sizes and their seeds."""
+    return hosts_code(hosts, subnetwork)
 
 
 def rng_seeds_of(name: str, repeat: int) -> RngSeeds:

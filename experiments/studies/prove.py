@@ -54,9 +54,9 @@ def main(preset: str, seeds: list[int] | None, out: Path) -> None:
         config = replace(config, rounds=50, envs=8)
     folder, seeds = out / preset, seeds or SEEDS.get(preset, [config.seed])
     runs = [folder / f"seed={seed}" for seed in seeds]
-    for seed, run_dir in zip(seeds, runs, strict=True):
-        train_or_resume(replace(config, seed=seed), run_dir)
     if not all((run_dir / "eval.json").exists() for run_dir in runs):
+        for seed, run_dir in zip(seeds, runs, strict=True):
+            train_or_resume(replace(config, seed=seed), run_dir)
         esper.evaluate(runs)  # every run meets the same hosts, so the baselines play once
     print_tables(folder, seeds)
 

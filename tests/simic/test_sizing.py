@@ -13,6 +13,8 @@ import esper
 from esper.cli import train as train_command
 from esper.config import preset
 from esper.leyline.actions import WAKING
+from esper.nissa.report.runs import find_runs
+from esper.runs.provenance import read_provenance
 from esper.seeding import RngSeeds
 from esper.simic.buffer import RolloutBuffer, to_trajectories
 from esper.simic.learners import make_learner
@@ -195,3 +197,21 @@ def test_a_slot_that_no_offered_blueprint_fits_is_never_grown(name, train):
         esper.BlueprintRegistry.unregister("picky")
     decisions = esper.load(run.run_dir)[1]
     assert set(decisions[decisions.op == "GERMINATE"].slot) == {"mid", "late"}
+
+
+@pytest.mark.parametrize("cause", ["budget=batches", "no smaller size", "policy.init_from"])
+def test_a_run_that_cannot_choose_a_size_says_so_and_records_why(cause, train, tmp_path, capsys):
+    changes = {
+        "budget=batches": lambda: {"budget": "batches"},
+        "no smaller size": lambda: {"task": {"host": {"channels": [1, 1, 1]}}},
+        "policy.init_from": lambda: {"policy": {"init_from": train(rounds=1).run_dir}},
+    }[cause]()
+    run = esper.train(sizing_config(rounds=1, **changes), run_dir=tmp_path / "sizing")
+    assert cause in read_provenance(run.run_dir).no_sizing
+    assert "no size is chosen" in " ".join("".join(capsys.readouterr()).split())
+
+
+def test_a_report_names_the_runs_that_chose_no_size(tmp_path):
+    for budget in ("compute", "batches"):
+        esper.train(sizing_config(rounds=1, budget=budget), run_dir=tmp_path / budget, quiet=True)
+    assert [run.traits["sizing"] for run in find_runs(tmp_path)] == ["off", "as set"]

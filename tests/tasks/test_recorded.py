@@ -7,10 +7,15 @@ import numpy as np
 import pytest
 
 import esper
-from esper.config import TaskConfig, preset
+from esper.config import PolicyConfig, TaskConfig, preset
+from esper.evaluation.baselines import fresh_hosts
 from esper.leyline.actions import WAKING
 from esper.leyline.stages import InvalidStateMachineError
+from esper.leyline.traces import PairedEpisode
 from esper.seeding import RngSeeds
+from esper.simic.learners.search import RecipeSearch
+from esper.simic.scenario import load_scenario
+from esper.tamiyo.baselines import NeverTamiyo
 from esper.tamiyo.features import feature_names, observe
 from esper.tamiyo.plans import quick_germination
 from esper.tamiyo.recipes import SizedRecipe
@@ -21,9 +26,10 @@ from esper.tasks.recorded.task import SHIPPED_RUNS, recorded
 from esper.tolaria.groups import run_episodes
 from esper.tolaria.replaying import first_node, play_recorded
 from esper.tolaria.setup import EpisodeSpec
-from tests.support import sizing_scenario
+from tests.support import sizing_config, sizing_scenario
 
 SEED = quick_germination("late", "conv_small")
+SEARCH = replace(preset("recorded"), policy=PolicyConfig("search"), rounds=20, envs=8)
 PLANS = [
     *(SizedRecipe({}), SizedRecipe({1: SEED})),
     *(SizedRecipe({}, 2), SizedRecipe({2: WAKING}, 2), SizedRecipe({}, 1)),
@@ -95,7 +101,7 @@ def test_a_setting_that_could_have_no_effect_is_refused(changes, message, tmp_pa
 @pytest.mark.slow
 def test_ppo_learns_to_size_hosts_of_families_that_it_never_met(tmp_path):
     run = esper.train(replace(preset("recorded"), rounds=12), run_dir=tmp_path, quiet=True)
-    found = esper.evaluate(run.run_dir, episodes=120, tuning_hosts=0, quiet=True)
+    found = esper.evaluate(run.run_dir, episodes=60, tuning_hosts=0, quiet=True)
     assert found["versus"]["random"]["ci"][0] > 0 and found["versus"]["never"]["ci"][0] > 0
 
 
@@ -137,3 +143,48 @@ def test_an_outside_agent_is_evaluated_on_the_hosts_of_its_environment():
     found = esper.evaluate(smallest, episodes=6, quiet=True)
     assert fmean(found["behaviour"]["starting_rungs"]) > 0
     assert found["versus"]["never"]["diff"] != 0
+
+
+def test_an_evaluation_meets_each_recorded_host_at_most_once():
+    task = recorded(TaskConfig("recorded"))
+    met = [task.draw(each.rng_seeds, "test")[0].name for each in fresh_hosts(60, 0, task)]
+    assert sorted(met) == sorted(host.name for host in task.hosts("test"))
+    with pytest.raises(esper.ConfigError, match="has 60 recorded hosts"):
+        fresh_hosts(61, 0, task)
+
+
+def test_a_policy_from_another_task_is_evaluated_on_the_recorded_hosts(tmp_path):
+    config = sizing_config(policy={"name": "slotwise"}, rounds=1, budget_range=[1, 2])
+    run = esper.train(config, run_dir=tmp_path, quiet=True)
+    found = esper.evaluate(run.run_dir, task="recorded", episodes=4, tuning_hosts=0, quiet=True)
+    assert found["task"]["dataset"] == "recorded" and len(found["policies"]["random"]["gains"]) == 4
+
+
+def test_a_search_is_not_misled_by_the_hosts_that_have_most_to_gain():
+    scenario = load_scenario(replace(SEARCH, seed=8))
+    search, task = RecipeSearch(scenario), scenario.task
+    for number in range(1, SEARCH.rounds + 1):
+        episodes = []
+        for env, policy in enumerate(search.policies(number)):
+            host, repeat = task.draw(RngSeeds.for_training(8, number, env // 4, env, True), "train")
+            traces = (play_recorded(host, repeat, each) for each in (policy(0), NeverTamiyo()))
+            episodes.append(PairedEpisode(*traces, env // 4, 0.5))
+        search.learn(episodes, [])
+
+    def mean_quality(recipe):
+        traces = (play_recorded(host, 0, recipe.player(True)(0)) for host in task.hosts("train"))
+        return fmean(trace.validation.quality for trace in traces)
+
+    best = max(mean_quality(SizedRecipe({}, start)) for start in range(7))
+    assert mean_quality(search.recipe([])) > best - 1.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"host": 999}, {"host": "cnn/3"}, {"hots": 3}, {"repeat": -1}])
+def test_the_environment_refuses_a_host_that_it_does_not_have(options):
+    gymnasium = pytest.importorskip("gymnasium")
+    import esper.integrations.gymnasium
+
+    env = gymnasium.make("esper/RecordedGrowth-v0", render_mode=None)
+    with pytest.raises(esper.ConfigError, match=next(iter(options))):
+        env.reset(options=options)

@@ -125,6 +125,7 @@ def _read(folder: Path, root: Path) -> FoundRun:
     raced = provenance.race_rounds if provenance else None
     raced = _logged_race(folder, state.config) if raced is None else raced
     traits["race"] = _race_in_words(raced, state.config)
+    traits["sizing"] = "off" if provenance and provenance.no_sizing else "as set"
     if provenance is None:
         return FoundRun(name, folder, state, traits | {"data": "unknown"}, race_rounds=raced)
     commits = {launch.commit for launch in provenance.launches if launch.commit}

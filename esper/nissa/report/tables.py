@@ -96,6 +96,11 @@ def _ranks(ranking: Ranking) -> Table:
             "Some of these runs did not have the race that ppo.race_episodes asks for. "
             "A difference that names race= is not that of the other setting alone."
         )
+    if "sizing" in ranking.groups[0].swept:
+        table.notes.append(
+            "The runs with sizing=off chose no size, though start_small was set. "
+            "A difference that names sizing= is not that of the other setting alone."
+        )
     if racing := [run.name for run in counted if run.is_scored_in_race]:
         table.notes.append(
             f"The figures of {a_few(racing)} include rounds of the race, which play fixed plans "

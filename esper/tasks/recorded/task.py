@@ -1,8 +1,10 @@
 """This module defines `task=recorded`, whose episodes are looked up and not trained."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
+from itertools import takewhile
 from pathlib import Path
 
 import torch
@@ -61,6 +63,15 @@ class RecordedTask(TensorTask):
         host = hosts[rng_seeds.variant % len(hosts)]
         is_repeat = rng_seeds.drawn_as is not None  # which must not have the first one's luck
         return host, (rng_seeds.budget + is_repeat) % len(host.stored_repeats)
+
+    def each_host_once(self, endless: Iterable[RngSeeds], split: str, count: int) -> list[RngSeeds]:
+        """Return the first `count` of some random seeds that each draw another host."""
+        if count > (most := len(self.hosts(split))):
+            raise ConfigError(f"The split {split} has {most} recorded hosts. Give episodes={most}.")
+        by_host: dict[str, RngSeeds] = {}
+        for rng_seeds in takewhile(lambda _: len(by_host) < count, endless):
+            by_host.setdefault(self.draw(rng_seeds, split)[0].name, rng_seeds)
+        return list(by_host.values())
 
     def check_settings(self, config: TrainingConfig) -> None:
         """Raise `ConfigError` for a setting that differs from what the runs were recorded with."""
