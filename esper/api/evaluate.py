@@ -164,7 +164,8 @@ def _config(
 def _changed(run: TrainingConfig, changes: dict[str, Any], options: EvalConfig) -> TrainingConfig:
     trained, task = run.to_dict(), changes["task"]
     study = study_of(task) if isinstance(task, str) else {}
-    config = TrainingConfig.from_dict(overlay({**trained, **study, "hardware": {}}, changes))
+    base = overlay({**trained, "hardware": {}, "chunk_length": None}, study)
+    config = TrainingConfig.from_dict(overlay(base, changes))
     config.budget = options.budget or config.budget
     if isinstance(task, str) or "dataset" in task:  # that task's own host is meant
         config.vary_hosts = False

@@ -128,7 +128,7 @@ def _why_no_sizing(scenario: Scenario) -> str | None:
     config, settings = scenario.config, scenario.config.policy
     if config.starts_small and settings.init_from and settings.kind.rewarded:
         first = read_policy(Path(settings.init_from), [str(settings.network._target_)])
-        if not first.fit.wakes:
+        if not first.fit.view.wakes:
             return "the policy in policy.init_from cannot choose a size"
     return scenario.why_no_sizing
 

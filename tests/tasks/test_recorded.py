@@ -7,15 +7,11 @@ import numpy as np
 import pytest
 
 import esper
-from esper.config import PolicyConfig, TaskConfig, preset
+from esper.config import TaskConfig, preset
 from esper.evaluation.baselines import fresh_hosts
 from esper.leyline.actions import WAKING
 from esper.leyline.stages import InvalidStateMachineError
-from esper.leyline.traces import PairedEpisode
 from esper.seeding import RngSeeds
-from esper.simic.learners.search import RecipeSearch
-from esper.simic.scenario import load_scenario
-from esper.tamiyo.baselines import NeverTamiyo
 from esper.tamiyo.features import feature_names, observe
 from esper.tamiyo.plans import quick_germination
 from esper.tamiyo.recipes import SizedRecipe
@@ -29,7 +25,6 @@ from esper.tolaria.setup import EpisodeSpec
 from tests.support import sizing_config, sizing_scenario
 
 SEED = quick_germination("late", "conv_small")
-SEARCH = replace(preset("recorded"), policy=PolicyConfig("search"), rounds=20, envs=8)
 PLANS = [
     *(SizedRecipe({}), SizedRecipe({1: SEED})),
     *(SizedRecipe({}, 2), SizedRecipe({2: WAKING}, 2), SizedRecipe({}, 1)),
@@ -158,25 +153,6 @@ def test_a_policy_from_another_task_is_evaluated_on_the_recorded_hosts(tmp_path)
     run = esper.train(config, run_dir=tmp_path, quiet=True)
     found = esper.evaluate(run.run_dir, task="recorded", episodes=4, tuning_hosts=0, quiet=True)
     assert found["task"]["dataset"] == "recorded" and len(found["policies"]["random"]["gains"]) == 4
-
-
-def test_a_search_is_not_misled_by_the_hosts_that_have_most_to_gain():
-    scenario = load_scenario(replace(SEARCH, seed=8))
-    search, task = RecipeSearch(scenario), scenario.task
-    for number in range(1, SEARCH.rounds + 1):
-        episodes = []
-        for env, policy in enumerate(search.policies(number)):
-            host, repeat = task.draw(RngSeeds.for_training(8, number, env // 4, env, True), "train")
-            traces = (play_recorded(host, repeat, each) for each in (policy(0), NeverTamiyo()))
-            episodes.append(PairedEpisode(*traces, env // 4, 0.5))
-        search.learn(episodes, [])
-
-    def mean_quality(recipe):
-        traces = (play_recorded(host, 0, recipe.player(True)(0)) for host in task.hosts("train"))
-        return fmean(trace.validation.quality for trace in traces)
-
-    best = max(mean_quality(SizedRecipe({}, start)) for start in range(7))
-    assert mean_quality(search.recipe([])) > best - 1.5
 
 
 @pytest.mark.slow

@@ -52,8 +52,8 @@ class PPOLearner(Learner):
     def announcement(self) -> str | None:
         """Return a message on how many iterations will try fixed lists of modules, or None."""
         if self._race:
-            rounds = self._race.rounds_left
-            return f"{rounds} rounds race simple plans. The policy starts from the winner."
+            rounds = counted(self._race.rounds_left, "round races", "rounds race")
+            return f"{rounds} simple plans. The policy starts from the winner."
         return None
 
     def is_warming_up(self) -> bool:

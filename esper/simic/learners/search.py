@@ -4,8 +4,6 @@ import random
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from itertools import cycle, islice
-from statistics import fmean
 from typing import Any
 
 from esper.leyline.events import Update
@@ -17,7 +15,7 @@ from esper.tamiyo.plans import PlannedTamiyo, random_climb, random_plan
 from esper.tamiyo.policy import PolicyFactory
 from esper.tamiyo.recipes import SizedRecipe, parse_recipe, recipe_entries, recipe_of
 
-FINALS_SHARE, PRIOR_TRIES = 0.2, 5
+FINALS_SHARE = 0.2
 
 
 @dataclass
@@ -27,27 +25,20 @@ class _Candidate:
     recipe: list[dict[str, Any]]
     final_gains: float = 0.0
     start: int = 0
-    tries: int = 1  # `gain` is their sum
-
-    @property
-    def promise(self) -> float:
-        """This is its mean gain, shrunk towards 0 so that one lucky try does not lead."""
-        return self.gain / (self.tries + PRIOR_TRIES)
 
 
 class RecipeSearch(Learner):
     """This learner searches at random for which modules to add and when, then retests the best.
 
     The best of hundreds of noisy scores is mostly luck. In the finals each environment keeps one
-    plan, and the best mean validation gain wins. Where each group draws its own host, a plan is
-    scored against the others of its group, and the finalists change groups in each round.
+    plan, and the best mean validation gain wins.
     """
 
     def __init__(self, scenario: Scenario, fresh: bool = True) -> None:
         self._config, self._space = scenario.config, scenario.host.space
         rounds, self._rungs = self._config.rounds, scenario.setup.most_rungs
         self._first_final = rounds - int(FINALS_SHARE * rounds) + 1
-        self._round, self._pools = 0, self._config.hosts_differ and self._config.group_size > 1
+        self._round = 0
         self._best: list[_Candidate] = []
 
     def policies(self, number: int) -> Sequence[PolicyFactory]:
@@ -55,37 +46,34 @@ class RecipeSearch(Learner):
         self._round = number
         origins = [(number, env) for env in range(self._config.envs)]
         if number >= self._first_final:
-            origins = [candidate.origin for candidate in self._finalists()]
+            origins = [candidate.origin for candidate in self._best]
         return [self._player(*origin) for origin in origins]
 
     def learn(
         self, episodes: Sequence[PairedEpisode], rewards: Rewards, debug: bool = False
     ) -> Update:
         """Update the ranking of the best lists of modules to add, from one iteration's episodes."""
-        gains = self._comparable_gains(episodes)
         if self._round >= self._first_final:
-            for candidate, gain in zip(self._finalists(), gains, strict=True):
-                candidate.final_gains += gain
+            for candidate, episode in zip(self._best, episodes, strict=True):
+                candidate.final_gains += episode.gain
         else:
             for candidate in self._best:
                 candidate.final_gains = 0.0  # if the run was extended, its finals start again
             self._best += [
                 _Candidate(
                     (self._round, env),
-                    gains[env],
+                    each.gain,
                     recipe_entries(recipe_of(each.trace)),
                     start=each.trace.start,
                 )
                 for env, each in enumerate(episodes)
             ]
-            # One try on one drawn host says little, so there every plan's tries are added up.
-            found, kept = (_pooled(self._best), None) if self._pools else (self._best, len(gains))
-            self._best = sorted(found, key=lambda each: -each.promise)[:kept]
+            self._best = sorted(self._best, key=lambda each: -each.gain)[: len(episodes)]
         return Update()
 
     def recipe(self, episodes: Sequence[PairedEpisode]) -> SizedRecipe:
         """Return the best list found of which modules to add at which training steps."""
-        winner = max(self._finalists(), key=lambda each: (each.final_gains, each.promise))
+        winner = max(self._best, key=lambda each: (each.final_gains, each.gain))
         return SizedRecipe(parse_recipe(winner.recipe, self._space), winner.start)
 
     def state_dict(self) -> dict[str, Any]:
@@ -102,21 +90,6 @@ class RecipeSearch(Learner):
         names = state.get("blueprints", [each for each in self._space.blueprints if each != lacked])
         self._space = replace(self._space, blueprints=tuple(names))
 
-    def _finalists(self) -> list[_Candidate]:
-        """Return the candidate that each environment plays in this round of the finals."""
-        chosen = list(islice(cycle(self._best), self._config.envs))
-        if self._pools:
-            random.Random(derive(self._config.seed, Stream.SEARCH, self._round)).shuffle(chosen)
-        return chosen
-
-    def _comparable_gains(self, episodes: Sequence[PairedEpisode]) -> list[float]:
-        """Return each episode's gain, less its group's mean if the groups' hosts differ."""
-
-        def of_group(group: int) -> float:
-            return fmean(each.gain for each in episodes if each.group == group)
-
-        return [each.gain - (of_group(each.group) if self._pools else 0) for each in episodes]
-
     def _player(self, number: int, env: int) -> PolicyFactory:
         draw = random.Random(derive(self._config.seed, Stream.SEARCH, number, env))
         length = self._config.episode_length
@@ -124,12 +97,3 @@ class RecipeSearch(Learner):
         if not start and (self._rungs == 1 or draw.random() < 0.5):
             plan = random_plan(self._space, length, draw)
         return partial(PlannedTamiyo, plan, start=start)
-
-
-def _pooled(candidates: Sequence[_Candidate]) -> list[_Candidate]:
-    """Return one candidate for each distinct plan, with the sum of its gains and tries."""
-    by_plan: dict[str, _Candidate] = {}
-    for each in candidates:
-        if (first := by_plan.setdefault(str((each.start, each.recipe)), each)) is not each:
-            first.gain, first.tries = first.gain + each.gain, first.tries + each.tries
-    return list(by_plan.values())
