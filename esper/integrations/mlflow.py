@@ -13,15 +13,18 @@ from mlflow.entities import Metric, Param
 
 from esper.runs.sweep_plan import holds_sweep
 
-# By default MLflow tries each request for minutes, which suits a run that is under way. At the
-# start, a server that is down should not hold the training up.
-_AT_THE_START = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "15"}
+# By default MLflow tries each request for minutes, and the training would wait for it.
+_LIMITS = {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "15",
+    "MLFLOW_HTTP_RESPECT_RETRY_AFTER_HEADER": "false",
+}
 
 
 @contextmanager
 def _giving_up_soon() -> Iterator[None]:
     """Lower MLflow's retries and timeout inside a `with` block, unless the user has set them."""
-    unset = {name: value for name, value in _AT_THE_START.items() if name not in os.environ}
+    unset = {name: value for name, value in _LIMITS.items() if name not in os.environ}
     os.environ.update(unset)
     try:
         yield
@@ -48,16 +51,19 @@ class MlflowRun:
         params = [Param(key, str(value)) for key, value in settings.items()]
         self._client.log_batch(self.id, params=params)
 
+    @_giving_up_soon()
     def log(self, number: int, scalars: Mapping[str, float]) -> None:
         """Log the metrics of PPO iteration `number` to MLflow."""
         now = round(time.time() * 1000)
         metrics = [Metric(_key(name), value, now, number) for name, value in scalars.items()]
         self._client.log_batch(self.id, metrics=metrics)
 
+    @_giving_up_soon()
     def tag(self, name: str, text: str) -> None:
         """Set a tag on the run."""
         self._client.set_tag(self.id, name, text)
 
+    @_giving_up_soon()
     def end(self, finished: bool) -> None:
         """Mark the run as finished or failed."""
         self._client.set_terminated(self.id, "FINISHED" if finished else "FAILED")

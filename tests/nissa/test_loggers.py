@@ -7,6 +7,7 @@ import sys
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from threading import Thread
+from types import SimpleNamespace
 
 import pytest
 
@@ -117,17 +118,23 @@ def test_wandb_gets_the_settings_and_each_round_under_one_id(capsys):
 
 
 @pytest.mark.slow
-def test_an_mlflow_server_that_is_down_is_soon_given_up(monkeypatch, tmp_path):
+@pytest.mark.parametrize("call", ["start", "log", "tag", "end"])
+def test_an_mlflow_server_that_is_down_is_soon_given_up(monkeypatch, tmp_path, call):
     from mlflow import MlflowException
 
     from esper.integrations.mlflow import MlflowRun
 
-    requests = []
+    requests, waits, is_down = [], [], call == "start"
+    monkeypatch.setattr("urllib3.util.retry.time", SimpleNamespace(sleep=waits.append))
 
     class Unavailable(BaseHTTPRequestHandler):
         def do_GET(self):
-            requests.append(self.path)
-            self.send_error(503)
+            self.rfile.read(int(self.headers["Content-Length"] or 0))
+            requests.extend([self.path] * is_down)
+            self.send_response(503 if is_down else 200)
+            self.send_header("Retry-After", "600")
+            self.end_headers()
+            self.wfile.write(b"" if is_down else b"{}")
 
         do_POST = do_GET
 
@@ -137,9 +144,10 @@ def test_an_mlflow_server_that_is_down_is_soon_given_up(monkeypatch, tmp_path):
         monkeypatch.setenv("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "0")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         with pytest.raises(MlflowException, match="503"):
-            MlflowRun(tmp_path, {}, None)
+            run, is_down = MlflowRun(tmp_path, {}, "earlier"), True
+            getattr(run, call)(*{"log": (1, {"a": 1}), "tag": ("a", "b"), "end": (True,)}[call])
         server.shutdown()
-    assert max(map(requests.count, requests)) == 2
+    assert max(map(requests.count, requests)) == 2 and not waits
     assert "MLFLOW_HTTP_REQUEST_MAX_RETRIES" not in os.environ
 
 
