@@ -7,4 +7,4 @@ host:
 batches_per_step: 10
 step_val_size: 256
 shift: 1
-lr: 0.05  # tuned for the ungrown host
+lr: 0.015  # tuned for the ungrown host
