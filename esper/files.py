@@ -1,6 +1,7 @@
 """This module reads the text files that people write, and writes files atomically."""
 
 import errno
+import gzip
 import io
 import json
 import os
@@ -48,15 +49,16 @@ def data_folder(configured: str | None) -> Path:
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """Open a UTF-8 text file, and raise a `ConfigError` that names the cause if it is not one."""
+    """Open a UTF-8 text file, plain or gzipped, or raise a `ConfigError` that names the cause."""
     refusal = "is not UTF-8 text: {}. Save it as UTF-8."
     try:
-        with path.open("rb") as file, io.TextIOWrapper(file, "utf-8-sig") as text:
-            if b"\0" in file.peek():  # zero bytes are valid UTF-8, so decoding would not fail
+        opened: Any = gzip.open if path.suffix.lower() == ".gz" else open
+        with opened(path, "rb") as file, io.TextIOWrapper(file, "utf-8-sig") as text:
+            if b"\0" in file.peek(io.DEFAULT_BUFFER_SIZE):  # decoding would accept zero bytes
                 raise ConfigError(f"{path} " + refusal.format("it has zero bytes, as UTF-16 does"))
             yield text
     except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+        raise ConfigError(f"Cannot read {path}: {error.strerror or error}.") from None
     except UnicodeDecodeError as error:
         cause = f"it has the byte {error.object[error.start]:#x}, which is not valid there"
         raise ConfigError(f"{path} " + refusal.format(cause)) from None

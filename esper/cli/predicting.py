@@ -15,8 +15,9 @@ from esper.files import read_json, write_atomically
 from esper.kasmina.calls import tensors_in
 from esper.nissa.report.sheets import inert
 from esper.tasks.images.new_images import read_new_images
+from esper.tasks.tables.dates import MONTH
 from esper.tasks.tables.new_rows import read_new_rows
-from esper.tasks.tables.quantities import MONTH, Notation
+from esper.tasks.tables.quantities import Notation
 
 EXPORTS = "ungrown.pt2", "grown.pt2"  # the first is written only where it is the one to keep
 ROWS_AT_ONCE = 4096

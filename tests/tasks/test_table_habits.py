@@ -98,6 +98,67 @@ def test_a_word_among_numbers_is_a_gap_when_it_is_named(cell):
     assert values(load(table, missing=[cell])) == approx(list(NOISE[40:]) + [np.nan] * 40)
 
 
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"1234 sq ft": 1234, "950 sq. ft.": 950},
+        {"45 years old": 45, "1 year old": 1},
+        {"$120 per month": 120, "$1,025 per month": 1025},
+        {"1 inch": 1, "2 inches": 2},
+        {"1.2k": 1200, "950": 950, "3M": 3e6, "2 million": 2e6},
+        {"£1.2m": 1.2e6, "£300K": 3e5},
+        {"3m": 3, "4 m": 4},
+        {"300 K": 300, "280 K": 280},
+        {"5'10\"": 70, "6'": 72, "5 ft 3 in": 63, "5\u2032 4\u2033": 64},
+        {"$(1,025.00)": -1025, "$ -": 0, "$ 3.50": 3.5},
+        {"(3,50) €": -3.5, "- €": 0},
+        {"$1,025": 1025, "$950": 950},
+        {"20240318": 20240318, "20241318": 20241318},
+    ],
+)
+def test_units_multipliers_and_accounts_have_their_value(cells):
+    task = load({"x": np.resize(list(cells), ROWS)})
+    assert values(task)[: len(cells)] == pytest.approx(list(cells.values()), abs=0.2)
+
+
+def test_a_number_within_a_phrase_is_refused_and_an_address_is_text():
+    with pytest.raises(ConfigError, match=r"'x' is mostly digits.*'about 4269 or so'.*task\.drop"):
+        load({"x": [f"about {n} or so" for n in COUNTS]})
+    streets = [f"{n} {'ABCDEFG'[n % 7]}ton Street" for n in COUNTS]
+    assert load({"x": streets}).encoding["columns"][0]["kind"] == "words"
+
+
+@pytest.mark.parametrize(
+    ("sep", "form", "least"), [("\t", "{}", 0), (",", "{}", 0), (",", "{} €", 1000)]
+)
+def test_a_point_that_may_separate_thousands_needs_the_decimal_mark(sep, form, least):
+    table = {"x": [form.format(f"{n:,}".replace(",", ".")) for n in COUNTS + least]}
+    with pytest.raises(ConfigError, match=r"'x', row 1 .*task\.decimal=comma"):
+        load(table, sep)
+    assert values(load(table, sep, decimal="comma")) == approx(COUNTS + least)
+    assert values(load({"x": [f"{n / 1000 + 1:.3f}" for n in COUNTS]}, sep))[0] == approx(5.269)
+
+
+@pytest.mark.parametrize("sep", [";", "\t", ","])
+def test_new_rows_have_the_decimal_mark_of_their_column_in_training(sep):
+    task = load({"x": [f"{n},5" for n in COUNTS], "z": NOISE}, sep)
+    Path("new.csv").write_text(f"x{sep}z\n1.234{sep}1.234\n")
+    z, inputs = task.encoding["columns"][1], esper.table_inputs("new.csv", "inputs.json")
+    assert values(task, "new.csv") == approx([1234])
+    assert inputs[0, 1].item() * z["std"] + z["mean"] == approx(1.234)
+    assert values(task, pd.DataFrame({"x": ["1.234"], "z": [1]})) == approx([1234])
+    assert values(task, pd.DataFrame({"x": [1.234], "z": ["1.234"]})) == approx([1.234])
+
+
+def test_new_rows_that_are_saved_another_way_are_not_read_as_the_old_were():
+    task = load({"x": NOISE, "z": NOISE[::-1]})
+    Path("new.csv").write_text("x;z\n1,234;0,5\n")
+    assert values(task, "new.csv") == approx([1.234])
+    Path("new.csv").write_text("x;z\n1,234;5\n")
+    with pytest.raises(ConfigError, match="decimal=comma"):
+        values(task, "new.csv")
+
+
 def test_numbers_among_a_commoner_word_are_no_bag_of_words():
     table = {"x": ["not measured"] * 140 + list(NOISE[140:])}
     with pytest.raises(ConfigError, match=r"'x' holds numbers.*'not measured'.*task\.missing"):
@@ -137,12 +198,75 @@ def test_a_number_with_two_readings_needs_the_decimal_mark(mark, sep, as_thousan
 
 @pytest.mark.parametrize(
     "form",
-    ["%m/%d/%y", "%d/%m/%Y", "%d.%m.%Y", "%d-%b-%y", "%B %d, %Y", "%Y/%m/%d", "%a, %d %b %Y"],
+    [
+        *("%m/%d/%y", "%d/%m/%Y", "%d.%m.%Y", "%d-%b-%y", "%B %d, %Y", "%Y/%m/%d", "%a, %d %b %Y"),
+        *(
+            "%y-%m-%d",
+            "%d/%m/%y",
+            "%y.%m.%d",
+            "%Y年%m月%d日",
+            "%Y년 %-m월 %-d일",
+            "%Y%m%d",
+            "%Y-%b-%d",
+        ),
+        *("%d. %m. %Y", "%d%^b%Y", "%d-%^b-%y", "%-dth of %B %Y", "%d %m %Y"),
+    ],
 )
 def test_dates_are_days(form):
     days = (DAYS - pd.Timestamp(0)).days
     assert values(load({"x": DAYS.strftime(form)})) == approx(days)
     assert values(load({"x": DAYS.strftime(f"{form} 6:00 PM")})) == approx(days + 0.75)
+
+
+@pytest.mark.parametrize(
+    ("form", "hours"),
+    [
+        ("%Y-%m-%d 06:00:00 EST", 11),
+        ("%a %b %e 06:00:00 %Y", 6),
+        ("%a %b %d 06:00:00 PDT %Y", 13),
+        ("%a %b %d %Y 06:00:00 GMT+0130 (Some Time)", 4.5),
+        ("%B %d, %Y at 6:00 PM", 18),
+        ("%m/%d/%Y 6 pm -5", 23),
+        ("%d%^b%Y:06:00:00", 6),
+        ("%d-%^b-%y 06.00.00.000000 PM", 18),
+        ("%Y%m%d060000", 6),
+    ],
+)
+def test_a_dates_time_and_zone_count(form, hours):
+    days = (DAYS - pd.Timestamp(0)).days
+    assert values(load({"x": DAYS.strftime(form)})) == approx(days + hours / 24)
+
+
+@pytest.mark.parametrize(
+    ("form", "meant"),
+    [
+        *[
+            (form, "%Y-%m-01")
+            for form in ("%b-%y", "%m/%Y", "%m.%Y", "%Y年%-m月", "%B %Y", "%y-%b")
+        ],
+        *[(form, "2000-%m-%d") for form in ("%d-%b", "%b %d")],
+    ],
+)
+def test_a_date_may_lack_its_day_or_its_year(form, meant):
+    days = (pd.to_datetime(DAYS.strftime(meant)) - pd.Timestamp(0)).days
+    assert values(load({"x": DAYS.strftime(form)})) == approx(days)
+
+
+def test_a_year_that_may_be_a_day_needs_the_order():
+    table = {"x": ["24-03-18", "24-03-19"] * 100}
+    with pytest.raises(ConfigError, match=r"=true if that is 24 Mar 2018, .*false .* 18 Mar 2024"):
+        load(table)
+    assert values(load(table, day_first=True))[0] == approx(17_614)
+    task = load(table, day_first=False)
+    assert values(task, pd.DataFrame({"x": ["24-03-18", "01-01-02"]})) == approx([19_800, 11_324])
+
+
+def test_another_column_shows_the_order_of_dates():
+    table = {"x": ["01/02/1970", "01/03/1970"] * 100}
+    assert values(load(table | {"z": DAYS.strftime("%d/%m/%Y")}))[:2] == approx([31, 59])
+    task = load(table | {"z": DAYS.strftime("%m/%d/%Y")})
+    for other, day in (("01/02/1970", 1), ("13/02/1970", 31)):
+        assert values(task, pd.DataFrame({"x": ["01/02/1970"], "z": [other]})) == approx([day])
 
 
 def test_a_date_with_two_readings_needs_the_order():
@@ -237,7 +361,8 @@ def test_zip_codes_are_categories_even_once_their_zeros_are_lost():
     load({"area": codes})
     new = pd.DataFrame({"area": ["02134", 2134, 10001]})
     assert esper.table_inputs(new, "inputs.json").tolist() == [[0, 1, 0], [0, 1, 0], [1, 0, 0]]
-    assert load({"ZipCode": codes.astype(int)}).train.inputs.size(1) == 3
+    for name in ("ZipCode", "ZIP5", "pincode", "PIN Code", "Postleitzahl"):
+        assert load({name: codes.astype(int)}).train.inputs.size(1) == 3
     assert values(load({"area": codes}, numeric=["area"])) == approx(codes)
     assert load({"x": NOISE, "y": codes}).encoding["label"]["classes"][0] == "00501"
 
@@ -248,6 +373,31 @@ def test_words_keep_their_marks_except_in_the_first_format():
     old = {"format": 1, "columns": [{"name": "x", "values": ["क", "किताब"], "kind": "words"}]}
     Path("old.json").write_text(json.dumps(old))
     assert esper.table_inputs("t.csv", "old.json")[0].tolist() == [1, 0]
+
+
+def test_scripts_without_spaces_are_split_into_pairs_of_characters():
+    task = load({"x": [f"ดีมาก すごいn{n}" for n in range(ROWS)]})
+    assert set(task.encoding["columns"][0]["values"]) == {"ดี", "ีม", "มา", "าก", "すご", "ごい"}
+
+
+def test_a_list_of_tags_has_an_input_for_each():
+    tags = [["new york", "it's", "c++"][n % 3 : n % 4] for n in COUNTS]
+    pd.DataFrame({"x": tags, "y": LABELS}).to_parquet("t.parquet")
+    assert load(path="t.parquet").encoding["columns"][0]["values"] == ["c++", "it's", "new york"]
+    new = pd.DataFrame({"x": [["c++", "new york"], [], None]})
+    assert esper.table_inputs(new, "inputs.json").tolist() == [[1, 0, 1], [0, 0, 0], [0, 0, 0]]
+
+
+@pytest.mark.parametrize("mark", ["--", "—", "-"])
+def test_a_dash_is_no_class_unless_it_stands_beside_other_signs(mark):
+    def classes(*labels, **settings):
+        task = load({"x": NOISE, "y": np.resize([mark, *labels], ROWS)}, **settings)
+        return set(task.encoding["label"]["classes"])
+
+    assert classes("0", "1") == {"0", "1"} and classes("+") == {mark, "+"}
+    with pytest.raises(ConfigError, match=rf"the class '{mark}'.*task\.missing"):
+        classes("no", "yes")
+    assert classes("no", "yes", missing=[mark]) == {"no", "yes"}
 
 
 def test_records_and_vectors_in_parquet_get_a_column_for_each_part():
@@ -282,11 +432,14 @@ def test_a_row_number_is_left_out_unless_it_is_named(name, numbers, capsys):
 def test_file_names_and_uuids_are_left_out():
     files = [f"{label}/{n}.jpg" for n, label in enumerate(LABELS)]
     uuids = [f"a{n}f-41d4-{n % 7}716" for n in range(ROWS)]
-    assert names(load({"x": NOISE, "file": files, "u": uuids})) == ["x"]
+    copies = [f"{label} ({n}).jpg" for n, label in enumerate(LABELS)]
+    links = [f"https://example.org/{label}/{n}?size=2" for n, label in enumerate(LABELS)]
+    assert names(load({"x": NOISE, "file": files, "u": uuids, "c": copies, "l": links})) == ["x"]
 
 
-def test_numbers_that_rise_through_a_sorted_table_are_refused():
-    table = {"x": NOISE, "ticket": COUNTS.cumsum()}
+@pytest.mark.parametrize("rising", [COUNTS.cumsum(), np.arange(ROWS) // 4 * 7, DAYS.sort_values()])
+def test_numbers_that_rise_through_a_sorted_table_are_refused(rising):
+    table = {"x": NOISE, "ticket": rising}
     assert names(load(table)) == ["x", "ticket"]
     with pytest.raises(ConfigError, match=r"sorted by its label, and 'ticket'.*task\.drop"):
         load(table | {"y": np.sort(LABELS)})
@@ -300,6 +453,20 @@ def test_a_copy_of_the_label_is_left_out_and_a_good_predictor_is_not():
     assert names(load(table, categorical=["same"])) == ["good", "parting", "same"]
     table = {"y": COUNTS, "near": COUNTS + 20 * NOISE, "log": np.log(COUNTS)}
     assert names(load(table, regression=True)) == ["near"]
+
+
+def test_a_label_that_is_one_hot_regrouped_or_rounded_is_left_out(capsys):
+    animals = np.array(["cat", "dog", "owl", "eel"])[COUNTS % 4]
+    table = {"y": animals, "x": NOISE, "feathers": animals == "owl"}
+    assert names(load(table | {"is_cat": animals == "cat"})) == ["x", "feathers"]
+    assert names(load(table | {"a": animals == "cat", "b": animals == "dog"})) == ["x"]
+    breeds = [f"{'abcdefgh'[n % 8]} breed" for n in COUNTS]
+    assert names(load(table | {"y_fine": breeds, "breed": breeds})) == ["x", "feathers", "breed"]
+    assert "'breed' alone gives the label" in capsys.readouterr().err
+    table = {"y": COUNTS % 4, "x": NOISE, "stars": animals}
+    assert names(load(table, regression=True)) == ["x"]
+    table = {"y": COUNTS, "about": COUNTS.round(-3), "y_band": COUNTS // 2000, "z": COUNTS > 999}
+    assert names(load(table, regression=True)) == ["z"]
 
 
 def copies_in_test(task):
@@ -353,11 +520,46 @@ def test_a_total_is_no_example(word):
     assert count(task) == ROWS and task.encoding["label"]["classes"] == ["no", "yes"]
 
 
-def test_subtotals_are_no_examples():
-    rows = list(zip(LABELS, COUNTS, strict=True))
-    first, second = ("Subtotal", COUNTS[:80].sum()), ("Subtotal", COUNTS[80:].sum())
-    rows = [*rows[:80], first, *rows[80:], second, ("Grand total", COUNTS.sum())]
-    assert count(load(pd.DataFrame(rows, columns=["y", "x"]))) == ROWS
+@pytest.mark.parametrize("word", ["Subtotal", "North Total", "Total", "Total for May"])
+@pytest.mark.parametrize("place", [0, ROWS + 2])
+def test_subtotals_are_no_examples(word, place):
+    rows = list(zip(LABELS, COUNTS, NOISE, strict=True))
+    first, second = (word, COUNTS[:80].sum(), 50), (word, COUNTS[80:].sum(), 50)
+    rows = [*rows[:80], first, *rows[80:], second]
+    rows.insert(place, ("Total", COUNTS.sum(), 50))
+    assert count(load(pd.DataFrame(rows, columns=["y", "x", "mean"]))) == ROWS
+
+
+def test_a_class_may_be_called_total():
+    assert count(load({"y": np.where(LABELS == "no", "Total loss", "Dent"), "x": COUNTS})) == ROWS
+
+
+def test_units_statistics_and_second_headers_are_no_examples_and_shift_no_prediction():
+    header, *rows = pd.DataFrame({"x": NOISE, "z": COUNTS, "y": LABELS}).to_csv(index=False).split()
+    task = load("\n".join([header, "kg,cm,", *rows, header, "Min,1,no", "Max,9,no", "By us"]))
+    mean = task.encoding["columns"][0]["mean"]
+    assert count(task) == ROWS and values(task) == approx([mean, *NOISE, *[mean] * 4])
+
+
+def test_a_row_that_may_lack_a_cell_in_its_middle_is_refused():
+    text = pd.DataFrame({"y": LABELS, "x": NOISE, "z": COUNTS}).to_csv(index=False)
+    with pytest.raises(ConfigError, match=r"Line 202 .* 2 cells, ending in '999'"):
+        load(f"{text}no,999\n")
+    assert count(load(f"{text}no,50.5\n")) == ROWS + 1
+    assert count(load(text + "no,999\n" * 5)) == ROWS + 5
+
+
+def test_a_backslash_may_escape_a_quotation_mark_or_end_a_path():
+    table = pd.DataFrame({"y": LABELS, "t": np.resize(['a "b", c', "d, e\\", 'f "g"'], ROWS)})
+    for options in {}, {"doublequote": False, "escapechar": "\\"}:
+        (column,) = load(table.to_csv(index=False, quoting=1, **options)).encoding["columns"]
+        assert column["values"] == sorted(set(table["t"]))
+
+
+def test_categories_that_training_did_not_have_are_reported(capsys):
+    load({"sex": np.resize(["female", "male"], ROWS), "x": NOISE})
+    esper.table_inputs(pd.DataFrame({"sex": ["Male", "F", None], "x": 1}), "inputs.json")
+    assert "in 1 of 3 rows, such as 'F'" in capsys.readouterr().err
 
 
 def test_workbooks_are_splits_unless_they_lie_beside_other_tables():

@@ -1,7 +1,9 @@
 """This module encodes a table's columns as numeric model inputs, fitted on the training rows."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -18,7 +20,10 @@ from esper.tasks.tables.quantities import Kind, Parser, Quantities, where
 
 MOST_VALUES, MOST_WORDS, MOST_CATEGORIES = 100, 200, 1000  # inputs for one column
 BETWEEN_WORDS = r"[^\pL\pM\pN_\x{200c}\x{200d}]+"  # marks and joiners belong to their word
-TextKind = Literal["categories", "codes", "words"]
+UNSPACED = "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff]+"  # Thai, kana and the like
+TAG = r"""(?:'[^']*'|"[^"]*")"""
+FEW_FORMS, NEARLY_ALL = 3, 0.9
+TextKind = Literal["categories", "codes", "tags", "words"]
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,8 @@ class Numbers:
     marks_missing: bool
     kind: Kind = "numbers"
     unit: str = ""
-    day_first: bool | None = None
+    decimal: str | None = None
+    order: str | None = None
 
     @property
     def width(self) -> int:
@@ -41,7 +47,7 @@ class Numbers:
     def parse(self, cells: "pd.Series[str]", parser: Parser) -> "pd.Series[float]":
         """Return the values of new cells, which must be of the kind and unit of training's."""
         if self.kind == "dates":
-            return parser.dates(cells, self.day_first).values
+            return parser.dates(cells).values
         if self.kind == "times":
             return parser.times(cells, self.unit).values
         return parser.numbers(cells, self.unit).values
@@ -107,7 +113,7 @@ def fit_numbers(column: Quantities, training: NDArray[np.bool_]) -> Numbers | No
     if values.nunique(dropna=False) < 2:
         return None
     mean, std = float(values.mean()), float(values.std(ddof=0)) or 1.0
-    about = bool(values.isna().any()), column.kind, column.unit, column.day_first
+    about = bool(values.isna().any()), column.kind, column.unit, column.decimal, column.order
     return Numbers(str(values.name), mean, std, *about)
 
 
@@ -125,16 +131,27 @@ def fit_text(cells: "pd.Series[str]", kind: TextKind | None) -> Text | None:
     words = terms(cells, "words")
     counts = words.value_counts()
     common = counts[counts > 1].sort_index().nlargest(MOST_WORDS)
-    if common.empty:
-        return None
-    if 2 * common[[word[0].isdigit() for word in common.index]].sum() >= common.sum():
-        example = cells[cells.str.contains(r"\d")].iloc[0]
+    digits = common[[word[0].isdigit() for word in common.index]].sum()
+    if 0 < common.sum() <= 2 * digits or _differ_by_numbers(cells[cells != ""]):
+        example = next(cell for cell in cells if any(map(str.isdigit, cell)))
         raise ConfigError(
             f"The column {name!r} is mostly digits, but holds no numbers, dates or times: "
             f"{where(cells, example)}. Give each number a column of its own, "
             "or name the column in task.categorical or task.drop."
         )
-    return Text(name, sorted(common.index), "words", whole_words=True)
+    return Text(name, sorted(common.index), "words", whole_words=True) if len(common) else None
+
+
+def _differ_by_numbers(cells: "pd.Series[str]") -> bool:
+    """Return whether the cells are a few phrases around different numbers, as `about 12` is."""
+    forms = without_numbers(cells)
+    are_few = forms.value_counts().iloc[:FEW_FORMS].sum() >= NEARLY_ALL * len(cells)
+    return bool(are_few and 2 * (forms != cells).sum() > len(cells))
+
+
+def without_numbers(cells: "pd.Series[str]") -> "pd.Series[str]":
+    """Return cells with a `#` for each number that begins a word."""
+    return cells.str.replace(r"\b[0-9][0-9.,]*", "#", regex=True)
 
 
 def are_categories(counts: "pd.Series[int]") -> bool:
@@ -143,14 +160,18 @@ def are_categories(counts: "pd.Series[int]") -> bool:
 
 
 def terms(cells: "pd.Series[str]", kind: TextKind, whole_words: bool = True) -> "pd.Series[str]":
-    """Return each cell's category, or each of its words under the cell's index, in lower case."""
+    """Return each cell's category, or its words or tags under the cell's index, in lower case."""
     places, distinct = pd.factorize(cells)
     lower = pd.Series(distinct, dtype="string").str.normalize("NFKC").str.lower()
     if kind != "words":
         lower = lower.str.replace(r"^(-?\d+)\.0$", r"\1", regex=True)  # pandas' 3.0 beside a gap
     if kind == "codes":
         lower = lower.str.replace(r"^0+(\d)", r"\1", regex=True)  # a spreadsheet drops these zeros
+    if kind == "words" and whole_words and lower.str.contains(UNSPACED).any():
+        lower = lower.str.replace(UNSPACED, _in_pairs, regex=True)
     lower = lower.iloc[places].set_axis(cells.index)
+    if kind == "tags":
+        return lower.str.findall(TAG).explode().dropna().astype("string").str[1:-1]
     if kind != "words":
         return lower
     if not whole_words:
@@ -160,3 +181,8 @@ def terms(cells: "pd.Series[str]", kind: TextKind, whole_words: bool = True) -> 
     owners = cells.index[pc.list_parent_indices(lists).to_numpy()]
     words = pc.list_flatten(lists).to_pandas().set_axis(owners)
     return words[words != ""]
+
+
+def _in_pairs(run: re.Match[str]) -> str:
+    """Split text of a script that has no spaces into overlapping pairs of characters."""
+    return f" {' '.join(map(''.join, pairwise(run[0]))) or run[0]} "

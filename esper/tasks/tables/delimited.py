@@ -5,6 +5,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from esper.files import open_text
 SEPARATORS = "\t;|,"  # a tie goes to the first, since commas also occur within cells
 FIRST_ROWS, FIRST_CHARACTERS = 100, 100_000  # in which the separator and the header are sought
 ROW_NAME = r"(?i)|(?:.*[ _.-])?(?:id|index|name|no)"  # a header that begins so lacks another cell
+SEVERAL = 5
 MOST_CHANCE_SEPARATORS = 30  # that prose may have in lines which are as wide as the table
 
 
@@ -24,7 +26,11 @@ def read_delimited(path: Path, known: Collection[str]) -> tuple[pd.DataFrame, st
     with open_text(path) as file:
         text = file.read()
     start = text[: text.find("\n") + FIRST_CHARACTERS]
-    separator = _separator(start, "\t" if path.suffix.lower() == ".tsv" else SEPARATORS)
+    has_tabs = "\t" in start or start.partition("\n")[0].strip() in known  # or a single column
+    separator = _separator(start, "\t" if ".tsv" in path.name.lower() and has_tabs else SEPARATORS)
+    if '\\"' in text and re.search(rf'\\"[^"\n{separator}]', text):  # as Spark and MySQL write one
+        text = re.sub(r'\\(["\\])', lambda found: '""' if found[1] == '"' else "\\", text)
+        start = text[: len(start)]
     if _is_spaced(start, separator, known):
         separator = " "
     first = _first_rows(start, separator)
@@ -66,6 +72,8 @@ def read_delimited(path: Path, known: Collection[str]) -> tuple[pd.DataFrame, st
             f"Row {number} of {path} has more cells than the {named} that its header names. "
             f"Put quotation marks around a cell that holds {separator!r}."
         )
+    if named > 2 and stray is None and (rows.iloc[1:, named - 1] == "").any():
+        _check_short_rows(text, separator, header, rows.iloc[1:, named - 1], path)
     return rows, separator
 
 
@@ -86,6 +94,32 @@ def header_row(rows: Sequence[Sequence[str]], known: Collection[str]) -> int:
         return len(names.intersection(cell.strip().casefold() for cell in rows[number])), spans
 
     return max(range(len(rows)), key=likeness)
+
+
+def _check_short_rows(
+    text: str, separator: str, header: int, last: "pd.Series[str]", path: Path
+) -> None:
+    """Refuse a row that may lack a cell in its middle, since it ends as the `last` column does.
+
+    Some programs leave out every empty cell at the end of a row, so a file with several short rows
+    and no such cell is read that way.
+    """
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    short, ends_empty, width = {}, False, int(str(last.name)) + 1
+    with suppress(csv.Error):  # a cell that is too long for this reader
+        for row in islice(reader, header + 1, None):
+            if 1 < len(row) < width:
+                short[reader.line_num] = row
+            ends_empty |= len(row) >= width and not row[width - 1]
+    if len(short) >= SEVERAL and not ends_empty:
+        return
+    values, numbers = set(last) - {""}, pd.to_numeric(last, errors="coerce").astype(float)
+    for line, row in short.items():
+        if row[-1] in values or numbers.min() <= pd.to_numeric(row[-1], "coerce") <= numbers.max():
+            raise ConfigError(
+                f"Line {line} of {path} has {len(row)} cells, ending in {row[-1][:60]!r}, and the "
+                f"header has {width}. Add a {separator!r} for each empty cell, in its place."
+            )
 
 
 def _lacks_name_of_first_column(first: Sequence[Sequence[str]], rows: pd.DataFrame) -> bool:

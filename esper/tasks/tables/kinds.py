@@ -7,7 +7,8 @@ import pandas as pd
 
 from esper.errors import a_few, note
 from esper.tasks.split_names import words_in
-from esper.tasks.tables.columns import TextKind, are_categories
+from esper.tasks.tables.columns import TAG, TextKind, are_categories
+from esper.tasks.tables.dates import read_moment
 from esper.tasks.tables.quantities import (
     GAPS,
     OddCellError,
@@ -18,8 +19,12 @@ from esper.tasks.tables.quantities import (
 )
 
 PLAIN_NUMBER = r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:e[-+][0-9]+)?"
-CODE = r"\d+(?:-\d{4}|\.0)?"
-POSTAL = r"\b(?:zip|zipcode|postcode|postal|postalcode|plz)\b"  # in a column's name
+CODE = r"\d+(?:[- ]\d{3,4}|\.0)?"
+POSTAL = (  # in a column's name
+    r"\b(?:zip|(?:zip|pin|post|postal) ?(?:code|cd)s?|postal|postleitzahl|postnummer|postnr"
+    r"|plz|cep)\d*\b|郵便番号|邮编|邮政编码|우편번호"
+)
+TAGS = rf"\[\s*(?:{TAG},?\s*)*\]"  # a list, as Python, NumPy or JSON writes it
 MOST_NUMBERED_CATEGORIES = 20  # such as 1, 2 and 3 beside `more`
 NEARLY_ALL = 0.9
 
@@ -37,11 +42,13 @@ Parsed = Quantities | Texts
 
 def parse_column(cells: "pd.Series[str]", parser: Parser, is_numeric: bool) -> Parsed:
     """Parse a column by what most of its cells hold, or as a quantity if `is_numeric`."""
-    if cells.str.fullmatch(PLAIN_NUMBER).all() and not _is_postal(cells):  # the usual case, quickly
-        return parser.numbers(cells)
+    if cells.str.fullmatch(PLAIN_NUMBER).all() and (is_numeric or not _may_be_no_number(cells)):
+        return parser.numbers(cells)  # the usual case, quickly
     missing = parser.is_missing(cells)
     present, name = cells[~missing], str(cells.name)
     kind, share = likely_kind(present)
+    if is_numeric and as_numbers(present).notna().all():
+        kind = "numbers"  # even if they look like dates
     if not is_numeric:
         if kind != "dates" and _are_codes(present):
             note(
@@ -50,7 +57,8 @@ def parse_column(cells: "pd.Series[str]", parser: Parser, is_numeric: bool) -> P
             )
             return Texts(cells, "codes")
         if not kind:
-            return Texts(cells)
+            are_tags = len(present) and present.str.fullmatch(TAGS).all()
+            return Texts(cells, "tags" if are_tags else None)
     try:
         parsed = parser.quantities(cells, kind)
     except OddCellError:
@@ -60,6 +68,10 @@ def parse_column(cells: "pd.Series[str]", parser: Parser, is_numeric: bool) -> P
     if words := [repr(cell) for cell in cells[missing].unique() if cell.lower() not in GAPS]:
         note(f"Read as missing in {name!r}: {a_few(words, 5)}")
     return parsed
+
+
+def _may_be_no_number(plain: "pd.Series[str]") -> bool:
+    return _is_postal(plain) or bool(read_moment(plain.iloc[0]))
 
 
 def _are_codes(present: "pd.Series[str]") -> bool:

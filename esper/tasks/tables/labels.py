@@ -1,5 +1,6 @@
 """This module encodes the column to predict, as class indices or as standardised numbers."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 from esper.errors import ConfigError, note
 from esper.tasks.tables.quantities import (
     GAPS,
+    MARKS_FOR_GAPS,
     SPREADSHEET_ERRORS,
     Parser,
     as_numbers,
@@ -23,15 +25,10 @@ WHICH_KIND = (
 )
 
 
-def is_missing(cells: "pd.Series[str]") -> "pd.Series[bool]":
-    """Flag the cells that stand for a missing label among numbers, such as `NA` or `?`."""
-    return cells.str.lower().isin([*GAPS, *SPREADSHEET_ERRORS])
-
-
-def has_label(cells: "pd.Series[str]") -> "pd.Series[bool]":
+def has_label(cells: "pd.Series[str]", more_gaps: Collection[str] = ()) -> "pd.Series[bool]":
     """Return a mask of the rows whose label cell is not empty or a missing number."""
-    is_numeric = as_numbers(cells[~is_missing(cells)]).notna().all()
-    return ~is_missing(cells) if is_numeric else cells != ""
+    present = ~cells.str.lower().isin([*GAPS, *SPREADSHEET_ERRORS, *more_gaps])
+    return present if as_numbers(cells[present]).notna().all() else cells != ""
 
 
 def class_names(cells: "pd.Series[str]", is_sure: bool) -> pd.Categorical:
@@ -53,8 +50,8 @@ def class_names(cells: "pd.Series[str]", is_sure: bool) -> pd.Categorical:
             raise ConfigError(f"{about} has numbers such as {cells.iloc[0]!r}. {WHICH_KIND}")
         if not is_sure and (doubt := doubt_about(names.categories.to_series())):
             raise ConfigError(
-                f"{about} has {doubt}. Fix the table, or add task.regression=false to take "
-                "the classes as they are written."
+                f"{about} has {doubt}. Fix the table, name a gap in task.missing, or add "
+                "task.regression=false to take the classes as they are written."
             )
     if len(names.categories) < 2:
         raise ConfigError(f"{about} has one class only, {names[0]!r}. Add another.")
@@ -68,7 +65,10 @@ def class_names(cells: "pd.Series[str]", is_sure: bool) -> pd.Categorical:
 
 def doubt_about(names: "pd.Series[str]") -> str | None:
     """Describe a class that looks like a missing value or a misspelling of another, if any does."""
-    if len(gaps := names[is_missing(names) & ~names.str.lower().isin(("none", "-", "."))]):
+    gaps = names[names.str.lower().isin({*GAPS, *SPREADSHEET_ERRORS, *MARKS_FOR_GAPS} - {"none"})]
+    if not all(any(map(str.isalnum, name)) for name in names[~names.isin(gaps)]):
+        gaps = gaps[gaps.str.contains("[A-Za-z]")]  # beside a `+`, a `-` is a class
+    if len(gaps):
         return f"the class {gaps.iloc[0]!r}, which may stand for an empty cell"
     plain = names[names.str.len() > 1].str.normalize("NFKC").str.casefold().str.rstrip(".")
     for repeated in plain[plain.duplicated()]:
@@ -88,7 +88,8 @@ def class_targets(
 
 def label_quantities(cells: "pd.Series[str]", parser: Parser) -> NDArray[np.float64]:
     """Return a label column as numbers, and refuse one that is text or that ends in its total."""
-    if (kind := likely_kind(cells)[0]) not in ("numbers", "times"):
+    kind = "numbers" if as_numbers(cells).notna().all() else likely_kind(cells)[0]
+    if kind not in ("numbers", "times"):
         raise ConfigError(f"task.regression needs numbers, and task.label={cells.name} has text.")
     parsed = parser.quantities(cells, kind)
     if parsed.kind == "times":

@@ -12,40 +12,40 @@ from numpy.typing import NDArray
 from esper.errors import ConfigError, a_few, note
 from esper.tasks.tables.columns import terms
 from esper.tasks.tables.kinds import Parsed, Texts
+from esper.tasks.tables.label_copies import FEWEST_ROWS, NEARLY_ALL, copies_of_label
 from esper.tasks.tables.quantities import Quantities, as_numbers, sample
 
 IDENTIFIER = r"(?i:(?:.*[ _.-])?(?:id|uuid|guid)|index)|.*[a-z]I[dD]|Unnamed: 0[.\d]*"  # a name
 SERIAL = r"(?i:.*id|idx|#|(?:.*[ _.-])?(?:no|nr|num|number|key)\.?|(?:row|serial|record).*)"
 KEY = r"(?a)(?=.*[A-Za-z])(?=.*\d)(?:[A-Z]:)?[\w./\\@-]+"  # a cell
-FEWEST_ROWS = 20  # with fewer, a real quantity can look like a counter or a copy by chance
-NEARLY_ALL, SAMPLE, NAMES_SHOWN = 0.98, 2000, 12
+FILE = r"(?i).+\.(?:jpe?g|png|bmp|gif|tiff?|webp|dcm|wav|mp[34]|flac|txt|pdf|npy)"
+NAMES_SHOWN = 12
 TO_KEEP = "To use one, name it in task.numeric or task.categorical."
 
 
 def without_leaks(
-    columns: Mapping[str, Parsed], labels: NDArray[Any], are_classes: bool, kept: Collection[str]
+    columns: Mapping[str, Parsed],
+    cells: pd.DataFrame,
+    labels: "pd.Series[Any]",
+    kept: Collection[str],
 ) -> dict[str, Parsed]:
     """Return the columns without row numbers and copies of the label, unless they are `kept`."""
+    are_classes = labels.dtype == "category"
     suspects = {name: column for name, column in columns.items() if name not in kept}
     numbering = [name for name, column in suspects.items() if _names_the_rows(column)]
-    rows = np.random.default_rng(0).permutation(len(labels))[:SAMPLE]
-    copies = [
-        name
-        for name, column in suspects.items()
-        if name not in numbering and _repeats_label(column, rows, labels[rows], are_classes)
-    ]
+    others = {name: column for name, column in suspects.items() if name not in numbering}
+    copies = copies_of_label(others, labels, are_classes)
     for names, reason in ((numbering, "only names the rows"), (copies, "repeats the label")):
         if names:
             note(f"Left out, as it {reason}: {a_few(names, NAMES_SHOWN)}. {TO_KEEP}")
-    left = {name: each for name, each in columns.items() if name not in (*numbering, *copies)}
     if _is_sorted(labels, are_classes):
-        for name in (name for name in left if name in suspects and _only_rises(left[name])):
+        for name in (name for name in others if name not in copies and _only_rises(others[name])):
             raise ConfigError(
                 f"The table is sorted by its label, and {name!r} runs in the same order from "
-                f"{left[name].values.iloc[0]:.0f} to {left[name].values.iloc[-1]:.0f}, as a row "
+                f"{cells[name].iloc[0]} to {cells[name].iloc[-1]}, as a row "
                 "number would. Name it in task.drop, or in task.numeric if it is a measurement."
             )
-    return left
+    return {name: each for name, each in columns.items() if name not in (*numbering, *copies)}
 
 
 def row_keys(columns: Mapping[str, Parsed]) -> tuple[NDArray[np.uint64], bool]:
@@ -60,7 +60,7 @@ def row_keys(columns: Mapping[str, Parsed]) -> tuple[NDArray[np.uint64], bool]:
 
 def _comparable(column: Parsed) -> "pd.Series[Any]":
     if isinstance(column, Texts):
-        return terms(column.values, column.kind or "categories")
+        return terms(column.values, "codes" if column.kind == "codes" else "categories")
     return column.values
 
 
@@ -95,37 +95,20 @@ def _are_keys(cells: "pd.Series[str]") -> bool:
     """Return whether each cell is a name of its own, as a UUID is, or `cats/1.jpg`."""
     if cells.nunique() < NEARLY_ALL * max(len(cells), FEWEST_ROWS):
         return False
-    return bool(np.mean([bool(re.fullmatch(KEY, cell)) for cell in cells]) >= NEARLY_ALL)
+    found = [bool(re.fullmatch(KEY, cell) or re.fullmatch(FILE, cell)) for cell in cells]
+    return bool(np.mean(found) >= NEARLY_ALL)
 
 
 def _only_rises(column: Parsed) -> bool:
-    numbers = _whole_numbers(column)
-    return numbers is not None and abs(np.sign(np.diff(numbers)).mean()) >= NEARLY_ALL
+    """Return whether whole numbers or dates often change, and nearly always in one direction."""
+    numbers = column.values.dropna() if column.kind == "dates" else _whole_numbers(column)
+    steps = np.diff(() if numbers is None else numbers)
+    changes = np.sign(steps[steps != 0])
+    return len(changes) >= FEWEST_ROWS - 1 and bool(abs(changes.mean()) >= NEARLY_ALL)
 
 
-def _is_sorted(labels: NDArray[Any], are_classes: bool) -> bool:
-    steps = np.diff(labels)
+def _is_sorted(labels: "pd.Series[Any]", are_classes: bool) -> bool:
+    steps = np.diff(labels.cat.codes if are_classes else labels)
     if are_classes:
-        return bool(np.count_nonzero(steps) < 3 * len(np.unique(labels)))  # once in each split
+        return bool(np.count_nonzero(steps) < 3 * labels.nunique())  # once in each split
     return bool((steps >= 0).all() or (steps <= 0).all())
-
-
-def _repeats_label(
-    column: Parsed, rows: NDArray[np.int64], labels: NDArray[Any], are_classes: bool
-) -> bool:
-    """Return whether, in some rows, a column is the label under other names or on another scale."""
-    values = column.values.array[rows].to_numpy()
-    present = values != "" if isinstance(column, Texts) else ~np.isnan(values)
-    values, labels = values[present], labels[present]
-    if len(labels) < FEWEST_ROWS or np.ptp(labels) == 0 or (values == values[0]).all():
-        return False
-    if not are_classes:
-        if isinstance(column, Texts):
-            return False
-        ranks = (pd.Series(each).rank().to_numpy() for each in (values, labels))
-        return bool(abs(np.corrcoef(*ranks)[0, 1]) > 0.9999)
-    places, classes = pd.factorize(values)[0], pd.factorize(labels)[0]
-    counts = np.zeros((places.max() + 1, classes.max() + 1), np.int32)
-    np.add.at(counts, (places, classes), 1)
-    misses = len(labels) - min(counts.max(0).sum(), counts.max(1).sum())
-    return bool(misses <= (1 - NEARLY_ALL) * (len(labels) - counts.sum(0).max()))

@@ -43,8 +43,8 @@ from esper.tasks.tables.labels import (
     rmse,
 )
 from esper.tasks.tables.leaks import NAMES_SHOWN, row_keys, without_leaks
-from esper.tasks.tables.quantities import Notation, Parser
-from esper.tasks.tables.reading import SUFFIXES, UNNAMED, WORKBOOKS, Table, read_table, tidy
+from esper.tasks.tables.quantities import MARKS_FOR_GAPS, Notation, Parser
+from esper.tasks.tables.reading import PACKED, SUFFIXES, UNNAMED, Table, read_table, tidy
 from esper.tasks.tables.task import TableTask
 from esper.tasks.tables.totals import without_totals
 
@@ -54,15 +54,18 @@ ODD_CELL = "; or add it to task.missing, or name the column in task.categorical 
 
 def users_table(config: TaskConfig) -> TableTask:
     """Read a user's table, split and encode its rows, and build the task."""
-    notation = Notation(config.decimal, config.day_first, config.missing or [])
+    decimal = config.decimal or ("point" if config.read_as else None)  # 0.2.0 knew no other
+    notation = Notation(decimal, config.day_first, config.missing or [])
     table, given, sources = _read(config, notation)
     is_earlier = config.read_as is not None
     label, parser = tidy(config.label or ""), Parser(table, notation)
     written = table.cells[label]
     if is_earlier:
         labelled = earlier_rules.has_label(written)
+    elif config.regression:
+        labelled = ~parser.is_missing(written)
     else:
-        labelled = ~parser.is_missing(written) if config.regression else has_label(written)
+        labelled = has_label(written, [*MARKS_FOR_GAPS, *map(str.lower, notation.missing)])
     labelled = (labelled & ~written.isin(notation.missing)).to_numpy(bool)
     if not labelled.any():
         raise ConfigError(f"No row has a value for task.label={label}.")
@@ -75,7 +78,8 @@ def users_table(config: TaskConfig) -> TableTask:
     are_classes = config.regression is False or is_earlier
     names = None if config.regression else class_names(cells[label], are_classes)
     labels = label_quantities(cells[label], parser) if names is None else names.codes
-    parsed = _inputs(cells.drop(columns=label), labels, replace(parser, remedy=ODD_CELL), config)
+    named = pd.Series(labels if names is None else names, name=label)
+    parsed = _inputs(cells.drop(columns=label), named, replace(parser, remedy=ODD_CELL), config)
     if not parsed:
         _refuse_for_want_of_columns(label)
     strata = torch.zeros(len(cells)) if names is None else torch.tensor(names.codes)
@@ -113,6 +117,7 @@ def users_table(config: TaskConfig) -> TableTask:
             "columns": list(map(asdict, columns)),
             "label": {"name": label, **about},
             "notation": asdict(notation),
+            "separator": table.separator,
         },
     )
 
@@ -151,18 +156,19 @@ def _read(
         if odd := set(table.columns) ^ set(example.columns):
             raise ConfigError(f"Only one of {first} and {file} has the column {min(odd)!r}.")
     # The numbers of all the files are read as those of the file that leaves the most doubt.
-    whole = max(wholes, key=lambda w: (w.has_text_numbers, w.separator == ";", bool(w.separator)))
-    return whole._replace(cells=pd.concat(tables.values())), np.array(splits), sources
+    separator = max((whole.separator for whole in wholes), key=lambda mark: (mark == ";", mark))
+    typed = frozenset.intersection(*(whole.typed for whole in wholes))
+    return Table(pd.concat(tables.values()), separator, typed), np.array(splits), sources
 
 
 def _files(config: TaskConfig) -> list[Path]:
-    """List the table's files. A workbook in a folder of other tables is taken for their source."""
+    """List the table's files. A workbook or `.gz` beside others is taken for their source."""
     paths = [*given_splits(config).values(), *([Path(config.path)] if config.path else [])]
     inside = (file for path in paths if path.is_dir() for file in files_in(path, "task.path"))
     suffixes = {file.suffix.lower() for file in inside} - {".txt"}
     if suffixes.isdisjoint(SUFFIXES):
-        return users_files(config, (*SUFFIXES, *WORKBOOKS))
-    return users_files(config, SUFFIXES, alone=WORKBOOKS)
+        return users_files(config, (*SUFFIXES, *PACKED))
+    return users_files(config, SUFFIXES, alone=PACKED)
 
 
 def _named(config: TaskConfig, *keys: str) -> list[str]:
@@ -198,7 +204,7 @@ def _without_index(table: pd.DataFrame, settled: list[str], file: Path) -> pd.Da
 
 
 def _inputs(
-    cells: pd.DataFrame, labels: NDArray[Any], parser: Parser, config: TaskConfig
+    cells: pd.DataFrame, labels: "pd.Series[Any]", parser: Parser, config: TaskConfig
 ) -> dict[str, Parsed]:
     """Parse the columns beside the label, and leave out those that would give it away."""
     categorical, numeric = _named(config, "categorical"), _named(config, "numeric")
@@ -210,7 +216,7 @@ def _inputs(
         else parse_column(column, parser, name in numeric)
         for name, column in cells.items()
     }
-    return without_leaks(parsed, labels, not config.regression, [*categorical, *numeric])
+    return without_leaks(parsed, cells, labels, [*categorical, *numeric])
 
 
 def _split_rows(

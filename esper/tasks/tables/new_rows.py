@@ -8,12 +8,14 @@ from typing import Any
 import pandas as pd
 from torch import Tensor
 
-from esper.errors import ConfigError
+from esper.errors import ConfigError, note
 from esper.files import check_format
-from esper.tasks.tables.columns import Column, Numbers, Text, encode
-from esper.tasks.tables.quantities import DIGITS, Notation, Parser
+from esper.tasks.tables.columns import Column, Numbers, Text, encode, terms
+from esper.tasks.tables.numerals import DIGITS
+from esper.tasks.tables.quantities import Habits, Notation, OddCellError, Parser
 from esper.tasks.tables.reading import from_frame, read_table
 from esper.tasks.tables.task import INPUTS_FORMAT
+from esper.tasks.tables.totals import without_totals
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,37 @@ def read_new_rows(
         found = from_frame(table, names, origin := "The DataFrame")
     if absent := [name for name in names if name not in found.cells]:
         raise ConfigError(f"{origin} has no column {absent[0]!r}, which the model reads.")
-    stored = Notation(**about.get("notation", {"decimal": "point"}))  # format 1 knew no other
-    decimal = given.decimal or stored.decimal
-    parser = Parser(found, replace(given, decimal=decimal, missing=stored.missing), setting)
-    values = {each.name: each.parse(found.cells[each.name], parser) for each in columns}
+    if about["format"] == 1:  # it knew no other decimal mark
+        notation = replace(given, decimal=given.decimal or "point")
+    else:
+        notation = replace(given, missing=about["notation"]["missing"])
+    numbers = [column for column in columns if isinstance(column, Numbers)]
+    habits = Habits(
+        {column.name: column.decimal for column in numbers if column.decimal},
+        {column.name: column.order for column in numbers if column.order},
+        about.get("separator", ""),
+    )
+    parser = Parser(found, notation, setting, training=habits)
+
+    def parsed(cells: pd.DataFrame) -> dict[str, Any]:
+        return {each.name: each.parse(cells[each.name], parser) for each in columns}
+
+    try:
+        values = parsed(found.cells)
+    except OddCellError:  # a footnote or a second header counts as an empty row, so none shifts
+        examples = without_totals(found.filled_rows(), parser, origin, "Read as empty")
+        values = parsed(examples.reindex(found.cells.index, fill_value=""))
+    for column in columns:
+        if isinstance(column, Text) and column.kind in ("categories", "codes"):
+            _note_unseen(column, values[column.name])
     return NewRows(columns, values)
+
+
+def _note_unseen(column: Text, cells: "pd.Series[str]") -> None:
+    unseen = cells[~terms(cells, column.kind).isin([*column.values, ""])]
+    if len(unseen):
+        note(
+            f"warning: {column.name!r} has categories that the model does not know in "
+            f"{len(unseen):,} of {len(cells):,} rows, such as {unseen.iloc[0]!r}. "
+            "They are read as none of its own."
+        )

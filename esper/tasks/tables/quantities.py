@@ -3,8 +3,8 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NoReturn
 
@@ -13,49 +13,23 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from esper.errors import ConfigError
+from esper.tasks.tables.dates import ORDERS, Moment, likely_orders, possible_orders, read_moment
 from esper.tasks.tables.durations import DURATION, is_pair, reading_of_pairs, seconds_in
+from esper.tasks.tables.numerals import DIGITS, Number, read_number
 from esper.tasks.tables.reading import Table
-from esper.tasks.tables.workbooks import POINT_OR_THOUSANDS
 
 GAPS = ("", "na", "n/a", "#n/a", "nan", "<na>", "null", "none", "?", "-", ".")
 SPREADSHEET_ERRORS = ("#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!")
+MARKS_FOR_GAPS = ("--", "---", "–", "—", "..", "...", "??", "n.a.", "n.a", "\\n")
 # These stand for a gap only among numbers or dates; elsewhere they may be a class or a category.
-WORDS_FOR_GAPS = (
-    *("unknown", "missing", "not available", "n.a.", "n.a", "nat", "\\n"),
-    *("--", "---", "–", "—", "..", "...", "??"),
-)
+WORDS_FOR_GAPS = ("unknown", "missing", "not available", "nat", *MARKS_FOR_GAPS)
 SAMPLE = 500  # cells that are enough to tell what a column holds
 FEWEST_DIFFERENT = 25  # numbers among words; fewer may be the names of categories
 
-_CURRENCY = "$¢-¥฿₠-₿"
-NUMBER = re.compile(
-    rf"(?P<bracket>\()?(?P<sign>[-+])? ?(?P<before>[A-Z]{{0,2}}[{_CURRENCY}]|[A-Z]{{3}} |Rs\.?)? ?"
-    r"(?P<late_sign>[-+])?(?P<digits>\d(?:[\d.,' ]*\d)?\.?|[.,]\d+)(?P<exponent>[eE][-+]?\d+)? ?"
-    rf"(?P<after>(?:[%‰°/.{_CURRENCY}]|[^\W\d_]){{1,12}}[23]?)?(?P<last_sign>-)?(?(bracket)\))"
-)
-DIGITS = {  # by the decimal mark; 1,23,456 is how India groups them
-    "point": re.compile(r"(\d*|[1-9]\d{0,2}(?:,\d\d|[,' ]\d{3})*[,' ]\d{3})(?:\.(\d*))?"),
-    "comma": re.compile(r"(\d*|[1-9]\d{0,2}(?:[.' ]\d{3})+)(?:,(\d+))?"),
-}
-
+POINT_OR_THOUSANDS = r"[-+]?[1-9]\d{0,2}\.\d{3}"
+MONEY_WITH_POINTS = ("$", "US$", "£", "¥", "₹")  # in which a comma separates thousands
 ISO_DATE = r"\d{4}-\d\d-\d\d(?:[ T]\d\d:.+)?"
-MONTH = (
-    "(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
-    r"|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)\.?"
-)
-_DAY, _YEAR = r"\d\d?(?:st|nd|rd|th)?", r"(?:\d\d){1,2}"
-DATE = re.compile(
-    r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
-    r"(?:(?P<year_first>\d{4}[-/.]\d\d?[-/.]\d\d?|(?:19|20)\d\d[-/](?:0[1-9]|1[0-2]))"
-    r"|(?!\d\.\d\d?\.\d\d\b|\d\d\.\d\.\d\d\b)"  # a version, such as 1.2.10
-    rf"(?P<first>\d\d?)(?P<mark>[-/.])(?P<second>\d\d?)(?P=mark)(?P<year>{_YEAR})"
-    rf"|(?P<named>{_DAY}\.?[-/ ]?{MONTH}|{MONTH}[-/ ]{_DAY}(?!\d)|{MONTH}(?=[- ]\d{{4}}))"
-    rf",?[-/ ]?(?P<named_year>{_YEAR}))"
-    r"(?:,?[ T](?P<time>\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m)?"
-    r"(?: ?(?:Z|UTC|GMT|[-+][\d:]+))?))?",
-    re.IGNORECASE,
-)
-FIRST_YEAR_OF_LAST_CENTURY = 69  # for a year of two digits, as in POSIX
+TYPOGRAPHY = str.maketrans("−–\u2019\u2032\u201d", "--''\"")
 
 Kind = Literal["numbers", "dates", "times"]
 
@@ -80,7 +54,17 @@ class Quantities:
     values: "pd.Series[float]"
     kind: Kind
     unit: str = ""
-    day_first: bool | None = None
+    decimal: str | None = None  # the mark, if the column or the user has shown it
+    order: str | None = None  # of a date's fields, if it matters
+
+
+@dataclass(frozen=True)
+class Habits:
+    """This holds how the training table was written, which settles doubts about new rows."""
+
+    decimals: Mapping[str, str] = field(default_factory=dict)  # by column
+    orders: Mapping[str, str] = field(default_factory=dict)
+    separator: str = ""
 
 
 @dataclass(frozen=True)
@@ -91,6 +75,7 @@ class Parser:
     notation: Notation
     setting: str = "task.{}={}"  # how the user gives a value for a field of the notation
     remedy: str = ""  # what else the user can do about an odd cell
+    training: Habits = field(default_factory=Habits)
 
     def is_missing(self, cells: "pd.Series[str]") -> "pd.Series[bool]":
         """Flag the cells that stand for a missing number or date, such as `NA` or `unknown`."""
@@ -117,38 +102,41 @@ class Parser:
             missing = self.is_missing(distinct)
             values, present = values.mask(missing), distinct[~missing]
             is_plain = values[~missing].notna().all()
-        if present.empty or (is_plain and unit != "%" and not self._may_have_thousands(present)):
-            return Quantities(_spread(values, places, cells), "numbers")
-        written = {cell: _match_number(cell) for cell in present}
-        found = {cell: match for cell, match in written.items() if match and _readings(match)}
+        if present.empty or (
+            is_plain and unit != "%" and not self._may_have_thousands(present, cells)
+        ):
+            mark = "point" if (values % 1).any() else self.notation.decimal
+            return Quantities(_spread(values, places, cells), "numbers", decimal=mark)
+        written = {cell: read_number(_plain(cell)) for cell in present}
+        found = {cell: number for cell, number in written.items() if number and number.readings}
         for cell in (cell for cell in written if cell not in found):
             self._refuse(cells, cell, "numbers", "Write them as in -1234.5")
-        units = {cell: _unit(match) for cell, match in found.items()}
+        units = {cell: number.unit for cell, number in found.items()}
         usual = Counter(units.values()).most_common(1)[0][0] if unit is None else unit
         allowed = {usual, ""} if unit and unit != "%" else {usual}  # 12% may have become 0.12
         for cell in (cell for cell in units if units[cell] not in allowed):
             held = f"numbers in {usual}" if usual else "plain numbers"
             self._refuse(cells, cell, held, "Give them all the same unit")
         mark = self._decimal_mark(cells, found)
-        numbers = {cell: _value(match, mark) for cell, match in found.items()}
+        numbers = {cell: number.value(mark) for cell, number in found.items()}
         for cell in (cell for cell in numbers if not np.isfinite(numbers[cell])):
             self._refuse(cells, cell, "numbers", "Write a finite one")
-        return Quantities(_spread(distinct.map(numbers), places, cells), "numbers", usual)
+        return Quantities(_spread(distinct.map(numbers), places, cells), "numbers", usual, mark)
 
-    def dates(self, cells: "pd.Series[str]", day_first: bool | None = None) -> Quantities:
-        """Parse a column of dates. `day_first` is the order to assume if nothing else tells it."""
+    def dates(self, cells: "pd.Series[str]") -> Quantities:
+        """Parse a column of dates, which share the order of their day, month and year."""
         places, distinct = _distinct(cells)
         is_iso, missing = distinct.str.fullmatch(ISO_DATE), self.is_missing(distinct)
         days = as_days(distinct.where(is_iso & ~missing), "ISO8601")
         others = distinct[days.isna() & ~missing]
-        found = {cell: match for cell in others if (match := DATE.fullmatch(_plain(cell)))}
-        day_first = self._day_is_first(cells, found, day_first)
-        spelled = {cell: _year_first(match, day_first) for cell, match in found.items()}
-        if spelled:
-            days[others.index] = as_days(others.map(spelled), "mixed")
+        found = {cell: moment for cell in others if (moment := read_moment(_plain(cell)))}
+        order = self._order(cells, found)
+        if found:
+            read = {cell: moment.days(order or ORDERS[0]) for cell, moment in found.items()}
+            days[others.index] = others.map(read).astype(float)
         for cell in distinct[days.isna() & ~missing]:
             self._refuse(cells, cell, "dates", "Write them as in 2024-01-31")
-        return Quantities(_spread(days, places, cells), "dates", day_first=day_first)
+        return Quantities(_spread(days, places, cells), "dates", order=order)
 
     def times(self, cells: "pd.Series[str]", pairs: str = "") -> Quantities:
         """Parse a column of durations or times of day. `pairs` is how training read 12:30."""
@@ -168,76 +156,109 @@ class Parser:
                 self._refuse(cells, cell, "times such as 12:30", "Write them all in that form")
         return Quantities(_spread(distinct.map(seconds), places, cells), "times", pairs)
 
-    def _may_have_thousands(self, plain: "pd.Series[str]") -> bool:
+    def _may_have_thousands(self, plain: "pd.Series[str]", cells: "pd.Series[str]") -> bool:
         """Return whether the points in a column of plain numbers may be separating thousands."""
-        if not (self.table.separator or self.table.has_text_numbers):
+        if self.table.is_typed(str(cells.name)):
             return False
         pointed = [cell for cell in plain.tolist() if "." in cell]
         return bool(pointed) and all(re.fullmatch(POINT_OR_THOUSANDS, cell) for cell in pointed)
 
-    def _decimal_mark(self, cells: "pd.Series[str]", found: dict[str, re.Match[str]]) -> str:
-        """Return the mark by which to read a column's ambiguous cells, such as 1,234."""
-        doubtful = [cell for cell in found if len(set(_readings(found[cell]).values())) > 1]
-        if not doubtful:
-            return "point"
-        if len(marks := _marks_shown(found.values())) == 1:
-            return marks.pop()
-        if self.notation.decimal:
-            return self.notation.decimal
-        has_comma = any("," in cell for cell in doubtful)
-        if not marks and (usual := self._usual_mark(has_comma)):
+    def _decimal_mark(self, cells: "pd.Series[str]", found: dict[str, Number]) -> str | None:
+        """Return a column's decimal mark, which a cell such as 1,234 needs."""
+        marks = _marks_shown(found.values())
+        doubtful = [cell for cell in found if found[cell].is_doubtful]
+        if (mark := _only(marks) or self.notation.decimal) or not doubtful:
+            return mark
+        if not marks and (usual := self._usual_mark(str(cells.name), found, doubtful)):
             return usual
-        readings = _readings(found[doubtful[0]])
+        readings = found[doubtful[0]].readings
         point, comma = (self.setting.format("decimal", mark) for mark in DIGITS)
         raise ConfigError(
             f"In the column {cells.name!r}, {where(cells, doubtful[0])}. Add {point} if that is "
             f"{readings['point']:g}, or {comma} if it is {readings['comma']:g}."
         )
 
-    def _usual_mark(self, has_comma: bool) -> str | None:
-        """Return the mark that the file's kind and other columns imply for 1,234 or for 1.234."""
-        separator, marks = self.table.separator, self._marks_in_table
-        if self.table.has_text_numbers:  # its other numbers have points in every country
-            return None
-        if has_comma or separator == ";":
-            return min(marks) if len(marks) == 1 else None
-        if marks != {"comma"} or not separator:
+    def _usual_mark(self, name: str, found: dict[str, Number], doubtful: list[str]) -> str | None:
+        """Return the mark that training, the unit, other columns or the file's kind imply."""
+        separator, shown = self.table.separator, self._marks_in_table
+        has_comma, trained = any("," in cell for cell in doubtful), self.training.decimals
+        known = trained.get(name) or _only(set(trained.values()))
+        is_saved_otherwise = (separator == ";") != (self.training.separator == ";")
+        is_saved_otherwise &= bool(separator) and self.table.cells.shape[1] > 1
+        if known and not is_saved_otherwise and shown <= set(trained.values()):
+            return known
+        if has_comma and found[doubtful[0]].unit.startswith(MONEY_WITH_POINTS):
             return "point"
-        return None if separator == "," else "comma"
+        if mark := _only(shown):
+            return None if (mark, separator, has_comma) == ("comma", ",", False) else mark
+        # Three decimals in every cell are a program's habit; 1.234 beside 950 is in doubt.
+        is_fixed = all(re.fullmatch(POINT_OR_THOUSANDS, cell) for cell in found)
+        return "point" if is_fixed and separator not in ("", ";") and known != "comma" else None
+
+    def _samples(self, kind: Kind) -> Iterator[list[str]]:
+        """Yield some cells of each of the table's columns of one kind that are stored as text."""
+        for name, cells in self.table.cells.items():
+            if not self.table.is_typed(name):
+                some = sample(cells[~self.is_missing(cells)])
+                if likely_kind(some)[0] == kind:
+                    yield list(map(_plain, set(some)))
 
     @cached_property
     def _marks_in_table(self) -> set[str]:
         """Return the decimal marks that the table's numeric columns show beyond doubt."""
-        marks = set()
-        for _, cells in self.table.cells.items():
-            if likely_kind(some := sample(cells[~self.is_missing(cells)]))[0] == "numbers":
-                marks |= _marks_shown(filter(None, map(_match_number, set(some))))
-        return marks
+        cells = (cell for some in self._samples("numbers") for cell in some)
+        return _marks_shown(filter(None, map(read_number, cells)))
 
-    def _day_is_first(
-        self, cells: "pd.Series[str]", found: dict[str, re.Match[str]], otherwise: bool | None
-    ) -> bool | None:
-        """Return whether a column's dates such as 01/02/2024 begin with the day."""
-        pairs = {c: (int(m["first"]), int(m["second"])) for c, m in found.items() if m["first"]}
-        shown = {a > 12: cell for cell, (a, b) in pairs.items() if max(a, b) > 12}
-        if len(shown) > 1:
+    @cached_property
+    def _orders_in_table(self) -> set[str]:
+        """Return the orders that the table's columns of dates show."""
+        columns = (list(filter(None, map(read_moment, some))) for some in self._samples("dates"))
+        shown = ((each, possible_orders(each)) for each in columns)
+        return set(filter(None, (_only(likely_orders(each, all_) or all_) for each, all_ in shown)))
+
+    def _order(self, cells: "pd.Series[str]", found: dict[str, Moment]) -> str | None:
+        """Return the order of a column's dates such as 01/02/24, or None if it has none of them."""
+        moments, day_first = found.values(), self.notation.day_first
+        if not (orders := possible_orders(moments)):
+            first = min(found, key=lambda cell: len(found[cell].readings))
+            other = next(c for c in found if min(found[first].readings) not in found[c].readings)
             raise ConfigError(
-                f"In the column {cells.name!r}, {where(cells, shown[True])}, but "
-                f"{where(cells, shown[False])}. Write all the dates as in 2024-01-31."
+                f"In the column {cells.name!r}, {where(cells, first)}, but "
+                f"{where(cells, other)}. Write all the dates as in 2024-01-31."
             )
-        for order in (*shown, self.notation.day_first):
-            if order is not None:
-                return order
-        doubtful = [cell for cell, (a, b) in pairs.items() if a != b]
-        if doubtful and all(found[cell]["mark"] == "." for cell in doubtful):
-            return True  # no country writes the month first with points
-        if doubtful and otherwise is None:
-            day, month = (self.setting.format("day_first", each) for each in ("true", "false"))
-            raise ConfigError(
-                f"In the column {cells.name!r}, {where(cells, doubtful[0])}. "
-                f"Add {day} if the day comes first, or {month} if the month does."
-            )
-        return otherwise
+
+        def doubtful() -> Iterator[str]:
+            return (c for c in found if len({found[c].readings[each] for each in orders}) > 1)
+
+        def hints() -> Iterator[set[str]]:
+            if day_first is not None:
+                yield {"dmy"} if day_first else {"mdy", "ymd"}
+            trained = self.training.orders
+            if cells.name in trained and self._orders_in_table <= set(trained.values()):
+                yield {trained[str(cells.name)]}
+            yield likely_orders(moments, orders)
+            if all(re.search(r"(?<![\d:])\d\d?\. ?\d\d?\.", cell) for cell in doubtful()):
+                yield {"dmy", "ymd"}  # no country writes the month first with points
+            yield self._orders_in_table
+            if day_first is False:
+                yield {"mdy"}
+
+        if not any(doubtful()):
+            return _only(orders)
+        for hint in hints():
+            orders = orders & hint or orders
+            if len(orders) == 1:
+                return min(orders)
+        cell = next(doubtful())
+        ways = {order == "dmy": found[cell].readings[order] for order in sorted(orders)[::-1]}
+        choices = (
+            f"{self.setting.format('day_first', str(way).lower())} if that is {ways[way]}"
+            for way in sorted(ways, reverse=True)
+        )
+        raise ConfigError(
+            f"In the column {cells.name!r}, {where(cells, cell)}. Add {', or '.join(choices)}. "
+            "Otherwise write the dates as in 2024-01-31."
+        )
 
     def _refuse(self, cells: "pd.Series[str]", cell: str, held: str, advice: str) -> NoReturn:
         raise OddCellError(
@@ -263,8 +284,12 @@ def likely_kind(present: "pd.Series[str]") -> tuple[Kind | None, float]:
     That takes half of the cells, or nearly all of the different ones, beside a word that repeats.
     """
     counts, cells, different = Counter(sample(present).tolist()), Counter[Kind](), Counter[Kind]()
+    numbers = {cell: number for cell in counts if (number := read_number(_plain(cell)))}
+    usual = Counter(numbers[cell].unit for cell in counts.elements() if cell in numbers)
+    # Several words after a number are a unit only if cells share them, as addresses do not.
+    shared = {unit for unit in usual if " " not in unit or 2 * usual[unit] >= usual.total()}
     for cell, count in counts.items():
-        for kind in _kinds_of(cell):
+        for kind in _kinds_of(cell, cell in numbers and numbers[cell].unit in shared):
             cells[kind] += count
             different[kind] += 1
     for kind, count in cells.most_common(1):
@@ -274,11 +299,12 @@ def likely_kind(present: "pd.Series[str]") -> tuple[Kind | None, float]:
     return None, 0.0
 
 
-def _kinds_of(cell: str) -> list[Kind]:
+def _kinds_of(cell: str, is_number: bool) -> list[Kind]:
     """Return what a cell could be. `45m` is a number, unless it stands beside a `1h 30m`."""
-    if DATE.fullmatch(_plain(cell)) or re.fullmatch(ISO_DATE, cell):
-        return ["dates"]
-    matches: dict[Kind, object] = {"numbers": _match_number(cell), "times": _match_duration(cell)}
+    if re.fullmatch(ISO_DATE, cell) or read_moment(_plain(cell)):
+        may_be_number = re.fullmatch(r"\d+(?:\.\d+)?", cell)  # 20240318, unless all are such dates
+        return ["dates", "numbers"] if may_be_number else ["dates"]
+    matches: dict[Kind, object] = {"numbers": is_number, "times": _match_duration(cell)}
     return [kind for kind, match in matches.items() if match]
 
 
@@ -303,53 +329,20 @@ def _plain(cell: str) -> str:
     """Replace typographic spaces, digits, dashes and apostrophes with those of ASCII."""
     if cell.isascii():
         return cell
-    return re.sub("[−–]", "-", unicodedata.normalize("NFKC", cell)).replace("\u2019", "'")
-
-
-def _match_number(cell: str) -> re.Match[str] | None:
-    return NUMBER.fullmatch(_plain(cell))
+    return unicodedata.normalize("NFKC", cell).translate(TYPOGRAPHY)
 
 
 def _match_duration(cell: str) -> re.Match[str] | None:
     return DURATION.fullmatch(_plain(cell))
 
 
-def _readings(number: re.Match[str]) -> dict[str, float]:
-    """Return a number's size under each decimal mark by which its digits can be read."""
-    parts = {mark: pattern.fullmatch(number["digits"]) for mark, pattern in DIGITS.items()}
-    return {
-        mark: float(re.sub(r"\D", "", part[1]) + f".{part[2] or 0}{number['exponent'] or ''}")
-        for mark, part in parts.items()
-        if part
-    }
-
-
-def _marks_shown(numbers: Iterable[re.Match[str]]) -> set[str]:
+def _marks_shown(numbers: Iterable[Number]) -> set[str]:
     """Return the decimal marks of those numbers that can be read by one mark only."""
-    return {mark for each in map(_readings, numbers) if len(each) == 1 for mark in each}
+    return {mark for each in numbers if len(each.readings) == 1 for mark in each.readings}
 
 
-def _unit(number: re.Match[str]) -> str:
-    return (number["before"] or "").strip() + (number["after"] or "")
-
-
-def _value(number: re.Match[str], mark: str) -> float:
-    readings = _readings(number)
-    size = readings[mark] if mark in readings else max(readings.values())
-    is_negative = number["bracket"] or "-" in number.group("sign", "late_sign", "last_sign")
-    return -size if is_negative else size
-
-
-def _year_first(date: re.Match[str], day_first: bool | None) -> str:
-    """Rewrite a date so that it has one reading only, with a year of four digits."""
-    if year := date["year"] or date["named_year"]:
-        if len(year) == 2:
-            year = f"{19 if int(year) >= FIRST_YEAR_OF_LAST_CENTURY else 20}{year}"
-        day, month = date.group("first", "second")[:: 1 if day_first else -1]
-        written = f"{date['named']} {year}" if date["named"] else f"{year}-{month:0>2}-{day:0>2}"
-    else:
-        written = re.sub("[/.]", "-", date["year_first"])
-    return f"{written} {date['time'] or ''}".strip()
+def _only(choices: set[str]) -> str | None:
+    return min(choices) if len(choices) == 1 else None
 
 
 def as_days(cells: "pd.Series[str]", form: str) -> "pd.Series[float]":

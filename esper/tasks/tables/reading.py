@@ -2,13 +2,15 @@
 
 import csv
 import unicodedata
-from collections.abc import Collection, Iterator
+import zlib
+from collections.abc import Collection, Iterable, Iterator
 from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import infer_dtype
 
 from esper.errors import ConfigError
 from esper.tasks.tables.delimited import read_delimited
@@ -16,6 +18,7 @@ from esper.tasks.tables.workbooks import read_workbook
 
 PARQUET, WORKBOOKS = (".parquet", ".pq"), (".xlsx", ".xlsm", ".xls", ".ods")
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *PARQUET)
+PACKED = (*WORKBOOKS, ".gz")
 UNNAMED = "Unnamed: "  # with its position, the name of a column that has none, as in pandas
 
 
@@ -24,7 +27,11 @@ class Table(NamedTuple):
 
     cells: pd.DataFrame
     separator: str = ""  # between the cells, if they came from a text file
-    has_text_numbers: bool = False  # a workbook has one such as 1.234, whose point is in doubt
+    typed: frozenset[str] = frozenset()  # the columns that store numbers as such, and not as text
+
+    def is_typed(self, name: str) -> bool:
+        """Tell whether a point in a column is a decimal mark in every country."""
+        return name.casefold() in self.typed
 
     def filled_rows(self) -> pd.DataFrame:
         """Return the rows that are neither empty nor a repeat of the header."""
@@ -35,23 +42,23 @@ class Table(NamedTuple):
 def read_table(path: Path, known: Collection[str] = ()) -> Table:
     """Read a table's file. Column names that are `known` help to find its header and its sheet."""
     suffix = path.suffix.lower()
-    if suffix not in (*SUFFIXES, *WORKBOOKS):
+    if suffix not in (*SUFFIXES, *PACKED):
         raise ConfigError(f"{path} is no .csv, .tsv, .xlsx or .parquet file. Save it as one.")
     try:
         if suffix in PARQUET:
             return from_frame(pd.read_parquet(path), known, str(path))
         if suffix in WORKBOOKS:
-            (rows, has_text_numbers), separator = read_workbook(path, known), ""
+            (rows, typed), separator = read_workbook(path, known), ""
         else:
-            (rows, separator), has_text_numbers = read_delimited(path, known), False
+            (rows, separator), typed = read_delimited(path, known), []
     except ConfigError:
         raise
-    except (OSError, ValueError, csv.Error) as error:
+    except (OSError, EOFError, ValueError, csv.Error, zlib.error) as error:
         raise ConfigError(
             f"{path} is not a table with a row that names its columns: {str(error).strip()}"
         ) from None
     cells = as_cells(rows.iloc[1:].set_axis(list(rows.iloc[0]), axis=1), path, known)
-    return Table(cells, separator, has_text_numbers)
+    return Table(cells, separator, _folded(typed))
 
 
 def from_frame(frame: pd.DataFrame, known: Collection[str], source: str) -> Table:
@@ -62,7 +69,8 @@ def from_frame(frame: pd.DataFrame, known: Collection[str], source: str) -> Tabl
     frame = with_named_index(frame)
     columns = frame.reset_index(drop=True).items()
     parts = [part for name, column in columns for part in _unpacked(column, str(name), known)]
-    return Table(as_cells(pd.concat(parts, axis=1) if parts else frame, source, known))
+    typed = _folded(part.name for part in parts if infer_dtype(part) != "string")
+    return Table(as_cells(pd.concat(parts, axis=1) if parts else frame, source, known), "", typed)
 
 
 def with_named_index(frame: pd.DataFrame) -> pd.DataFrame:
@@ -91,6 +99,10 @@ def as_cells(table: pd.DataFrame, source: Path | str, known: Collection[str] = (
         if len(alike) == 1 and alike[0] not in known:
             columns = {name if each in alike else each: cells for each, cells in columns.items()}
     return pd.DataFrame(columns, index=range(1, len(table) + 1))
+
+
+def _folded(names: Iterable[str]) -> frozenset[str]:
+    return frozenset(tidy(name).casefold() for name in names)
 
 
 def _unpacked(column: "pd.Series[Any]", name: str, known: Collection[str]) -> Iterator[Any]:

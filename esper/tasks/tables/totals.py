@@ -8,21 +8,36 @@ import pandas as pd
 from esper.errors import ConfigError, a_few, note
 from esper.tasks.tables.quantities import Parser, likely_kind
 
-SUMMARY = r"(?i)(?:grand )?(?:totals?|sum|average|mean|summe|gesamt|totaal|totale|合计|合計):?"
-SUBTOTAL = r"sub[- ]?total\b"
+TOTAL = "totals?|sum|summe|gesamt|totaal|totale|合计|合計"
+STATISTIC = r"average|avg|mean|median|m(?:in|ax)(?:imum)?|count|sd|std?\.? ?(?:dev)?"
+SUMMARY = rf"(?i)(?:grand )?(?:{TOTAL}|{STATISTIC})\.?:?"
+SUBTOTAL = rf"(?i)(?:^|[ -]|sub|zwischen)(?:{TOTAL}|ergebnis|小计|小計)(?:$|[ :])"
+LEVELS = 1, 2, 3  # how often totals may count each row, as subtotals and a grand total do twice
 
 
-def without_totals(cells: pd.DataFrame, parser: Parser, source: object) -> pd.DataFrame:
-    """Return a table without its subtotals, or the totals and footnotes at its end."""
-    rest = cells
+def without_totals(
+    cells: pd.DataFrame, parser: Parser, source: object, fate: str = "Left out"
+) -> pd.DataFrame:
+    """Return a table without its totals, a row of units, or statistics and footnotes at its end."""
+    rest = cells.iloc[1:] if len(cells) > 3 and _begins_with_units(cells, parser) else cells
     while len(rest) > 3 and _ends_in_summary(rest, parser):
         rest = rest.iloc[:-1]
-    for name in cells.columns[:2]:
-        if (marked := rest[name].str.match(SUBTOTAL, case=False)).any():
-            rest = rest[~marked] if _add_up(rest, marked, parser) else rest
+    for name in cells.columns[:3]:
+        if (marked := rest[name].str.contains(SUBTOTAL)).any():
+            rest = rest[~marked] if any(_add_up(rest, marked, parser)) else rest
     if rows := list(cells.index.difference(rest.index)):
-        note(f"Left out, as totals or footnotes: row {a_few(rows, 5)} of {source}")
+        note(f"{fate}, as totals, units or footnotes: row {a_few(rows, 5)} of {source}")
     return rest
+
+
+def _begins_with_units(cells: pd.DataFrame, parser: Parser) -> bool:
+    """Return whether the first row has words over most columns of numbers, and no number."""
+    first = cells.iloc[0]
+    if first.str.match(r"[-+.]?\d").any():
+        return False
+    numeric = first[[likely_kind(own.iloc[1:20])[0] == "numbers" for _, own in cells.items()]]
+    words = (~parser.is_missing(numeric)).sum()
+    return bool(words >= 2 and 2 * words >= len(numeric))
 
 
 def _ends_in_summary(cells: pd.DataFrame, parser: Parser) -> bool:
@@ -35,12 +50,16 @@ def _ends_in_summary(cells: pd.DataFrame, parser: Parser) -> bool:
     is_footnote = len(last) > 2 and list(filled.index) == [cells.columns[0]] and " " in text
     if is_unique and (re.fullmatch(SUMMARY, text) or is_footnote):
         return True
-    return _add_up(cells, pd.Series(np.arange(len(cells)) == len(cells) - 1), parser)
+    sums = _add_up(cells, pd.Series(np.arange(len(cells)) == len(cells) - 1), parser)
+    return any(sums) and False not in sums
 
 
-def _add_up(cells: pd.DataFrame, marked: "pd.Series[bool]", parser: Parser) -> bool:
-    """Return whether the marked rows have numbers, and each column's sum to that of the others."""
-    mask, is_shown = marked.to_numpy(bool), False
+def _add_up(cells: pd.DataFrame, marked: "pd.Series[bool]", parser: Parser) -> list[bool | None]:
+    """Return for each column with numbers in the marked rows whether they total the other rows.
+
+    The answer is None where they do, but are so small that it may be by chance.
+    """
+    mask, answers = marked.to_numpy(bool), list[bool | None]()
     for name, own in cells[mask].items():
         if likely_kind(own)[0] != "numbers":
             continue
@@ -48,8 +67,10 @@ def _add_up(cells: pd.DataFrame, marked: "pd.Series[bool]", parser: Parser) -> b
             values = parser.numbers(cells[name]).values.to_numpy()
         except ConfigError:  # it is reported when the column is parsed for use
             continue
-        total, others = np.nansum(values[mask]), np.nan_to_num(values[~mask])
-        if not np.isclose(total, others.sum(), rtol=1e-3):
-            return False
-        is_shown |= abs(total) > 2 * abs(others).max(initial=0)
-    return is_shown
+        totals, others = np.nan_to_num(values[mask]), np.nan_to_num(values[~mask])
+        sums = others.sum() * np.array(LEVELS[: len(totals)])
+        is_clear = abs(totals).max() > 2 * abs(others).max(initial=0)
+        answers.append(
+            bool(np.isclose(totals.sum(), sums, rtol=1e-3).any()) and (bool(is_clear) or None)
+        )
+    return answers

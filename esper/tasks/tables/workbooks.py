@@ -11,13 +11,11 @@ from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, Shee
 from esper.errors import ConfigError, a_few
 from esper.tasks.tables.delimited import FIRST_ROWS, header_row
 
-POINT_OR_THOUSANDS = r"[-+]?[1-9]\d{0,2}\.\d{3}"
 
-
-def read_workbook(path: Path, known: Collection[str]) -> tuple[pd.DataFrame, bool]:
+def read_workbook(path: Path, known: Collection[str]) -> tuple[pd.DataFrame, list[str]]:
     """Return the rows, from the header on, of the one visible sheet that has the `known` names.
 
-    The second result says whether a number such as 1.234 is stored there as text.
+    The second result names the columns in which no number is stored as text.
     """
     sheets, can_merge = {}, path.suffix.lower() != ".ods"
     try:
@@ -43,9 +41,13 @@ def read_workbook(path: Path, known: Collection[str]) -> tuple[pd.DataFrame, boo
             f"{path} has a table in each of the sheets {a_few(list(map(repr, best)), 5)}. "
             "Hide the others, or save the one that you mean as a file of its own."
         )
-    texts = {cell for row in sheets[best[0]][1:] for cell in row if isinstance(cell, str)}
-    has_doubt = any(re.search(rf"{POINT_OR_THOUSANDS}(?!\d)", text) for text in texts)
-    return pd.DataFrame(_as_text(sheets[best[0]])), has_doubt
+    rows = sheets[best[0]]
+    typed = [
+        name
+        for name, (_, *cells) in zip(_as_text(rows[:1])[0], zip(*rows, strict=True), strict=True)
+        if not any(isinstance(cell, str) and re.search(r"\d", cell) for cell in cells)
+    ]
+    return pd.DataFrame(_as_text(rows)), typed
 
 
 def _values(sheet: CalamineSheet) -> list[list[Any]]:
