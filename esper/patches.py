@@ -1,4 +1,4 @@
-"""This module holds Esper's monkey patches of PyTorch and Transformers, and a call-stack helper.
+"""This module holds Esper's monkey patches of other libraries, and a call-stack helper.
 
 Each change is made when it is first needed, and does the work of a hook that the library lacks.
 docs/stacks.md lists them for users.
@@ -6,9 +6,10 @@ docs/stacks.md lists them for users.
 
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,27 @@ NEEDS_ESPER = (
 )
 
 _optimizer_hooks: list[RemovableHandle] = []
+
+
+@contextmanager
+def replacing(owner: object, method: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Replace one object's method inside a `with` block, and then put back what it had."""
+    attributes = vars(owner)
+    own = {method: attributes[method]} if method in attributes else {}
+    attributes[method] = replacement
+    try:
+        yield
+    finally:
+        if attributes.get(method) is replacement:  # or else the user has replaced it since
+            del attributes[method]
+            attributes.update(own)
+
+
+def wrapping(
+    owner: object, method: str, wrapper: Callable[..., Any]
+) -> AbstractContextManager[None]:
+    """Route one object's method through `wrapper`, whose first argument is the method as it was."""
+    return replacing(owner, method, partial(wrapper, getattr(owner, method)))
 
 
 def hook_all_optimizers(before: Callable[..., None], after: Callable[..., None]) -> None:
@@ -55,6 +77,19 @@ def patch_averaged_model(before_update: Callable[[AveragedModel, nn.Module], Non
         original(average, model)
 
     AveragedModel.update_parameters = update_parameters  # type: ignore[assignment]
+
+
+@cache
+def patch_load_state_dict(kind: type[nn.Module], before_load: Callable[..., None]) -> None:
+    """Patch a class of modules to call `before_load` with a module and the state that it loads."""
+
+    @wraps(kind.load_state_dict)
+    def load_state_dict(module: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        before_load(module, state_dict)
+        # The next class in the module's own order may be one of the user's.
+        return super(kind, module).load_state_dict(state_dict, *args, **kwargs)  # type: ignore[misc]
+
+    kind.load_state_dict = load_state_dict  # type: ignore[assignment]
 
 
 @cache

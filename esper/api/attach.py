@@ -26,6 +26,7 @@ from esper.kasmina.saving.grown import bare_host
 from esper.kasmina.saving.loading import accept_any_seeds, load_state_dict, seeds_entries
 from esper.kasmina.seeds.registry import blueprints_for, configured
 from esper.kasmina.seeds.seed import Seed
+from esper.kasmina.side_effects import leaving_no_trace
 from esper.kasmina.wrappers import check_wrappers
 from esper.leyline.measures import POINTS_PER_NAT, Measure, loss_unit
 from esper.leyline.reports import Metrics
@@ -305,7 +306,8 @@ def attach(
     host = bare_host(model)
     if ranks := ranks_of(model, host, process_group):
         config.seed, quiet = ranks.gather(config.seed)[0], quiet or not ranks.is_first
-    analysis = analyse(host, batching_of(host, example_input).marked(example_input), slots)
+    with leaving_no_trace(host):
+        analysis = analyse(host, batching_of(host, example_input).marked(example_input), slots)
     if ranks:  # they must decide alike, and each may have timed an operator differently
         flops, profiles = ranks.gather((analysis.flops, analysis.profiles))[0]
         analysis = replace(analysis, flops=flops, profiles=profiles)

@@ -1,7 +1,8 @@
 """This module defines the base of the module-adding callbacks for Lightning and Transformers."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -12,10 +13,9 @@ from esper.api.growth_result import GrowthResult
 from esper.config import GrowConfig
 from esper.errors import ConfigError
 from esper.integrations.reporting import about_decision, about_length, changed_scalars, summary
-from esper.integrations.sampling import contributions
-from esper.integrations.side_effects import restoring_random_state
 from esper.kasmina.calls import Inputs
 from esper.kasmina.saving.grown import bare_host, drop_unused_seeds
+from esper.kasmina.side_effects import restoring_random_state
 from esper.leyline.measures import POINTS_PER_NAT
 from esper.leyline.reports import Metrics
 from esper.nissa.console import plain_console
@@ -41,6 +41,7 @@ class TrainersGrowth:
         self._controller: Controller | None = None
         self._host: nn.Module | None = None  # None unless attached
         self._has_trained = False  # in this step
+        self._patches = ExitStack()  # of the trainer, while attached
 
     def result(self) -> GrowthResult:
         """Return a copy of the model with the modules added so far, and its training history.
@@ -91,23 +92,16 @@ class TrainersGrowth:
         self._started.after_batch(loss)
         self._has_trained = True
 
-    def _end_step(
-        self,
-        loss: float,
-        sample_loss: Callable[[], float] | None = None,
-        whole: float | None = None,
-    ) -> None:
+    def _end_step(self, loss: float, rises: Sequence[float] = ()) -> None:
         """Show the policy a validation loss, and let it act.
 
         Args:
             loss: The whole model's.
-            sample_loss: Scores the model on a sample, if the seeds are to be ablated in this step.
-            whole: The whole model's loss on that sample, if it is known.
+            rises: The result of `contributions`, if the seeds have been ablated in this step.
         """
 
         def scores(_slots: Sequence[str]) -> list[Metrics]:
-            rises = [0.0, *(contributions(self._growth, sample_loss, whole) if sample_loss else ())]
-            return [Metrics(loss + rise, -POINTS_PER_NAT * (loss + rise)) for rise in rises]
+            return [Metrics(loss + rise, -POINTS_PER_NAT * (loss + rise)) for rise in (0, *rises)]
 
         with restoring_random_state(torch.device("cpu")):  # a user's policy may draw from it
             record = self._started._end_step(scores)
@@ -133,6 +127,7 @@ class TrainersGrowth:
             self._say(summary(self._growth, host))
 
     def _detach(self) -> None:
+        self._patches.close()
         if self._host is not None:
             self._started.detach(keep_seeds=True)
             drop_unused_seeds(self._host)

@@ -1,7 +1,12 @@
-"""This module lets a policy add modules to a model while Lightning's `Trainer` trains it."""
+"""This module lets a policy add modules to a model while Lightning's `Trainer` trains it.
+
+Importing it also makes `load_from_checkpoint` load the seeds of a grown module.
+"""
 
 import math
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -16,13 +21,19 @@ from esper.config import GrowConfig
 from esper.errors import ConfigError
 from esper.integrations.growth import TrainersGrowth
 from esper.integrations.lightning_example import ExampleFinder
-from esper.integrations.lightning_validation import Batch, Validation, size_of
-from esper.integrations.sampling import MOST_EXAMPLES, ablation_batches, spare_examples
-from esper.integrations.side_effects import restoring_random_state
+from esper.integrations.lightning_validation import Batch, NoLossInStep, Validation, size_of
+from esper.integrations.sampling import (
+    MOST_EXAMPLES,
+    ablation_batches,
+    contributions,
+    spare_examples,
+)
 from esper.kasmina.saving.averages import match_seeds
-from esper.kasmina.saving.loading import accept_any_seeds, drop_seeds
+from esper.kasmina.saving.loading import accept_any_seeds, drop_seeds, is_seed_key
 from esper.kasmina.seeds.ownership import numbered_seeds
+from esper.kasmina.side_effects import restoring_random_state
 from esper.kasmina.wrappers import cannot_spread
+from esper.patches import patch_load_state_dict, wrapping
 from esper.tamiyo.resolver import PolicyChoice
 from esper.tolaria.controller_state import first_seed_number
 
@@ -30,6 +41,14 @@ __all__ = ["GrowthCallback"]
 
 # Lightning installs itself under two names, and each one's `Trainer` takes only its own callbacks.
 _OlderCallback: Any = pytorch_lightning.Callback
+_NO_TRAINING_LOSS = (
+    "Nothing can grow, since training_step neither calls backward on a loss nor returns one. "
+    "Return the batch's loss from it."
+)
+_NO_VALIDATION_LOSS = (
+    "Esper cannot measure what each seed contributes, since validation_step neither logs nor "
+    "returns a loss. Return the batch's loss from it."
+)
 
 
 class GrowthCallback(TrainersGrowth, Callback, _OlderCallback):  # type: ignore[misc]
@@ -61,6 +80,9 @@ class GrowthCallback(TrainersGrowth, Callback, _OlderCallback):  # type: ignore[
         self._first_loss: float | None = None  # from the sanity check
         self._loss: Tensor | None = None  # of the latest training batch
         self._is_following = False  # a validation pass
+        self._rises: list[float] = []  # in the loss without each seed, in that pass
+        self._bare_loss: Tensor | None = None  # whose own `backward` a manual step has called
+        self._during_batch = ExitStack()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Reject unsupported Lightning strategies, and let checkpoints with added modules load."""
@@ -104,18 +126,23 @@ class GrowthCallback(TrainersGrowth, Callback, _OlderCallback):  # type: ignore[
         )
         if saved:
             self._begin(trainer, saved)
-            if saved["is_due"]:  # Lightning skips a validation that was about to begin
-                self._end_validated_step(self._validation.run_pass(self._sampled))
+            # Lightning skips a validation that was about to begin.
+            if saved["is_due"] and (loss := self._validation.run_pass(self._sampled)) is not None:
+                self._end_step(loss, self._ablate())
         elif self._first_loss is not None:
             self._begin(trainer)
             self._end_step(self._first_loss)
         if self._host is not None:
             _match_averages(trainer, pl_module)
 
-    def on_train_batch_start(self, *_: Any) -> None:
-        """Record the model's inputs in the first batch, if no sanity check has shown them."""
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        """Watch for the model's inputs if they are unknown, and for a bare `loss.backward()`."""
+        self._during_batch.close()
+        self._loss = self._bare_loss = None
         if self._host is None:
             self._finder.watch()
+        if not pl_module.automatic_optimization:
+            self._during_batch.enter_context(wrapping(torch.autograd, "backward", self._backward))
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
@@ -133,8 +160,16 @@ class GrowthCallback(TrainersGrowth, Callback, _OlderCallback):  # type: ignore[
             self._after_batch(self._loss)
             _match_averages(trainer, pl_module)
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        """Attach the policy after the first batch, if no sanity check gave it a loss to go by."""
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any
+    ) -> None:
+        """Record a manual step's loss, and attach the policy if no sanity check gave it one."""
+        self._during_batch.close()
+        if self._loss is None and not pl_module.automatic_optimization:  # no hook was told of it
+            self._loss = (outputs or {}).get("loss", self._bare_loss)
+            self.on_after_backward(trainer, pl_module)
+            if self._loss is None and trainer.is_last_batch and not self._has_trained:
+                warnings.warn(_NO_TRAINING_LOSS, stacklevel=1)
         if self._host is not None:
             return
         self._finder.stop()
@@ -178,6 +213,11 @@ class GrowthCallback(TrainersGrowth, Callback, _OlderCallback):  # type: ignore[
             self._finder.stop()
             self._validation.after_batch(outputs)
 
+    def on_validation_epoch_end(self, *_: Any) -> None:
+        """Ablate the seeds, before the module's hooks take down what `validation_step` needs."""
+        if self._is_following and self._host is not None:
+            self._rises = self._ablate()
+
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Read the validation loss, and let the policy add, adjust or remove a module."""
         if not self._is_following:
@@ -186,19 +226,18 @@ class GrowthCallback(TrainersGrowth, Callback, _OlderCallback):  # type: ignore[
         if trainer.sanity_checking:
             self._first_loss = validation.loss() if validation.has_scores else None
             return
-        self._end_validated_step(validation.loss())
+        self._end_step(validation.loss(), self._rises)
         _match_averages(trainer, pl_module)
 
     def on_exception(self, *_: Any) -> None:
-        """Take the hooks that record the model's inputs off it again."""
+        """Stop watching the model's inputs and its calls of `backward`."""
+        self._during_batch.close()
         if self._fitting is not None:
             self._finder.stop()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Detach the policy when `fit` ends, leaving the modules that it added in the model."""
-        vars(trainer.precision_plugin).pop("main_params", None)
-        for optimizer in trainer.optimizers:
-            vars(optimizer).pop("add_param_group", None)
+        self._during_batch.close()
         self._finish()
 
     def _log(self, scalars: dict[str, float]) -> None:
@@ -212,8 +251,19 @@ class GrowthCallback(TrainersGrowth, Callback, _OlderCallback):  # type: ignore[
         with restoring_random_state(module.device), self._finder.example() as example:
             self._attach(module, example, length, _scaler(trainer), saved)
         self._validation.sample = []
-        vars(trainer.precision_plugin)["main_params"] = partial(_with_seeds, module)
-        vars(trainer.optimizers[0])["add_param_group"] = partial(self._add_group, trainer)
+        self._patches.enter_context(
+            wrapping(trainer.precision_plugin, "main_params", partial(_with_seeds, module))
+        )
+        self._patches.enter_context(
+            wrapping(trainer.optimizers[0], "add_param_group", partial(self._add_group, module))
+        )
+
+    def _backward(
+        self, backward: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        if isinstance(tensors, Tensor) and tensors.numel() == 1:
+            self._bare_loss = tensors.detach()
+        backward(tensors, *args, **kwargs)
 
     def _sampled(self, batch: Any) -> int:
         """Return how many batches like this one the seeds are to be ablated on in this step."""
@@ -225,19 +275,26 @@ class GrowthCallback(TrainersGrowth, Callback, _OlderCallback):  # type: ignore[
         available = math.ceil(min(batches, MOST_EXAMPLES / size))
         return ablation_batches(growth, self._mean_of_ranks(spare) / size, available)
 
-    def _end_validated_step(self, loss: float) -> None:
+    def _ablate(self) -> list[float]:
+        """Return how much the sample's loss rises without each seed, and let the sample go."""
         validation = self._validation
-        self._end_step(loss, validation.sample_loss if validation.sample else None)
-        validation.sample = []
+        try:
+            return contributions(self._growth, validation.sample_loss) if validation.sample else []
+        except NoLossInStep:
+            warnings.warn(_NO_VALIDATION_LOSS, stacklevel=1)
+            return []
+        finally:
+            validation.sample = []
 
-    def _add_group(self, trainer: Trainer, group: dict[str, Any]) -> None:
+    def _add_group(
+        self, module: nn.Module, add: Callable[..., None], param_group: dict[str, Any]
+    ) -> None:
         """Add a parameter group to the optimizer, leaving out the parameters that Esper added."""
-        first, (optimizer,) = first_seed_number(self._started.state_dict()), trainer.optimizers
-        seeds = (seed for n, seed in numbered_seeds(trainer.lightning_module) if n >= first)
+        first, given = first_seed_number(self._started.state_dict()), param_group["params"]
+        seeds = (seed for number, seed in numbered_seeds(module) if number >= first)
         grown = {each for seed in seeds for each in seed.parameters()}
-        given = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
-        own = [each for each in given if each not in grown]
-        type(optimizer).add_param_group(optimizer, group | {"params": own})
+        given = [given] if isinstance(given, Tensor) else given
+        add(param_group | {"params": [each for each in given if each not in grown]})
 
 
 def _check_strategy(trainer: Trainer) -> None:
@@ -273,11 +330,12 @@ def _scaler(trainer: Trainer) -> torch.amp.GradScaler | None:
     return getattr(trainer.precision_plugin, "scaler", None)
 
 
-def _with_seeds(module: nn.Module, optimizer: Optimizer) -> Iterator[Tensor]:
+def _with_seeds(
+    module: nn.Module, main_params: Callable[..., Iterator[Tensor]], optimizer: Optimizer
+) -> Iterator[Tensor]:
     """Yield the parameters for gradient clipping: the optimizer's and the added modules'."""
-    own = (each for group in optimizer.param_groups for each in group["params"])
     grown = (each for _, seed in numbered_seeds(module) for each in seed.parameters())
-    return iter(dict.fromkeys(chain(own, grown)))
+    return iter(dict.fromkeys(chain(main_params(optimizer), grown)))
 
 
 def _averages(trainer: Trainer) -> list[nn.Module]:
@@ -289,3 +347,12 @@ def _averages(trainer: Trainer) -> list[nn.Module]:
 def _match_averages(trainer: Trainer, module: nn.Module) -> None:
     for average in _averages(trainer):
         match_seeds(average, module)
+
+
+def _expect_seeds(module: nn.Module, state_dict: Mapping[str, Any]) -> None:
+    if any(map(is_seed_key, state_dict)):
+        accept_any_seeds(module)
+
+
+patch_load_state_dict(LightningModule, _expect_seeds)
+patch_load_state_dict(pytorch_lightning.LightningModule, _expect_seeds)

@@ -12,6 +12,8 @@ from torch import nn
 
 from esper.integrations.lightning_validation import Batch, Scores, Validation
 from esper.kasmina.calls import Inputs, batch_size_of, call, evaluating, with_batch_size
+from esper.kasmina.side_effects import leaving_no_trace
+from esper.patches import replacing
 
 
 class ExampleFinder:
@@ -56,14 +58,14 @@ class ExampleFinder:
             self._watch_a_replay()
         module, calls, self._calls = self._module, self._calls, {}
         first, everything = next(iter(calls.values()), None), set(module.parameters())
-        with _replacing(module, "log", Scores().log):
+        with replacing(module, "log", Scores().log):
             if self._takes(module, first):
                 yield first
                 return
             wholes = (part for part in calls if set(part.parameters()) == everything)
             whole = next((part for part in wholes if self._takes(part, calls[part])), None)
             forward, inputs = self._by_step() if whole is None else (whole.__call__, calls[whole])
-            with _replacing(module, "forward", forward):
+            with replacing(module, "forward", forward):
                 yield inputs
 
     def _watch_a_replay(self) -> None:
@@ -77,14 +79,16 @@ class ExampleFinder:
 
     def _first_batch(self) -> Batch:
         validation = self._validation
-        validation.sample = validation.sample or [next(validation.fetched())]
+        if not validation.sample:
+            with validation.fetched() as batches:
+                validation.sample = [next(batches)]
         return validation.sample[0].copy()
 
     def _takes(self, part: nn.Module, inputs: Inputs | None) -> bool:
         if not batch_size_of(inputs):
             return False
         try:
-            with evaluating(self._module), torch.no_grad():
+            with leaving_no_trace(self._module), evaluating(self._module), torch.no_grad():
                 call(part, with_batch_size(inputs, None))
         except Exception:  # anything, since the code is the user's
             return False
@@ -102,14 +106,3 @@ class ExampleFinder:
             return self._validation.output_for(Batch(given, number))
 
         return forward, (dict(vars(data)) if is_opaque else data,)
-
-
-@contextmanager
-def _replacing(module: nn.Module, method: str, replacement: Any) -> Iterator[None]:
-    own = {name: value for name, value in vars(module).items() if name == method}
-    vars(module)[method] = replacement
-    try:
-        yield
-    finally:
-        del vars(module)[method]
-        vars(module).update(own)

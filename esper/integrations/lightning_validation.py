@@ -1,7 +1,7 @@
 """This module reads the loss from Lightning's validation passes, and scores a sample of them again.
 
-The second scoring runs the module's `validation_step` alone. Nothing that it logs is kept, and the
-module's attributes, its metrics among them, are restored afterwards.
+The second scoring runs the module's `validation_step` alone, and never a hook. Nothing that it logs
+is kept, and the module's attributes, its metrics among them, are restored afterwards.
 """
 
 import inspect
@@ -9,33 +9,32 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
-from types import ModuleType
-from typing import Any, NamedTuple, TypeVar
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+from unittest.mock import MagicMock
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities.data import _extract_batch_size
-from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.utils.data import DataLoader, Dataset
+from torch import Tensor
 from torchmetrics import Metric
 
 from esper.errors import ConfigError
-from esper.integrations.side_effects import (
+from esper.kasmina.calls import evaluating, map_tensors
+from esper.kasmina.side_effects import (
     copy_of_batch,
-    restoring_attributes,
+    leaving_no_trace,
     restoring_random_state,
 )
-from esper.kasmina.calls import evaluating
 
-T = TypeVar("T")
 RETURNED = "the loss that validation_step returns"
 USUAL_NAMES = ("val_loss", "val/loss", "valid_loss", "validation_loss", RETURNED)
 SCORE = r"(?<![a-z])(acc|accuracy|auc|auroc|f1|m?iou|dice|precision|recall|r2|psnr|ssim)(?![a-z])"
-_NO_TOTALS = (nn.Module, Optimizer, DataLoader, Dataset, Tensor, type, ModuleType)
+
+
+class NoLossInStep(Exception):
+    """This says that `validation_step` neither logs, returns nor keeps a loss."""
 
 
 class Batch(NamedTuple):
@@ -54,6 +53,7 @@ class Scores:
 
     def __init__(self) -> None:
         self.values: dict[str, list[tuple[Any, int]]] = defaultdict(list)  # with their weights
+        self.kept: set[str] = set()  # the names of losses that the module keeps for its hooks
         self.batch_size = 1
 
     def log(self, name: str, value: Any, *_: Any, batch_size: int | None = None, **__: Any) -> None:
@@ -65,6 +65,19 @@ class Scores:
         loss = output.get("loss") if isinstance(output, Mapping) else output
         if isinstance(loss, Tensor) and not loss.dim():
             self.log(RETURNED, loss.detach())
+
+    def log_kept(self, module: LightningModule, lengths: Mapping[str, int]) -> None:
+        """Record a loss that a step has put in a metric, or in a list that had one of `lengths`."""
+        parts = module.named_children()
+        found: dict[str, Any] = {n: m for n, m in parts if getattr(m, "update_called", False)}
+        for name in (name for name, now in _lengths(module).items() if now > lengths.get(name, 0)):
+            item = vars(module)[name][-1]
+            for key, value in item.items() if isinstance(item, Mapping) else [("", item)]:
+                if isinstance(value, float) or (isinstance(value, Tensor) and not value.dim()):
+                    found[f"{name} {key}" if key else name.replace("output", "loss")] = value
+        for name in (name for name in found if "loss" in name.lower()):
+            self.kept.add(f"self.{name}")
+            self.log(f"self.{name}", found[name])
 
     def mean(self, name: str) -> float:
         """Return the weighted mean of the values of that name, summed as Lightning sums them."""
@@ -93,9 +106,9 @@ class Validation:
         self._loop = trainer.fit_loop.epoch_loop.val_loop
         self.sample: list[Batch] = []
         self._wanted: Collection[int] = ()  # the numbers of the batches for the sample
-        self._returned, self._name = Scores(), monitor
+        self._returned, self._name = Scores(), monitor  # the name of the latest pass's loss
         self._stage, self._needs_gradients = RunningStage.VALIDATING, False  # of the latest pass
-        self._needs_hooks = False
+        self._unset: set[str] = set()  # the attributes that the step lacks without its hooks
 
     def check_exists(self) -> None:
         """Raise `ConfigError` if this `fit` never validates."""
@@ -141,43 +154,87 @@ class Validation:
 
     def loss(self) -> float:
         """Return the loss on the first loader, in the pass that is ending."""
-        self._name = self._loss_name([*self._logged(), *self._returned.values], self._monitor)
+        self._name = self._loss_name([*self._logged(), *self._returned.values])
         if self._name == RETURNED:
             return self._returned.mean(RETURNED)
         result = self._logged()[self._name]
         return float(result.compute() if result.meta.on_epoch else result.value)
 
+    @torch.no_grad()
     def sample_loss(self) -> float:
-        """Return the model's present loss on the sample."""
-        return self._replay(partial(self._loss_on, lambda: map(Batch.copy, self.sample)))
+        """Return the model's present loss on the sample, as `validation_step` shows it.
 
-    def run_pass(self, sampled: Callable[[Any], int]) -> float:
-        """Score the first loader in place of Lightning, and return the loss.
+        Raises:
+            NoLossInStep: Only a hook of the module works the loss out.
+        """
+        with self._isolated() as scores:
+            for batch in self.sample:
+                self._step(batch.copy(), scores)
+            names = scores.values.keys() - scores.kept
+            name = _find_loss(names, self._name) or _find_loss(names) or _find_loss(scores.kept)
+            if name is None:
+                raise NoLossInStep
+            return scores.mean(name)
+
+    @torch.no_grad()
+    def run_pass(self, sampled: Callable[[Any], int]) -> float | None:
+        """Score the first loader in place of Lightning, and return the loss if that needs no hook.
 
         `sampled` takes the first batch, and says how many are to be kept.
         """
-
-        def batches() -> Iterator[Batch]:
-            for batch in self.fetched():
+        # A real fault recurs in Lightning's next pass.
+        with suppress(Exception), self._isolated() as scores, self.fetched() as batches:
+            for batch in batches:
                 if not batch.number:
                     self._choose_sample(sampled(batch.data))
                 self.before_batch(batch)
-                yield batch
-
-        return self._replay(partial(self._loss_on, batches))
+                self._step(batch, scores)
+            return scores.mean(self._loss_name(scores.values.keys() - scores.kept))
+        return None
 
     def output_for(self, batch: Batch) -> Any:
-        """Return what `validation_step` returns for a batch."""
-        return self._replay(lambda scores, _end: self._step(batch, scores))
+        """Return what `validation_step` returns for a batch, outside Lightning's own passes.
 
-    def fetched(self) -> Iterator[Batch]:
-        """Yield the batches of the first loader, outside Lightning's own passes."""
-        trainer = self._trainer
+        The first call finds out what the step expects of the module's hooks. Gradients are then
+        turned on, and an attribute such as a list of outputs gets a stand-in.
+        """
+        unset = self._unset
+
+        def attempt() -> Any:
+            with self._isolated() as scores:
+                vars(self._module).update({name: MagicMock() for name in unset})
+                data = map_tensors(lambda each: each, batch.data)  # the step may take items out
+                return self._step(Batch(data, batch.number), scores)
+
+        try:
+            with suppress(RuntimeError):
+                return attempt()
+            self._needs_gradients = True
+            return attempt()
+        except (AttributeError, TypeError) as error:
+            if more := _unset_attributes(self._module, error) - unset:
+                unset |= more
+                return self.output_for(batch)
+            if not unset:
+                raise
+            raise ConfigError(
+                "Esper runs validation_step without the module's hooks, and it then lacks "
+                f"self.{min(unset)}. Give that attribute a first value in __init__."
+            ) from error
+
+    @contextmanager
+    def fetched(self) -> Iterator[Iterator[Batch]]:
+        """Yield the first loader's batches, and afterwards restore the generators that it used."""
         with self._in_stage():
             self._loop.setup_data()
         loaders = self._loop._combined_loader
         assert loaders is not None
         loaders.limits = self._loop._max_batches
+        with restoring_random_state(self._module.device, loaders.flattened):
+            yield self._on_device(loaders)
+
+    def _on_device(self, loaders: Iterable[tuple[Any, int, int]]) -> Iterator[Batch]:
+        trainer = self._trainer
         for data, number, loader in loaders:
             if loader:
                 return
@@ -199,78 +256,38 @@ class Validation:
         results = (each for each in self._loop._results.values() if not each.has_reset)
         return {each.meta.name: each for each in results if not each.meta.dataloader_idx}
 
-    def _loss_name(self, names: Collection[str], given: str | None) -> str:
-        losses = [name for name in names if "loss" in name.lower()]
-        wanted = [given] if given else [*USUAL_NAMES, *losses * (len(losses) == 1)]
-        if name := next((name for name in wanted if name in names), None):
+    def _loss_name(self, names: Collection[str]) -> str:
+        if name := _find_loss(names, self._monitor):
             return name
         raise ConfigError(
-            f"Seeds are judged by {given or 'val_loss'}, and the module's validation logs "
+            f"Seeds are judged by {self._monitor or 'val_loss'}, and the module's validation logs "
             f"{', '.join(sorted(names)) or 'nothing'}. Name the loss: GrowthCallback(monitor=...)."
         )
-
-    def _loss_on(
-        self, batches: Callable[[], Iterable[Batch]], scores: Scores, end_epoch: Callable[[], None]
-    ) -> float:
-        with torch.set_grad_enabled(self._needs_gradients):
-            for batch in batches():
-                self._step(batch, scores)
-            scores.batch_size = 1
-            end_epoch()
-        return scores.mean(self._loss_name(scores.values, self._name))
 
     def _step(self, batch: Batch, scores: Scores) -> Any:
         step, scores.batch_size = self._module.validation_step, size_of(batch.data)
         takes_only_the_batch = len(inspect.signature(step).parameters) == 1
         count = 1 if takes_only_the_batch else 3 if self._loop.num_dataloaders > 1 else 2
+        lengths = _lengths(self._module)
         gradients = torch.set_grad_enabled(self._needs_gradients or torch.is_grad_enabled())
         with gradients, self._trainer.precision_plugin.val_step_context():
             output = step(*(*batch, 0)[:count])
         scores.log_output(output)
+        scores.log_kept(self._module, lengths)
         return output
-
-    def _replay(self, run: Callable[[Scores, Callable[[], None]], T]) -> T:
-        """Call `run` without side effects, and between the module's hooks only if it needs them.
-
-        It needs them if they log the loss, or set up something that `validation_step` uses.
-        """
-        if not self._needs_hooks:
-            with suppress(Exception), self._isolated() as scores:  # a real fault recurs below
-                return run(scores, lambda: None)
-        module, self._needs_hooks = self._module, True
-        is_in_pass = self._trainer.evaluating or self._trainer.sanity_checking
-        with self._isolated() as scores, ExitStack() as closing, ExitStack() as epoch:
-            if not is_in_pass:
-                with torch.no_grad():
-                    module.on_validation_model_eval()
-                    self._needs_gradients |= torch.is_grad_enabled()
-                module.on_validation_start()
-                closing.callback(module.on_validation_end)
-            module.on_validation_epoch_start()
-            epoch.callback(module.on_validation_epoch_end)
-            return run(scores, epoch.close)
 
     @contextmanager
     def _isolated(self) -> Iterator[Scores]:
         """Divert the module's logging, and afterwards undo what the block has changed in it."""
         module, scores = self._module, Scores()
-        parts = list(module.modules())
-        held = (value for part in parts for value in vars(part).values())
-        helpers = [
-            each  # such as a running mean of the user's own
-            for each in held
-            if isinstance(getattr(each, "__dict__", None), dict)
-            and not isinstance(each, (*_NO_TOTALS, type(self._trainer)))
-        ]
         with (
-            restoring_attributes([*parts, *helpers]),
-            restoring_random_state(module.device),
+            leaving_no_trace(module),
             self._in_stage(),
             evaluating(module),
             torch.compiler.set_stance("force_eager"),
         ):
             vars(module)["log"] = scores.log
-            for metric in (each for each in parts if isinstance(each, Metric)):
+            for metric in (each for each in module.modules() if isinstance(each, Metric)):
                 metric.reset()
             yield scores
 
@@ -282,6 +299,26 @@ class Validation:
             yield
         finally:
             state.stage = before
+
+
+def _find_loss(names: Collection[str], given: str | None = None) -> str | None:
+    """Return `given` if it is among the names, or by default the name that means the loss."""
+    losses = [name for name in names if "loss" in name.lower()]
+    wanted = [given] if given else [*USUAL_NAMES, *losses * (len(losses) == 1)]
+    return next((name for name in wanted if name in names), None)
+
+
+def _lengths(module: LightningModule) -> dict[str, int]:
+    return {name: len(value) for name, value in vars(module).items() if isinstance(value, list)}
+
+
+def _unset_attributes(module: LightningModule, error: Exception) -> set[str]:
+    """Return the attributes that `validation_step` may have failed on, as missing or as None."""
+    if isinstance(error, AttributeError) and error.obj is module:
+        return {str(error.name)}
+    code = getattr(inspect.unwrap(module.validation_step), "__code__", None)
+    names = code.co_names if code and "NoneType" in str(error) else ()
+    return {name for name in names if vars(module).get(name, 0) is None}
 
 
 def size_of(data: Any) -> int:

@@ -6,7 +6,7 @@ Importing it also makes `from_pretrained` load the seeds that `save_pretrained` 
 import json
 import math
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,12 +20,17 @@ from transformers.utils.hub import cached_file
 from esper.config import GrowConfig
 from esper.errors import ConfigError
 from esper.integrations.growth import TrainersGrowth
-from esper.integrations.sampling import ablation_batches, is_worth_scoring, spare_examples
+from esper.integrations.sampling import (
+    ablation_batches,
+    contributions,
+    is_worth_scoring,
+    spare_examples,
+)
 from esper.integrations.transformers_validation import Sample, mean_loss
 from esper.kasmina.saving.loading import is_seed_key, load_state_dict
 from esper.kasmina.seeds.ownership import NAME
 from esper.kasmina.wrappers import cannot_spread
-from esper.patches import callers_locals, patch_from_pretrained
+from esper.patches import callers_locals, patch_from_pretrained, wrapping
 from esper.tensor_files import load_tensors, save_tensors
 from esper.tolaria.controller_state import CONTROLLER_FORMAT
 
@@ -74,7 +79,8 @@ class GrowthCallback(TrainersGrowth, TrainerCallback):
         if not saved:
             self._end_step(self._sample.loss())
         # No callback is told of a batch's loss, or of the checkpoint that is written on SIGTERM.
-        vars(trainer).update(training_step=self._training_step, _save_checkpoint=self._save)
+        self._patches.enter_context(wrapping(trainer, "training_step", self._training_step))
+        self._patches.enter_context(wrapping(trainer, "_save_checkpoint", self._save))
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
         """Score a sample and run the policy at even intervals, if no evaluation will."""
@@ -91,11 +97,11 @@ class GrowthCallback(TrainersGrowth, TrainerCallback):
         if (loss := given["metrics"].get(self._sample.loss_name)) is None:
             return self._end_sampled_step()
         size = ablation_batches(self._growth, self._spare, len(self._sample))
-        self._end_step(loss, partial(self._sample.loss, size) if size else None)
+        ablated = partial(self._sample.loss, size)
+        self._end_step(loss, contributions(self._growth, ablated) if size else ())
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         """Detach the policy when training ends, leaving the modules that it added in the model."""
-        del vars(self._trainer)["training_step"], vars(self._trainer)["_save_checkpoint"]
         self._finish()
 
     def _log(self, scalars: dict[str, float]) -> None:
@@ -104,19 +110,20 @@ class GrowthCallback(TrainersGrowth, TrainerCallback):
         Trainer.log(self._trainer, scalars)
         self._trainer.control.should_log = is_due
 
-    def _save(self, model: nn.Module, trial: Any, *args: Any, **kwargs: Any) -> None:
+    def _save(
+        self, save: Callable[..., None], model: nn.Module, trial: Any, *args: Any, **kwargs: Any
+    ) -> None:
         """Write the growth's state, and then the rest of the trainer's checkpoint."""
         trainer = self._trainer
         if trainer.args.should_save and not trainer.args.save_only_model:
             folder = Path(trainer._get_output_dir(trial), f"checkpoint-{trainer.state.global_step}")
             folder.mkdir(parents=True, exist_ok=True)
             save_tensors(self._started.state_dict(), folder / STATE_FILE)
-        type(trainer)._save_checkpoint(trainer, model, trial, *args, **kwargs)
+        save(model, trial, *args, **kwargs)
 
-    def _training_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        trainer = self._trainer
-        loss = type(trainer).training_step(trainer, *args, **kwargs)
-        self._after_batch(loss * trainer.current_gradient_accumulation_steps)
+    def _training_step(self, step: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        loss = step(*args, **kwargs)
+        self._after_batch(loss * self._trainer.current_gradient_accumulation_steps)
         return loss
 
     def _end_sampled_step(self) -> None:
@@ -127,8 +134,8 @@ class GrowthCallback(TrainersGrowth, TrainerCallback):
             return self._end_step(growth.states[-1].signals.metrics.val_loss)
         scores = sample.scores()
         size = ablation_batches(growth, half, len(sample), is_scored=True)
-        ablation = partial(sample.loss, size) if size else None
-        self._end_step(mean_loss(scores), ablation, mean_loss(scores[:size]))
+        ablated, whole = partial(sample.loss, size), mean_loss(scores[:size])
+        self._end_step(mean_loss(scores), contributions(growth, ablated, whole) if size else ())
 
 
 def _calling_trainer() -> tuple[Trainer, str | None]:

@@ -12,12 +12,13 @@ from transformers import Trainer
 
 from esper.errors import ConfigError
 from esper.integrations.sampling import MOST_EXAMPLES
-from esper.integrations.side_effects import (
+from esper.kasmina.calls import evaluating
+from esper.kasmina.side_effects import (
     copy_of_batch,
+    leaving_no_trace,
     restoring_attributes,
     restoring_random_state,
 )
-from esper.kasmina.calls import evaluating
 from esper.seeding import seeded
 
 Score = tuple[float, int]  # a batch's mean loss, and its size
@@ -40,7 +41,7 @@ class Sample:
         self._trainer, self._loader = trainer, trainer.get_eval_dataloader(name)
         self._batches: list[Any] = []
         self._is_drawn = all(
-            getattr(type(trainer), method) is getattr(Trainer, method)
+            getattr(getattr(trainer, method), "__func__", None) is getattr(Trainer, method)
             for method in ("get_eval_dataloader", "_get_eval_sampler")
         ) and not isinstance(self._loader.dataset, IterableDataset)
         args = trainer.args
@@ -70,11 +71,8 @@ class Sample:
         """Return the loss on each batch, by the trainer's own `compute_loss`."""
         trainer, model, scores = self._trainer, self._trainer.model, []
         assert model is not None
-        with (
-            restoring_attributes([trainer]),  # in which a subclass may collect its own metrics
-            restoring_random_state(trainer.args.device),
-            evaluating(model),
-        ):
+        # A subclass may collect its own metrics in the trainer.
+        with leaving_no_trace(model, trainer), evaluating(model):
             for batch in self._batches[:batches]:
                 copy = copy_of_batch(batch)  # since `compute_loss` may change it
                 loss, *_ = trainer.prediction_step(model, copy, prediction_loss_only=True)
@@ -87,7 +85,11 @@ class Sample:
 
     def _first_batches(self, count: int) -> list[Any]:
         loader, args = self._loader, self._trainer.args
-        with restoring_random_state(args.device), seeded(0):
+        with (
+            restoring_attributes([self._trainer.data_collator]),
+            restoring_random_state(args.device, [loader, loader.dataset, loader.collate_fn]),
+            seeded(0),
+        ):
             if not self._is_drawn:
                 return list(islice(loader, count))
             data: Any = loader.dataset

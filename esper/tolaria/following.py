@@ -105,7 +105,7 @@ class Follower:
             if (position := next((n for n, p in enumerate(host) if p in held), None)) is None:
                 return None
             self.positions[optimizer] = position
-            vars(optimizer)["zero_grad"] = partial(_zero_grad, ref(optimizer))
+            _extend(optimizer, "zero_grad", partial(_zero_grad, ref(optimizer)))
             if not self.trainer.scaler and (scaler := _calling_scaler()):
                 self.trainer.use_scaler(scaler)
                 _cover_seeds(scaler)
@@ -120,7 +120,14 @@ def _calling_scaler() -> torch.amp.GradScaler | None:
 
 def _cover_seeds(scaler: torch.amp.GradScaler) -> None:
     """Make a scaler's `unscale_` and `update` cover the seeds of the models that it trains."""
-    vars(scaler).update(unscale_=partial(_unscale, scaler), update=partial(_update, scaler))
+    _extend(scaler, "unscale_", partial(_unscale, scaler))
+    _extend(scaler, "update", partial(_update, scaler))
+
+
+def _extend(owner: object, method: str, extension: "partial[None]") -> None:
+    """Replace one object's method, once, and hand `extension` the user's replacement or None."""
+    if getattr(own := vars(owner).get(method), "func", None) is not extension.func:
+        vars(owner)[method] = partial(extension, own)
 
 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
@@ -151,10 +158,10 @@ def _show_seeds(optimizer: Optimizer) -> None:
         group["params"][:] = full
 
 
-def _zero_grad(reference: "ref[Any]", *args: Any, **kwargs: Any) -> None:
+def _zero_grad(reference: "ref[Any]", own: Any, *args: Any, **kwargs: Any) -> None:
     """Run an optimizer's `zero_grad`, and clear the added modules' gradients as well."""
     optimizer: Any = reference()
-    type(optimizer).zero_grad(optimizer, *args, **kwargs)
+    (own or partial(type(optimizer).zero_grad, optimizer))(*args, **kwargs)
     for follower in _FOLLOWERS:
         if optimizer in follower.positions:
             follower.trainer.clear_gradients()
@@ -164,19 +171,19 @@ def _scaled_by(scaler: torch.amp.GradScaler) -> list[SeedTrainer]:
     return [each.trainer for each in _FOLLOWERS if each.trainer.scaler is scaler]
 
 
-def _unscale(scaler: torch.amp.GradScaler, optimizer: Optimizer) -> None:
+def _unscale(scaler: torch.amp.GradScaler, own: Any, optimizer: Optimizer) -> None:
     """Run `GradScaler.unscale_`, and unscale the added modules' gradients too, exactly once."""
     for trainer in _scaled_by(scaler):
         trainer.unscale()
     _hide_seeds(optimizer)
     try:
-        type(scaler).unscale_(scaler, optimizer)
+        (own or partial(type(scaler).unscale_, scaler))(optimizer)
     finally:
         _show_seeds(optimizer)
 
 
-def _update(scaler: torch.amp.GradScaler, *args: Any, **kwargs: Any) -> None:
+def _update(scaler: torch.amp.GradScaler, own: Any, *args: Any, **kwargs: Any) -> None:
     for trainer in _scaled_by(scaler):
         trainer.clear_gradients()  # left over if the scaler skipped the step
         trainer.report_overflow()
-    type(scaler).update(scaler, *args, **kwargs)
+    (own or partial(type(scaler).update, scaler))(*args, **kwargs)

@@ -3,6 +3,7 @@
 import copy
 import csv
 import random
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -16,6 +17,7 @@ from esper import ConfigError
 from esper.kasmina.seeds.ownership import numbered_seeds
 from tests.api.own_loop import IMAGES, LABELS, stack, three_seeds
 from tests.api.test_unusual_batches import Detector
+from tests.kasmina.test_side_effects import Noisy
 from tests.support import act, germinate, same_state, write_recipe
 
 pytestmark = [
@@ -196,7 +198,9 @@ def contributions():
     return Watches(), seen
 
 
-@pytest.mark.parametrize("habit", ["gradients", "own batch class", "loss at the end"])
+@pytest.mark.parametrize(
+    "habit", ["gradients", "own batch class", "loss at the end", "metric at the end"]
+)
 def test_seeds_are_ablated_whatever_the_modules_validation_needs(
     Classifier, growth, fit, contributions, habit, tmp_path
 ):
@@ -234,15 +238,138 @@ def test_seeds_are_ablated_whatever_the_modules_validation_needs(
         def on_validation_epoch_end(self):
             self.log("val_loss", torch.stack(self.losses).mean())
 
+    class Averages(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.mean_loss = pytest.importorskip("torchmetrics").MeanMetric()
+
+        def validation_step(self, batch, _index):
+            self.mean_loss.update(self.loss(batch))
+
+        def on_validation_epoch_end(self):
+            self.log("val_loss", self.mean_loss.compute())
+            self.mean_loss.reset()
+
     (policy, seen), options = contributions, {"max_epochs": 5, "held_out": 64}
     fit(Classifier(), growth(policy), **options)
     expected, seen[:] = list(seen), []
-    kind = {"gradients": Gradients, "own batch class": TakesPairs}.get(habit, Collects)
+    kinds = {"gradients": Gradients, "own batch class": TakesPairs, "loss at the end": Collects}
+    kind = kinds.get(habit, Averages)
     options["collate"] = Pair if kind is TakesPairs else None
     fit(kind(), growth(policy), **options).save_checkpoint(path := tmp_path / "a.ckpt")
     assert expected[-1] and seen == pytest.approx(expected)
     fit(kind(), resumed := growth(policy), ckpt_path=path, **options | {"max_epochs": 6})
     assert len(resumed.result().history) == 6
+
+
+@pytest.mark.parametrize("shows_loss", [True, False])
+def test_no_hook_runs_again_for_an_ablation_or_a_resume(
+    pl, Classifier, growth, fit, contributions, tmp_path, shows_loss
+):
+    calls, (policy, seen) = [], contributions
+
+    class Schedules(Classifier):
+        def on_validation_epoch_start(self):
+            calls.append("start")
+            self.found = []
+
+        def validation_step(self, batch, _index):
+            self.found.append((logits := self.head(self.body(batch[0])), labels := batch.pop()))
+            return F.cross_entropy(logits, labels) if shows_loss else None
+
+        def on_validation_epoch_end(self):
+            calls.append("end")
+            self.log("val_loss", F.cross_entropy(*map(torch.cat, zip(*self.found, strict=True))))
+            self.found = None
+            if not self.trainer.sanity_checking:
+                self.schedule.step()
+
+        def configure_optimizers(self):
+            (optimizer,), (self.schedule,) = super().configure_optimizers()
+            return optimizer
+
+    saver = pl.callbacks.ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=8)
+    with nullcontext() if shows_loss else pytest.warns(match="Return the batch's loss"):
+        fit(module := Schedules(), growth(policy), saver, max_epochs=5)
+    assert module.schedule.last_epoch == 5 and calls == ["start", "end"] * 6
+    assert numbered_seeds(module) and bool(seen[-1]) == shows_loss
+    calls.clear()
+    fit(resumed := Schedules(), growth(policy), ckpt_path=tmp_path / "step=8.ckpt", max_epochs=5)
+    assert calls == ["start", "end"] * 3 and numbered_seeds(resumed)
+
+
+def test_a_step_that_cannot_begin_without_a_hook_is_refused_with_the_way_out(
+    Classifier, growth, fit
+):
+    class Scales(Classifier):
+        def on_validation_start(self):
+            self.factor = 2
+
+        def validation_step(self, batch, index):
+            super().validation_step((self.factor * batch[0], batch[1]), index)
+
+    with pytest.raises(ConfigError, match=r"self\.factor.*in __init__"):
+        fit(Scales(), growth("never"), num_sanity_val_steps=0)
+
+
+@pytest.mark.parametrize("sanity_batches", [0, 2])
+@pytest.mark.parametrize("has_forward", [False, True])
+def test_the_passes_that_analyse_a_module_leave_no_trace_in_it(
+    Classifier, growth, fit, sanity_batches, has_forward
+):
+    def run(*callbacks):
+        shared = random.Random(0)
+
+        def collate(rows):
+            images, labels = default_collate(rows)
+            return images + shared.random(), labels
+
+        module = Classifier()
+        module.body.append(noisy := Noisy())
+        if has_forward:
+            module.forward = lambda x: module.head(module.body(x))
+        fit(module, *callbacks, collate=collate, max_epochs=2, num_sanity_val_steps=sanity_batches)
+        return module, noisy.calls
+
+    (plain, expected), (watched, calls) = run(), run(growth("never"))
+    assert calls == expected and same_state(plain, watched)
+
+
+@pytest.mark.parametrize("sanity_batches", [0, 2])
+@pytest.mark.parametrize("habit", ["bare", "returns its loss", "hides its loss"])
+def test_manual_optimization_grows_without_manual_backward(
+    Classifier, growth, fit, one_seed, habit, sanity_batches
+):
+    class Manual(Classifier):
+        def __init__(self, habit):
+            super().__init__()
+            self.automatic_optimization, self.habit = False, habit
+
+        def training_step(self, batch, _index):
+            self.optimizers().zero_grad()
+            loss = self.loss(batch)
+            if self.habit in ("usual", "bare"):
+                loss.backward() if self.habit == "bare" else self.manual_backward(loss)
+            else:
+                weights = list(self.parameters())
+                gradients = torch.autograd.grad(loss, weights, allow_unused=True)
+                for weight, gradient in zip(weights, gradients, strict=True):
+                    weight.grad = gradient
+            self.optimizers().step()
+            return loss if self.habit == "returns its loss" else None
+
+    backward, options = (
+        torch.autograd.backward,
+        {"max_epochs": 4, "num_sanity_val_steps": sanity_batches},
+    )
+    if habit == "hides its loss":
+        with pytest.warns(match="Nothing can grow"):
+            fit(Manual(habit), growth(one_seed), **options)
+        return
+    fit(usual := Manual("usual"), first := growth(one_seed), **options)
+    fit(module := Manual(habit), second := growth(one_seed), **options)
+    assert second.result().history == first.result().history and same_state(usual, module)
+    assert numbered_seeds(module) and torch.autograd.backward is backward
 
 
 @pytest.mark.parametrize("on_epoch", [True, False])
@@ -365,7 +492,7 @@ def test_a_body_is_unfrozen_and_the_run_goes_on_from_just_before_a_validation(
     assert its_history == history and same_state(calm, resumed)
 
 
-def test_load_from_checkpoint_takes_the_seeds_through_a_hook(
+def test_load_from_checkpoint_takes_the_seeds_with_or_without_a_hook(
     Classifier, growth, fit, one_seed, tmp_path
 ):
     class Opens(Classifier):
@@ -373,7 +500,8 @@ def test_load_from_checkpoint_takes_the_seeds_through_a_hook(
             esper.load_state_dict(self, checkpoint["state_dict"])
 
     fit(module := Opens(), growth(one_seed), max_epochs=3).save_checkpoint(tmp_path / "a.ckpt")
-    assert same_state(Opens.load_from_checkpoint(tmp_path / "a.ckpt"), module)
+    for kind in Opens, Classifier:
+        assert same_state(kind.load_from_checkpoint(tmp_path / "a.ckpt"), module)
     fit(module := Opens(), growth(one_seed), ckpt_path=tmp_path / "a.ckpt", max_epochs=4)
     assert len(numbered_seeds(module)) == 1
 

@@ -84,6 +84,43 @@ def test_a_callback_that_grows_nothing_changes_nothing(gpt, growth, train):
     assert losses == pytest.approx([line["loss"] for line in log if "loss" in line], 1e-4)
 
 
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_a_collators_own_generator_is_left_alone(hf, growth, train, tmp_path, is_wrapped):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefg"]
+    (tmp_path / "vocab.txt").write_text("\n".join(words))
+    tokenizer = hf.BertTokenizer.from_pretrained(tmp_path)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+    def run(*callbacks):
+        torch.manual_seed(0)
+        model = hf.BertForMaskedLM(hf.BertConfig(vocab_size=12, intermediate_size=8, **sizes))
+        masks = hf.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.5, seed=1)
+        kind = partial(hf.Trainer, data_collator=(lambda x: masks(x)) if is_wrapped else masks)
+        rows = [{"input_ids": row} for row in TOKENS]
+        train(model, *callbacks, kind=kind, rows=rows, num_train_epochs=2)
+        return model
+
+    assert same_state(run(), run(growth("never")))
+
+
+def test_methods_that_the_user_replaced_on_the_trainer_are_kept(hf, gpt, growth, train):
+    calls, own = [], {}
+
+    def counting(method, *args, **kwargs):
+        calls.append(method.__name__)
+        return method(*args, **kwargs)
+
+    def patched(*args, **kwargs):
+        trainer = hf.Trainer(*args, **kwargs)
+        for name in "training_step", "_save_checkpoint":
+            own[name] = vars(trainer)[name] = partial(counting, getattr(trainer, name))
+        return trainer
+
+    trainer = train(gpt(), growth("never"), kind=patched, num_train_epochs=1, save_strategy="epoch")
+    assert calls == ["training_step"] * 4 + ["_save_checkpoint"]
+    assert all(vars(trainer)[name] is method for name, method in own.items())
+
+
 def test_growth_is_logged_beside_every_line_of_the_trainers_own(gpt, growth, train, recipe):
     options = {"eval_strategy": "no", "max_steps": 6, "logging_steps": 1}
     log = train(gpt(), growth(recipe), **options).state.log_history
