@@ -161,9 +161,13 @@ class BaseEnv(gymnasium.Env[Observation, Indices], ABC, Generic[R]):
     def _offer_or_start(self, rung: int, accepted: bool) -> Observation:
         if accepted or rung >= len(self._ladder) - 1:
             self._offer, self._episode = None, self._start(rung)
-        else:
-            self._offer = offer_of(self._ladder[: rung + 1])
-        return self._observation(self._now()[0])
+            return self._observation(self._episode.state)
+        self._offer, observation = self._offered(rung)
+        return observation
+
+    def _offered(self, rung: int) -> tuple[HostState, Observation]:
+        offer = offer_of(self._ladder[: rung + 1])
+        return offer, self._observation(offer)
 
     def _now(self) -> tuple[HostState, ActionMasks]:
         if self._episode:
@@ -248,6 +252,7 @@ class RecordedGrowthEnv(BaseEnv[Node]):
         self.hosts = self._task.hosts(split)
         self._outcomes: dict[Node, Outcome] = {}
         self._twins: dict[Node, EpisodeTrace] = {}  # by its first state
+        self._offers: dict[tuple[int, int], tuple[HostState, Observation]] = {}  # by host and rung
 
     def _draw(
         self, rng_seeds: RngSeeds, options: dict[str, Any]
@@ -261,8 +266,15 @@ class RecordedGrowthEnv(BaseEnv[Node]):
                 raise ConfigError(f"{key} must be from 0 to {limits[key] - 1}; got {value!r}.")
         self._host = host = self.hosts[options["host"]] if "host" in options else host
         self._repeat = repeat = options.get("repeat", repeat)
+        self._number = number = self.hosts.index(host)
         optimum = max(host.gains(repeat, self._config.rent_weight))
-        return host.ladder, {"host": self.hosts.index(host), "repeat": repeat, "optimum": optimum}
+        return host.ladder, {"host": number, "repeat": repeat, "optimum": optimum}
+
+    def _offered(self, rung: int) -> tuple[HostState, Observation]:
+        if (key := (self._number, rung)) not in self._offers:
+            self._offers[key] = super()._offered(rung)
+        offer, observation = self._offers[key]
+        return offer, observation.copy()
 
     def _start(self, rung: int) -> Node:
         return first_node(self._host, self._repeat, rung)

@@ -161,8 +161,8 @@ def observe(signals: TrainingSignals, reports: Reports, features: Features) -> l
     if signals.metrics.is_offer:
         return observe_offer(signals, features)
     signals, reports = in_nats(signals, reports)
-    readers = (_feature(each) if isinstance(each, str) else each for each in features)
-    return finite(read(signals, reports) for read in readers)
+    readers = [_feature(each) if isinstance(each, str) else each for each in features]
+    return finite([read(signals, reports) for read in readers])
 
 
 def observe_offer(signals: TrainingSignals, features: Features) -> list[float]:
