@@ -242,5 +242,6 @@ def at_slot(h: Tensor) -> Tensor:
 @overridable
 def straight_through(h: Tensor, unseen: Tensor) -> Tensor:
     """Return `h` unchanged, and give `unseen` the same gradient as `h` in the backward pass."""
-    output: Tensor = _StraightThrough.apply(h, unseen)
+    # An autograd function gives the fused kernels' maps no gradient, but their view is ordinary.
+    output: Tensor = _StraightThrough.apply(h, unseen.view_as(unseen))
     return output

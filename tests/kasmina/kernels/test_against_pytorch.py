@@ -1,5 +1,7 @@
 """Each kernel gives what PyTorch gives in double precision, for any shape and setting."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -189,6 +191,20 @@ def test_a_seed(blueprint, batch, channels, side, style):
     seed.set(style, 0.7, SeedStage.BLENDING)
     on_vectors = {"attention": ["NativeBatchNorm", "Relu"], "grid_dense": ["NativeBatchNorm"]}
     assert_same_as_pytorch(entered(channels, seed), x, on_vectors.get(blueprint, ()))
+
+
+@pytest.mark.parametrize("blueprint", CNN_BLUEPRINTS)
+@pytest.mark.parametrize("before", [nn.Identity(), nn.ChannelShuffle(2)], ids=["served", "not"])
+def test_a_seed_that_is_not_blended_in_learns_after_any_layer(blueprint, before):
+    seed = Seed.new(SlotSite("", 8, "2d"), blueprint, CNN_BLUEPRINTS[blueprint])
+    seed.set(BlendStyle.SIGMOID_ADD, 0, SeedStage.TRAINING)
+    module, x, gradient = entered(8, before, seed), features(16, 8, 4, 4), torch.randn(16, 8, 4, 4)
+    expected, found = (
+        outcome(deepcopy(module), x, gradient),
+        outcome(module, x, gradient, FusedMode),
+    )
+    for name, _ in module.named_parameters():
+        torch.testing.assert_close(found[f"d {name}"], expected[f"d {name}"], rtol=1e-3, atol=1e-3)
 
 
 @given(st.sampled_from([7, 16, 33]), st.integers(8, 13), st.sampled_from([1, 3, 5]), FLAGS, FLAGS)
