@@ -234,7 +234,8 @@ def test_only_the_exact_built_in_names_need_no_trust(composed):
 
 def test_a_named_group_replaces_a_stored_class_with_its_kwargs(composed):
     write("c.json", json.dumps({"task": {"host": {"_target_": "my.Net", "kwargs": {"x": 1}}}}))
-    assert composed("config_json=c.json", "task=digits").task == TrainingConfig.for_digits().task
+    expected = TrainingConfig.for_digits_seeds().task
+    assert composed("config_json=c.json", "task=digits").task == expected
 
 
 def test_grow_takes_trust_and_either_spelling(command, monkeypatch):

@@ -22,7 +22,7 @@ def run_on_recorded(tmp_path_factory):
 def test_the_oracle_plays_the_plan_that_was_best_with_other_random_seeds(run_on_recorded):
     evaluation = esper.evaluate(run_on_recorded, episodes=12, tuning_hosts=12, quiet=True)
     task, expected, luckiest = load_task(preset("recorded").task), [], []
-    for spec in fresh_hosts(12, 0):
+    for spec in fresh_hosts(12, 0, task):
         host, repeat = task.draw(spec.rng_seeds, "test")
         twin, *_ = runs = host.repeats[repeat]
         fixed = [n for n, run in enumerate(runs) if not run.actions]

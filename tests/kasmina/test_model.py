@@ -90,7 +90,7 @@ def test_pooling_without_gradients_gives_the_same_values(side):
 @pytest.mark.parametrize(
     ("name", "params"),
     [
-        ("cifar10", 41_974),
+        ("cifar10", 70_486),
         ("cifar10_seeds", 6418),
         ("cifar10_blind", 1106),
         ("cifar10_deep", 99_922),
