@@ -6,7 +6,7 @@ defaults:
   - optional study: ${task}  # what some tasks need beyond their own settings
   - task: cifar10
   - policy: lstm
-  - rewards: gain
+  - rewards: null  # gain, by the measure that the study names
   - learner: ppo
   - hardware: auto
   - preset: cifar10

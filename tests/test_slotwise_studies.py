@@ -13,7 +13,7 @@ from experiments.kept import read_kept
 from experiments.slotwise import features, probes, runs, showcase, stages
 from experiments.slotwise.showcase import Network
 from experiments.zoo import rivals, score
-from experiments.zoo.board import Board
+from experiments.zoo.board import Board, always
 from tests.simic.test_slotwise import FORKED
 from tests.support import needs_data, tiny_config
 from tests.test_zoo import TOYS
@@ -76,12 +76,16 @@ def test_the_policy_before_ppo_expects_the_same_and_has_other_heads(run, capsys)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["recipe", "tuned"])
+@pytest.mark.parametrize("name", ["recipe", "heuristic"])
 def test_a_tuned_rival_is_the_best_of_all_that_were_tried(name, run, tmp_path, monkeypatch):
     monkeypatch.setattr("experiments.zoo.growing.STEPS", 5)
     monkeypatch.setattr(score, "CHOOSING", {"cnn": TOYS["cnn"]})
     board = Board(score.CHOOSING, "choosing", 1, tmp_path)
-    (own,) = board.scores(score.contestant(name, str(run), board, run / "forks"))
+    if name == "recipe":
+        (own,) = board.scores(score.contestant(name, board, run / "forks"))
+    else:
+        rival = always("the best", rivals.best_heuristic(board, "cnn"))
+        (own,) = Board(score.CHOOSING, "choosing", 1, tmp_path / "again").scores(rival)
     tried = read_kept(tmp_path / "choosing.json")
     assert own == max(score for key, score in tried.items() if not key.endswith("never"))
     assert len(tried) > len(rivals.RECIPE_STEPS)
@@ -91,7 +95,7 @@ def test_a_tuned_rival_is_the_best_of_all_that_were_tried(name, run, tmp_path, m
 def test_a_models_own_search_is_scored_on_rng_seeds_that_it_never_saw(tmp_path, monkeypatch):
     monkeypatch.setattr("experiments.zoo.growing.STEPS", 5)
     board = Board({"cnn": TOYS["cnn"]}, "test", 1, tmp_path)
-    board.scores(score.contestant("searched", "", board, tmp_path))
+    board.scores(score.contestant("searched", board, tmp_path))
     tried, (tested,) = read_kept(tmp_path / "choosing.json"), read_kept(tmp_path / "test.json")
     assert tested.replace("seed 0", "seed 1") == max(tried, key=tried.get)
     assert all("seed 1" in key for key in tried) and len(set(tried.values())) > 4

@@ -1,1 +1,2 @@
 family: contribution
+measure: loss

@@ -1,1 +1,2 @@
 family: gain
+measure: loss

@@ -1,1 +1,2 @@
 family: loss
+measure: loss

@@ -32,16 +32,16 @@ def test_a_sweep_is_compared_on_the_same_hosts_and_each_baseline_runs_once(
 
     played, begin = Counter(), _Group.__init__
 
-    def counted(self, setup, specs):
-        for spec in specs.values():
+    def counted(self, setup, players):
+        for spec in (each.spec for each in players.values()):
             played["plain" if spec.stand_in else type(spec.policy(0)).__name__] += not spec.pregrown
-        begin(self, setup, specs)
+        begin(self, setup, players)
 
     monkeypatch.setattr(_Group, "__init__", counted)
     together = esper.evaluate(tmp_path, **HERE)
     assert [together["run-1"], together["run-2"]] == alone and len(together) == 3
-    # Two hosts each. With max_seeds=1 the growing baselines play by other rules.
-    assert (played["plain"], played["RandomTamiyo"], played["LearnedTamiyo"]) == (2, 4, 6)
+    # Two hosts each, and a flattened head. With max_seeds=1 the growing baselines play again.
+    assert (played["plain"], played["RandomTamiyo"], played["LearnedTamiyo"]) == (3, 4, 6)
     printed = capsys.readouterr().out
     assert "run-3, which has policy=never" in printed and printed.count("the same 2 fresh") == 1
 

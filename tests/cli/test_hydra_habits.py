@@ -74,7 +74,7 @@ def test_what_is_printed_runs_the_same_job(composed, printed, tmp_path, way, mor
     assert Path.cwd() == tmp_path and not list(tmp_path.rglob("*.log"))
     assert not any(str(tmp_path) in repr(each) for each in logging.getLogger().handlers)
     changed = composed(*way, "task=cifar10_short", "n_envs=2")
-    assert (changed.task, changed.envs, changed.rounds) == (TrainingConfig().task, 2, 30)
+    assert (changed.task, changed.envs, changed.rounds) == (TrainingConfig().task, 2, 40)
 
 
 def test_what_is_printed_with_hydras_own_settings_runs_too(composed, command, capsys):

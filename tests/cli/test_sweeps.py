@@ -28,7 +28,7 @@ def test_a_jobs_history_equals_that_of_the_same_run_alone_and_its_name_says_what
     command(main, *TINY_ARGUMENTS, "envs=3", "rewards=loss", "hydra.run.dir=alone")
     jobs = results()
     assert len(jobs) == 4 == int(os.environ["ESPER_SWEEP_JOBS"])
-    assert next(Path("outputs").iterdir()).name.startswith("preset=digits,rounds=2,")
+    assert next(Path("outputs").iterdir()).name.startswith("preset=digits_seeds,rounds=2,")
     assert untimed(jobs["3_envs=3,rewards=loss"][1]) == untimed(results("alone")["alone"][1])
 
 

@@ -35,6 +35,13 @@ def test_choosing_a_group_replaces_the_presets_whole(composed, group, name):
     assert getattr(config, group) == getattr(expected, group)
 
 
+def test_a_named_reward_overrides_the_measure_that_comes_with_a_task(composed):
+    assert composed().rewards == composed("rewards=gain_in_quality").rewards
+    assert composed().rewards.measure == "quality"
+    assert composed("rewards=gain").rewards == composed("task=digits").rewards
+    assert TrainingConfig.from_dict({"rewards": "gain"}).rewards.measure == "loss"
+
+
 def test_the_order_is_defaults_preset_json_command_line(composed, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     values = {"n_episodes": 7, "n_envs": 3, "ppo": {"lr": 0.1, "gamma": 0.5}, "task": {"lr": 0.2}}

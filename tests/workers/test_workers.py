@@ -69,7 +69,7 @@ from torch import nn
 class Bend(nn.PReLU):
     pass
 
-config = esper.TrainingConfig.for_digits()
+config = esper.TrainingConfig.for_digits_seeds()
 config.n_episodes, config.max_epochs, config.hardware.workers = 1, 10, 2
 config.policy.name, config.policy.heuristic.blueprints = "heuristic", ["prelu"]
 esper.train(config)
