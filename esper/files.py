@@ -7,18 +7,21 @@ import json
 import os
 import secrets
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TextIO
 
+import webencodings
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from esper.errors import ConfigError, EsperError
 
-MAX_TEXT_LENGTH = 1 << 20
+MAX_SETTINGS_BYTES = 1 << 20
+ZERO_BYTES = "it has zero bytes, as UTF-16 does"  # UTF-8 allows them, so decoding would pass
 LITTER = ("thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir")
 ABANDONED_AFTER = 3600  # seconds without a write to a partial file
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -47,30 +50,47 @@ def data_folder(configured: str | None) -> Path:
     return full_path(configured or os.environ.get("ESPER_DATA") or cache_folder())
 
 
+def read_text(path: Path, any_size: bool = False) -> str:
+    """Read a whole file of UTF-8, or of UTF-16 with a byte order mark, with any line ends.
+
+    A file of over 1 MB is refused unless `any_size`.
+    """
+    with _reading(path) as file:
+        content = file.read(-1 if any_size else MAX_SETTINGS_BYTES + 1)
+        if len(content) > MAX_SETTINGS_BYTES and not any_size:
+            raise ConfigError(f"{path} is over 1 MB, too large for a file of settings.")
+        text: str = webencodings.decode(content, "utf-8", errors="strict")[0]
+    if "\0" in text[: io.DEFAULT_BUFFER_SIZE]:
+        raise _not_utf8(path, ZERO_BYTES)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """Open a UTF-8 text file, plain or gzipped, or raise a `ConfigError` that names the cause."""
-    refusal = "is not UTF-8 text: {}. Save it as UTF-8."
+def stream_text(path: Path) -> Iterator[TextIO]:
+    """Open a UTF-8 file that may be too large to read whole."""
+    with _reading(path) as file, io.TextIOWrapper(file, "utf-8-sig") as text:
+        if b"\0" in file.peek(io.DEFAULT_BUFFER_SIZE):
+            raise _not_utf8(path, ZERO_BYTES)
+        yield text
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[io.BufferedReader]:
+    """Open a plain or gzipped file, and report a failure to read or decode it by its cause."""
     try:
         opened: Any = gzip.open if path.suffix.lower() == ".gz" else open
-        with opened(path, "rb") as file, io.TextIOWrapper(file, "utf-8-sig") as text:
-            if b"\0" in file.peek(io.DEFAULT_BUFFER_SIZE):  # decoding would accept zero bytes
-                raise ConfigError(f"{path} " + refusal.format("it has zero bytes, as UTF-16 does"))
-            yield text
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror or error}.") from None
+        with opened(path, "rb") as file:
+            yield file
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ConfigError(f"Cannot read {path}: {cause}.") from None
     except UnicodeDecodeError as error:
-        cause = f"it has the byte {error.object[error.start]:#x}, which is not valid there"
-        raise ConfigError(f"{path} " + refusal.format(cause)) from None
+        byte = error.object[error.start]
+        raise _not_utf8(path, f"it has the byte {byte:#x}, which is not valid there") from None
 
 
-def read_text(path: Path, any_size: bool = False) -> str:
-    """Read a text file of settings, and refuse one that is over 1 MB unless `any_size`."""
-    with open_text(path) as file:
-        text = file.read(-1 if any_size else MAX_TEXT_LENGTH + 1)
-    if len(text) > MAX_TEXT_LENGTH and not any_size:
-        raise ConfigError(f"{path} is over 1 MB, too large for a file of settings.")
-    return text
+def _not_utf8(path: Path, cause: str) -> ConfigError:
+    return ConfigError(f"{path} is not UTF-8 text: {cause}. Save it as UTF-8.")
 
 
 def visible_files(folder: Path) -> list[Path]:

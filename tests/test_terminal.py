@@ -1,5 +1,6 @@
 """A user's text stays text, and no terminal or system stops a command."""
 
+import gzip
 import io
 import json
 import os
@@ -91,13 +92,26 @@ def test_a_terminal_that_has_hung_up_stops_nothing(monkeypatch):
 
 @pytest.mark.parametrize(
     ("encoding", "cause"),
-    [("utf-16", "UTF-16"), ("utf-16-le", "UTF-16"), ("utf-16-be", "UTF-16"), ("cp1252", "0xe9")],
+    [("utf-16-le", "UTF-16"), ("utf-16-be", "UTF-16"), ("cp1252", "0xe9")],
 )
 @pytest.mark.parametrize("read", [files.read_json, files.read_yaml, read_table])
 def test_text_that_is_not_utf8_is_refused_with_the_cause(tmp_path, read, encoding, cause):
     (path := tmp_path / "saved.csv").write_text("a,b\n1,é" if cause == "0xe9" else "a,b", encoding)
     with pytest.raises(EsperError, match=f"not UTF-8 text: .*{cause}.* Save it as UTF-8"):
         read(path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("read", [files.read_json, files.read_yaml])
+def test_a_byte_order_mark_settles_the_encoding(tmp_path, read, encoding):
+    (path := tmp_path / "saved").write_bytes('\ufeff{"name":\r\n "café 🌱"}'.encode(encoding))
+    assert read(path) == {"name": "café 🌱"}
+
+
+def test_a_gzipped_table_that_was_cut_short_is_refused_with_the_cause(tmp_path):
+    (path := tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"a,b\n1,2\n" * 99)[:-12])
+    with pytest.raises(EsperError, match=r"Cannot read .*a\.csv\.gz: .*ended before"):
+        read_table(path)
 
 
 def test_an_evaluation_is_written_before_it_is_shown(train, monkeypatch):

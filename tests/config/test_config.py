@@ -108,7 +108,7 @@ def test_bad_settings_are_refused_by_name(values, message):
         TrainingConfig.from_dict(values)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_json_as_people_save_it_reads_like_a_clean_file(tmp_path, encoding):
     path = tmp_path / "réglages 1.json"
     path.write_text('{\r\n"n_episodes": 50.0,\r\n"ppo": {"lr": 2e-4}\r\n}\r\n', encoding)

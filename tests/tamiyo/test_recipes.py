@@ -29,7 +29,7 @@ def test_the_recipe_that_a_run_leaves_replays_its_episode(train):
     assert untimed(train(n_episodes=1, n_envs=1, policy=policy).history) == untimed(learned.history)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_recipe_as_people_save_it_reads_like_a_clean_one(tmp_path, encoding):
     grow = "{step: 0.0, op: germinate, slot: Late, blueprint: norm, tempo: 3.0, alpha_target: 5e-1}"
     path = recipe_file(tmp_path, grow, encoding=encoding)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 
 from esper.errors import ConfigError, note_left_out
-from esper.files import open_text
+from esper.files import read_text
 from esper.tasks.images.class_folders import Labelled
 from esper.tasks.split_names import split_named_in
 from esper.tasks.splitting import KEYS
@@ -98,8 +98,8 @@ def check_none_is_held_out(
 
 def _lines(path: Path, index: ImageIndex) -> Iterator[tuple[str, list[Path]]]:
     """Yield, for each line of a file of image names, a label for errors and the matching images."""
-    with open_text(path) as file:
-        for number, line in enumerate(map(str.strip, file), start=1):
-            if line and not line.startswith("#"):
-                first = re.split(r"[\s,;]", line)[0].strip('"')
-                yield f"{path}, row {number} names {line!r}", index.find(line) or index.find(first)
+    lines = read_text(path, any_size=True).split("\n")
+    for number, line in enumerate(map(str.strip, lines), start=1):
+        if line and not line.startswith("#"):
+            first = re.split(r"[\s,;]", line)[0].strip('"')
+            yield f"{path}, row {number} names {line!r}", index.find(line) or index.find(first)

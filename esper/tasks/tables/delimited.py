@@ -12,7 +12,7 @@ from pathlib import Path
 import pandas as pd
 
 from esper.errors import ConfigError, note
-from esper.files import open_text
+from esper.files import read_text
 
 SEPARATORS = "\t;|,"  # a tie goes to the first, since commas also occur within cells
 FIRST_ROWS, FIRST_CHARACTERS = 100, 100_000  # in which the separator and the header are sought
@@ -23,8 +23,7 @@ MOST_CHANCE_SEPARATORS = 30  # that prose may have in lines which are as wide as
 
 def read_delimited(path: Path, known: Collection[str]) -> tuple[pd.DataFrame, str]:
     """Return a text file's rows from its header on, and the separator between their cells."""
-    with open_text(path) as file:
-        text = file.read()
+    text = read_text(path, any_size=True)
     start = text[: text.find("\n") + FIRST_CHARACTERS]
     has_tabs = "\t" in start or start.partition("\n")[0].strip() in known  # or a single column
     separator = _separator(start, "\t" if ".tsv" in path.name.lower() and has_tabs else SEPARATORS)

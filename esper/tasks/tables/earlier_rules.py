@@ -3,6 +3,7 @@
 Nothing here may change: a resumed run checks that every input is what it was.
 """
 
+import io
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 import pandas as pd
 
 from esper.errors import ConfigError, note_left_out
-from esper.files import open_text
+from esper.files import read_text
 from esper.tasks.tables.columns import MOST_WORDS, Text, TextKind, are_categories, fit_text, terms
 from esper.tasks.tables.kinds import Parsed, Texts
 from esper.tasks.tables.quantities import GAPS, ISO_DATE, Quantities, as_days, as_numbers
@@ -68,7 +69,7 @@ def _parsed(cells: "pd.Series[str]") -> Parsed:
 
 
 def _read_text(path: Path) -> pd.DataFrame:
-    with open_text(path) as file:
+    with io.StringIO(read_text(path, any_size=True)) as file:
         header = next(filter(str.strip, file), "")
         separator = max("\t" if path.suffix.lower() == ".tsv" else ",;\t|", key=header.count)
         file.seek(0)

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 import ijson
 
 from esper.errors import ConfigError
-from esper.files import open_text
+from esper.files import stream_text
 from esper.tasks.split_names import splits_in_column
 
 END = "<|endoftext|>"
@@ -31,7 +31,7 @@ def read_documents(paths: Sequence[Path]) -> Iterator[str]:
 def read_marked(paths: Sequence[Path]) -> Iterator[Marked]:
     """Yield each document with the split that its JSON record names, or else "train"."""
     for path in paths:
-        with open_text(path) as file:
+        with stream_text(path) as file:
             if path.suffix.lower() == ".jsonl":
                 found = _json_lines(file, path)
             elif path.suffix.lower() == ".json":
