@@ -27,6 +27,7 @@ MOST_ITEMS, MOST_VALUES = 2**16, 2**22
 # The search for random generators follows this many references, through containers this short.
 DEEPEST, WIDEST = 8, 2**10
 _FRAMEWORKS_OWN = {*vars(nn.Module()), "_trainer"}  # the last is Lightning's
+_HOOKS = [name for name in vars(nn.Module()) if "_hooks" in name]
 _OPAQUE = (Tensor, ModuleType, Logger, Queue, Thread, Optimizer)
 _NO_TOTALS = (*_OPAQUE, nn.Module, DataLoader, Dataset)
 
@@ -106,31 +107,56 @@ def _is_a_librarys(code: Any) -> bool:
 def restoring_attributes(owners: Iterable[object]) -> Iterator[None]:
     """Restore the attributes of some objects, and of their helper objects, after a `with` block.
 
-    That covers a counter, a tensor that is added to, and a list or a dictionary that collects
-    outputs. It does not cover weights, or what changes inside the items of a list. A module that
-    builds its weights in the block stays as it then is.
+    That covers a counter, a tensor that is added to, a list or a dictionary that collects outputs,
+    and hooks. It does not cover weights, or what changes inside the items of a list. A module that
+    builds its weights in the block stays as it then is, and so do the hooks on its layers.
     """
     with ExitStack() as undo:
         by_id = {id(owner): owner for owner in owners}
-        seen = set(by_id)
+        seen, built = set(by_id), list[nn.Module]()
+        _remember_hooks([e for e in by_id.values() if isinstance(e, nn.Module)], undo, built)
         for owner in by_id.values():
             if isinstance(owner, nn.Module):
-                _remember_module(owner, undo, seen)
+                _remember_module(owner, undo, seen, built)
             else:
                 _remember(getattr(owner, "__dict__", None), undo, seen)
         yield
 
 
-def _remember_module(module: nn.Module, undo: ExitStack, seen: set[int]) -> None:
+def _remember_hooks(modules: list[nn.Module], undo: ExitStack, built: list[nn.Module]) -> None:
+    """Arrange for `undo` to restore the modules' hooks, except within those that are then `built`.
+
+    A model may install hooks on its first call and set a flag, as Transformers does to record
+    `hidden_states`. If only the flag were restored, the next call would install them again.
+    """
+    tables = ((module, vars(module).get(name)) for module in modules for name in _HOOKS)
+    before = [(module, hooks, dict(hooks)) for module, hooks in tables if isinstance(hooks, dict)]
+
+    def restore() -> None:
+        kept = {id(layer) for module in built for layer in module.modules()}
+        for module, hooks, items in before:
+            if (hooks or items) and id(module) not in kept:
+                _refill(hooks, items)
+
+    undo.callback(restore)
+
+
+def _remember_module(
+    module: nn.Module, undo: ExitStack, seen: set[int], built: list[nn.Module]
+) -> None:
+    """Arrange for `undo` to restore a module, or to add it to `built` if it gains weights."""
     attributes, weights = vars(module), list(module.parameters(recurse=False))
     buffers = list(module.buffers(recurse=False))
     if any(map(is_lazy, weights + buffers)):
+        built.append(module)
         return
     parts, own = len(module._modules) + len(module._parameters), ExitStack()
 
     def restore_unless_built() -> None:
         if len(module._modules) + len(module._parameters) <= parts:
             own.close()
+        else:
+            built.append(module)
 
     undo.callback(restore_unless_built)
     own.callback(_refill, attributes, dict(attributes))

@@ -306,3 +306,9 @@ def test_hidden_states_include_the_seeds_though_they_were_asked_for_before_any_g
     model.transformer.h[1].register_forward_pre_hook(lambda _, args: passed_on.append(args[0]))
     ours, theirs = (m(TOKENS, output_hidden_states=True).hidden_states for m in (model, opened))
     assert torch.equal(ours[1], passed_on[0]) and all(map(torch.equal, ours, theirs))
+
+
+def test_a_model_that_always_records_hidden_states_gets_each_of_them_once(gpt, growth, train):
+    (model := gpt()).config.output_hidden_states = True
+    train(model, growth("never"), num_train_epochs=2, prediction_loss_only=True)
+    assert len(model(TOKENS).hidden_states) == 3

@@ -5,6 +5,7 @@ from collections import defaultdict
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
@@ -91,3 +92,37 @@ def test_attach_leaves_no_trace_in_a_model():
     plain, attached = build(), build()
     esper.attach(attached, IMAGES, policy="never", quiet=True).detach()
     assert torch.equal(plain(IMAGES), attached(IMAGES)) and same_state(plain, attached)
+
+
+class Tapped(nn.Module):
+    """It hooks a layer on its first call, and may build its head then too."""
+
+    def __init__(self, has_head):
+        super().__init__()
+        self.body, self.is_hooked, self.taps = nn.Linear(2, 2), False, []
+        self.head = nn.Linear(2, 2) if has_head else None
+
+    def forward(self, x):
+        if not self.is_hooked:
+            self.body.register_forward_hook(lambda *args: self.taps.append(args[-1]))
+            self.is_hooked, self.head = True, self.head or nn.Linear(2, 2)
+        self.taps.clear()
+        return self.head(self.body(x))
+
+
+@pytest.mark.parametrize("has_head", [True, False])
+def test_a_hook_that_the_first_call_installs_runs_once_afterwards(has_head):
+    model, x = Tapped(has_head), torch.ones(1, 2)
+    with restoring_attributes(model.modules()):
+        model(x)
+    model(x)
+    assert len(model.taps) == 1
+
+
+def test_a_hook_that_removes_itself_still_sees_the_first_true_call():
+    layer, seen = nn.Linear(2, 2), []
+    once = layer.register_forward_pre_hook(lambda _, args: seen.append(args[0]) or once.remove())
+    with restoring_attributes([layer]):
+        layer(torch.zeros(2))
+    layer(first := torch.ones(2)), layer(torch.ones(2))
+    assert seen[-1] is first
