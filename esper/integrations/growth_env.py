@@ -24,6 +24,7 @@ from esper.tamiyo.baselines import NeverTamiyo
 from esper.tamiyo.masks import ActionMasks, masks_of
 from esper.tamiyo.offers import offer_of
 from esper.tamiyo.users import users_features
+from esper.tasks.recorded.runs import RecordedHost
 from esper.tasks.recorded.task import RecordedTask
 from esper.tolaria.episode import Episode
 from esper.tolaria.groups import run_episodes
@@ -252,7 +253,7 @@ class RecordedGrowthEnv(BaseEnv[Node]):
         self.hosts = self._task.hosts(split)
         self._outcomes: dict[Node, Outcome] = {}
         self._twins: dict[Node, EpisodeTrace] = {}  # by its first state
-        self._offers: dict[tuple[int, int], tuple[HostState, Observation]] = {}  # by host and rung
+        self._offers: dict[tuple[RecordedHost, int], tuple[HostState, Observation]] = {}
 
     def _draw(
         self, rng_seeds: RngSeeds, options: dict[str, Any]
@@ -266,12 +267,11 @@ class RecordedGrowthEnv(BaseEnv[Node]):
                 raise ConfigError(f"{key} must be from 0 to {limits[key] - 1}; got {value!r}.")
         self._host = host = self.hosts[options["host"]] if "host" in options else host
         self._repeat = repeat = options.get("repeat", repeat)
-        self._number = number = self.hosts.index(host)
         optimum = max(host.gains(repeat, self._config.rent_weight))
-        return host.ladder, {"host": number, "repeat": repeat, "optimum": optimum}
+        return host.ladder, {"host": self.hosts.index(host), "repeat": repeat, "optimum": optimum}
 
     def _offered(self, rung: int) -> tuple[HostState, Observation]:
-        if (key := (self._number, rung)) not in self._offers:
+        if (key := (self._host, rung)) not in self._offers:
             self._offers[key] = super()._offered(rung)
         offer, observation = self._offers[key]
         return offer, observation.copy()

@@ -135,7 +135,7 @@ def _remember_hooks(modules: list[nn.Module], undo: ExitStack, built: list[nn.Mo
     def restore() -> None:
         kept = {id(layer) for module in built for layer in module.modules()}
         for module, hooks, items in before:
-            if (hooks or items) and id(module) not in kept:
+            if id(module) not in kept:
                 _refill(hooks, items)
 
     undo.callback(restore)
